@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.18)
+project(qwarm VERSION 0.1.0 LANGUAGES C)
+
+option(QWARM_TESTS "Build the tests and benchmarks" OFF)
+option(QWARM_WERROR "Treat warnings as errors" OFF)
+set(QWARM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+
+# Assertions stay on: they guard our own bugs and sit outside the inner loops. Contraction stays
+# off, so that quantised weights are the same on every machine.
+add_compile_options(-g -ffp-contract=off -fno-math-errno -fno-trapping-math
+  -Wall -Wextra -Wshadow -Wconversion -Wdouble-promotion -Wformat=2 -Wvla -Wmissing-prototypes
+  -Wno-unused-parameter -Wno-format-nonliteral -Wno-missing-field-initializers)
+add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE QW_VERSION="${PROJECT_VERSION}")
+if(QWARM_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(QWARM_SANITIZE)
+  add_compile_options(-O1 -fsanitize=${QWARM_SANITIZE} -fno-sanitize-recover=all
+    -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${QWARM_SANITIZE})
+else()
+  add_compile_options(-O3)
+endif()
+
+find_package(Threads REQUIRED)
+
+# The core needs only libc and pthreads, so kernels can be tested and timed on a bare host.
+add_library(qwarm_core STATIC
+  src/base/buffer.c src/base/clock.c src/base/error.c src/base/file.c src/base/fs.c src/base/log.c
+  src/base/machine.c src/base/memory.c src/base/pool.c src/base/units.c
+  src/model/matrix.c src/model/random.c src/model/shape.c src/model/weights.c
+  src/backend/reference.c
+  src/backend/cpu/attention.c src/backend/cpu/cpu.c src/backend/cpu/delta_net.c
+  src/backend/cpu/kernels.c src/backend/cpu/kv.c src/backend/cpu/portable.c
+  src/backend/cpu/project.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(qwarm_core PRIVATE src/backend/cpu/avx2.c src/backend/cpu/avx512.c)
+  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
+endif()
+target_include_directories(qwarm_core PUBLIC src)
+target_link_libraries(qwarm_core PUBLIC Threads::Threads m)

@@ -1,0 +1,63 @@
+/* backend.h: the seam between the engine and the hardware. It is the whole forward pass of one
+ * sequence, so each back end may fuse as it likes. One thread at a time may use a back end.
+ *
+ * Exported bytes have one layout on every back end:
+ *   a KV row      binary16 [attention layer][key, value][KV head][head_dim], keys rotated;
+ *   a state layer binary32 [value head][key 128][value 128], then the convolution's last inputs
+ *                 [3, oldest first][channel].
+ * They are all that a sequence depends on: after importing them, it continues bit for bit. */
+#pragma once
+#include "base/pool.h"
+#include "model/weights.h"
+
+typedef enum {
+    QW_LOGITS_NONE,
+    QW_LOGITS_LAST, /* [vocab] */
+    QW_LOGITS_ALL,  /* [token][vocab] */
+} qw_logits;
+
+typedef struct qw_backend qw_backend;
+
+typedef struct {
+    /* Makes room for a sequence of `length` tokens. The calls that add rows need it first. */
+    qw_status (*reserve)(qw_backend *backend, size_t length, qw_error *err);
+    /* Appends tokens, which must be below the vocabulary's size. */
+    qw_status (*forward)(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
+                         float *logits, qw_error *err);
+
+    void (*export_kv)(qw_backend *backend, size_t first, size_t count, void *rows);
+    /* Appends rows. The state is then stale until it is imported. */
+    void (*import_kv)(qw_backend *backend, size_t count, const void *rows);
+    /* Drops the rows from `length` on. The state is then stale until it is imported or reset. */
+    void (*cut)(qw_backend *backend, size_t length);
+    /* Gives back the memory of rows beyond `length`, which must not be in use. */
+    void (*release)(qw_backend *backend, size_t length);
+
+    /* `layer` counts DeltaNet layers only. */
+    void (*export_state)(qw_backend *backend, size_t layer, void *state);
+    void (*import_state)(qw_backend *backend, size_t layer, const void *state);
+    void (*reset_state)(qw_backend *backend);
+
+    void (*close)(qw_backend *backend);
+} qw_backend_ops;
+
+/* Callers only read these fields. */
+struct qw_backend {
+    const qw_backend_ops *ops;
+    const char *name;
+    const qw_shape *shape;
+    size_t length;      /* Rows of KV in use. */
+    size_t capacity;    /* Rows of KV in memory. */
+    size_t fixed_bytes; /* Memory besides weights and KV: the state and scratch. */
+    size_t best_batch;  /* Larger calls of forward are no faster per token. */
+};
+
+/* Both borrow their arguments until close. */
+
+/* Plain f32 loops on one thread: the oracle for every other back end. */
+QW_MUST_USE qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err);
+
+/* `kernels` names an instruction set of cpu/kernels.h, or is NULL for the best one here.
+ * Results depend on neither the number of threads nor how tokens are split over calls. */
+QW_MUST_USE qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
+                                  qw_backend **out, qw_error *err);

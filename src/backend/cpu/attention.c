@@ -1,0 +1,278 @@
+/* Attention. All query heads that share a KV head go through a page together, so it is read once.
+ *
+ * Each page gives a softmax of its own, and pages are merged in order. The result is therefore the
+ * same whether one task walks all pages (prefill) or the pages are spread over threads (decode). */
+#include <math.h>
+
+#include "backend/cpu/cpu.h"
+
+enum {
+    BLOCK_QUERIES = 48, /* Per task; a multiple of every float kernel's block. */
+    WAVE_PAGES = 32,    /* Pages in flight when they are spread over threads. */
+    PAD = 16,           /* Keeps rows of a power of two from sharing cache sets. */
+    SCORE_STRIDE = QW_PAGE_TOKENS + PAD,
+};
+
+typedef struct {
+    const qw_cpu *cpu;
+    const qw_attention_weights *weights;
+    size_t index;
+    size_t group;        /* Query heads per KV head. */
+    size_t stride;       /* Of a query or a part, which is [head_dim] sums and a qw_softmax_part. */
+    size_t block_tokens; /* Per task. */
+    size_t first_page, wave_pages;
+} layer;
+
+/* Some tokens' queries to one KV head, as [token][group]. */
+typedef struct {
+    size_t kv_head, first_token, tokens;
+    float *queries;
+} block;
+
+static size_t max_queries(const qw_shape *shape) {
+    return qw_max(BLOCK_QUERIES, shape->heads / shape->kv_heads);
+}
+
+static size_t block_floats(const qw_shape *shape) {
+    return max_queries(shape) * (shape->head_dim + PAD);
+}
+
+/* Scores; then queries, one page's parts, and the merged parts. */
+size_t qw_cpu_attention_scratch(const qw_shape *shape) {
+    return max_queries(shape) * SCORE_STRIDE + 3 * block_floats(shape);
+}
+
+/* Per KV head: queries, the merged parts, and a wave of parts. */
+size_t qw_cpu_attention_parts(const qw_shape *shape) {
+    return shape->kv_heads * (2 + WAVE_PAGES) * block_floats(shape);
+}
+
+static void rotation_of_token(void *context, size_t token, size_t thread) {
+    const qw_cpu *cpu = context;
+    size_t half = cpu->base.shape->rotary_dim / 2;
+    float *row = qw_row(cpu->rotation, token);
+    double step = pow((double)cpu->base.shape->rope_theta, -1.0 / (double)qw_max(half, 1));
+    double angle = (double)(cpu->base.length + token);
+    for (size_t j = 0; j < half; j++) {
+        row[j] = (float)cos(angle);
+        row[half + j] = (float)sin(angle);
+        angle *= step;
+    }
+}
+
+void qw_cpu_prepare_rotation(qw_cpu *cpu) {
+    qw_pool_run(cpu->pool, cpu->tokens, rotation_of_token, cpu);
+}
+
+static void place_head(const qw_cpu *cpu, size_t token, float *head, const float *norm) {
+    const qw_shape *s = cpu->base.shape;
+    if (norm)
+        cpu->kernels->normalize(head, head, norm, s->head_dim, (float)s->head_dim, s->norm_eps, 1);
+    size_t half = s->rotary_dim / 2;
+    const float *cosines = qw_row(cpu->rotation, token);
+    const float *sines = cosines + half;
+    for (size_t j = 0; j < half; j++) {
+        float a = head[j];
+        float b = head[half + j];
+        head[j] = a * cosines[j] - b * sines[j];
+        head[half + j] = b * cosines[j] + a * sines[j];
+    }
+}
+
+/* A task per key tile and head, so that no two threads write to one cache line. */
+static void store_kv(void *context, size_t task, size_t thread) {
+    const layer *l = context;
+    const qw_cpu *cpu = l->cpu;
+    const qw_shape *s = cpu->base.shape;
+    size_t head = task % s->kv_heads;
+    size_t tile_start = (cpu->base.length / QW_TILE_ROWS + task / s->kv_heads) * QW_TILE_ROWS;
+    size_t end = qw_min(tile_start + QW_TILE_ROWS, cpu->base.length + cpu->tokens);
+    for (size_t position = qw_max(tile_start, cpu->base.length); position < end; position++) {
+        size_t token = position - cpu->base.length;
+        float *key = qw_row(cpu->projected, token) + l->weights->query.rows + head * s->head_dim;
+        const float *value = key + l->weights->key.rows;
+        place_head(cpu, token, key, l->weights->key_norm);
+        qw_half narrow[2][QW_MAX_HEAD_DIM];
+        for (size_t i = 0; i < s->head_dim; i++) {
+            narrow[0][i] = qw_half_from_float(key[i]);
+            narrow[1][i] = qw_half_from_float(value[i]);
+        }
+        qw_kv_put((qw_kv *)&cpu->kv, position, l->index, head, narrow[0], narrow[1]);
+    }
+}
+
+static float *projected_query(const layer *l, const block *b, size_t query) {
+    size_t head = b->kv_head * l->group + query % l->group;
+    return qw_row(l->cpu->projected, b->first_token + query / l->group) +
+           head * qw_shape_query_stride(l->cpu->base.shape);
+}
+
+static qw_softmax_part *softmax_of(const layer *l, float *parts, size_t query) {
+    return (qw_softmax_part *)(parts + query * l->stride + l->cpu->base.shape->head_dim);
+}
+
+static void begin_block(const layer *l, const block *b, float *merged) {
+    size_t dim = l->cpu->base.shape->head_dim;
+    float scale = 1 / sqrtf((float)dim);
+    for (size_t q = 0; q < b->tokens * l->group; q++) {
+        float *query = projected_query(l, b, q);
+        place_head(l->cpu, b->first_token + q / l->group, query, l->weights->query_norm);
+        for (size_t i = 0; i < dim; i++) b->queries[q * l->stride + i] = query[i] * scale;
+        memset(merged + q * l->stride, 0, dim * sizeof *merged);
+        *softmax_of(l, merged, q) = (qw_softmax_part){-INFINITY, 0};
+    }
+}
+
+/* How many of the page's positions the token may see. */
+static size_t visible(const layer *l, size_t token, size_t page) {
+    size_t length = l->cpu->base.length + token + 1;
+    return qw_min(length - qw_min(length, page * QW_PAGE_TOKENS), QW_PAGE_TOKENS);
+}
+
+static void attend_page(const layer *l, const block *b, size_t page, float *scores, float *parts) {
+    const qw_cpu *cpu = l->cpu;
+    size_t dim = cpu->base.shape->head_dim;
+    size_t queries = b->tokens * l->group;
+    size_t positions = visible(l, b->first_token + b->tokens - 1, page);
+    const qw_half *keys = qw_kv_keys(&cpu->kv, page, l->index, b->kv_head);
+    const qw_half *values = qw_kv_values(&cpu->kv, page, l->index, b->kv_head);
+    for (size_t at = 0; at < positions; at += QW_TILE_ROWS)
+        cpu->kernels->float_product(&(qw_product){QW_F16, keys + at * dim, dim, b->queries,
+                                                  l->stride, queries, scores + at, SCORE_STRIDE,
+                                                  false});
+    for (size_t q = 0; q < queries; q++) {
+        size_t valid = visible(l, b->first_token + q / l->group, page);
+        *softmax_of(l, parts, q) =
+            valid == 0 ? (qw_softmax_part){-INFINITY, 0}
+                       : cpu->kernels->softmax(scores + q * SCORE_STRIDE, valid,
+                                               qw_round_up(positions, QW_TILE_ROWS));
+    }
+    for (size_t d = 0; d < dim; d += QW_TILE_ROWS)
+        cpu->kernels->float_product(&(qw_product){QW_F16, values + d * QW_PAGE_TOKENS, positions,
+                                                  scores, SCORE_STRIDE, queries, parts + d,
+                                                  l->stride, false});
+}
+
+/* exp(x), or 0 where that is far below rounding. */
+static float share(float x) {
+    return x < -40 ? 0 : expf(x);
+}
+
+static void merge_page(const layer *l, const block *b, float *parts, float *merged) {
+    for (size_t q = 0; q < b->tokens * l->group; q++) {
+        qw_softmax_part page = *softmax_of(l, parts, q);
+        qw_softmax_part *all = softmax_of(l, merged, q);
+        if (page.total == 0) continue;
+        bool higher = page.top > all->top;
+        float old_share = higher ? share(all->top - page.top) : 1;
+        float new_share = higher ? 1 : share(page.top - all->top);
+        l->cpu->kernels->blend(merged + q * l->stride, old_share, parts + q * l->stride, new_share,
+                               l->cpu->base.shape->head_dim);
+        *all = (qw_softmax_part){higher ? page.top : all->top,
+                                 all->total * old_share + page.total * new_share};
+    }
+}
+
+static void end_block(const layer *l, const block *b, float *merged) {
+    const qw_cpu *cpu = l->cpu;
+    size_t dim = cpu->base.shape->head_dim;
+    for (size_t q = 0; q < b->tokens * l->group; q++) {
+        size_t token = b->first_token + q / l->group;
+        size_t col = (b->kv_head * l->group + q % l->group) * dim;
+        float *out = qw_row(cpu->input, token) + col;
+        float scale = 1 / softmax_of(l, merged, q)->total;
+        for (size_t i = 0; i < dim; i++) out[i] = merged[q * l->stride + i] * scale;
+        if (cpu->base.shape->family == QW_FAMILY_QWEN)
+            cpu->kernels->sigmoid_gate(out, out, projected_query(l, b, q) + dim, dim);
+        qw_cpu_commit_input(cpu, token, col, dim);
+    }
+}
+
+static size_t pages_up_to(const layer *l, size_t tokens) {
+    return qw_div_up(l->cpu->base.length + tokens, QW_PAGE_TOKENS);
+}
+
+static void attend_all_pages(void *context, size_t task, size_t thread) {
+    const layer *l = context;
+    const qw_shape *s = l->cpu->base.shape;
+    size_t blocks = qw_div_up(l->cpu->tokens, l->block_tokens);
+    float *scores = qw_row(l->cpu->thread_scratch, thread);
+    /* The latest tokens have the most to read, so they start first. */
+    block b = {.kv_head = task / blocks,
+               .first_token = (blocks - 1 - task % blocks) * l->block_tokens,
+               .queries = scores + max_queries(s) * SCORE_STRIDE};
+    b.tokens = qw_min(l->block_tokens, l->cpu->tokens - b.first_token);
+    float *parts = b.queries + block_floats(s);
+    float *merged = parts + block_floats(s);
+    begin_block(l, &b, merged);
+    for (size_t page = 0; page < pages_up_to(l, b.first_token + b.tokens); page++) {
+        attend_page(l, &b, page, scores, parts);
+        merge_page(l, &b, parts, merged);
+    }
+    end_block(l, &b, merged);
+}
+
+/* Slots of a KV head's shared memory: 0 is its queries, 1 the merged parts, then the wave's. */
+static float *shared_slot(const layer *l, size_t kv_head, size_t slot) {
+    return l->cpu->attention_parts +
+           (kv_head * (2 + WAVE_PAGES) + slot) * l->cpu->tokens * l->group * l->stride;
+}
+
+static block shared_block(const layer *l, size_t kv_head) {
+    return (block){kv_head, 0, l->cpu->tokens, shared_slot(l, kv_head, 0)};
+}
+
+static void attend_wave_page(void *context, size_t task, size_t thread) {
+    const layer *l = context;
+    block b = shared_block(l, task / l->wave_pages);
+    size_t page = task % l->wave_pages;
+    attend_page(l, &b, l->first_page + page, qw_row(l->cpu->thread_scratch, thread),
+                shared_slot(l, b.kv_head, 2 + page));
+}
+
+static void merge_wave(void *context, size_t kv_head, size_t thread) {
+    const layer *l = context;
+    block b = shared_block(l, kv_head);
+    float *merged = shared_slot(l, kv_head, 1);
+    for (size_t page = 0; page < l->wave_pages; page++)
+        merge_page(l, &b, shared_slot(l, kv_head, 2 + page), merged);
+    if (l->first_page + l->wave_pages == pages_up_to(l, b.tokens)) end_block(l, &b, merged);
+}
+
+static void attend_in_waves(layer *l) {
+    size_t kv_heads = l->cpu->base.shape->kv_heads;
+    for (size_t head = 0; head < kv_heads; head++) {
+        block b = shared_block(l, head);
+        begin_block(l, &b, shared_slot(l, head, 1));
+    }
+    size_t pages = pages_up_to(l, l->cpu->tokens);
+    for (l->first_page = 0; l->first_page < pages; l->first_page += WAVE_PAGES) {
+        l->wave_pages = qw_min(WAVE_PAGES, pages - l->first_page);
+        qw_pool_run(l->cpu->pool, kv_heads * l->wave_pages, attend_wave_page, l);
+        qw_pool_run(l->cpu->pool, kv_heads, merge_wave, l);
+    }
+}
+
+void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, size_t index) {
+    const qw_shape *s = cpu->base.shape;
+    layer l = {.cpu = cpu,
+               .weights = weights,
+               .index = index,
+               .group = s->heads / s->kv_heads,
+               .stride = s->head_dim + PAD};
+    l.block_tokens = max_queries(s) / l.group;
+
+    const qw_matrix *matrices[] = {&weights->query, &weights->key, &weights->value};
+    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
+    size_t tiles = qw_div_up(cpu->base.length % QW_TILE_ROWS + cpu->tokens, QW_TILE_ROWS);
+    qw_pool_run(cpu->pool, tiles * s->kv_heads, store_kv, &l);
+    if (cpu->tokens <= l.block_tokens) {
+        attend_in_waves(&l);
+    } else {
+        size_t blocks_for_all_threads = qw_div_up(qw_pool_threads(cpu->pool), s->kv_heads);
+        l.block_tokens = qw_min(l.block_tokens, qw_div_up(cpu->tokens, blocks_for_all_threads));
+        qw_pool_run(cpu->pool, s->kv_heads * qw_div_up(cpu->tokens, l.block_tokens),
+                    attend_all_pages, &l);
+    }
+    qw_cpu_project_back(cpu, &weights->out);
+}

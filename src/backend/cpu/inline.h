@@ -1,0 +1,20 @@
+/* inline.h: what kernels need from the compiler to keep their accumulators in registers. */
+#pragma once
+#include <stdint.h>
+
+#define VEC_INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum {
+    VEC_LANES = 16,
+    CACHE_LINE_BYTES = 64,
+    /* How far ahead a decode step asks for weights. The hardware's own prefetcher alone leaves a
+     * core well short of its memory bandwidth. */
+    PREFETCH_BYTES = 2048,
+};
+
+VEC_INLINE void prefetch_ahead(const void *data, unsigned long bytes) {
+    UNROLLED
+    for (unsigned long at = 0; at < bytes; at += CACHE_LINE_BYTES)
+        __builtin_prefetch((const char *)data + PREFETCH_BYTES + at);
+}

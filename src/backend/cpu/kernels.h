@@ -1,0 +1,71 @@
+/* kernels.h: the CPU's inner loops, one table per instruction set.
+ *
+ * Every output is summed in one fixed order, whatever else the call computes. That is why the CPU
+ * back end gives the same bits however tokens are batched. Kernels never allocate, and unless said
+ * otherwise a length is a multiple of 16. */
+#pragma once
+#include "model/matrix.h"
+#include "model/shape.h"
+
+/* 32 activations as int8: value = scale * code. */
+typedef struct {
+    int8_t codes[QW_GROUP_COLS]; /* -127 to 127. */
+    float scale;
+    float sum; /* Of the codes, to take out the weights' zero point. */
+} qw_input_group;
+
+/* out[token][16] = tile * input[token], for one tile of matrix.h. */
+typedef struct {
+    qw_format_id format;
+    const void *tile;
+    size_t cols;         /* Any number for float formats. */
+    const void *input;   /* Floats, or qw_input_group for integer formats. */
+    size_t input_stride; /* In those elements. */
+    size_t tokens;
+    float *out;
+    size_t out_stride;
+    bool accumulate; /* Add to out. */
+} qw_product;
+
+/* A DeltaNet head's state is kept as strips of 32 value columns, [strip][key][32], so that one
+ * strip stays in the first-level cache while all tokens pass over it. */
+enum { QW_STRIP_COLS = 32 };
+
+typedef struct {
+    float *state;              /* One head's. */
+    const float *query, *key;  /* [token][128], normalised. */
+    float *value;              /* [token][128]; replaced by the output. */
+    const float *decay, *beta; /* [token] */
+    size_t tokens;
+} qw_delta_run;
+
+/* A softmax over part of a row: its greatest score, and the sum of exp(score - top). */
+typedef struct {
+    float top, total;
+} qw_softmax_part;
+
+typedef struct {
+    const char *name;
+    void (*integer_product)(const qw_product *product);
+    void (*quantize)(qw_input_group *out, const float *x, size_t groups);
+
+    void (*float_product)(const qw_product *product);
+    /* out = x * weight * scale / sqrt(sum(x^2) / divisor + eps). weight may be NULL. */
+    void (*normalize)(float *out, const float *x, const float *weight, size_t n, float divisor,
+                      float eps, float scale);
+    void (*silu_gate)(float *out, const float *x, const float *gate, size_t n);
+    void (*sigmoid_gate)(float *out, const float *x, const float *gate, size_t n);
+    /* out[128] = silu(sum over taps j of taps[j * tap_stride] * inputs[j]). */
+    void (*convolve)(float *out, const float *const inputs[QW_CONV_WIDTH], const float *taps,
+                     size_t tap_stride);
+    void (*delta_rule)(const qw_delta_run *run);
+    /* Turns scores[0, valid) into exp(score - top), and zeroes the rest up to n. */
+    qw_softmax_part (*softmax)(float *scores, size_t valid, size_t n);
+    /* out = out * out_scale + x * x_scale. */
+    void (*blend)(float *out, float out_scale, const float *x, float x_scale, size_t n);
+} qw_kernels;
+
+extern const qw_kernels qw_kernels_portable, qw_kernels_avx2, qw_kernels_avx512;
+
+/* The index-th set that this processor can run, best first, or NULL. */
+const qw_kernels *qw_kernels_available(size_t index);

@@ -1,0 +1,84 @@
+/* vec_avx2.h: 16 floats in two AVX2 registers. vec_portable.h defines each operation. */
+#pragma once
+#include <immintrin.h>
+
+#include "backend/cpu/inline.h"
+
+typedef struct {
+    __m256 low, high;
+} vec;
+
+#define VEC_PRODUCT_TOKENS 6
+
+VEC_INLINE vec vec_splat(float x) {
+    __m256 all = _mm256_set1_ps(x);
+    return (vec){all, all};
+}
+
+VEC_INLINE vec vec_load(const float *x) {
+    return (vec){_mm256_loadu_ps(x), _mm256_loadu_ps(x + 8)};
+}
+
+VEC_INLINE vec vec_load_f16(const uint16_t *x) {
+    const __m128i *halves = (const __m128i *)x;
+    return (vec){_mm256_cvtph_ps(_mm_loadu_si128(halves)),
+                 _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+}
+
+VEC_INLINE __m256 widen_bf16(const uint16_t *x) {
+    __m256i wide = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)x));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(wide, 16));
+}
+
+VEC_INLINE vec vec_load_bf16(const uint16_t *x) {
+    return (vec){widen_bf16(x), widen_bf16(x + 8)};
+}
+
+VEC_INLINE void vec_store(float *out, vec a) {
+    _mm256_storeu_ps(out, a.low);
+    _mm256_storeu_ps(out + 8, a.high);
+}
+
+VEC_INLINE void vec_store_int8(int8_t *out, vec a) {
+    __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high));
+    words = _mm256_permute4x64_epi64(words, 0xd8);
+    _mm_storeu_si128((__m128i *)out, _mm_packs_epi16(_mm256_castsi256_si128(words),
+                                                     _mm256_extracti128_si256(words, 1)));
+}
+
+#define VEC_BINARY(name, instruction)                                                              \
+    VEC_INLINE vec name(vec a, vec b) {                                                            \
+        return (vec){instruction(a.low, b.low), instruction(a.high, b.high)};                      \
+    }
+VEC_BINARY(vec_add, _mm256_add_ps)
+VEC_BINARY(vec_sub, _mm256_sub_ps)
+VEC_BINARY(vec_mul, _mm256_mul_ps)
+VEC_BINARY(vec_div, _mm256_div_ps)
+VEC_BINARY(vec_max, _mm256_max_ps)
+VEC_BINARY(vec_min, _mm256_min_ps)
+
+VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
+    return (vec){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+VEC_INLINE __m256 shift_to_exponent(__m256 a) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a), 23));
+}
+
+VEC_INLINE vec vec_low_bits_as_exponent(vec a) {
+    return (vec){shift_to_exponent(a.low), shift_to_exponent(a.high)};
+}
+
+VEC_INLINE float vec_sum(vec a) {
+    __m256 eight = _mm256_add_ps(a.low, a.high);
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+VEC_INLINE float vec_top(vec a) {
+    __m256 eight = _mm256_max_ps(a.low, a.high);
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}

@@ -1,0 +1,39 @@
+/* vec_avx512.h: 16 floats in one AVX-512 register. vec_portable.h defines each operation. */
+#pragma once
+#include <immintrin.h>
+
+#include "backend/cpu/inline.h"
+
+typedef __m512 vec;
+
+#define VEC_PRODUCT_TOKENS 12
+
+#define vec_splat _mm512_set1_ps
+#define vec_load _mm512_loadu_ps
+#define vec_store _mm512_storeu_ps
+#define vec_add _mm512_add_ps
+#define vec_sub _mm512_sub_ps
+#define vec_mul _mm512_mul_ps
+#define vec_div _mm512_div_ps
+#define vec_max _mm512_max_ps
+#define vec_min _mm512_min_ps
+#define vec_fma _mm512_fmadd_ps
+#define vec_sum _mm512_reduce_add_ps
+#define vec_top _mm512_reduce_max_ps
+
+VEC_INLINE vec vec_load_f16(const uint16_t *x) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)x));
+}
+
+VEC_INLINE vec vec_load_bf16(const uint16_t *x) {
+    __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)x));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
+}
+
+VEC_INLINE void vec_store_int8(int8_t *out, vec a) {
+    _mm_storeu_si128((__m128i *)out, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a)));
+}
+
+VEC_INLINE vec vec_low_bits_as_exponent(vec a) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a), 23));
+}

@@ -1,0 +1,65 @@
+/* common.h: the few types and helpers that every folder uses. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define QW_MUST_USE __attribute__((warn_unused_result))
+#define QW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+#define QW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+#define QW_KIB ((size_t)1 << 10)
+#define QW_MIB ((size_t)1 << 20)
+#define QW_GIB ((size_t)1 << 30)
+
+_Static_assert(sizeof(size_t) == 8, "qwarm needs a 64-bit target");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "file formats are read in place");
+
+typedef int32_t qw_token;
+#define QW_NO_TOKEN ((qw_token)-1)
+
+/* Borrowed bytes. Not NUL-terminated, and may hold NUL. */
+typedef struct {
+    const char *data;
+    size_t size;
+} qw_str;
+
+/* Told how far long work has come. Returning false abandons the work. */
+typedef struct {
+    bool (*report)(void *context, const char *label, size_t done_bytes, size_t total_bytes);
+    void *context;
+} qw_progress;
+
+static inline bool qw_progress_report(qw_progress progress, const char *label, size_t done_bytes,
+                                      size_t total_bytes) {
+    return !progress.report || progress.report(progress.context, label, done_bytes, total_bytes);
+}
+
+static inline size_t qw_min(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+static inline size_t qw_max(size_t a, size_t b) {
+    return a > b ? a : b;
+}
+
+static inline size_t qw_div_up(size_t n, size_t step) {
+    return (n + step - 1) / step;
+}
+
+static inline size_t qw_round_up(size_t n, size_t step) {
+    return qw_div_up(n, step) * step;
+}
+
+/* A bijective bit mixer (SplitMix64's finaliser). Checkpoint files depend on it. */
+static inline uint64_t qw_mix64(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
+    return x ^ (x >> 31);
+}
+
+/* Advances a seeded generator and returns its next 64 bits. */
+static inline uint64_t qw_random_next(uint64_t *state) {
+    *state += 0x9e3779b97f4a7c15U;
+    return qw_mix64(*state);
+}

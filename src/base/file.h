@@ -1,0 +1,22 @@
+/* file.h: plain file helpers for models and settings. The store goes through fs.h instead. */
+#pragma once
+#include "base/buffer.h"
+#include "base/error.h"
+
+/* Appends the whole file to out. QW_NOT_FOUND if it is absent. */
+QW_MUST_USE qw_status qw_file_read(const char *path, size_t max_bytes, qw_buf *out, qw_error *err);
+
+/* Whether dir/name is a regular file, after links. */
+bool qw_file_exists(const char *dir, const char *name);
+bool qw_is_dir(const char *path);
+
+/* These return 0 or an errno. A file that ends too soon gives ENODATA. */
+QW_MUST_USE int qw_read_at(int fd, size_t offset, void *data, size_t size);
+QW_MUST_USE int qw_write_all(int fd, const void *data, size_t size);
+QW_MUST_USE int qw_make_dirs(const char *path, unsigned mode); /* mode is for the last one. */
+
+/* The variable's value, or NULL if it is unset or empty. */
+const char *qw_env(const char *name);
+
+/* `name` under the user's cache folder. The caller frees it. */
+char *qw_user_cache_path(const char *name);

@@ -1,0 +1,145 @@
+#include "base/fs.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+#define NS_PER_SECOND 1000000000U
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+static int outcome(int result) {
+    return result < 0 ? errno : 0;
+}
+
+static int posix_make_dir(const qw_fs *fs, const char *path) {
+    return qw_make_dirs(path, 0700);
+}
+
+static int posix_list(const qw_fs *fs, const char *dir, qw_visit_fn *visit, void *context) {
+    DIR *stream = opendir(dir);
+    if (!stream) return errno;
+    for (;;) {
+        errno = 0;
+        const struct dirent *entry = readdir(stream);
+        if (!entry) break;
+        visit(context, entry->d_name);
+    }
+    int failure = errno;
+    closedir(stream);
+    return failure;
+}
+
+static int posix_space(const qw_fs *fs, const char *dir, size_t *free_bytes, size_t *total_bytes) {
+    struct statvfs info;
+    if (statvfs(dir, &info) < 0) return errno;
+    *free_bytes = (size_t)info.f_bavail * info.f_frsize;
+    *total_bytes = (size_t)info.f_blocks * info.f_frsize;
+    return 0;
+}
+
+static int posix_sync(const qw_fs *fs, int file) {
+#ifdef F_FULLFSYNC
+    /* On macOS fsync leaves the bytes in the drive's cache. Network volumes offer nothing more. */
+    if (fcntl(file, F_FULLFSYNC) == 0) return 0;
+#endif
+    return outcome(fsync(file));
+}
+
+static int posix_sync_dir(const qw_fs *fs, const char *dir) {
+    int fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0) return errno;
+    int failure = posix_sync(fs, fd);
+    close(fd);
+    return failure == EINVAL ? 0 : failure; /* Some file systems cannot sync a folder. */
+}
+
+static int posix_stat(const qw_fs *fs, const char *path, qw_file_info *out) {
+    struct stat info;
+    if (stat(path, &info) < 0) return errno;
+    out->size = (size_t)info.st_size;
+    out->modified_ns =
+        (uint64_t)info.st_mtim.tv_sec * NS_PER_SECOND + (uint64_t)info.st_mtim.tv_nsec;
+    out->identity = qw_mix64((uint64_t)info.st_dev) ^ (uint64_t)info.st_ino;
+    return 0;
+}
+
+static int posix_touch(const qw_fs *fs, const char *path, uint64_t modified_ns) {
+    struct timespec when = {(time_t)(modified_ns / NS_PER_SECOND),
+                            (long)(modified_ns % NS_PER_SECOND)};
+    return outcome(utimensat(AT_FDCWD, path, (struct timespec[]){when, when}, 0));
+}
+
+static int posix_rename(const qw_fs *fs, const char *from, const char *to) {
+    return outcome(rename(from, to));
+}
+
+static int posix_remove(const qw_fs *fs, const char *path) {
+    return outcome(unlink(path));
+}
+
+static int posix_open(const qw_fs *fs, const char *path, qw_open_mode mode, int *file) {
+    static const int FLAGS[] = {
+        [QW_OPEN_READ] = O_RDONLY,
+        [QW_OPEN_REPLACE] = O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW,
+        [QW_OPEN_LOCK] = O_RDWR | O_CREAT | O_NOFOLLOW,
+    };
+    int fd = open(path, FLAGS[mode] | O_CLOEXEC, 0600);
+    if (fd < 0) return errno;
+    if (mode == QW_OPEN_LOCK && flock(fd, LOCK_EX | LOCK_NB) < 0) {
+        int failure = errno;
+        close(fd);
+        return failure;
+    }
+    *file = fd;
+    return 0;
+}
+
+static int posix_read(const qw_fs *fs, int file, size_t offset, void *data, size_t size) {
+    return qw_read_at(file, offset, data, size);
+}
+
+static void posix_prefetch(const qw_fs *fs, int file, size_t offset, size_t size) {
+#ifdef __APPLE__
+    fcntl(file, F_RDADVISE, &(struct radvisory){(off_t)offset, (int)size});
+#else
+    posix_fadvise(file, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+#endif
+}
+
+static int posix_append(const qw_fs *fs, int file, const void *data, size_t size) {
+    return qw_write_all(file, data, size);
+}
+
+static void posix_close(const qw_fs *fs, int file) {
+    close(file);
+}
+
+const qw_fs *qw_fs_posix(void) {
+    static const qw_fs POSIX = {
+        .make_dir = posix_make_dir,
+        .list = posix_list,
+        .space = posix_space,
+        .sync_dir = posix_sync_dir,
+        .stat = posix_stat,
+        .touch = posix_touch,
+        .rename = posix_rename,
+        .remove = posix_remove,
+        .open = posix_open,
+        .read = posix_read,
+        .prefetch = posix_prefetch,
+        .append = posix_append,
+        .sync = posix_sync,
+        .close = posix_close,
+    };
+    return &POSIX;
+}

@@ -1,0 +1,52 @@
+/* shape.h: a model's dimensions, and the sizes that follow from them. */
+#pragma once
+#include "base/error.h"
+
+enum {
+    QW_MAX_LAYERS = 1024,
+    QW_MAX_HEAD_DIM = 256,
+    QW_DELTA_DIM = 128, /* Of a DeltaNet key and of a value. */
+    QW_CONV_WIDTH = 4,
+    QW_CONV_HISTORY = QW_CONV_WIDTH - 1,
+};
+
+typedef enum {
+    QW_FAMILY_QWEN,  /* Gated attention with query and key norms; DeltaNet in between. */
+    QW_FAMILY_LLAMA, /* Plain attention in every layer. */
+} qw_family;
+
+typedef struct {
+    qw_family family;
+    size_t layers, hidden, ffn, vocab, context;
+    size_t heads, kv_heads, head_dim, rotary_dim;
+    size_t key_heads, value_heads; /* DeltaNet's. */
+    float norm_eps, rope_theta;
+    bool tied;                   /* The embedding is also the output head. */
+    bool attends[QW_MAX_LAYERS]; /* Per layer: attention, or else DeltaNet. */
+} qw_shape;
+
+/* Gives attention to the last of every `period` layers. */
+void qw_shape_set_period(qw_shape *shape, size_t period);
+
+/* Refuses dimensions that contradict each other or that the kernels lack. */
+QW_MUST_USE qw_status qw_shape_check(const qw_shape *shape, qw_error *err);
+
+size_t qw_shape_attention_layers(const qw_shape *shape);
+size_t qw_shape_delta_layers(const qw_shape *shape);
+
+/* Floats per head in the query projection: the query, then its gate if the family has one. */
+static inline size_t qw_shape_query_stride(const qw_shape *shape) {
+    return shape->head_dim * (shape->family == QW_FAMILY_QWEN ? 2 : 1);
+}
+
+/* DeltaNet's convolved channels: [queries | keys | values]. */
+static inline size_t qw_shape_conv_channels(const qw_shape *shape) {
+    return (2 * shape->key_heads + shape->value_heads) * QW_DELTA_DIM;
+}
+
+/* One token's keys and values in all layers, as backend.h exports them. */
+size_t qw_shape_kv_row_bytes(const qw_shape *shape);
+
+/* The recurrent state of one DeltaNet layer, and of all of them. */
+size_t qw_shape_layer_state_bytes(const qw_shape *shape);
+size_t qw_shape_state_bytes(const qw_shape *shape);
