@@ -48,3 +48,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 target_include_directories(qwarm_core PUBLIC src)
 target_link_libraries(qwarm_core PUBLIC Threads::Threads m)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
+  libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libcurl>=7.85)
+
+add_library(qwarm_server STATIC
+  src/base/hash.c src/base/json.c src/base/utf8.c
+  src/model/config.c src/model/hub.c src/model/hub_client.c src/model/safetensors.c
+  src/text/bpe.c src/text/nfc.c src/text/tokenizer.c src/text/tokenizer_json.c
+  src/text/tokenizer_random.c src/text/vocab.c)
+target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)

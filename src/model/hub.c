@@ -1,0 +1,304 @@
+#include "model/hub.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <openssl/evp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "model/config.h"
+#include "model/hub_client.h"
+#include "model/safetensors.h"
+
+enum { GIT_ID_DIGITS = 40, SHA256_DIGITS = 64, MAX_PAGES = 1000 };
+
+static const char NAME_CHARS[] =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
+
+/* The small files that qwarm reads, where a model has them. The first two it must have. */
+static const char *const SETTINGS[] = {
+    "config.json",         "tokenizer.json",         "tokenizer_config.json",
+    "chat_template.jinja", "generation_config.json", QW_SAFETENSORS_INDEX,
+};
+
+/* One part of a path, which can neither escape a folder nor need quoting in a URL. */
+static bool is_plain(qw_str part) {
+    return part.size > 0 && part.size <= 200 && part.data[0] != '.' &&
+           strspn(part.data, NAME_CHARS) >= part.size;
+}
+
+static bool is_hex(qw_str text, size_t digits) {
+    return text.size == digits && strspn(text.data, "0123456789abcdef") >= digits;
+}
+
+bool qw_hub_is_name(const char *name) {
+    const char *slash = strchr(name, '/');
+    return slash && is_plain((qw_str){name, (size_t)(slash - name)}) &&
+           is_plain(qw_str_of(slash + 1));
+}
+
+typedef struct {
+    const char *name;
+    char *root, *locks; /* The model's folders in the cache. */
+    char commit[GIT_ID_DIGITS + 1];
+    char *snapshot;
+    qw_hub_client client;
+    qw_json *files; /* Path to listing entry. */
+} repository;
+
+static void locate(repository *repo) {
+    const char *named =
+        qw_env("HF_HUB_CACHE") ? qw_env("HF_HUB_CACHE") : qw_env("HUGGINGFACE_HUB_CACHE");
+    char *cache = named               ? qw_strdup(named)
+                  : qw_env("HF_HOME") ? qw_format("%s/hub", qw_env("HF_HOME"))
+                                      : qw_user_cache_path("huggingface/hub");
+    int owner = (int)strcspn(repo->name, "/");
+    const char *model = repo->name + owner + 1;
+    repo->root = qw_format("%s/models--%.*s--%s", cache, owner, repo->name, model);
+    repo->locks = qw_format("%s/.locks/models--%.*s--%s", cache, owner, repo->name, model);
+    free(cache);
+}
+
+static bool set_commit(repository *repo, qw_str commit) {
+    if (!is_hex(commit, GIT_ID_DIGITS)) return false;
+    memcpy(repo->commit, commit.data, GIT_ID_DIGITS);
+    free(repo->snapshot);
+    repo->snapshot = qw_format("%s/snapshots/%s", repo->root, repo->commit);
+    return true;
+}
+
+/* Another client may have fetched only some of the files. */
+static bool is_cached(repository *repo) {
+    char *path = qw_format("%s/refs/main", repo->root);
+    qw_buf ref = {0};
+    qw_shard_names shards = {0};
+    qw_error ignored;
+    bool whole = qw_file_read(path, QW_KIB, &ref, &ignored) == QW_OK &&
+                 set_commit(repo, (qw_str){ref.data, strcspn(qw_buf_str(&ref).data, "\r\n")}) &&
+                 qw_file_exists(repo->snapshot, "config.json") &&
+                 qw_file_exists(repo->snapshot, "tokenizer.json") &&
+                 (qw_file_exists(repo->snapshot, "tokenizer_config.json") ||
+                  qw_file_exists(repo->snapshot, "chat_template.jinja")) &&
+                 qw_safetensors_shards(repo->snapshot, &shards, &ignored) == QW_OK;
+    for (size_t i = 0; i < shards.count; i++)
+        whole = whole && qw_file_exists(repo->snapshot, shards.items[i]);
+    qw_shard_names_free(&shards);
+    qw_buf_free(&ref);
+    free(path);
+    return whole;
+}
+
+static qw_status find_commit(repository *repo, qw_error *err) {
+    char *url = qw_format("%s/api/models/%s/revision/main", repo->client.endpoint, repo->name);
+    qw_json *revision = NULL;
+    char *next = NULL;
+    qw_status st = qw_hub_get_json(&repo->client, url, &revision, &next, err);
+    if (st == QW_OK && !set_commit(repo, qw_json_get_text(revision, "sha")))
+        st = QW_FAIL(err, QW_CORRUPT, "the hub named no valid commit");
+    qw_json_free(revision);
+    free(next);
+    free(url);
+    return st;
+}
+
+static qw_status list_files(repository *repo, qw_error *err) {
+    char *url = qw_format("%s/api/models/%s/tree/%s?recursive=true", repo->client.endpoint,
+                          repo->name, repo->commit);
+    repo->files = json_object_new_object();
+    qw_status st = QW_OK;
+    for (int pages = 0; url && st == QW_OK; pages++) {
+        qw_json *page = NULL;
+        char *next = NULL;
+        st = pages < MAX_PAGES ? qw_hub_get_json(&repo->client, url, &page, &next, err)
+                               : QW_FAIL(err, QW_CORRUPT, "the hub's list of files does not end");
+        for (size_t i = 0; i < qw_json_length(page); i++) {
+            qw_json *entry = qw_json_at(page, i);
+            qw_str path = qw_json_get_text(entry, "path");
+            if (is_plain(path) && qw_str_is(qw_json_get_text(entry, "type"), "file"))
+                json_object_object_add(repo->files, path.data, json_object_get(entry));
+        }
+        qw_json_free(page);
+        free(url);
+        url = next;
+    }
+    free(url);
+    return st;
+}
+
+typedef struct {
+    const char *name;
+    qw_str id; /* SHA-256 of the contents, or else git's SHA-1 of a blob. */
+    size_t size;
+} hub_file;
+
+static qw_status verify(const hub_file *file, int fd, qw_error *err) {
+    EVP_MD_CTX *hash = EVP_MD_CTX_new();
+    char *block = qw_alloc(QW_MIB, 1);
+    bool git = file->id.size == GIT_ID_DIGITS;
+    bool hashed = hash && EVP_DigestInit_ex(hash, git ? EVP_sha1() : EVP_sha256(), NULL);
+    if (hashed && git)
+        hashed = EVP_DigestUpdate(hash, block,
+                                  (size_t)snprintf(block, QW_MIB, "blob %zu", file->size) + 1);
+    for (size_t at = 0; hashed && at < file->size; at += QW_MIB) {
+        size_t size = qw_min(QW_MIB, file->size - at);
+        hashed = qw_read_at(fd, at, block, size) == 0 && EVP_DigestUpdate(hash, block, size);
+    }
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    unsigned size = 0;
+    hashed = hashed && EVP_DigestFinal_ex(hash, digest, &size);
+    EVP_MD_CTX_free(hash);
+    free(block);
+    if (!hashed) return QW_FAIL(err, QW_IO, "cannot read the download back");
+    if (lseek(fd, 0, SEEK_END) == (off_t)file->size &&
+        qw_str_is(file->id, qw_hex_of(digest, size).text))
+        return QW_OK;
+    return QW_FAIL(err, QW_CORRUPT, "its checksum is not the one that the hub lists; try again");
+}
+
+static qw_status system_failure(const char *path, int failure, qw_error *err) {
+    return QW_FAIL(err, QW_IO, "cannot write %s: %s", path, strerror(failure));
+}
+
+static qw_status download(repository *repo, const hub_file *file, const char *blob, qw_error *err) {
+    char *partial = qw_format("%s.qwarm.incomplete", blob);
+    char *url = qw_format("%s/%s/resolve/%s/%s", repo->client.endpoint, repo->name, repo->commit,
+                          file->name);
+    char *label = qw_format("downloading %s", file->name);
+    int fd = open(partial, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    qw_status st = fd < 0 ? system_failure(partial, errno, err)
+                          : qw_hub_get_file(&repo->client, url, label, fd, file->size, err);
+    if (st == QW_OK) st = verify(file, fd, err);
+    if (st == QW_CORRUPT) unlink(partial);
+    if (st == QW_OK && (fsync(fd) < 0 || rename(partial, blob) < 0))
+        st = system_failure(blob, errno, err);
+    if (fd >= 0) close(fd);
+    free(label);
+    free(url);
+    free(partial);
+    return st;
+}
+
+/* Gives a descriptor that holds the blob's lock. */
+static qw_status lock_blob(repository *repo, const hub_file *file, int *fd, qw_error *err) {
+    char *path = qw_format("%s/%s.lock", repo->locks, file->id.data);
+    *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    qw_status st = *fd < 0 ? system_failure(path, errno, err) : QW_OK;
+    for (bool told = false; st == QW_OK && flock(*fd, LOCK_EX | LOCK_NB) < 0; told = true) {
+        if (errno != EWOULDBLOCK) st = system_failure(path, errno, err);
+        if (!qw_progress_report(repo->client.progress, "", 0, 0))
+            st = QW_FAIL(err, QW_CANCELLED, "interrupted");
+        if (!told && st == QW_OK) qw_log("waiting for another program to download %s", file->name);
+        usleep(100000);
+    }
+    free(path);
+    return st;
+}
+
+static qw_status fetch_file(repository *repo, const char *name, qw_error *err) {
+    if (qw_file_exists(repo->snapshot, name)) return QW_OK;
+    const qw_json *entry = qw_json_get(repo->files, name);
+    if (!entry) return QW_FAIL(err, QW_NOT_FOUND, "the model has no %s", name);
+    const qw_json *large = qw_json_get(entry, "lfs");
+    hub_file file = {name, qw_json_get_text(large ? large : entry, "oid"), 0};
+    if (!is_hex(file.id, large ? SHA256_DIGITS : GIT_ID_DIGITS) ||
+        !qw_json_as_size(qw_json_get(entry, "size"), SIZE_MAX / 2, &file.size))
+        return QW_FAIL(err, QW_CORRUPT, "the hub lists %s without a valid id and size", name);
+    char *blob = qw_format("%s/blobs/%s", repo->root, file.id.data);
+    char *target = qw_format("../../blobs/%s", file.id.data);
+    char *link = qw_format("%s/%s", repo->snapshot, name);
+    int lock = -1;
+    qw_status st = lock_blob(repo, &file, &lock, err);
+    if (st == QW_OK && access(blob, F_OK) < 0) st = download(repo, &file, blob, err);
+    if (st == QW_OK && !qw_file_exists(repo->snapshot, name)) {
+        unlink(link); /* It may dangle. */
+        if (symlink(target, link) < 0) st = system_failure(link, errno, err);
+    }
+    if (st != QW_OK) qw_error_prefix(err, "%s", name);
+    if (lock >= 0) close(lock);
+    free(link);
+    free(target);
+    free(blob);
+    return st;
+}
+
+static qw_status make_folder(const char *parent, const char *name, qw_error *err) {
+    char *path = qw_format("%s/%s", parent, name);
+    int failure = qw_make_dirs(path, 0777);
+    qw_status st = failure ? system_failure(path, failure, err) : QW_OK;
+    free(path);
+    return st;
+}
+
+static qw_status write_ref(const repository *repo, qw_error *err) {
+    char *path = qw_format("%s/refs/main", repo->root);
+    char *partial = qw_format("%s/ref.%ld.incomplete", repo->root, (long)getpid());
+    int fd = open(partial, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    int failure = fd < 0 ? errno : qw_write_all(fd, repo->commit, GIT_ID_DIGITS);
+    if (fd >= 0) close(fd);
+    if (!failure && rename(partial, path) < 0) failure = errno;
+    qw_status st = failure ? system_failure(path, failure, err) : QW_OK;
+    free(partial);
+    free(path);
+    return st;
+}
+
+static qw_status fetch_all(repository *repo, qw_error *err) {
+    QW_TRY(find_commit(repo, err));
+    QW_TRY(list_files(repo, err));
+    QW_TRY(make_folder(repo->root, "blobs", err));
+    QW_TRY(make_folder(repo->root, "refs", err));
+    QW_TRY(make_folder(repo->snapshot, "", err));
+    QW_TRY(make_folder(repo->locks, "", err));
+    /* A model that qwarm cannot run is refused before its weights are fetched. */
+    qw_shape shape;
+    QW_TRY(fetch_file(repo, SETTINGS[0], err));
+    QW_TRY(qw_config_read(repo->snapshot, &shape, err));
+    for (size_t i = 1; i < QW_COUNT(SETTINGS); i++)
+        if (i == 1 || qw_json_get(repo->files, SETTINGS[i]))
+            QW_TRY(fetch_file(repo, SETTINGS[i], err));
+    qw_shard_names shards;
+    qw_status st = qw_safetensors_shards(repo->snapshot, &shards, err);
+    for (size_t i = 0; i < shards.count && st == QW_OK; i++)
+        st = fetch_file(repo, shards.items[i], err);
+    qw_shard_names_free(&shards);
+    return st == QW_OK ? write_ref(repo, err) : st;
+}
+
+static bool is_offline(void) {
+    static const char *const YES[] = {"1", "on", "yes", "true"};
+    const char *value = qw_env("HF_HUB_OFFLINE");
+    for (size_t i = 0; value && i < QW_COUNT(YES); i++)
+        if (strcasecmp(value, YES[i]) == 0) return true;
+    return false;
+}
+
+qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char **dir,
+                       qw_error *err) {
+    *dir = NULL;
+    repository repo = {.name = name};
+    locate(&repo);
+    qw_status st = QW_OK;
+    if (is_cached(&repo) && (!update || is_offline())) goto done;
+    if (is_offline()) {
+        st = QW_FAIL(err, QW_REFUSED, "it is not in %s, and HF_HUB_OFFLINE is set", repo.root);
+        goto done;
+    }
+    st = qw_hub_client_open(&repo.client, progress, err);
+    if (st == QW_OK) st = fetch_all(&repo, err);
+    qw_hub_client_close(&repo.client);
+done:
+    if (st == QW_OK)
+        *dir = qw_strdup(repo.snapshot);
+    else
+        qw_error_prefix(err, "cannot download %s", name);
+    qw_json_free(repo.files);
+    free(repo.snapshot);
+    free(repo.locks);
+    free(repo.root);
+    return st;
+}

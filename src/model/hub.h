@@ -1,0 +1,12 @@
+/* hub.h: models by name from the Hugging Face hub, in the cache that its other clients share. */
+#pragma once
+#include "base/error.h"
+
+/* Whether name has the form OWNER/NAME. */
+bool qw_hub_is_name(const char *name);
+
+/* Gives the folder of a model, downloading what the cache lacks. A model that is whole in the cache
+ * needs no network, unless `update` asks the hub for its newest revision. The caller frees *dir.
+ * QW_REFUSED if the hub answers that the model is not to be had. */
+QW_MUST_USE qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char **dir,
+                                   qw_error *err);
