@@ -57,5 +57,8 @@ add_library(qwarm_server STATIC
   src/base/hash.c src/base/json.c src/base/utf8.c
   src/model/config.c src/model/hub.c src/model/hub_client.c src/model/safetensors.c
   src/text/bpe.c src/text/nfc.c src/text/tokenizer.c src/text/tokenizer_json.c
-  src/text/tokenizer_random.c src/text/vocab.c)
+  src/text/tokenizer_random.c src/text/vocab.c
+  src/store/evict.c src/store/find.c src/store/folder.c src/store/format.c src/store/index.c
+  src/store/key.c src/store/notes.c src/store/read.c src/store/restore.c src/store/store.c
+  src/store/write.c)
 target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)

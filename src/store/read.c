@@ -1,0 +1,227 @@
+/* Reading and checking one file, and what follows when that fails. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "store/read.h"
+
+/* A slice is checksummed and handed on while it is still in the processor's caches. */
+#define SLICE_BYTES (2 * QW_MIB)
+#define READ_AHEAD_BYTES (32 * QW_MIB)
+
+static qw_status read_failure(int failure, qw_error *err) {
+    if (failure == ENODATA) return QW_FAIL(err, QW_CORRUPT, "it is cut short");
+    return QW_FAIL(err, failure == ENOENT ? QW_NOT_FOUND : QW_IO, "%s", strerror(failure));
+}
+
+qw_status qw_store_open_file(qw_store *store, qw_digest id, qw_part part, int *file,
+                             qw_header *header, qw_file_info *info, qw_error *err) {
+    const qw_fs *fs = store->fs;
+    char *path = qw_store_path(store, qw_store_file(id, part, 0).name);
+    int failure = fs->stat(fs, path, info);
+    if (!failure) failure = fs->open(fs, path, QW_OPEN_READ, file);
+    free(path);
+    if (failure) return read_failure(failure, err);
+    failure = fs->read(fs, *file, 0, header, sizeof *header);
+    qw_status st = failure ? read_failure(failure, err) : qw_header_check(header, part, id, err);
+    if (st == QW_OK && info->size != qw_header_offset(header, header->section_count))
+        st = QW_FAIL(err, QW_CORRUPT, "it has %zu bytes instead of %zu", info->size,
+                     qw_header_offset(header, header->section_count));
+    if (st != QW_OK) fs->close(fs, *file);
+    return st;
+}
+
+static qw_status check_sum(const qw_section *section, qw_digest sum, qw_error *err) {
+    if (qw_digest_equal(sum, section->checksum)) return QW_OK;
+    return QW_FAIL(err, QW_CORRUPT, "its %.4s section fails its checksum",
+                   (const char *)&section->tag);
+}
+
+qw_status qw_store_read_section(qw_store *store, int file, const qw_header *header, size_t index,
+                                void *out, qw_error *err) {
+    const qw_section *section = &header->sections[index];
+    int failure =
+        store->fs->read(store->fs, file, qw_header_offset(header, index), out, section->size);
+    if (failure) return read_failure(failure, err);
+    return check_sum(section, qw_checksum(out, section->size, 0), err);
+}
+
+static void quarantine(qw_store *store, const qw_stored_file *file) {
+    qw_stored_file bad = {0};
+    snprintf(bad.name, sizeof bad.name, "%.40s.bad", file->name);
+    char *from = qw_store_path(store, file->name);
+    char *to = qw_store_path(store, bad.name);
+    qw_file_info info = {0};
+    bool moved =
+        store->fs->rename(store->fs, from, to) == 0 && store->fs->stat(store->fs, to, &info) == 0;
+    bad.bytes = info.size;
+    pthread_mutex_lock(&store->lock);
+    if (moved) QW_PUSH(&store->junk, bad);
+    store->scan_failed |= !moved;
+    store->stats.held_bytes += bad.bytes;
+    store->stats.quarantined_bytes += bad.bytes;
+    pthread_mutex_unlock(&store->lock);
+    free(to);
+    free(from);
+}
+
+void qw_store_note_failure(qw_store *store, qw_digest id, qw_part part, qw_status status,
+                           qw_error *err) {
+    bool gone = status == QW_NOT_FOUND || status == QW_CORRUPT;
+    pthread_mutex_lock(&store->lock);
+    bool may_change = store->may_change;
+    qw_node *node = qw_index_find(&store->index, id);
+    if (node) node->avoided[part] = store->epoch;
+    if (node && gone) qw_store_forget(store, node, part);
+    store->stats.damaged_files += status == QW_CORRUPT;
+    store->stats.unreadable_files += !gone;
+    /* It may only have been out of reach for a moment. */
+    store->scan_failed |= status == QW_NOT_FOUND;
+    pthread_mutex_unlock(&store->lock);
+
+    qw_stored_file file = qw_store_file(id, part, 0);
+    if (status == QW_CORRUPT && may_change) quarantine(store, &file);
+    if (status == QW_CORRUPT)
+        qw_error_prefix(err, "%s %s", may_change ? "quarantined" : "ignoring", file.name);
+    else
+        qw_error_prefix(err, "cannot read %s", file.name);
+    if (status != QW_NOT_FOUND) qw_store_complain(store, err);
+}
+
+/* A file, or the same bytes while they are still in the queue. */
+typedef struct {
+    qw_store *store;
+    qw_pending *pending;
+    qw_part part;
+    int file;
+    qw_header header;
+    size_t prefetched;
+} source;
+
+static qw_status open_source(qw_store *store, qw_digest id, qw_part part, source *out,
+                             qw_error *err) {
+    *out = (source){.store = store, .part = part};
+    pthread_mutex_lock(&store->lock);
+    const qw_node *node = qw_index_find(&store->index, id);
+    out->pending = node ? node->pending : NULL;
+    if (out->pending) out->pending->references++;
+    pthread_mutex_unlock(&store->lock);
+    if (out->pending) {
+        out->header = out->pending->headers[part];
+        return QW_OK;
+    }
+    qw_file_info info;
+    return qw_store_open_file(store, id, part, &out->file, &out->header, &info, err);
+}
+
+static void close_source(source *s) {
+    if (s->pending)
+        qw_pending_release(s->store, s->pending);
+    else
+        s->store->fs->close(s->store->fs, s->file);
+}
+
+static int read_source(source *s, size_t index, size_t offset, void *out, size_t size) {
+    if (s->pending) {
+        memcpy(out, (const char *)s->pending->sections[s->part][index] + offset, size);
+        return 0;
+    }
+    const qw_fs *fs = s->store->fs;
+    size_t at = qw_header_offset(&s->header, index) + offset;
+    size_t end = qw_header_offset(&s->header, s->header.section_count);
+    for (s->prefetched = qw_max(s->prefetched, at);
+         s->prefetched < qw_min(at + READ_AHEAD_BYTES, end); s->prefetched += SLICE_BYTES)
+        fs->prefetch(fs, s->file, s->prefetched, SLICE_BYTES);
+    return fs->read(fs, s->file, at, out, size);
+}
+
+static qw_status stream_section(source *s, size_t index, const qw_slice_sink *sink, qw_error *err) {
+    const qw_section *section = &s->header.sections[index];
+    size_t step = qw_max(SLICE_BYTES / section->unit_bytes, 1) * section->unit_bytes;
+    qw_checksummer *sum = qw_checksummer_begin();
+    int failure = 0;
+    for (size_t offset = 0; offset < section->size && !failure; offset += step) {
+        size_t size = qw_min(step, section->size - offset);
+        void *buffer = sink->lend(sink->context, size);
+        failure = buffer ? read_source(s, index, offset, buffer, size) : ENOMEM;
+        if (failure) break;
+        qw_checksummer_add(sum, buffer, size);
+        sink->filled(sink->context, &(qw_slice){section->tag, offset, size, buffer});
+    }
+    qw_digest digest = qw_checksummer_end(sum);
+    return failure ? read_failure(failure, err) : check_sum(section, digest, err);
+}
+
+/* The id covers the segment's digest of its snapshot, and that covers the snapshot's checksums. */
+static qw_status check_pairing(const source *s, qw_error *err) {
+    pthread_mutex_lock(&s->store->lock);
+    const qw_node *node = qw_index_find(&s->store->index, s->header.about.id);
+    bool known = node != NULL;
+    bool paired =
+        known && qw_digest_equal(node->about.snapshot_digest, s->header.about.snapshot_digest);
+    pthread_mutex_unlock(&s->store->lock);
+    if (!known) return QW_FAIL(err, QW_NOT_FOUND, "it was evicted");
+    return paired ? QW_OK : QW_FAIL(err, QW_CORRUPT, "it does not belong to its segment");
+}
+
+qw_status qw_store_stream(qw_store *store, qw_digest id, qw_part part, size_t first_section,
+                          size_t end_section, const qw_slice_sink *sink, qw_error *err) {
+    source s;
+    qw_status st = open_source(store, id, part, &s, err);
+    if (st == QW_OK) {
+        st = check_pairing(&s, err);
+        end_section = qw_min(end_section, s.header.section_count);
+        for (size_t i = first_section; i < end_section && st == QW_OK; i++)
+            st = stream_section(&s, i, sink, err);
+        close_source(&s);
+    }
+    if (st != QW_OK) qw_store_note_failure(store, id, part, st, err);
+    return st;
+}
+
+static void *lend_end(void *buffer, size_t size) {
+    return qw_buf_extend(buffer, size);
+}
+
+static void *lend_again(void *buffer, size_t size) {
+    qw_buf_truncate(buffer, 0);
+    return qw_buf_extend(buffer, size);
+}
+
+static void keep(void *context, const qw_slice *slice) {}
+
+qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out, qw_error *err) {
+    qw_buf bytes = {0};
+    qw_status st = qw_store_stream(store, id, QW_SEGMENT, QW_SECTION_TOKENS, QW_SECTION_TOKENS + 1,
+                                   &(qw_slice_sink){lend_end, keep, &bytes}, err);
+    if (st == QW_OK)
+        qw_tokens_append(out, (const qw_token *)bytes.data, bytes.size / sizeof(qw_token));
+    qw_buf_free(&bytes);
+    return st;
+}
+
+void qw_store_verify(qw_store *store, qw_progress progress) {
+    size_t count = 0;
+    qw_listing *all = qw_store_list(store, &count);
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += all[i].segment_bytes + (all[i].has_snapshot ? all[i].about.snapshot_bytes : 0);
+    qw_buf scratch = {0};
+    qw_slice_sink sink = {lend_again, keep, &scratch};
+    size_t done = 0;
+    for (size_t i = 0; i < count && qw_progress_report(progress, "verifying", done, total); i++) {
+        qw_digest id = all[i].about.id;
+        qw_error err;
+        qw_status st = qw_store_stream(store, id, QW_SEGMENT, 0, QW_MAX_SECTIONS, &sink, &err);
+        done += all[i].segment_bytes;
+        if (!all[i].has_snapshot) continue;
+        if (st == QW_OK)
+            st = qw_store_stream(store, id, QW_SNAPSHOT, 0, QW_MAX_SECTIONS, &sink, &err);
+        (void)st; /* Failures are logged and counted where they occur. */
+        done += all[i].about.snapshot_bytes;
+    }
+    qw_progress_report(progress, "verifying", done, total);
+    qw_buf_free(&scratch);
+    free(all);
+}

@@ -1,0 +1,15 @@
+/* read.h: streaming the sections of one file, within the store. */
+#pragma once
+#include "store/private.h"
+
+typedef struct {
+    void *(*lend)(void *context, size_t size); /* A buffer for the next slice, or NULL. */
+    qw_slice_fn *filled;
+    void *context;
+} qw_slice_sink;
+
+/* Streams and checks a range of sections, from the queue or the disk. It has already called
+ * qw_store_note_failure when it fails. */
+QW_MUST_USE qw_status qw_store_stream(qw_store *store, qw_digest id, qw_part part,
+                                      size_t first_section, size_t end_section,
+                                      const qw_slice_sink *sink, qw_error *err);

@@ -1,0 +1,264 @@
+/* The write queue, and the thread that empties it. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "store/private.h"
+
+bool qw_store_is_healthy(qw_store *store) {
+    return store->has_writer && qw_store_get_stats(store).writable;
+}
+
+bool qw_store_accepts(qw_store *store) {
+    pthread_mutex_lock(&store->lock);
+    bool attach_due = !store->may_change && qw_now() >= store->next_attach;
+    pthread_mutex_unlock(&store->lock);
+    if (attach_due) qw_store_refresh(store, false);
+    pthread_mutex_lock(&store->lock);
+    bool accepts = store->has_writer && store->may_change &&
+                   (!store->write_failed || qw_now() >= store->next_write);
+    pthread_mutex_unlock(&store->lock);
+    return accepts;
+}
+
+void qw_store_await_room(qw_store *store, size_t bytes) {
+    pthread_mutex_lock(&store->lock);
+    while (store->queue && store->queued_bytes + bytes > store->config.queue_bytes)
+        pthread_cond_wait(&store->queue_changed, &store->lock);
+    pthread_mutex_unlock(&store->lock);
+}
+
+void qw_store_flush(qw_store *store) {
+    qw_store_await_room(store, SIZE_MAX / 2);
+}
+
+static void add_section(qw_pending *pending, qw_part part, uint32_t tag, uint32_t unit_bytes,
+                        void *data, size_t size) {
+    qw_header *header = &pending->headers[part];
+    pending->sections[part][header->section_count] = data;
+    header->sections[header->section_count++] =
+        (qw_section){tag, unit_bytes, size, qw_checksum(data, size, 0)};
+}
+
+static void add_key_sections(qw_pending *pending, const qw_key *key, const qw_description *about) {
+    size_t count = qw_anchors_between(about->start.offset, about->end.offset);
+    uint64_t *anchors = qw_alloc(count, sizeof *anchors);
+    for (size_t i = 0, at = about->start.offset; i < count; i++) {
+        at = qw_next_anchor(at);
+        anchors[i] = qw_key_point_at(key, at).hash;
+    }
+    add_section(pending, QW_SEGMENT, QW_TAG_ANCHORS, sizeof *anchors, anchors,
+                count * sizeof *anchors);
+    count = about->end_token - about->first_token;
+    qw_token *tokens = qw_clone(key->tokens.items + about->first_token, count, sizeof *tokens);
+    add_section(pending, QW_SEGMENT, QW_TAG_TOKENS, sizeof *tokens, tokens, count * sizeof *tokens);
+}
+
+static qw_pending *prepare(const qw_store *store, const qw_draft *draft, uint64_t stamp) {
+    qw_pending *pending = qw_alloc(1, sizeof *pending);
+    qw_header *segment = &pending->headers[QW_SEGMENT];
+    qw_header *snapshot = &pending->headers[QW_SNAPSHOT];
+    size_t first_token = draft->parent ? draft->parent->end_token : 0;
+    qw_description *about = &segment->about;
+    *about = (qw_description){
+        .namespace_id = store->config.namespace_id,
+        .parent = draft->parent ? draft->parent->id : store->config.namespace_id,
+        .first_token = first_token,
+        .end_token = draft->end_token,
+        .start = draft->key->points.items[first_token],
+        .end = draft->key->points.items[draft->end_token],
+        .created_ns = stamp,
+        .kind = draft->kind,
+        .flags = draft->continued ? QW_FLAG_CONTINUED : 0,
+    };
+    snprintf(about->model, sizeof about->model, "%s", store->config.model);
+    pending->references = 1;
+    pending->rows = draft->rows.bytes;
+    pending->state = draft->state.bytes;
+    pending->payload_bytes = pending->rows.size + pending->state.size;
+    add_key_sections(pending, draft->key, about);
+    add_section(pending, QW_SEGMENT, draft->rows.tag, draft->rows.unit_bytes, pending->rows.data,
+                pending->rows.size);
+    if (draft->state.tag) {
+        add_section(pending, QW_SNAPSHOT, draft->state.tag, draft->state.unit_bytes,
+                    pending->state.data, pending->state.size);
+        about->snapshot_digest = qw_header_section_digest(snapshot);
+        about->snapshot_bytes = qw_header_offset(snapshot, snapshot->section_count);
+    }
+    about->id = qw_header_id(segment);
+    snapshot->about = *about;
+    qw_header_seal(segment, QW_SEGMENT);
+    qw_header_seal(snapshot, QW_SNAPSHOT);
+    return pending;
+}
+
+void qw_pending_release(qw_store *store, qw_pending *pending) {
+    pthread_mutex_lock(&store->lock);
+    bool last = --pending->references == 0;
+    pthread_mutex_unlock(&store->lock);
+    if (!last) return;
+    free(pending->sections[QW_SEGMENT][QW_SECTION_ANCHORS]);
+    free(pending->sections[QW_SEGMENT][QW_SECTION_TOKENS]);
+    qw_pages_free(&pending->rows);
+    qw_pages_free(&pending->state);
+    free(pending);
+}
+
+static bool lacks(const qw_node *node, qw_part part) {
+    return !node->on_disk[part] && qw_node_part_bytes(node, part) > 0;
+}
+
+qw_checkpoint qw_store_put(qw_store *store, const qw_draft *draft) {
+    pthread_mutex_lock(&store->lock);
+    uint64_t stamp = qw_store_stamp(store);
+    pthread_mutex_unlock(&store->lock);
+    qw_pending *pending = prepare(store, draft, stamp);
+    const qw_header *segment = &pending->headers[QW_SEGMENT];
+
+    pthread_mutex_lock(&store->lock);
+    /* The same bits may have been computed before. Then only what is missing gets written. */
+    qw_node *node = qw_index_find(&store->index, segment->about.id);
+    if (!node)
+        node =
+            qw_index_add(&store->index, segment, pending->sections[QW_SEGMENT][QW_SECTION_ANCHORS]);
+    for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
+        if (node->avoided[part] == store->epoch) qw_store_set_on_disk(store, node, part, false);
+        node->avoided[part] = 0;
+    }
+    node->used_ns = stamp;
+    bool needed = !node->pending && (lacks(node, QW_SEGMENT) || lacks(node, QW_SNAPSHOT));
+    if (needed) {
+        node->pending = pending;
+        *store->queue_end = pending;
+        store->queue_end = &pending->next;
+        store->queued_bytes += pending->payload_bytes;
+        pthread_cond_broadcast(&store->queue_changed);
+    }
+    qw_checkpoint checkpoint = qw_node_checkpoint(node);
+    pthread_mutex_unlock(&store->lock);
+    if (!needed) qw_pending_release(store, pending);
+    return checkpoint;
+}
+
+/* Sync first, or a power cut can leave a named but empty file. */
+static int publish(qw_store *store, const qw_pending *pending, qw_part part, uint64_t used_ns) {
+    const qw_fs *fs = store->fs;
+    const qw_header *header = &pending->headers[part];
+    char *path = qw_store_path(store, qw_store_file(header->about.id, part, 0).name);
+    char *temporary = qw_format("%s.tmp", path);
+    int file = 0;
+    int failure = fs->open(fs, temporary, QW_OPEN_REPLACE, &file);
+    if (failure) goto done;
+    failure = fs->append(fs, file, header, sizeof *header);
+    for (size_t i = 0; i < header->section_count && !failure; i++)
+        failure = fs->append(fs, file, pending->sections[part][i], header->sections[i].size);
+    if (!failure) fs->touch(fs, temporary, used_ns);
+    if (!failure) failure = fs->sync(fs, file);
+    fs->close(fs, file);
+    if (!failure) failure = fs->rename(fs, temporary, path);
+    if (failure) fs->remove(fs, temporary);
+done:
+    free(temporary);
+    free(path);
+    return failure;
+}
+
+/* The node, unless it was cleared or unparked meanwhile. Needs `lock`. */
+static qw_node *node_of(const qw_store *store, const qw_pending *pending) {
+    qw_node *node = qw_index_find(&store->index, pending->headers[QW_SEGMENT].about.id);
+    return node && node->pending == pending ? node : NULL;
+}
+
+/* What is left to write: nothing if the checkpoint could never be matched. */
+static size_t missing_bytes(qw_store *store, const qw_pending *pending, qw_part part,
+                            uint64_t *used_ns) {
+    pthread_mutex_lock(&store->lock);
+    const qw_node *node = node_of(store, pending);
+    bool rooted = node && (node->about.first_token == 0 || qw_index_parent(&store->index, node));
+    size_t bytes = rooted && lacks(node, part) ? qw_node_part_bytes(node, part) : 0;
+    if (node) *used_ns = node->used_ns;
+    pthread_mutex_unlock(&store->lock);
+    return bytes;
+}
+
+static int write_part(qw_store *store, const qw_pending *pending, qw_part part) {
+    uint64_t used_ns = 0;
+    size_t bytes = missing_bytes(store, pending, part, &used_ns);
+    int failure = bytes > 0 ? publish(store, pending, part, used_ns) : 0;
+    if (bytes == 0 || failure) return failure;
+    qw_stored_files unwanted = {0};
+    pthread_mutex_lock(&store->lock);
+    qw_node *node = node_of(store, pending);
+    store->stats.written_bytes += bytes;
+    if (node)
+        qw_store_set_on_disk(store, node, part, true);
+    else
+        QW_PUSH(&unwanted, qw_store_file(pending->headers[part].about.id, part, bytes));
+    pthread_mutex_unlock(&store->lock);
+    qw_store_remove_files(store, &unwanted);
+    return 0;
+}
+
+/* QW_CANCELLED if there was nothing to write. */
+static qw_status write_checkpoint(qw_store *store, const qw_pending *pending, qw_error *err) {
+    if (!qw_store_still_attached(store)) {
+        qw_store_attach(store);
+        if (!qw_store_still_attached(store)) return QW_CANCELLED;
+    }
+    uint64_t used_ns = 0;
+    size_t bytes = missing_bytes(store, pending, QW_SEGMENT, &used_ns) +
+                   missing_bytes(store, pending, QW_SNAPSHOT, &used_ns);
+    if (bytes == 0) return QW_CANCELLED;
+    QW_TRY(qw_store_make_room(store, bytes, err));
+    int failure = write_part(store, pending, QW_SEGMENT);
+    if (!failure) failure = write_part(store, pending, QW_SNAPSHOT);
+    if (!failure) failure = store->fs->sync_dir(store->fs, store->config.dir);
+    return failure ? QW_FAIL(err, QW_IO, "%s", strerror(failure)) : QW_OK;
+}
+
+/* Takes the first checkpoint off the queue. */
+static void settle(qw_store *store, qw_status outcome, qw_error *err) {
+    pthread_mutex_lock(&store->lock);
+    qw_pending *pending = store->queue;
+    qw_node *node = node_of(store, pending);
+    if (node) node->pending = NULL;
+    if (node && !node->on_disk[QW_SEGMENT]) qw_store_forget(store, node, QW_SEGMENT);
+    bool failed = outcome != QW_OK && outcome != QW_CANCELLED;
+    bool recovered = outcome == QW_OK && store->write_failed;
+    if (outcome != QW_CANCELLED) store->write_failed = failed;
+    if (failed) store->next_write = qw_now() + store->config.retry_seconds;
+    if (recovered) store->last_complaint.message[0] = '\0';
+    qw_pending *next = pending->next;
+    size_t bytes = pending->payload_bytes;
+    if (!next) store->queue_end = &store->queue;
+    store->queue = next;
+    pthread_mutex_unlock(&store->lock);
+
+    if (recovered) qw_log("cache: saving works again");
+    if (failed) {
+        qw_error_prefix(err, "cannot save to %s, will try again", store->config.dir);
+        qw_store_complain(store, err);
+    }
+    qw_pending_release(store, pending);
+    pthread_mutex_lock(&store->lock);
+    store->queued_bytes -= bytes;
+    pthread_cond_broadcast(&store->queue_changed);
+    pthread_mutex_unlock(&store->lock);
+}
+
+void *qw_store_run_writer(void *argument) {
+    qw_store *store = argument;
+    for (;;) {
+        pthread_mutex_lock(&store->lock);
+        while (!store->queue && !store->closing)
+            pthread_cond_wait(&store->queue_changed, &store->lock);
+        const qw_pending *pending = store->queue;
+        pthread_mutex_unlock(&store->lock);
+        if (!pending) return NULL;
+        qw_error err;
+        pthread_mutex_lock(&store->disk_lock);
+        settle(store, write_checkpoint(store, pending, &err), &err);
+        pthread_mutex_unlock(&store->disk_lock);
+    }
+}
