@@ -1,0 +1,107 @@
+/* live.h: the sequence that the back end holds, and its ties to the store.
+ * Only the engine's thread uses it. live.c keeps it, save.c writes it out, resume.c brings it back.
+ *
+ * Invariant: the back end's rows are those of `key`, and those up to the end of `path` are the very
+ * rows that the path's checkpoints were written from or read into. */
+#pragma once
+#include "backend/backend.h"
+#include "store/store.h"
+
+#define QW_TAG_STATE QW_TAG('S', 'T', 'A', 'T')
+
+typedef struct {
+    size_t interval;  /* Tokens between checkpoints. */
+    size_t min_gain;  /* A checkpoint that would save fewer tokens is skipped. */
+    unsigned kv_bits; /* On disk: 16, 8 or 4. */
+} qw_save_policy;
+
+typedef struct {
+    qw_backend *backend;
+    qw_store *store; /* NULL if nothing is to be reused. */
+    qw_save_policy policy;
+
+    qw_key key;
+    bool has_state; /* The recurrent state is the one after all of `key`. */
+    qw_path path;
+    size_t lossy_tokens; /* Rows that came back from 8 or 4 bits, and must not be written again. */
+
+    qw_pages undo_state;
+    size_t undo_tokens; /* 0 without an undo snapshot. */
+
+    bool tip_may_match;         /* A later prompt could contain all of `key`. */
+    bool continued;             /* The conversation goes on from an earlier request. */
+    QW_ARRAY(qw_digest) wanted; /* Checkpoints of waiting requests, to pin beside our own. */
+} qw_live;
+
+static inline size_t qw_live_length(const qw_live *live) {
+    return live->key.tokens.count;
+}
+
+static inline size_t qw_path_end(const qw_path *path) {
+    return path->count ? path->items[path->count - 1].end_token : 0;
+}
+
+/* --- live.c --- */
+
+void qw_live_free(qw_live *live);
+
+/* Keeps the first `length` rows. The state is stale afterwards. */
+void qw_live_cut(qw_live *live, size_t length);
+void qw_live_reset(qw_live *live);
+
+/* The back end must have room. A failure leaves the sequence empty. */
+QW_MUST_USE qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t count,
+                                   qw_logits want, float *logits, qw_error *err);
+void qw_live_export_state(const qw_live *live, void *state);
+void qw_live_take_undo(qw_live *live);
+void qw_live_undo(qw_live *live);
+void qw_live_pin(qw_live *live);
+
+/* --- save.c. Saving never fails; at worst it does nothing. --- */
+
+/* The position of the deepest snapshot on the path, or 0. */
+size_t qw_live_saved_tokens(const qw_live *live);
+
+/* Checkpoints the tip, unless that saves fewer than min_gain tokens. Returns whether it did. */
+bool qw_live_save(qw_live *live, qw_save_kind kind, size_t min_gain);
+void qw_live_save_undo(qw_live *live, size_t min_gain);
+
+/* Saves what a later request could resume from: the undo snapshot, and the tip if it may match. */
+void qw_live_retire(qw_live *live, qw_save_kind tip_kind, size_t min_gain);
+
+/* --- resume.c --- */
+
+typedef struct {
+    const qw_key *key;
+    bool exact;        /* Equal bytes are not enough: the tokens must be these. */
+    size_t deepest;    /* Resume after at most this many of its tokens; fewer than all. */
+    size_t max_tokens; /* Stored tokens may outnumber the prompt's, but not beyond this. */
+} qw_goal;
+
+typedef enum { QW_FROM_NOTHING, QW_FROM_LIVE, QW_FROM_UNDO, QW_FROM_DISK } qw_origin;
+
+typedef struct {
+    qw_origin origin;
+    size_t prompt_tokens; /* Of the goal's, how many are there. */
+    size_t read_bytes;
+    qw_checkpoint checkpoint; /* For QW_FROM_DISK. */
+} qw_resumption;
+
+/* What qw_live_resume would probably do. It reads no file. */
+qw_resumption qw_live_estimate(const qw_live *live, qw_goal goal);
+
+/* Brings the sequence to the deepest point that is known of the goal, and first
+ * saves what that displaces. It cannot fail: at worst the sequence is empty. */
+qw_resumption qw_live_resume(qw_live *live, qw_goal goal);
+
+enum { QW_DIVERGENCE_TOKENS = 24 };
+
+/* How far anything known agrees with a prompt. */
+typedef struct {
+    size_t token; /* In the prompt. */
+    bool broke;   /* What is known goes on differently there. */
+    qw_token known[QW_DIVERGENCE_TOKENS];
+    size_t known_count;
+} qw_divergence;
+
+qw_divergence qw_live_divergence(const qw_live *live, const qw_key *prompt);

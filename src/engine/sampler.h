@@ -1,0 +1,57 @@
+/* sampler.h: from a row of logits to a token. */
+#pragma once
+#include "base/memory.h"
+
+enum { QW_MAX_TOP_LOGPROBS = 20 };
+
+/* Applied in this order. The penalties look back over the reply so far, and never at the prompt. */
+typedef struct {
+    float repetition_penalty; /* 1: off. */
+    float presence_penalty, frequency_penalty;
+    float temperature; /* 0: greedy. */
+    size_t top_k;      /* 0: off. */
+    float top_p, min_p;
+    uint64_t seed;
+} qw_sampling;
+
+typedef struct {
+    qw_token token;
+    float value;
+} qw_scored;
+
+/* Log-probabilities are the model's own, before any setting. */
+typedef struct {
+    qw_scored chosen;
+    qw_scored top[QW_MAX_TOP_LOGPROBS];
+    size_t top_count;
+} qw_sample;
+
+/* A row of the model's logits. Only ids below `usable`, and not among `holes`, have a token. */
+typedef struct {
+    float *values;
+    size_t size, usable;
+    qw_tokens holes;
+} qw_logit_row;
+
+/* One reply's sampler. Set `settings`, `logprobs` and `top_logprobs`; zero the rest. */
+typedef struct {
+    qw_sampling settings;
+    bool logprobs;
+    size_t top_logprobs;
+    QW_ARRAY(qw_scored) seen; /* Each token of the reply, with its count. */
+    QW_ARRAY(qw_scored) candidates;
+    QW_ARRAY(float) unpenalized; /* The logits of `seen`. */
+} qw_sampler;
+
+/* What the next token must be, or must not be. QW_NO_TOKEN leaves it free. */
+typedef struct {
+    qw_token forced, banned;
+} qw_steering;
+
+/* These two change the row, and fail if it is not finite. */
+QW_MUST_USE qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row,
+                                      qw_steering steering, qw_sample *out, qw_error *err);
+/* The log-probabilities of a token that is given, such as one of the prompt. */
+QW_MUST_USE qw_status qw_score_token(const qw_logit_row *row, qw_token token, size_t top_count,
+                                     qw_sample *out, qw_error *err);
+void qw_sampler_free(qw_sampler *sampler);

@@ -1,0 +1,102 @@
+/* Turning the live sequence into checkpoints. Only the rows beyond its path are ever written. */
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "engine/kv_codec.h"
+#include "engine/live.h"
+
+size_t qw_live_saved_tokens(const qw_live *live) {
+    for (size_t i = live->path.count; i-- > 0;)
+        if (live->path.items[i].snapshot_bytes > 0) return live->path.items[i].end_token;
+    return 0;
+}
+
+static void export_rows(const qw_live *live, qw_kv_codec codec, size_t first, size_t count,
+                        uint8_t *out) {
+    qw_backend *backend = live->backend;
+    if (codec.bits == 16) {
+        backend->ops->export_kv(backend, first, count, out);
+        return;
+    }
+    qw_half *block = qw_alloc(QW_KV_BLOCK_ROWS * codec.channels, sizeof *block);
+    for (size_t done = 0; done < count; done += QW_KV_BLOCK_ROWS) {
+        size_t rows = qw_min(QW_KV_BLOCK_ROWS, count - done);
+        backend->ops->export_kv(backend, first + done, rows, block);
+        qw_kv_encode_block(codec, block, rows, out + qw_kv_encoded_bytes(codec, done));
+    }
+    free(block);
+}
+
+/* Extends the path to `end`, which is the tip or the undo snapshot if a snapshot is wanted. */
+static qw_status extend_path(qw_live *live, size_t end, qw_save_kind kind, bool with_snapshot,
+                             qw_error *err) {
+    const qw_shape *shape = live->backend->shape;
+    size_t first = qw_path_end(&live->path);
+    /* A parked reply is gone again before long, so there is no reason to round it. */
+    qw_kv_codec codec = {kind == QW_SAVE_PARKED ? 16 : live->policy.kv_bits,
+                         qw_shape_kv_row_bytes(shape) / sizeof(qw_half)};
+    qw_draft draft = {
+        .parent = live->path.count ? &live->path.items[live->path.count - 1] : NULL,
+        .key = &live->key,
+        .end_token = end,
+        .kind = kind,
+        .continued = live->continued,
+        .rows = {qw_kv_tag(codec.bits),
+                 (uint32_t)qw_max(qw_kv_encoded_bytes(codec, QW_KV_BLOCK_ROWS), 1),
+                 {0}},
+        .state = {with_snapshot ? QW_TAG_STATE : 0,
+                  (uint32_t)qw_max(qw_shape_layer_state_bytes(shape), 1),
+                  {0}},
+    };
+    size_t row_bytes = qw_kv_encoded_bytes(codec, end - first);
+    size_t state_bytes = with_snapshot ? qw_shape_state_bytes(shape) : 0;
+    qw_store_await_room(live->store, row_bytes + state_bytes);
+    QW_TRY(qw_pages_alloc(row_bytes, &draft.rows.bytes, err));
+    qw_status st = qw_pages_alloc(state_bytes, &draft.state.bytes, err);
+    if (st != QW_OK) {
+        qw_pages_free(&draft.rows.bytes);
+        return st;
+    }
+    export_rows(live, codec, first, end - first, draft.rows.bytes.data);
+    if (with_snapshot && end == live->undo_tokens)
+        memcpy(draft.state.bytes.data, live->undo_state.data, state_bytes);
+    else if (with_snapshot)
+        qw_live_export_state(live, draft.state.bytes.data);
+    qw_checkpoint written = qw_store_put(live->store, &draft);
+    QW_PUSH(&live->path, written);
+    qw_live_pin(live);
+    return QW_OK;
+}
+
+static bool save_up_to(qw_live *live, size_t end, qw_save_kind kind, size_t min_gain) {
+    if (!live->store || !qw_store_accepts(live->store)) return false;
+    qw_store_check_path(live->store, &live->path);
+    if (end < qw_path_end(&live->path) || end < qw_live_saved_tokens(live) + min_gain) return false;
+    /* The last checkpoint ends here but lost its snapshot. The same bits give it back. */
+    if (end == qw_path_end(&live->path)) live->path.count--;
+    if (qw_path_end(&live->path) < live->lossy_tokens) return false;
+    qw_error err;
+    qw_status st = QW_OK;
+    /* After an outage many rows may be unsaved, and the queue takes an interval at a time. */
+    size_t interval = live->policy.interval;
+    while (st == QW_OK && end - qw_path_end(&live->path) > interval) {
+        st = extend_path(live, qw_path_end(&live->path) + interval, QW_SAVE_INTERVAL, false, &err);
+        if (!qw_store_accepts(live->store)) return false;
+    }
+    if (st == QW_OK) st = extend_path(live, end, kind, true, &err);
+    if (st != QW_OK) qw_warn("cache: skipping a checkpoint: %s", err.message);
+    return st == QW_OK;
+}
+
+bool qw_live_save(qw_live *live, qw_save_kind kind, size_t min_gain) {
+    return live->has_state && save_up_to(live, qw_live_length(live), kind, min_gain);
+}
+
+void qw_live_save_undo(qw_live *live, size_t min_gain) {
+    if (live->undo_tokens > 0) save_up_to(live, live->undo_tokens, QW_SAVE_UNDO, min_gain);
+}
+
+void qw_live_retire(qw_live *live, qw_save_kind tip_kind, size_t min_gain) {
+    qw_live_save_undo(live, min_gain);
+    if (live->tip_may_match) qw_live_save(live, tip_kind, min_gain);
+}
