@@ -62,5 +62,8 @@ add_library(qwarm_server STATIC
   src/store/key.c src/store/notes.c src/store/read.c src/store/restore.c src/store/store.c
   src/store/write.c
   src/engine/budget.c src/engine/engine.c src/engine/job.c src/engine/kv_codec.c src/engine/live.c
-  src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c)
+  src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c
+  src/chat/chat.c src/chat/conversation.c src/chat/explain.c src/chat/parser.c src/chat/prompt.c
+  src/chat/prose.c src/chat/python_json.c src/chat/recall.c src/chat/render.c src/chat/reply.c
+  src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c)
 target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)

@@ -1,0 +1,26 @@
+/* explain.h: says where and why a prompt parted from what was computed before. */
+#pragma once
+#include <pthread.h>
+
+#include "chat/conversation.h"
+#include "chat/prompt.h"
+
+/* Remembers lines of the opening that changed lately. Thread-safe; init `lock`, zero the rest. */
+typedef struct {
+    pthread_mutex_t lock;
+    struct {
+        uint64_t hash;
+        unsigned count;
+    } lines[16];
+    size_t next;
+} qw_change_watch;
+
+typedef struct {
+    const char *cause; /* NULL if the match did not break. */
+    qw_buf detail;     /* The token, the message, both texts and the cause. */
+    qw_buf advice;     /* A --drop-line, the second time that the same line changed. */
+} qw_explanation;
+
+qw_explanation qw_explain(const qw_conversation *conversation, const qw_prompt *prompt,
+                          const qw_divergence *divergence, qw_change_watch *watch);
+void qw_explanation_free(qw_explanation *explanation);

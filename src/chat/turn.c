@@ -1,0 +1,312 @@
+#include "chat/turn.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/units.h"
+
+/* --- On the engine's thread --- */
+
+static bool offers_calls(const qw_turn *turn) {
+    return turn->parser.config.tools != NULL;
+}
+
+static bool is_forced(const qw_turn *turn) {
+    return turn->generation->forced_text.data != NULL;
+}
+
+/* Whether the script is the start of a required call, which has to wait for the reasoning's end. */
+static bool awaits_call(const qw_turn *turn) {
+    return !is_forced(turn) && turn->script.count > 0 && turn->parser.state == QW_IN_REASONING;
+}
+
+static qw_steering steer(void *context) {
+    qw_turn *turn = context;
+    const qw_conversation *c = turn->conversation;
+    qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN};
+    if (c && c->tools.count > 0 && !offers_calls(turn)) steering.banned = turn->chat->call_start;
+    if (awaits_call(turn))
+        steering.banned = turn->chat->end_of_turn;
+    else if (turn->scripted < turn->script.count)
+        steering.forced = turn->script.items[turn->scripted++];
+    else if (c && c->single_call && turn->parser.state == QW_IN_TEXT &&
+             qw_reply_complete_calls(&turn->reply) > 0)
+        steering.forced = turn->chat->end_of_turn;
+    return steering;
+}
+
+/* Whether the next request will show this reply's reasoning block, as it was generated. */
+static bool stays_whole(const qw_turn *turn, bool may_call) {
+    if (!turn->conversation || !turn->chat->config.template->thinks) return true;
+    return turn->prepared.preserves || may_call;
+}
+
+static qw_verdict finish_parsing(qw_turn *turn, bool by_model) {
+    bool in_text = turn->parser.state == QW_IN_TEXT;
+    qw_parser_finish(&turn->parser, by_model);
+    turn->parsed_all = true;
+    qw_finish finish = turn->reply.finish;
+    bool calls = finish == QW_FINISH_TOOL_CALLS;
+    turn->rememberable = calls || (in_text && finish != QW_FINISH_STOP_STRING);
+    return (qw_verdict){true, turn->rememberable && stays_whole(turn, calls), calls};
+}
+
+static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
+    qw_turn *turn = context;
+    const qw_chat *chat = turn->chat;
+    qw_token token = sample->chosen.token;
+    bool script_ended = is_forced(turn) && turn->scripted == turn->script.count;
+    bool stops = (token == chat->end_of_turn || token == chat->end_of_text) &&
+                 (!turn->generation->ignore_eos || script_ended);
+    qw_turn_lock(turn);
+    if (turn->generation->logprobs) QW_PUSH(&turn->samples, *sample);
+    if (!stops) QW_PUSH(&turn->generated, token);
+    turn->reasoning_tokens += turn->parser.state == QW_IN_REASONING;
+    if (token == chat->end_of_thought && turn->parser.state == QW_IN_REASONING)
+        qw_parser_end_reasoning(&turn->parser);
+    else if (!stops)
+        qw_parser_feed(&turn->parser, qw_vocab_piece(&chat->config.tokenizer->vocab, token));
+    qw_verdict verdict = {.may_match = stays_whole(turn, offers_calls(turn))};
+    if (stops || last || script_ended || qw_parser_stopped(&turn->parser))
+        verdict = finish_parsing(turn, stops);
+    turn->has_news = true;
+    pthread_cond_signal(&turn->changed);
+    qw_turn_unlock(turn);
+    return verdict;
+}
+
+static void on_score(void *context, const qw_sample *sample) {
+    qw_turn *turn = context;
+    qw_turn_lock(turn);
+    QW_PUSH(&turn->scores, *sample);
+    qw_turn_unlock(turn);
+}
+
+static void on_end(void *context, const qw_outcome *outcome) {
+    qw_turn *turn = context;
+    qw_turn_lock(turn);
+    if (!turn->parsed_all) qw_parser_finish(&turn->parser, false);
+    turn->outcome = *outcome;
+    if (turn->chat->config.observer.ended)
+        qw_tokens_append(&turn->sequence, outcome->sequence->items, outcome->sequence->count);
+    turn->outcome.sequence = &turn->sequence;
+    turn->has_news = turn->has_outcome = true;
+    pthread_cond_signal(&turn->changed);
+    qw_turn_unlock(turn);
+}
+
+/* --- On the owner's --- */
+
+void qw_turn_lock(qw_turn *turn) {
+    pthread_mutex_lock(&turn->lock);
+}
+
+void qw_turn_unlock(qw_turn *turn) {
+    pthread_mutex_unlock(&turn->lock);
+}
+
+static qw_turn *create(qw_chat *chat, const qw_generation *generation, const char *id) {
+    qw_turn *turn = qw_alloc(1, sizeof *turn);
+    turn->chat = chat;
+    turn->generation = generation;
+    turn->prepared.prompt.tokenizer = chat->config.tokenizer;
+    snprintf(turn->id, sizeof turn->id, "%s", id);
+    pthread_mutex_init(&turn->lock, NULL);
+    pthread_cond_init(&turn->changed, NULL);
+    return turn;
+}
+
+static void destroy(qw_turn *turn) {
+    qw_parser_free(&turn->parser);
+    qw_reply_free(&turn->reply);
+    qw_prepared_free(&turn->prepared);
+    free(turn->samples.items);
+    free(turn->scores.items);
+    free(turn->generated.items);
+    free(turn->script.items);
+    free(turn->sequence.items);
+    pthread_cond_destroy(&turn->changed);
+    pthread_mutex_destroy(&turn->lock);
+    free(turn);
+}
+
+static qw_status encode_markup(const qw_turn *turn, qw_str text, qw_tokens *out, qw_error *err) {
+    qw_encoding how = {
+        .parse_control = true, .verbatim = true, .max_tokens = qw_chat_token_limit(turn->chat)};
+    return qw_tokenizer_encode(turn->chat->config.tokenizer, text, how, out, err);
+}
+
+static qw_status write_script(qw_turn *turn, qw_error *err) {
+    const qw_conversation *c = turn->conversation;
+    if (is_forced(turn)) {
+        if (!turn->chat->config.allow_forced_output)
+            return QW_FAIL(err, QW_INVALID,
+                           "'qwarm_force' needs a server started with --allow-forced-output");
+        if (turn->thinking && turn->generation->forced_reasoning.data) {
+            QW_TRY(encode_markup(turn, turn->generation->forced_reasoning, &turn->script, err));
+            QW_TRY(encode_markup(turn, QW_STR("\n</think>\n\n"), &turn->script, err));
+        }
+        QW_TRY(encode_markup(turn, turn->generation->forced_text, &turn->script, err));
+        if (!turn->generation->forced_cut) QW_PUSH(&turn->script, turn->chat->end_of_turn);
+        return QW_OK;
+    }
+    if (!c || c->call_policy != QW_CALLS_REQUIRED) return QW_OK;
+    qw_str name = c->tools.count == 1 ? c->tools.items[0].name : c->required_tool;
+    qw_buf start = {0};
+    qw_buf_printf(&start, "%s<tool_call>\n<function", turn->thinking ? "\n\n" : "");
+    if (name.size > 0) qw_buf_printf(&start, "=%.*s>\n", (int)name.size, name.data);
+    qw_status st = encode_markup(turn, qw_buf_str(&start), &turn->script, err);
+    qw_buf_free(&start);
+    return st;
+}
+
+static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
+    const qw_generation *g = turn->generation;
+    const qw_conversation *c = turn->conversation;
+    qw_parser_config parsing = {
+        .thinking = turn->thinking,
+        .tools = c && c->tools.count > 0 && c->call_policy != QW_CALLS_NONE ? &c->tools : NULL,
+        .stops = {g->stops.items, g->stops.count},
+        .id_seed = qw_entropy(),
+    };
+    qw_parser_init(&turn->parser, &parsing, &turn->reply);
+    QW_TRY(write_script(turn, err));
+    qw_request request = {
+        .exact = exact,
+        .sampling = g->sampling,
+        .logprobs = g->logprobs,
+        .top_logprobs = g->top_logprobs,
+        .max_tokens = is_forced(turn) ? qw_min(g->max_tokens, turn->script.count) : g->max_tokens,
+        .on_score = g->score_prompt ? on_score : NULL,
+        .steer = steer,
+        .on_token = on_token,
+        .on_end = on_end,
+        .context = turn,
+    };
+    memcpy(request.id, turn->id, sizeof request.id);
+    return qw_chat_submit(turn->chat, &turn->prepared.prompt, &request, err);
+}
+
+static qw_status hand_over(qw_turn *turn, qw_status st, qw_turn **out) {
+    if (st != QW_OK) destroy(turn);
+    *out = st == QW_OK ? turn : NULL;
+    return st;
+}
+
+qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *generation,
+                        const char *id, qw_turn **out, qw_error *err) {
+    qw_turn *turn = create(chat, generation, id);
+    const qw_template *template = chat->config.template;
+    turn->conversation = c;
+    turn->thinking = qw_render_thinks(template, c);
+    qw_status st = qw_chat_render(chat, c, &turn->prepared, err);
+    if (st == QW_OK) st = qw_chat_tokenize(chat, &turn->prepared.prompt, err);
+    if (st == QW_OK)
+        st = encode_markup(turn, qw_str_of(qw_render_opening(template, turn->thinking)),
+                           &turn->generated, err);
+    if (st == QW_OK) st = submit(turn, false, err);
+    if (st == QW_OK && turn->prepared.recalls)
+        qw_recall_note_request(&chat->recall, &turn->prepared.history, c);
+    return hand_over(turn, st, out);
+}
+
+qw_status qw_turn_start_raw(qw_chat *chat, const qw_tokens *prompt, bool exact,
+                            const qw_generation *generation, const char *id, qw_turn **out,
+                            qw_error *err) {
+    qw_turn *turn = create(chat, generation, id);
+    qw_prompt *own = &turn->prepared.prompt;
+    qw_tokens_append(&own->tokens, prompt->items, prompt->count);
+    /* A retry resumes just before the last token. */
+    QW_PUSH(&own->save_points, (qw_save_point){{0, prompt->count - 1}, QW_SAVE_UNDO});
+    return hand_over(turn, submit(turn, exact, err), out);
+}
+
+double qw_prefill_rate(const qw_outcome *o) {
+    return o->prefill_seconds > 0 ? (double)o->computed_tokens / o->prefill_seconds : 0;
+}
+
+double qw_decode_rate(const qw_outcome *o) {
+    return o->decode_seconds > 0 ? (double)o->decode_steps / o->decode_seconds : 0;
+}
+
+static void describe(const qw_turn *turn, qw_buf *line) {
+    static const char *const ORIGINS[] = {"nothing", "live", "undo", "disk"};
+    static const char *const FINISHES[] = {"stop", "stop-string", "tool-calls", "length"};
+    const qw_outcome *o = &turn->outcome;
+    qw_buf_printf(line, "%s cached=%zu prefill=%zu generated=%zu ttft=%.3fs",
+                  o->cached_tokens > 0 ? "HIT" : "MISS", o->cached_tokens, o->computed_tokens,
+                  o->generated_tokens, o->first_token_seconds);
+    qw_buf_printf(line, " prefill_tps=%.1f decode_tps=%.1f", qw_prefill_rate(o), qw_decode_rate(o));
+    if (o->origin != QW_FROM_NOTHING) qw_buf_printf(line, " from=%s", ORIGINS[o->origin]);
+    if (o->origin == QW_FROM_DISK) qw_buf_printf(line, ":%s", qw_save_kind_name(o->save_kind));
+    if (o->restored_bytes > 0)
+        qw_buf_printf(line, " read=%.1fMiB/%.3fs", (double)o->restored_bytes / QW_MIB,
+                      o->restore_seconds);
+    if (o->queue_seconds >= 0.01) qw_buf_printf(line, " waited=%.2fs", o->queue_seconds);
+    if (o->preemptions > 0) qw_buf_printf(line, " preempted=%zu", o->preemptions);
+    const char *finish = o->status == QW_OK          ? FINISHES[turn->reply.finish]
+                         : o->status == QW_CANCELLED ? "cancelled"
+                                                     : "error";
+    qw_buf_printf(line, " finish=%s id=%s", finish, turn->id);
+    if (o->status != QW_OK && o->status != QW_CANCELLED)
+        qw_buf_printf(line, "; %s", o->error.message);
+}
+
+static void report(qw_turn *turn) {
+    const qw_conversation none = {0};
+    const qw_outcome *o = &turn->outcome;
+    qw_explanation why = qw_explain(turn->conversation ? turn->conversation : &none,
+                                    &turn->prepared.prompt, &o->divergence, &turn->chat->watch);
+    qw_buf line = {0};
+    describe(turn, &line);
+    if (why.cause) qw_buf_printf(&line, "; %s", why.detail.data);
+    qw_log("%s", line.data);
+    if (why.advice.size > 0) qw_warn("%s", why.advice.data);
+    const qw_observer *observer = &turn->chat->config.observer;
+    if (observer->ended) observer->ended(observer->context, false, o, why.cause);
+    qw_buf_free(&line);
+    qw_explanation_free(&why);
+}
+
+static void prepare_for_next_request(qw_turn *turn) {
+    qw_chat *chat = turn->chat;
+    qw_conversation *c = turn->conversation;
+    if (!turn->prepared.recalls || !turn->rememberable || c->continues_last) return;
+    bool noted = qw_recall_note_reply(&chat->recall, &turn->prepared.history, &turn->reply,
+                                      chat->config.tokenizer, &turn->generated);
+    if (!noted || !offers_calls(turn) ||
+        stays_whole(turn, qw_reply_complete_calls(&turn->reply) > 0))
+        return;
+    qw_buf answer = {0};
+    qw_reply_join(&turn->reply, QW_ITEM_TEXT, &answer);
+    qw_chat_warm_ahead(chat, c, qw_buf_str(&answer));
+    qw_buf_free(&answer);
+}
+
+bool qw_turn_wait(qw_turn *turn, double seconds) {
+    if (turn->ended) return false;
+    qw_turn_lock(turn);
+    if (!turn->has_news) qw_cond_wait_for(&turn->changed, &turn->lock, seconds);
+    bool has_news = turn->has_news;
+    turn->has_news = false;
+    turn->ended = turn->has_outcome;
+    qw_turn_unlock(turn);
+    if (turn->ended) {
+        report(turn);
+        prepare_for_next_request(turn);
+    }
+    return has_news;
+}
+
+void qw_turn_abandon(qw_turn *turn) {
+    if (!turn->ended) qw_engine_cancel(turn->chat->config.engine, turn->id);
+    while (!turn->ended) qw_turn_wait(turn, 1);
+}
+
+void qw_turn_close(qw_turn *turn) {
+    if (!turn) return;
+    qw_turn_abandon(turn);
+    destroy(turn);
+}
