@@ -65,5 +65,15 @@ add_library(qwarm_server STATIC
   src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c
   src/chat/chat.c src/chat/conversation.c src/chat/explain.c src/chat/parser.c src/chat/prompt.c
   src/chat/prose.c src/chat/python_json.c src/chat/recall.c src/chat/render.c src/chat/reply.c
-  src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c)
+  src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c
+  src/api/chat_completions.c src/api/completions.c src/api/control.c src/api/exchange.c
+  src/api/failure.c src/api/fields.c src/api/guard.c src/api/http.c src/api/info.c
+  src/api/listener.c src/api/messages.c src/api/openai.c src/api/record.c src/api/responses.c
+  src/api/responses_request.c src/api/routes.c src/api/tokens.c
+  src/cli/bench.c src/cli/cache.c src/cli/flags.c src/cli/model_files.c src/cli/options.c
+  src/cli/progress.c src/cli/pull.c src/cli/replay.c src/cli/runtime.c src/cli/serve.c)
 target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)
+
+add_executable(qwarm src/cli/main.c)
+target_link_libraries(qwarm qwarm_server)
+install(TARGETS qwarm)

@@ -1,0 +1,56 @@
+/* The routes that change the server's state. */
+#include <stdio.h>
+
+#include "api/exchange.h"
+#include "base/log.h"
+#include "base/units.h"
+
+qw_status qw_route_cancel(qw_http_call *call, qw_error *err) {
+    char id[QW_ID_SIZE];
+    snprintf(id, sizeof id, "%.*s", (int)qw_min(call->argument.size, sizeof id),
+             call->argument.data);
+    if (!*id || !qw_engine_cancel(call->service->chat->config.engine, id))
+        return QW_FAIL(err, QW_NOT_FOUND, "no request with the id '%s' is running or waiting", id);
+    qw_buf_puts(&call->out, "{\"cancelled\":true");
+    qw_put_field(&call->out, "id", qw_str_of(id));
+    qw_buf_putc(&call->out, '}');
+    return QW_OK;
+}
+
+static qw_status find_store(const qw_http_call *call, qw_store **out, qw_error *err) {
+    *out = call->service->chat->config.store;
+    return *out ? QW_OK
+                : QW_FAIL(err, QW_INVALID, "the server was started with --disable-prefix-cache");
+}
+
+qw_status qw_route_cache_clear(qw_http_call *call, qw_error *err) {
+    qw_store *store = NULL;
+    QW_TRY(find_store(call, &store, err));
+    qw_engine_forget(call->service->chat->config.engine);
+    QW_TRY(qw_store_clear(store, err));
+    qw_log("cache: cleared");
+    qw_put_cache_stats(&call->out, store);
+    return QW_OK;
+}
+
+qw_status qw_route_cache_limits(qw_http_call *call, qw_error *err) {
+    qw_store *store = NULL;
+    QW_TRY(find_store(call, &store, err));
+    qw_store_limits limits = qw_store_get_stats(store).limits;
+    const qw_json *cap = qw_json_get(call->body, "max_bytes");
+    if (!cap && !qw_json_get(call->body, "low_water"))
+        return QW_FAIL(err, QW_INVALID, "give 'max_bytes', 'low_water' or both");
+    if (cap && !qw_json_as_size(cap, SIZE_MAX / 4, &limits.max_bytes) &&
+        !qw_parse_size(qw_json_text(cap).data, &limits.max_bytes))
+        return QW_FAIL(
+            err, QW_INVALID,
+            "'max_bytes' must be a number of bytes or a size such as \"50GiB\"; 0 is no cap");
+    float low_water = (float)limits.low_water;
+    QW_TRY(qw_json_read_float(call->body, "low_water", 0.01, 1, &low_water, err));
+    limits.low_water = (double)low_water;
+    qw_store_set_limits(store, limits);
+    qw_log("cache: the cap is now %s, and the low-water mark %g",
+           limits.max_bytes ? qw_format_bytes(limits.max_bytes).text : "off", limits.low_water);
+    qw_put_cache_stats(&call->out, store);
+    return QW_OK;
+}

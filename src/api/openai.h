@@ -1,0 +1,21 @@
+/* openai.h: what Chat Completions and Completions write alike. */
+#pragma once
+#include "api/exchange.h"
+
+/* Opens the answer or a chunk of it, up to and including `"choices":[`. */
+void qw_openai_begin(qw_exchange *x, const char *object);
+
+const char *qw_openai_finish_reason(qw_finish finish);
+
+/* Appends `,"usage":{...}` and `,"timings":{...}`. */
+void qw_openai_put_usage(qw_buf *out, const qw_outcome *outcome);
+void qw_openai_put_timings(qw_buf *out, const qw_outcome *outcome);
+
+/* Ends a stream whose last choice chunk is still open after its "choices": the usage follows in a
+ * chunk of its own if the client asked, and the timings go on whichever chunk is last. */
+void qw_openai_end_stream(qw_exchange *x, const char *object, const qw_outcome *outcome);
+
+void qw_openai_fail(qw_exchange *x, qw_failure failure);
+
+/* Appends a token's bytes as a JSON array. */
+void qw_put_byte_array(qw_buf *out, qw_str bytes);

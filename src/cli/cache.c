@@ -1,0 +1,153 @@
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/units.h"
+#include "cli/commands.h"
+#include "cli/options.h"
+#include "cli/progress.h"
+
+static const char USAGE[] =
+    "Usage: qwarm cache list|verify|prune|clear [FLAGS]\n"
+    "\n"
+    "  list     shows every checkpoint, the most recently used last\n"
+    "  verify   checks every checksum and quarantines bad files; exits with 1 if there are any\n"
+    "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
+    "  clear    removes everything\n"
+    "\n"
+    "All four are safe beside a running server.\n";
+
+typedef struct {
+    bool json;
+} cache_options;
+
+static const qw_flag OUTPUT_FLAGS[] = {
+    {.name = "json",
+     .kind = QW_FLAG_SWITCH,
+     .offset = offsetof(cache_options, json),
+     .help = "print JSON"},
+    {0},
+};
+
+static int least_recent_first(const void *a, const void *b) {
+    uint64_t x = ((const qw_listing *)a)->used_ns;
+    uint64_t y = ((const qw_listing *)b)->used_ns;
+    return (x > y) - (x < y);
+}
+
+static size_t snapshot_bytes(const qw_listing *c) {
+    return c->has_snapshot ? c->about.snapshot_bytes : 0;
+}
+
+static void put_json_row(qw_buf *out, const qw_listing *c) {
+    const qw_description *a = &c->about;
+    qw_buf_printf(out, "{\"id\":\"%s\",\"namespace\":\"%s\",\"parent\":", qw_digest_hex(a->id).text,
+                  qw_digest_hex(a->namespace_id).text);
+    qw_buf_printf(out, a->first_token ? "\"%s\"" : "null", qw_digest_hex(a->parent).text);
+    qw_buf_printf(out,
+                  ",\"kind\":\"%s\",\"first_token\":%" PRIu64 ",\"tokens\":%" PRIu64
+                  ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f,\"model\":",
+                  qw_save_kind_name(a->kind), a->first_token, a->end_token, c->segment_bytes,
+                  snapshot_bytes(c), (double)c->used_ns / 1e9);
+    qw_json_quote(out, qw_str_of(a->model));
+    qw_buf_putc(out, '}');
+}
+
+static void put_table_row(qw_buf *out, const qw_listing *c) {
+    const qw_description *a = &c->about;
+    time_t used = (time_t)(c->used_ns / 1000000000);
+    struct tm local;
+    char when[32];
+    strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime_r(&used, &local));
+    qw_buf_printf(out, "%.8s  %-8.8s  %-10s  %7" PRIu64 "  %10s  %10s  %s  ",
+                  qw_digest_hex(a->id).text, a->first_token ? qw_digest_hex(a->parent).text : "-",
+                  qw_save_kind_name(a->kind), a->end_token, qw_format_bytes(c->segment_bytes).text,
+                  c->has_snapshot ? qw_format_bytes(snapshot_bytes(c)).text : "-", when);
+    qw_json_escape(out, qw_str_of(a->model));
+    qw_buf_putc(out, '\n');
+}
+
+static void put_list(qw_buf *out, qw_store *store, bool json) {
+    size_t count = 0;
+    qw_listing *all = qw_store_list(store, &count);
+    qsort(all, count, sizeof *all, least_recent_first);
+    if (json)
+        qw_buf_puts(out, "\"entries\":[");
+    else if (count > 0)
+        qw_buf_printf(out, "%-8s  %-8s  %-10s  %7s  %10s  %10s  %-16s  %s\n", "ID", "PARENT",
+                      "KIND", "TOKENS", "SEGMENT", "SNAPSHOT", "LAST USED", "MODEL");
+    for (size_t i = 0; i < count; i++) {
+        if (json && i > 0) qw_buf_putc(out, ',');
+        (json ? put_json_row : put_table_row)(out, &all[i]);
+    }
+    if (json) qw_buf_puts(out, "],");
+    free(all);
+}
+
+static void put_summary(qw_buf *out, qw_store_stats before, qw_store_stats s, const char *dir,
+                        bool json) {
+    size_t held = s.held_bytes + s.note_bytes;
+    size_t freed = qw_max(before.held_bytes + before.note_bytes, held) - held;
+    if (json) {
+        qw_buf_printf(
+            out,
+            "\"checkpoints\":%zu,\"held_bytes\":%zu,\"freed_bytes\":%zu,\"damaged_files\":%zu,"
+            "\"unreadable_files\":%zu,\"quarantined_files\":%zu}\n",
+            s.checkpoints, held, freed, s.damaged_files, s.unreadable_files, s.junk_files);
+        return;
+    }
+    qw_buf_printf(out, "%zu checkpoints, %s, in %s", s.checkpoints, qw_format_bytes(held).text,
+                  dir);
+    if (freed > 0) qw_buf_printf(out, "; freed %s", qw_format_bytes(freed).text);
+    if (s.junk_files > 0)
+        qw_buf_printf(out, "; prune would remove %zu quarantined files", s.junk_files);
+    qw_buf_putc(out, '\n');
+}
+
+static qw_status run(const char *action, const qw_options *options, bool json, qw_error *err) {
+    bool lists = strcmp(action, "list") == 0;
+    bool verifies = strcmp(action, "verify") == 0;
+    bool prunes = strcmp(action, "prune") == 0;
+    bool clears = strcmp(action, "clear") == 0;
+    if (!lists && !verifies && !prunes && !clears)
+        return QW_FAIL(err, QW_INVALID, "cache needs one of list, verify, prune and clear");
+    char *dir = qw_options_cache_dir(options);
+    qw_store *store = qw_store_open(&(qw_store_config){
+        .fs = qw_fs_posix(),
+        .dir = dir,
+        .mode = lists ? QW_STORE_INSPECT : QW_STORE_MAINTAIN,
+        .limits = {options->cache_max_bytes, options->cache_low_water},
+    });
+    qw_store_stats before = qw_store_get_stats(store);
+    qw_meter meter = {0};
+    qw_buf out = {0};
+    qw_buf_puts(&out, json ? "{" : "");
+    if (lists) put_list(&out, store, json);
+    if (verifies) qw_store_verify(store, qw_meter_progress(&meter));
+    if (prunes) qw_store_prune(store);
+    qw_status st = clears ? qw_store_clear(store, err) : QW_OK;
+    qw_store_stats after = qw_store_get_stats(store);
+    put_summary(&out, before, after, dir, json);
+    fputs(out.data, stdout);
+    if ((verifies && after.damaged_files > 0) || (st == QW_OK && after.unreadable_files > 0))
+        st = QW_FAIL(err, QW_CORRUPT, "%zu files were damaged, and %zu could not be read",
+                     after.damaged_files, after.unreadable_files);
+    qw_buf_free(&out);
+    qw_store_close(store);
+    free(dir);
+    return st;
+}
+
+qw_status qw_command_cache(char **argv, qw_error *err) {
+    qw_options options = qw_options_default();
+    cache_options own = {0};
+    const qw_flag_group groups[] = {
+        {"Cache folder", QW_FOLDER_FLAGS, &options}, {"Output", OUTPUT_FLAGS, &own}, {0}};
+    qw_names arguments = {0};
+    qw_status st = qw_flags_parse(&(qw_command_line){USAGE, groups, 1}, argv, &arguments, err);
+    if (st == QW_OK) st = run(arguments.count ? arguments.items[0] : "", &options, own.json, err);
+    free((void *)arguments.items);
+    qw_options_free(&options);
+    return st;
+}

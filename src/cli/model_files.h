@@ -1,0 +1,25 @@
+/* model_files.h: from a model's name to everything about it but its weights' values. */
+#pragma once
+#include "chat/template.h"
+#include "engine/sampler.h"
+#include "model/shape.h"
+#include "model/source.h"
+#include "text/tokenizer.h"
+
+typedef struct {
+    const char *name; /* Borrowed. */
+    qw_shape shape;
+    qw_source *source;
+    qw_tokenizer *tokenizer;
+    qw_template template;
+    qw_sampling sampling; /* Its own defaults. */
+} qw_model_files;
+
+/* `name` is a folder, a hub name or random:SHAPE; NULL is the default model.
+ * Close `out` even after a failure. */
+QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
+                                          qw_model_files *out, qw_error *err);
+void qw_model_files_close(qw_model_files *files);
+
+/* The largest dense model that this much memory serves well. */
+const char *qw_best_model(size_t memory_bytes);

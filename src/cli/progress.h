@@ -1,0 +1,21 @@
+/* progress.h: shows long work, as one changing line on a terminal and as plain lines in a log, and
+ * abandons it when SIGINT or SIGTERM is pending. */
+#pragma once
+#include <signal.h>
+
+#include "base/common.h"
+
+/* Starts zeroed. */
+typedef struct {
+    double started, next_line;
+    bool shown;
+} qw_meter;
+
+qw_progress qw_meter_progress(qw_meter *meter);
+
+/* Ends a line that failed work left on the terminal. */
+void qw_meter_clear(qw_meter *meter);
+
+/* Blocks SIGINT and SIGTERM in this thread and all that it starts, and returns the set. */
+sigset_t qw_block_stop_signals(void);
+bool qw_stop_is_pending(void);
