@@ -45,7 +45,7 @@ qw_status qw_listen(const char *host, unsigned port, qw_listener *out, qw_error 
     struct addrinfo *addresses = NULL;
     int failure =
         getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &addresses);
-    if (failure)
+    if (failure || !addresses)
         return QW_FAIL(err, QW_INVALID, "cannot listen on '%s': %s", host, gai_strerror(failure));
     /* For a name such as localhost, IPv4 is what every client can reach. */
     const struct addrinfo *chosen = addresses;

@@ -322,6 +322,9 @@ static size_t find_final_calls(const qw_parser *p) {
 }
 
 void qw_parser_finish(qw_parser *p, bool by_model) {
+    /* The limit struck while the opening tags of a call were being held back. */
+    if (!by_model && p->state == QW_IN_TEXT && qw_str_starts(qw_buf_str(&p->input), "<tool_call>"))
+        p->state = QW_IN_CALL;
     p->ended = true;
     p->ended_by_model = by_model;
     decode(p, true);

@@ -5,10 +5,24 @@
 #include "engine/kv_codec.h"
 #include "engine/live.h"
 
-size_t qw_live_saved_tokens(const qw_live *live) {
-    for (size_t i = live->path.count; i-- > 0;)
-        if (live->path.items[i].snapshot_bytes > 0) return live->path.items[i].end_token;
+static size_t deepest_snapshot(const qw_path *path, bool with_progress) {
+    for (size_t i = path->count; i-- > 0;)
+        if (path->items[i].snapshot_bytes > 0 &&
+            (with_progress || path->items[i].kind != QW_SAVE_PROGRESS))
+            return path->items[i].end_token;
     return 0;
+}
+
+size_t qw_live_saved_tokens(const qw_live *live) {
+    return deepest_snapshot(&live->path, true);
+}
+
+/* A checkpoint that an interruption forced at some arbitrary place does not stand in for a marked
+ * one: every later turn would pay for the tokens between them. */
+static bool gains_enough(const qw_live *live, size_t end, qw_save_kind kind, size_t min_gain) {
+    bool marked = kind == QW_SAVE_TOOLS || kind == QW_SAVE_SYSTEM || kind == QW_SAVE_HUMAN;
+    return end > qw_live_saved_tokens(live) &&
+           end >= deepest_snapshot(&live->path, !marked) + min_gain;
 }
 
 static void export_rows(const qw_live *live, qw_kv_codec codec, size_t first, size_t count,
@@ -71,7 +85,7 @@ static qw_status extend_path(qw_live *live, size_t end, qw_save_kind kind, bool 
 static bool save_up_to(qw_live *live, size_t end, qw_save_kind kind, size_t min_gain) {
     if (!live->store || !qw_store_accepts(live->store)) return false;
     qw_store_check_path(live->store, &live->path);
-    if (end < qw_path_end(&live->path) || end < qw_live_saved_tokens(live) + min_gain) return false;
+    if (end < qw_path_end(&live->path) || !gains_enough(live, end, kind, min_gain)) return false;
     /* The last checkpoint ends here but lost its snapshot. The same bits give it back. */
     if (end == qw_path_end(&live->path)) live->path.count--;
     if (qw_path_end(&live->path) < live->lossy_tokens) return false;

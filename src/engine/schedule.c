@@ -4,6 +4,7 @@
 
 #define MUCH_CHEAPER 4.0
 #define PREEMPTION_SHARE 0.1
+#define UNNOTICED_SECONDS 0.1 /* A request this near its end is left to finish. */
 #define MAX_LINGER_SECONDS 2.0
 /* Even a free switch costs snapshot writes, and a local tool answers within this. */
 #define MIN_LINGER_SECONDS 0.05
@@ -58,10 +59,11 @@ size_t qw_schedule_pick(qw_schedule *schedule, qw_candidates waiting, double now
 bool qw_schedule_preempts(qw_schedule *schedule, qw_candidates waiting, double step,
                           double remaining, double switch_cost, double now) {
     schedule->credit = fmin(schedule->credit + step * PREEMPTION_SHARE, fmax(2 * switch_cost, 1));
-    if (waiting.count == 0 || schedule->credit < switch_cost || now < schedule->protected_until)
+    if (waiting.count == 0 || schedule->credit < switch_cost || now < schedule->protected_until ||
+        remaining < fmax(switch_cost, UNNOTICED_SECONDS))
         return false;
     bool much_cheaper = waiting.items[pick_cheap(waiting)].cost * MUCH_CHEAPER < remaining;
-    bool overdue = now >= overdue_at(schedule, waiting) && remaining > switch_cost;
+    bool overdue = now >= overdue_at(schedule, waiting);
     if (!much_cheaper && !overdue) return false;
     schedule->credit -= switch_cost;
     return true;

@@ -9,7 +9,8 @@ typedef struct {
 } group_values;
 
 /* Loading is bound by this file. AVX2 without FMA rounds exactly as SSE2 does. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
+    !defined(__SANITIZE_THREAD__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx2", "default"), flatten))
 #else
 #define WIDEST_VECTORS

@@ -180,24 +180,29 @@ qw_status qw_store_stream(qw_store *store, qw_digest id, qw_part part, size_t fi
     return st;
 }
 
-static void *lend_end(void *buffer, size_t size) {
-    return qw_buf_extend(buffer, size);
+/* Takes slices in one buffer, and keeps only the tokens, if it has somewhere to put them. */
+typedef struct {
+    qw_buf scratch;
+    qw_tokens *tokens;
+} sieve;
+
+static void *lend_scratch(void *context, size_t size) {
+    sieve *s = context;
+    qw_buf_truncate(&s->scratch, 0);
+    return qw_buf_extend(&s->scratch, size);
 }
 
-static void *lend_again(void *buffer, size_t size) {
-    qw_buf_truncate(buffer, 0);
-    return qw_buf_extend(buffer, size);
+static void keep_tokens(void *context, const qw_slice *slice) {
+    sieve *s = context;
+    if (s->tokens && slice->tag == QW_TAG_TOKENS)
+        qw_tokens_append(s->tokens, slice->data, slice->size / sizeof(qw_token));
 }
-
-static void keep(void *context, const qw_slice *slice) {}
 
 qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out, qw_error *err) {
-    qw_buf bytes = {0};
-    qw_status st = qw_store_stream(store, id, QW_SEGMENT, QW_SECTION_TOKENS, QW_SECTION_TOKENS + 1,
-                                   &(qw_slice_sink){lend_end, keep, &bytes}, err);
-    if (st == QW_OK)
-        qw_tokens_append(out, (const qw_token *)bytes.data, bytes.size / sizeof(qw_token));
-    qw_buf_free(&bytes);
+    sieve s = {.tokens = out};
+    qw_status st = qw_store_stream(store, id, QW_SEGMENT, 0, QW_FIRST_PAYLOAD,
+                                   &(qw_slice_sink){lend_scratch, keep_tokens, &s}, err);
+    qw_buf_free(&s.scratch);
     return st;
 }
 
@@ -207,8 +212,8 @@ void qw_store_verify(qw_store *store, qw_progress progress) {
     size_t total = 0;
     for (size_t i = 0; i < count; i++)
         total += all[i].segment_bytes + (all[i].has_snapshot ? all[i].about.snapshot_bytes : 0);
-    qw_buf scratch = {0};
-    qw_slice_sink sink = {lend_again, keep, &scratch};
+    sieve s = {0};
+    qw_slice_sink sink = {lend_scratch, keep_tokens, &s};
     size_t done = 0;
     for (size_t i = 0; i < count && qw_progress_report(progress, "verifying", done, total); i++) {
         qw_digest id = all[i].about.id;
@@ -222,6 +227,6 @@ void qw_store_verify(qw_store *store, qw_progress progress) {
         done += all[i].about.snapshot_bytes;
     }
     qw_progress_report(progress, "verifying", done, total);
-    qw_buf_free(&scratch);
+    qw_buf_free(&s.scratch);
     free(all);
 }
