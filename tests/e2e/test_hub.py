@@ -1,0 +1,142 @@
+"""Downloads, against a hub of our own on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+from harness.server import SMOLLM, Server, run
+
+COMMIT = "1" * 40
+SHARD = "model-00002-of-00003.safetensors"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Like the real hub, it lists files in pages and sends large ones from another host name."""
+
+    def log_message(self, *_):
+        pass
+
+    def send(self, status, data=b"", size=None, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": size or len(data), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(data)
+
+    def do_GET(self):
+        hub = self.server
+        name = self.path.split("/")[-1]
+        hub.requests.append((self.path, self.headers))
+        elsewhere = f"http://localhost:{hub.server_port}"
+        if any(part in self.path for part in hub.refused):
+            self.send(403, b"not for you")
+        elif self.path.endswith("/revision/main"):
+            self.send(200, json.dumps({"sha": COMMIT}).encode())
+        elif "/tree/" in self.path:
+            self.send(
+                200, json.dumps(hub.listing[:2]).encode(), Link=f'<{elsewhere}/page2>; rel="next"'
+            )
+        elif name == "page2":
+            self.send(200, json.dumps(hub.listing[2:]).encode())
+        elif "/resolve/" in self.path and name.endswith(".safetensors"):
+            self.send(302, Location=f"{elsewhere}/cdn/{name}")
+        else:
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * hub.ranges
+            data = hub.files[name][start:]
+            end = hub.stop_at - start if name == SHARD else len(data)
+            self.send(206 if start else 200, data[:end], len(data))
+
+
+def entry(name, data):
+    listed = {"type": "file", "path": name, "size": len(data)}
+    if name.endswith(".safetensors"):
+        return {**listed, "oid": "2" * 40, "lfs": {"oid": hashlib.sha256(data).hexdigest()}}
+    return {**listed, "oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
+
+
+@pytest.fixture
+def hub(hybrid, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files = {path.name: path.read_bytes() for path in hybrid.iterdir()}
+    server.listing = [entry(*file) for file in server.files.items()]
+    server.listing += [entry("../escape.json", b""), entry("onnx/model.onnx", b"")]
+    server.requests, server.refused, server.ranges, server.stop_at = [], [], True, 10**9
+    server.env = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}/",
+        "HF_HOME": str(tmp_path / "hf"),
+    }
+    server.env |= {"HF_HUB_CACHE": "", "HF_HUB_OFFLINE": "", "HF_TOKEN": ""}
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_download_is_shared_with_other_clients_and_starts_offline(hub, tmp_path):
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf" / "token").write_text("hf_secret\r\n")
+    with Server("owner/model", tmp_path / "cache", env=hub.env) as server:
+        assert server.chat("Hi")["model"] == "owner/model"
+        for _, headers in hub.requests:
+            own_host = headers["Host"].startswith("127.")
+            assert headers["Authorization"] == ("Bearer hf_secret" if own_host else None)
+        hub.requests.clear()
+        server.restart()
+        assert hub.requests == []
+    path = huggingface_hub.try_to_load_from_cache("owner/model", SHARD, tmp_path / "hf" / "hub")
+    with open(path, "rb") as shard:
+        assert shard.read() == hub.files[SHARD]
+    assert not huggingface_hub.scan_cache_dir(tmp_path / "hf" / "hub").warnings
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_interrupted_download_goes_on(hub, ranges):
+    hub.stop_at = 100_000
+    failed = run("pull", "owner/model", env=hub.env)
+    assert failed.returncode == 1
+    assert f"cannot download owner/model: {SHARD}" in failed.stderr
+    hub.stop_at, hub.ranges = 10**9, ranges
+    hub.requests.clear()
+    assert run("pull", "owner/model", env=hub.env).returncode == 0
+    assert [headers["Range"] for path, headers in hub.requests if path == f"/cdn/{SHARD}"] == [
+        "bytes=100000-"
+    ]
+
+
+@pytest.mark.parametrize("name", [SHARD, "tokenizer.json"])
+def test_a_wrong_checksum_is_refused_and_nothing_of_it_is_kept(hub, name):
+    good = hub.files[name]
+    hub.files[name] = good[:-1] + b"?"
+    assert f"{name}: its checksum" in run("pull", "owner/model", env=hub.env).stderr
+    hub.files[name] = good
+    assert run("pull", "owner/model", env=hub.env).returncode == 0
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights(hub):
+    hub.files["config.json"] = b'{"model_type": "gpt2"}'
+    hub.listing = [entry(*file) for file in hub.files.items()]
+    assert "unsupported architecture 'gpt2'" in run("pull", "owner/model", env=hub.env).stderr
+    assert not any("safetensors" in path for path, _ in hub.requests)
+
+
+def test_only_the_default_model_is_ever_replaced(hub, tmp_path):
+    hub.refused = ["Qwen/"]
+    named = run("serve", "Qwen/Qwen3.5-0.8B", "--port", 0, env=hub.env)
+    assert named.returncode == 1
+    assert "refused with HTTP 403: not for you" in named.stderr
+    with Server(None, tmp_path / "cache", env=hub.env) as server:
+        assert "the best for this machine is Qwen/" in server.log
+        assert f"HTTP 403: not for you; trying {SMOLLM} instead" in server.log
+        assert server.chat("Hi")["model"] == SMOLLM
+
+
+def test_offline_means_no_request(hub):
+    assert (
+        "HF_HUB_OFFLINE is set"
+        in run("pull", "a/b", env=hub.env | {"HF_HUB_OFFLINE": "Yes"}).stderr
+    )
+    assert hub.requests == []

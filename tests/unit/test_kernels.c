@@ -1,0 +1,236 @@
+/* Every instruction set's kernels against plain loops in double precision. */
+#include <float.h>
+
+#include "backend/cpu/kernels.h"
+#include "support/check.h"
+
+#ifdef QW_EMULATED_AVX512
+extern const qw_kernels qw_kernels_emulated_avx512;
+#endif
+
+enum { MAX_TOKENS = 27, OUT_STRIDE = QW_TILE_ROWS + 1 };
+
+static void quantize_is_within_half_a_step(void **state) {
+    const qw_kernels *k = *state;
+    enum { GROUPS = 4, N = GROUPS * QW_GROUP_COLS };
+    float *x = random_floats(N, 1);
+    memset(x, 0, QW_GROUP_COLS * sizeof *x);
+    x[40] = -1000;
+    qw_input_group groups[GROUPS];
+    k->quantize(groups, x, GROUPS);
+    float sums[GROUPS] = {0};
+    for (size_t i = 0; i < N; i++) {
+        const qw_input_group *g = &groups[i / QW_GROUP_COLS];
+        CHECK(g->codes[i % QW_GROUP_COLS] >= -127);
+        CHECK_NEAR(g->scale * (float)g->codes[i % QW_GROUP_COLS], x[i], g->scale * 0.5001F);
+        sums[i / QW_GROUP_COLS] += (float)g->codes[i % QW_GROUP_COLS];
+    }
+    for (size_t g = 0; g < GROUPS; g++) CHECK(groups[g].sum == sums[g]);
+    CHECK(groups[0].scale == 0 && groups[1].codes[8] == -127);
+    free(x);
+}
+
+static void check_outputs(const qw_matrix *matrix, const float *x, size_t tokens, const float *out,
+                          float start) {
+    float *row = qw_alloc(matrix->cols, sizeof *row);
+    for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+        qw_matrix_row(matrix, r, row);
+        for (size_t t = 0; t < tokens; t++) {
+            double want = (double)start;
+            double magnitude = 1;
+            for (size_t c = 0; c < matrix->cols; c++) {
+                want += (double)row[c] * (double)x[t * matrix->cols + c];
+                magnitude += fabs((double)row[c] * (double)x[t * matrix->cols + c]);
+            }
+            CHECK_NEAR(out[t * OUT_STRIDE + r], want,
+                       magnitude * sqrt((double)matrix->cols) * (double)FLT_EPSILON);
+        }
+    }
+    free(row);
+}
+
+/* Takes over `weights` and `x`. Every number of tokens must give each token the same bits. */
+static void check_product(const qw_kernels *k, qw_format_id format, size_t cols, float *weights,
+                          float *x) {
+    qw_matrix matrix = {format, QW_TILE_ROWS, cols, NULL};
+    uint8_t *tile = qw_alloc(qw_matrix_bytes(&matrix), 1);
+    qw_tile_pack(format, weights, cols, tile);
+    matrix.data = tile;
+    bool integer = qw_format_is_integer(format);
+    qw_input_group *groups = qw_alloc(MAX_TOKENS * cols / QW_GROUP_COLS, sizeof *groups);
+    k->quantize(groups, x, MAX_TOKENS * cols / QW_GROUP_COLS);
+    for (size_t i = 0; i < MAX_TOKENS * cols; i++)
+        x[i] = groups[i / QW_GROUP_COLS].scale *
+               (float)groups[i / QW_GROUP_COLS].codes[i % QW_GROUP_COLS];
+    for (int accumulate = 0; accumulate < 2; accumulate++) {
+        float all[MAX_TOKENS * OUT_STRIDE];
+        float out[MAX_TOKENS * OUT_STRIDE];
+        for (size_t tokens = MAX_TOKENS; tokens > 0; tokens -= tokens > 14 ? 13 : 1) {
+            for (size_t i = 0; i < QW_COUNT(out); i++) out[i] = 7;
+            qw_product p = {format,
+                            tile,
+                            cols,
+                            integer ? (void *)groups : x,
+                            integer ? cols / QW_GROUP_COLS : cols,
+                            tokens,
+                            out,
+                            OUT_STRIDE,
+                            accumulate};
+            (integer ? k->integer_product : k->float_product)(&p);
+            if (tokens == MAX_TOKENS) check_outputs(&matrix, x, tokens, out, accumulate ? 7 : 0);
+            if (tokens == MAX_TOKENS) memcpy(all, out, sizeof all);
+            for (size_t i = 0; i < QW_COUNT(out); i++)
+                CHECK(out[i] ==
+                      (i / OUT_STRIDE < tokens && i % OUT_STRIDE < QW_TILE_ROWS ? all[i] : 7));
+        }
+    }
+    free(groups);
+    free(tile);
+    free(weights);
+    free(x);
+}
+
+static void products_match_and_ignore_batching(void **state) {
+    static const size_t COLS[] = {32, 96, 1088};
+    for (qw_format_id format = QW_F32; format <= QW_Q4; format++)
+        for (size_t i = 0; i < QW_COUNT(COLS); i++)
+            check_product(*state, format, COLS[i], random_floats(QW_TILE_ROWS * COLS[i], 2),
+                          random_floats(MAX_TOKENS * COLS[i], 3));
+}
+
+/* The largest codes on both sides, where 16-bit sums would overflow first. */
+static void products_survive_extreme_codes(void **state) {
+    const size_t cols = 64;
+    for (qw_format_id format = QW_Q8; format <= QW_Q4; format++) {
+        float *weights = qw_alloc(QW_TILE_ROWS * cols, sizeof *weights);
+        float *x = qw_alloc(MAX_TOKENS * cols, sizeof *x);
+        for (size_t i = 0; i < QW_TILE_ROWS * cols; i++)
+            weights[i] = i / cols % 2 || i % 32 == 0 ? 1 : -0.999F;
+        for (size_t i = 0; i < MAX_TOKENS * cols; i++) x[i] = i / cols % 2 ? 1 : -1;
+        check_product(*state, format, cols, weights, x);
+    }
+}
+
+static void elementwise_kernels_match(void **state) {
+    const qw_kernels *k = *state;
+    enum { N = 208 };
+    float *x = random_floats(N, 4);
+    float *gate = random_floats(N, 5);
+    for (size_t i = 0; i < N; i++) gate[i] *= i < 16 ? 200 : 12;
+    float out[4][N + 1];
+    for (size_t i = 0; i < 4; i++) out[i][N] = NAN;
+    memcpy(out[3], gate, N * sizeof *gate);
+    k->silu_gate(out[0], x, gate, N);
+    k->sigmoid_gate(out[1], x, gate, N);
+    k->normalize(out[2], x, gate, N, N, 1e-6F, 2);
+    k->blend(out[3], 0.25F, x, 3, N);
+    double squares = 0;
+    for (size_t i = 0; i < N; i++) squares += (double)(x[i] * x[i]);
+    for (size_t i = 0; i < N; i++) {
+        double value = (double)x[i];
+        double g = (double)gate[i];
+        double want[] = {value * g / (1 + exp(-g)), value / (1 + exp(-g)),
+                         2 * value * g / sqrt(squares / N + 1e-6), g / 4 + 3 * value};
+        for (size_t j = 0; j < 4; j++)
+            CHECK_NEAR(out[j][i], want[j], 1e-6 * (fabs(want[j]) + (j == 3)) + 1e-30);
+    }
+    for (size_t i = 0; i < 4; i++) CHECK(isnan(out[i][N]));
+    free(x);
+    free(gate);
+}
+
+static void softmax_masks_what_follows(void **state) {
+    const qw_kernels *k = *state;
+    enum { N = 48 };
+    for (size_t valid = 1; valid <= N; valid++) {
+        float *raw = random_floats(N, valid);
+        float scores[N];
+        for (size_t i = 0; i < N; i++) scores[i] = raw[i] = i < valid ? raw[i] * 60 : NAN;
+        qw_softmax_part part = k->softmax(scores, valid, N);
+        double total = 0;
+        for (size_t i = 0; i < N; i++) {
+            double want = i < valid ? exp((double)(raw[i] - part.top)) : 0;
+            CHECK(want <= 1);
+            CHECK_NEAR(scores[i], want, i < valid ? want * 1e-6 + 0x1p-62 : 0);
+            total += want;
+        }
+        CHECK(total >= 1);
+        CHECK_NEAR(part.total, total, total * 2e-6);
+        free(raw);
+    }
+}
+
+static void convolution_matches(void **state) {
+    const qw_kernels *k = *state;
+    const size_t dim = QW_DELTA_DIM;
+    float *x = random_floats(4 * dim, 6);
+    float *taps = random_floats(8 * dim, 7);
+    float out[QW_DELTA_DIM];
+    k->convolve(out, (const float *const[]){x, x + dim, x + 2 * dim, x + 3 * dim}, taps, 2 * dim);
+    for (size_t c = 0; c < dim; c++) {
+        double sum = 0;
+        for (size_t j = 0; j < 4; j++) sum += (double)(taps[j * 2 * dim + c] * x[j * dim + c]);
+        CHECK_NEAR(out[c], sum / (1 + exp(-sum)), 1e-6);
+    }
+    free(x);
+    free(taps);
+}
+
+static void delta_rule_matches(void **state) {
+    const qw_kernels *k = *state;
+    const size_t dim = QW_DELTA_DIM;
+    const size_t tokens = 5;
+    float *strips = random_floats(dim * dim, 8);
+    float *query = random_floats(tokens * dim, 9);
+    float *key = random_floats(tokens * dim, 10);
+    float *value = random_floats(tokens * dim, 11);
+    float *out = qw_clone(value, tokens * dim, sizeof *out);
+    float *before = qw_clone(strips, dim * dim, sizeof *before);
+    for (size_t i = 0; i < tokens * dim; i++) key[i] /= 7;
+    const float decay[] = {0.9F, 1, 0.5F, 0.99F, 0.7F};
+    const float beta[] = {0.3F, 0.9F, 0, 1, 0.5F};
+    k->delta_rule(&(qw_delta_run){strips, query, key, out, decay, beta, tokens});
+    for (size_t j = 0; j < dim; j++) {
+        size_t first = j / QW_STRIP_COLS * QW_STRIP_COLS * dim + j % QW_STRIP_COLS;
+        double column[QW_DELTA_DIM];
+        for (size_t i = 0; i < dim; i++) column[i] = (double)before[first + i * QW_STRIP_COLS];
+        for (size_t t = 0; t < tokens; t++) {
+            double error = (double)value[t * dim + j];
+            double want = 0;
+            for (size_t i = 0; i < dim; i++)
+                error -= (column[i] *= (double)decay[t]) * (double)key[t * dim + i];
+            for (size_t i = 0; i < dim; i++)
+                want += (column[i] += (double)(key[t * dim + i] * beta[t]) * error) *
+                        (double)query[t * dim + i];
+            CHECK_NEAR(out[t * dim + j], want, 2e-5);
+        }
+        for (size_t i = 0; i < dim; i++)
+            CHECK_NEAR(strips[first + i * QW_STRIP_COLS], column[i], 2e-6);
+    }
+    float *all[] = {strips, query, key, value, out, before};
+    for (size_t i = 0; i < QW_COUNT(all); i++) free(all[i]);
+}
+
+static int run_on(const qw_kernels *kernels) {
+    void *k = (void *)kernels;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(quantize_is_within_half_a_step, k),
+        cmocka_unit_test_prestate(products_match_and_ignore_batching, k),
+        cmocka_unit_test_prestate(products_survive_extreme_codes, k),
+        cmocka_unit_test_prestate(elementwise_kernels_match, k),
+        cmocka_unit_test_prestate(softmax_masks_what_follows, k),
+        cmocka_unit_test_prestate(convolution_matches, k),
+        cmocka_unit_test_prestate(delta_rule_matches, k),
+    };
+    print_message("kernels: %s\n", kernels->name);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+int main(void) {
+    int failed = 0;
+    for (size_t i = 0; qw_kernels_available(i); i++) failed += run_on(qw_kernels_available(i));
+#ifdef QW_EMULATED_AVX512
+    failed += run_on(&qw_kernels_emulated_avx512);
+#endif
+    return failed;
+}
