@@ -3,7 +3,11 @@
 #include <stdint.h>
 
 #define VEC_INLINE static inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLLED /* Instrumented and unrolled, the kernels take minutes to compile. */
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 enum {
     VEC_LANES = 16,

@@ -1,0 +1,163 @@
+"""Figures that need the whole server.
+
+PYTHONPATH=tests build/venv/bin/python bench/serving.py [restart|front|flood|interrupt]
+"""
+
+import json
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness.models import Hybrid, write_hybrid
+from harness.server import ROOT, SMOLLM, Json, Server, events, prose, run
+
+CHAT = "/v1/chat/completions"
+MIB = 1 << 20
+
+
+def say(role: str, text: str) -> Json:
+    return {"role": role, "content": text}
+
+
+def first_token(server: Server, messages: list[Json]) -> tuple[float, Json]:
+    start = time.monotonic()
+    answer = server.chat(messages, max_tokens=1)
+    return time.monotonic() - start, answer
+
+
+def restart(cache: Path) -> None:
+    """A 16,000-token conversation on the 0.8B shape at 4 bits, cold and after a restart."""
+    with Server("random:0.8B", cache, "--quantize", 4) as server:
+        weights = float(server.await_log(r"([\d.]+) MiB of weights")[1])
+        messages = [say("user", server.filler(16_000, 1))]
+        cold, answer = first_token(server, messages)
+        needed = weights + answer["usage"]["prompt_tokens"] * 12 / 1024 + 19.3
+        peak = server.peak_memory() / MIB
+        print(f"cold: {answer['timings']['prompt_n']} tokens in {cold:.2f} s")
+        print(f"peak memory: {peak:.0f} MiB, {peak / needed:.2f} times weights, KV and state")
+        server.restart()
+        for path in cache.glob("*.s*"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        messages += [say("assistant", "Noted."), say("user", server.filler(50, 2))]
+        warm, answer = first_token(server, messages)
+        timings = answer["timings"]
+        print(
+            f"next turn, after a restart and from disk: {timings['prompt_n']} tokens in {warm:.2f} s, "
+            f"of which the restore took {timings['restore_ms'] / 1000:.2f} s: {cold / warm:.0f} times sooner"
+        )
+
+
+TOOL = {"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}
+
+
+def tool_step(number: int, text: str) -> list[Json]:
+    call = {
+        "id": f"c{number}",
+        "function": {"name": "read", "arguments": f'{{"path": "{number}.c"}}'},
+    }
+    reply = {"role": "assistant", "reasoning_content": prose(40, number), "tool_calls": [call]}
+    return [reply, {"role": "tool", "tool_call_id": f"c{number}", "content": text}]
+
+
+def front(cache: Path) -> None:
+    """Parsing, rendering, tokenizing and matching 130,000 tokens: a tool loop over qwarm's own
+    sources, with SmolLM2's real tokenizer on a model so small that the back end takes no time."""
+    small = Hybrid(layers=1, hidden=64, key_heads=1, value_heads=1, vocab=49152)
+    model = write_hybrid(cache / "model", small)
+    tokenizer = Path(run("pull", SMOLLM).stdout.strip()) / "tokenizer.json"
+    (model / "tokenizer.json").write_bytes(tokenizer.read_bytes())
+    sources = "".join(path.read_text() for path in sorted(ROOT.glob("src/*/*.c")))
+    with Server(model, cache / "store", "--allow-forced-output") as server:
+        messages, count = [say("user", "Read the sources.")], 0
+        force = {
+            "text": "<tool_call>\n<function=read>\n</function>\n</tool_call>",
+            "reasoning": "On.",
+        }
+        seconds = []
+        while count < 130_000:
+            body = json.dumps(
+                {"messages": messages, "tools": [TOOL], "qwarm_force": force}
+            ).encode()
+            start = time.monotonic()
+            answer = server.post(CHAT, body)
+            timings, count = answer["timings"], answer["usage"]["prompt_tokens"]
+            seconds.append(
+                time.monotonic() - start - (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
+            )
+            at = len(seconds) * 2000
+            messages += [answer["choices"][0]["message"], say("tool", sources[at : at + 2000])]
+        print(
+            f"{count} tokens in {len(messages)} messages: everything but the back end takes "
+            f"{1000 * statistics.median(seconds[-5:]):.1f} ms a request"
+        )
+
+
+def flood(cache: Path) -> None:
+    """Hostile sizes, with the server's address space capped at 2 GiB."""
+    texts = {
+        "one letter": "a",
+        "spaces": " ",
+        "newlines": "\n",
+        "marks": "\u0301\u0323",
+        "digits": "1",
+    }
+    bodies = {
+        f"{size} MB of {name}": {
+            "messages": [say("user", "x" + unit * (size * 10**6 // len(unit.encode())) + "x")]
+        }
+        for size in (8, 30)
+        for name, unit in texts.items()
+    }
+    bodies["8 MB of random letters"] = {
+        "messages": [
+            say(
+                "user",
+                os.urandom(8 * 10**6).translate(bytes(97 + i % 26 for i in range(256))).decode(),
+            )
+        ]
+    }
+    bodies["2 million empty objects"] = {"messages": [{}] * 2_000_000}
+    bodies["just under a million empty lists"] = {"x": [[]] * 499_000}
+    bodies["just under a million empty objects"] = {"x": [{}] * 499_000}
+    bodies["70 MB"] = {"messages": [say("user", "a" * 70 * 10**6)]}
+    with Server(SMOLLM, cache) as server:
+        resource.prlimit(server.process.pid, resource.RLIMIT_AS, (2 << 30, 2 << 30))
+        for name, body in bodies.items():
+            data = json.dumps(body, ensure_ascii=False).encode()
+            start = time.monotonic()
+            status, answer = server.request("POST", CHAT, data)
+            print(
+                f"{name}: {status} after {time.monotonic() - start:.2f} s, {answer['error']['message'][:50]}"
+            )
+        print(f"peak memory: {server.peak_memory() / MIB:.0f} MiB")
+
+
+def interrupt(cache: Path) -> None:
+    """Hanging up in a 40,000-token tool loop, and speaking again at once."""
+    with Server("random:tiny", cache) as server:
+        messages = [say("user", "Read the files.")]
+        for number in range(40):
+            messages += tool_step(number, server.filler(900, number))
+        body = {"messages": messages, "tools": [TOOL], "stream": True, "ignore_eos": True}
+        with server.open("POST", CHAT, body) as response:
+            next(c for c in events(response) if c["choices"][0]["delta"].get("reasoning_content"))
+        timings = server.chat([*messages, say("user", "Stop.")], tools=[TOOL])["timings"]
+        print(
+            f"after an interrupt: {timings['cache_n']} tokens reused, {timings['prompt_n']} computed"
+        )
+
+
+def main() -> None:
+    for part in (restart, front, flood, interrupt):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                part(Path(folder))
+
+
+if __name__ == "__main__":
+    main()
