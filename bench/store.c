@@ -2,6 +2,7 @@
  * real KV cache. Only the forward pass is replaced: it takes a set time and appends random rows.
  * Usage: bench_store DIR [restore|save|loops|index]. It needs 25 GiB in DIR, which it empties. */
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -11,7 +12,7 @@
 #include "base/machine.h"
 #include "engine/engine.h"
 
-enum { VOCAB = 256, BATCH = 256, DEPTH = 130000, OPENING = 3, ROUNDS = 3 };
+enum { VOCAB = 256, BATCH = 256, DEPTH = 130000, OPENING = 3, ROUNDS = 5 };
 
 typedef struct {
     const char *dir;

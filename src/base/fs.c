@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -104,8 +105,36 @@ static int posix_open(const qw_fs *fs, const char *path, qw_open_mode mode, int 
     return 0;
 }
 
+#ifdef O_DIRECT
+static bool is_cached(int file, size_t offset) {
+    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, file, (off_t)offset);
+    unsigned char resident = 1;
+    if (page == MAP_FAILED) return true;
+    mincore(page, 1, &resident);
+    munmap(page, 1);
+    return resident & 1;
+}
+
+/* Reads whole blocks past the page cache, which saves filling it and copying out of it. Returns how
+ * many bytes that gave: none if they are cached anyway, or if the file system cannot do it. */
+static size_t read_direct(int file, size_t offset, void *data, size_t size) {
+    if (size < QW_MIB || ((uintptr_t)data | offset) % QW_FS_BLOCK_BYTES != 0 ||
+        is_cached(file, offset + size / 2 / QW_FS_BLOCK_BYTES * QW_FS_BLOCK_BYTES) ||
+        fcntl(file, F_SETFL, O_DIRECT) < 0)
+        return 0;
+    ssize_t got = pread(file, data, size - size % QW_FS_BLOCK_BYTES, (off_t)offset);
+    fcntl(file, F_SETFL, 0);
+    return got > 0 ? (size_t)got : 0;
+}
+#else
+static size_t read_direct(int file, size_t offset, void *data, size_t size) {
+    return 0;
+}
+#endif
+
 static int posix_read(const qw_fs *fs, int file, size_t offset, void *data, size_t size) {
-    return qw_read_at(file, offset, data, size);
+    size_t done = read_direct(file, offset, data, size);
+    return qw_read_at(file, offset + done, (char *)data + done, size - done);
 }
 
 static void posix_prefetch(const qw_fs *fs, int file, size_t offset, size_t size) {

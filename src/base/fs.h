@@ -17,6 +17,9 @@ typedef struct {
     uint64_t identity; /* Differs when the name comes to mean another file. */
 } qw_file_info;
 
+/* A large read is faster if its offset, size and address are multiples of this. */
+#define QW_FS_BLOCK_BYTES ((size_t)4096)
+
 typedef void qw_visit_fn(void *context, const char *name);
 
 typedef struct qw_fs qw_fs;

@@ -6,9 +6,8 @@
 #include "base/log.h"
 #include "store/read.h"
 
-/* A slice is checksummed and handed on while it is still in the processor's caches. */
-#define SLICE_BYTES (2 * QW_MIB)
-#define READ_AHEAD_BYTES (32 * QW_MIB)
+/* Large enough that one read keeps the disk's queue full. */
+#define SLICE_BYTES (8 * QW_MIB - 2 * QW_FS_BLOCK_BYTES)
 
 static qw_status read_failure(int failure, qw_error *err) {
     if (failure == ENODATA) return QW_FAIL(err, QW_CORRUPT, "it is cut short");
@@ -96,7 +95,6 @@ typedef struct {
     qw_part part;
     int file;
     qw_header header;
-    size_t prefetched;
 } source;
 
 static qw_status open_source(qw_store *store, qw_digest id, qw_part part, source *out,
@@ -122,18 +120,20 @@ static void close_source(source *s) {
         s->store->fs->close(s->store->fs, s->file);
 }
 
-static int read_source(source *s, size_t index, size_t offset, void *out, size_t size) {
+/* Reads the blocks around part of a section into `buffer`, and sets *data to where that part
+ * starts. */
+static int read_source(source *s, size_t index, size_t offset, size_t size, char *buffer,
+                       const void **data) {
     if (s->pending) {
-        memcpy(out, (const char *)s->pending->sections[s->part][index] + offset, size);
+        *data = memcpy(buffer, (const char *)s->pending->sections[s->part][index] + offset, size);
         return 0;
     }
-    const qw_fs *fs = s->store->fs;
     size_t at = qw_header_offset(&s->header, index) + offset;
-    size_t end = qw_header_offset(&s->header, s->header.section_count);
-    for (s->prefetched = qw_max(s->prefetched, at);
-         s->prefetched < qw_min(at + READ_AHEAD_BYTES, end); s->prefetched += SLICE_BYTES)
-        fs->prefetch(fs, s->file, s->prefetched, SLICE_BYTES);
-    return fs->read(fs, s->file, at, out, size);
+    size_t first = at - at % QW_FS_BLOCK_BYTES;
+    size_t end = qw_min(qw_round_up(at + size, QW_FS_BLOCK_BYTES),
+                        qw_header_offset(&s->header, s->header.section_count));
+    *data = buffer + (at - first);
+    return s->store->fs->read(s->store->fs, s->file, first, buffer, end - first);
 }
 
 static qw_status stream_section(source *s, size_t index, const qw_slice_sink *sink, qw_error *err) {
@@ -143,11 +143,12 @@ static qw_status stream_section(source *s, size_t index, const qw_slice_sink *si
     int failure = 0;
     for (size_t offset = 0; offset < section->size && !failure; offset += step) {
         size_t size = qw_min(step, section->size - offset);
-        void *buffer = sink->lend(sink->context, size);
-        failure = buffer ? read_source(s, index, offset, buffer, size) : ENOMEM;
+        char *buffer = sink->lend(sink->context, size + 2 * QW_FS_BLOCK_BYTES);
+        qw_slice slice = {section->tag, offset, size, NULL};
+        failure = buffer ? read_source(s, index, offset, size, buffer, &slice.data) : ENOMEM;
         if (failure) break;
-        qw_checksummer_add(sum, buffer, size);
-        sink->filled(sink->context, &(qw_slice){section->tag, offset, size, buffer});
+        qw_checksummer_add(sum, slice.data, size);
+        sink->filled(sink->context, &slice);
     }
     qw_digest digest = qw_checksummer_end(sum);
     return failure ? read_failure(failure, err) : check_sum(section, digest, err);

@@ -113,7 +113,7 @@ static void export_kv(qw_backend *backend, size_t first, size_t count, void *row
 static void import_kv(qw_backend *backend, size_t count, const void *rows) {
     qw_cpu *cpu = (qw_cpu *)backend;
     assert(backend->length + count <= backend->capacity);
-    qw_kv_import(&cpu->kv, cpu->pool, backend->length, count, rows);
+    qw_kv_import(&cpu->kv, backend->length, count, rows);
     backend->length += count;
 }
 

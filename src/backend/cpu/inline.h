@@ -2,10 +2,12 @@
 #pragma once
 #include <stdint.h>
 
-#define VEC_INLINE static inline __attribute__((always_inline))
+/* Instrumented, unrolled and inlined, the kernels would take minutes to compile. */
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define UNROLLED /* Instrumented and unrolled, the kernels take minutes to compile. */
+#define VEC_INLINE static inline
+#define UNROLLED
 #else
+#define VEC_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 

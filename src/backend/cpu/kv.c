@@ -143,7 +143,9 @@ void qw_kv_export(qw_kv *kv, qw_pool *pool, size_t first, size_t count, qw_half 
                 &(transfer){kv, first, count, rows, false});
 }
 
-void qw_kv_import(qw_kv *kv, qw_pool *pool, size_t first, size_t count, const qw_half *rows) {
-    qw_pool_run(pool, kv->layers * kv->heads, transfer_head,
-                &(transfer){kv, first, count, (qw_half *)rows, true});
+/* On one thread: a restore's reader needs a core of its own, and threads that fault on the same
+ * huge page each clear a copy of it. */
+void qw_kv_import(qw_kv *kv, size_t first, size_t count, const qw_half *rows) {
+    for (size_t task = 0; task < kv->layers * kv->heads; task++)
+        transfer_head(&(transfer){kv, first, count, (qw_half *)rows, true}, task, 0);
 }

@@ -42,4 +42,4 @@ void qw_kv_put(qw_kv *kv, size_t position, size_t layer, size_t head, const qw_h
 
 /* Rows in backend.h's layout. */
 void qw_kv_export(qw_kv *kv, qw_pool *pool, size_t first, size_t count, qw_half *rows);
-void qw_kv_import(qw_kv *kv, qw_pool *pool, size_t first, size_t count, const qw_half *rows);
+void qw_kv_import(qw_kv *kv, size_t first, size_t count, const qw_half *rows);
