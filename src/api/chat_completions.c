@@ -55,7 +55,7 @@ static qw_status read_request(qw_exchange *x, qw_error *err) {
     qw_generation *g = &x->generation;
     if (qw_json_length(qw_json_get(x->body, "messages")) == 0)
         return QW_FAIL(err, QW_INVALID, "'messages' must be a list of at least one message");
-    QW_TRY(qw_read_each(x->body, "tools", read_tool, c, err));
+    QW_TRY(qw_read_tools(x, read_tool, c, err));
     QW_TRY(qw_read_each(x->body, "messages", read_message, c, err));
     QW_TRY(qw_read_tool_choice(x, err));
     qw_read_effort(c, qw_json_get(x->body, "reasoning_effort"), true);

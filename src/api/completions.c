@@ -37,6 +37,7 @@ static qw_status read_prompt(qw_exchange *x, const qw_json *json, size_t *allowa
     qw_status st = qw_read_token_ids(tokenizer_of(x), json, &p->tokens, err);
     if (qw_json_is_string(json)) {
         p->text = qw_json_text(json);
+        QW_TRY(qw_chat_check_size(x->service->chat, p->text.size, err));
         qw_encoding how = {.parse_control = true, .max_tokens = *allowance};
         st = qw_tokenizer_encode(tokenizer_of(x), p->text, how, &p->tokens, err);
     }

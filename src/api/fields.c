@@ -136,6 +136,14 @@ static int plain_size(qw_str type) {
     return (int)qw_min(strspn(type.data, "abcdefghijklmnopqrstuvwxyz0123456789_"), 40);
 }
 
+/* A deferred tool is defined where it is first referred to. */
+static void append_tool(const qw_conversation *c, qw_str name, qw_buf *out) {
+    qw_tool *tool = qw_tools_find(&c->tools, name);
+    qw_buf_puts(out, "\nThis function is available:\n");
+    qw_buf_append(out, tool && tool->deferred && !tool->loaded ? tool->definition : name);
+    if (tool) tool->loaded = true;
+}
+
 qw_status qw_append_part(const qw_conversation *c, const qw_json *part, qw_buf *out,
                          qw_error *err) {
     qw_str type = qw_json_get_text(part, "type");
@@ -143,13 +151,11 @@ qw_status qw_append_part(const qw_conversation *c, const qw_json *part, qw_buf *
     const qw_json *text = qw_json_is_string(part) ? part : qw_json_get(part, "text");
     if (qw_str_is(type, "refusal")) text = qw_json_get(part, "refusal");
     if (qw_str_is(qw_json_get_text(source, "type"), "text")) text = qw_json_get(source, "data");
-    const qw_tool *loaded = qw_str_is(type, "tool_reference")
-                                ? qw_tools_find(&c->tools, qw_json_get_text(part, "tool_name"))
-                                : NULL;
+    bool refers = qw_str_is(type, "tool_reference");
     if (qw_json_is_string(text))
         qw_buf_append(out, qw_json_text(text));
-    else if (loaded)
-        qw_buf_printf(out, "\nThis function is now available:\n%s", loaded->definition.data);
+    else if (refers)
+        append_tool(c, qw_json_get_text(part, "tool_name"), out);
     else if (qw_str_is(type, "search_result"))
         return qw_append_content(c, qw_json_get(part, "content"), out, err);
     else if (type.size == 0 || qw_str_ends(type, "text"))
@@ -167,9 +173,8 @@ qw_status qw_append_content(const qw_conversation *c, const qw_json *content, qw
     if (content && !qw_json_is_string(content) && !qw_json_is_array(content))
         return QW_FAIL(err, QW_INVALID, "'content' must be a string or a list of parts");
     qw_buf_append(out, qw_json_text(content));
-    for (size_t i = 0; i < qw_json_length(content); i++) {
+    for (size_t i = 0; i < qw_json_length(content); i++)
         QW_TRY(qw_append_part(c, qw_json_at(content, i), out, err));
-    }
     return QW_OK;
 }
 
@@ -196,6 +201,12 @@ qw_status qw_read_each(const qw_json *object, const char *key, qw_element_fn *re
         return st;
     }
     return QW_OK;
+}
+
+qw_status qw_read_tools(qw_exchange *x, qw_element_fn *read, void *context, qw_error *err) {
+    QW_TRY(qw_read_each(x->body, "tools", read, context, err));
+    if (x->conversation.tools.count <= QW_MAX_TOOLS) return QW_OK;
+    return QW_FAIL(err, QW_INVALID, "'tools' holds more than the limit of %d tools", QW_MAX_TOOLS);
 }
 
 qw_status qw_read_name(const qw_json *object, qw_str *out, qw_error *err) {

@@ -33,6 +33,10 @@ typedef qw_status qw_element_fn(void *context, const qw_json *element, size_t in
 QW_MUST_USE qw_status qw_read_each(const qw_json *object, const char *key, qw_element_fn *read,
                                    void *context, qw_error *err);
 
+/* qw_read_each on the request's tools. */
+QW_MUST_USE qw_status qw_read_tools(qw_exchange *x, qw_element_fn *read, void *context,
+                                    qw_error *err);
+
 /* A string that must be there. */
 QW_MUST_USE qw_status qw_read_name(const qw_json *object, qw_str *out, qw_error *err);
 

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <microhttpd.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -50,11 +51,19 @@ static const char *header(const request *r, const char *name) {
     return MHD_lookup_connection_value(r->connection, MHD_HEADER_KIND, name);
 }
 
+static int socket_of(const request *r) {
+    return MHD_get_connection_info(r->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
 static bool has_hung_up(const request *r) {
     char byte = 0;
-    int fd = MHD_get_connection_info(r->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    ssize_t got = recv(fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+    ssize_t got = recv(socket_of(r), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
     return got == 0 || (got < 0 && errno != EAGAIN && errno != EINTR);
+}
+
+static bool is_sending(const request *r) {
+    enum { PATIENCE_MS = 250 };
+    return poll(&(struct pollfd){socket_of(r), POLLIN, 0}, 1, PATIENCE_MS) > 0;
 }
 
 static enum MHD_Result send_response(const request *r, unsigned status, const char *type,
@@ -219,7 +228,8 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         atomic_fetch_add(&r->http->open_requests, 1);
         screen(r, method, path);
         /* A client that is already sending would miss an early answer, so its body is drained. */
-        return r->refusal && header(r, "Expect") ? answer(r, path) : MHD_YES;
+        bool waits = header(r, "Expect") || (r->refusal == 413 && !is_sending(r));
+        return r->refusal && waits ? answer(r, path) : MHD_YES;
     }
     if (*size == 0) return answer(r, path);
     if (!r->refusal && r->body.size + *size > QW_MAX_BODY_BYTES) refuse_size(r);

@@ -94,7 +94,7 @@ static qw_status read_request(qw_exchange *x, qw_error *err) {
     if (qw_json_length(qw_json_get(x->body, "messages")) == 0)
         return QW_FAIL(err, QW_INVALID, "'messages' must be a list of at least one message");
     QW_TRY(read_tool_choice(c, qw_json_get(x->body, "tool_choice"), err));
-    QW_TRY(qw_read_each(x->body, "tools", read_tool, c, err));
+    QW_TRY(qw_read_tools(x, read_tool, c, err));
     const qw_json *system = qw_json_get(x->body, "system");
     if (!qw_json_is_string(system))
         QW_TRY(qw_read_each(x->body, "system", read_system_block, c, err));

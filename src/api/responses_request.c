@@ -168,7 +168,7 @@ qw_status qw_responses_read(qw_exchange *x, qw_error *err) {
                 "'%s' is not supported: qwarm stores no responses. Send the whole conversation as "
                 "'input'; what was computed before is reused",
                 STORED[i]);
-    QW_TRY(qw_read_each(x->body, "tools", read_tool, &(tool_scope){c, QW_STR("")}, err));
+    QW_TRY(qw_read_tools(x, read_tool, &(tool_scope){c, QW_STR("")}, err));
     QW_TRY(read_input(x, err));
     QW_TRY(qw_read_tool_choice(x, err));
     if (c->required_tool.size > 0)

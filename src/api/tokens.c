@@ -32,6 +32,7 @@ qw_status qw_route_tokenize(qw_http_call *call, qw_error *err) {
     QW_TRY(qw_json_read_bool(call->body, "parse_special", &how.parse_control, err));
     QW_TRY(qw_json_read_bool(call->body, "with_pieces", &with_pieces, err));
     if (!text.data) return QW_FAIL(err, QW_INVALID, "'content' is missing");
+    QW_TRY(qw_chat_check_size(chat, text.size, err));
     qw_tokens tokens = {0};
     qw_status st = qw_tokenizer_encode(chat->config.tokenizer, text, how, &tokens, err);
     if (st == QW_OK) put_tokens(&call->out, chat->config.tokenizer, &tokens, with_pieces);

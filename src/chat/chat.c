@@ -6,6 +6,7 @@
 
 /* An over-long prompt is still counted up to here, since agents trim by the figure in the error. */
 #define MIN_TOKEN_LIMIT ((size_t)2000000)
+enum { MAX_BYTES_PER_TOKEN = 8, TYPICAL_BYTES_PER_TOKEN = 4 };
 
 qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_error *err) {
     if (qw_tokenizer_control(tokenizer, "<|im_start|>") != QW_NO_TOKEN &&
@@ -112,7 +113,14 @@ size_t qw_chat_token_limit(const qw_chat *chat) {
     return qw_max(MIN_TOKEN_LIMIT, qw_engine_budget(chat->config.engine)->context);
 }
 
+qw_status qw_chat_check_size(const qw_chat *chat, size_t bytes, qw_error *err) {
+    if (bytes <= qw_chat_token_limit(chat) * MAX_BYTES_PER_TOKEN) return QW_OK;
+    return qw_budget_admit(qw_engine_budget(chat->config.engine), bytes / TYPICAL_BYTES_PER_TOKEN,
+                           0, err);
+}
+
 qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, qw_error *err) {
+    QW_TRY(qw_chat_check_size(chat, prompt->text.size, err));
     qw_status st = qw_prompt_tokenize(prompt, qw_chat_token_limit(chat), err);
     if (st != QW_OVERFLOW) return st;
     return qw_budget_admit(qw_engine_budget(chat->config.engine), prompt->tokens.count, 0, err);

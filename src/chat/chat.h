@@ -63,6 +63,9 @@ QW_MUST_USE qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, q
 /* The most tokens that any text is split into. */
 size_t qw_chat_token_limit(const qw_chat *chat);
 
+/* QW_OVERFLOW for more text than any context holds, which is then not worth tokenizing. */
+QW_MUST_USE qw_status qw_chat_check_size(const qw_chat *chat, size_t bytes, qw_error *err);
+
 /* Fills in the request's prompt and marks, and submits it. */
 QW_MUST_USE qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt,
                                      qw_request *request, qw_error *err);

@@ -77,7 +77,7 @@ qw_tool *qw_conversation_add_tool(qw_conversation *c, qw_str name, const qw_json
     return &c->tools.items[c->tools.count - 1];
 }
 
-const qw_tool *qw_tools_find(const qw_tools *tools, qw_str name) {
+qw_tool *qw_tools_find(const qw_tools *tools, qw_str name) {
     for (size_t i = 0; i < tools->count; i++)
         if (qw_str_equal(tools->items[i].name, name)) return &tools->items[i];
     return NULL;

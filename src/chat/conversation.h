@@ -32,11 +32,14 @@ typedef struct {
     qw_str definition; /* The JSON that the prompt shows. */
     const qw_json *parameters;
     bool deferred;            /* Shown where a tool result refers to it, and not at the top. */
+    bool loaded;              /* A deferred tool has been shown. */
     bool freeform;            /* Takes one raw text, as the parameter "input". */
     qw_str group, short_name; /* The parts of `name`, for a tool within a namespace. */
 } qw_tool;
 
 typedef QW_ARRAY(qw_tool) qw_tools;
+
+enum { QW_MAX_TOOLS = 2048 }; /* They are searched one by one. */
 
 /* Starts zeroed. Its texts are valid UTF-8, and point into what it keeps. */
 typedef struct {
@@ -73,7 +76,7 @@ void qw_conversation_add_call(qw_conversation *conversation, qw_message *message
 qw_tool *qw_conversation_add_tool(qw_conversation *conversation, qw_str name,
                                   const qw_json *description, const qw_json *parameters);
 
-const qw_tool *qw_tools_find(const qw_tools *tools, qw_str name);
+qw_tool *qw_tools_find(const qw_tools *tools, qw_str name);
 
 /* How many messages at the start are the system's. */
 size_t qw_conversation_preamble(const qw_conversation *conversation);

@@ -4,6 +4,8 @@
 #include "engine/kv_codec.h"
 #include "engine/live.h"
 
+enum { SIBLING_TRIES = 4 };
+
 static size_t offset_of(const qw_key *key, size_t token) {
     return key->points.items[token].offset;
 }
@@ -195,8 +197,11 @@ qw_resumption qw_live_resume(qw_live *live, qw_goal goal) {
     if (live->store) qw_store_check_path(live->store, &live->path);
     qw_path path = {0};
     qw_resumption r = choose(live, goal, &path);
-    while (r.origin == QW_FROM_DISK && !restore(live, goal, &path)) {
+    for (size_t tries = 1; r.origin == QW_FROM_DISK && !restore(live, goal, &path); tries++) {
         qw_store_avoid(live->store, r.checkpoint.id);
+        /* A rescan may offer a bad file again, so in the end every try is shallower than the last.
+         */
+        if (tries >= SIBLING_TRIES) goal.deepest = r.prompt_tokens - 1;
         r = choose(live, goal, &path);
     }
     free(path.items);

@@ -73,7 +73,8 @@ double qw_schedule_linger_until(const qw_schedule *schedule, qw_candidates waiti
                                 double called_at, double switch_cost) {
     for (size_t i = 0; i < waiting.count; i++)
         if (waiting.items[i].continues_live) return 0;
+    /* Only work ahead waits, which is not worth displacing a tool loop for. */
+    if (waiting.count == 0) return called_at + schedule->deadline;
     double linger = fmin(MIN_LINGER_SECONDS + switch_cost, MAX_LINGER_SECONDS);
-    return fmin(called_at + linger,
-                waiting.count ? overdue_at(schedule, waiting) : (double)INFINITY);
+    return fmin(called_at + linger, overdue_at(schedule, waiting));
 }

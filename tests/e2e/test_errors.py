@@ -167,6 +167,8 @@ def test_health_while_loading_and_a_stop_before_the_end(tmp_path):
         ({**HELLO, "stop": [1]}, "'stop' must be"),
         ({**HELLO, "stream": "yes"}, "'stream' must be true or false"),
         ({**HELLO, "tools": [{"type": "function", "function": {}}]}, "tools[0]: 'name' is missing"),
+        ({**HELLO, "tools": [{"name": "f"}] * 2049}, "limit of 2048 tools"),
+        ({"messages": [user("x" + " " * 17_000_000 + "x")]}, "prompt is too long"),
         ({**HELLO, "n": 2}, "'n' must be 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -196,11 +198,12 @@ def test_a_body_past_the_limit(tiny):
     connection = tiny.connect()
     connection.request("POST", CHAT, iter([big]))  # Chunked.
     assert connection.getresponse().status == 413
-    with socket.create_connection(("127.0.0.1", tiny.port)) as asking:
-        asking.sendall(
-            b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999\r\nExpect: 100-continue\r\n\r\n"
-        )
-        assert asking.recv(12) == b"HTTP/1.1 413"
+    for expect in (b"", b"Expect: 100-continue\r\n"):  # With no body sent yet.
+        with socket.create_connection(("127.0.0.1", tiny.port), timeout=60) as asking:
+            asking.sendall(
+                b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999\r\n%s\r\n" % expect
+            )
+            assert asking.recv(12) == b"HTTP/1.1 413"
 
 
 def test_a_prompt_past_the_context_makes_each_client_compact(tmp_path):

@@ -28,6 +28,7 @@ static void a_tool_result_is_awaited_briefly_and_never_past_a_deadline(void **st
     CHECK_NEAR(qw_schedule_linger_until(&s, (qw_candidates){waiting, 1}, 5, 1), 6, 0.1);
     CHECK_NEAR(qw_schedule_linger_until(&s, (qw_candidates){waiting, 1}, 5, 100), 7, 0);
     CHECK_NEAR(qw_schedule_linger_until(&s, (qw_candidates){waiting, 1}, 29.5, 100), DEADLINE, 0);
+    CHECK_NEAR(qw_schedule_linger_until(&s, (qw_candidates){0}, 5, 1), 5 + DEADLINE, 0);
     CHECK(qw_schedule_linger_until(&s, (qw_candidates){waiting, 2}, 5, 1) <= 5);
 }
 
