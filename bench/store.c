@@ -183,29 +183,49 @@ static void reset_peak_memory(void) {
     if (fd >= 0 && qw_write_all(fd, "5", 1) == 0) close(fd);
 }
 
+/* The other limit on a restore into a new process: how fast the system hands out zeroed memory. */
+static double first_touch_rate(size_t bytes) {
+    qw_error err;
+    qw_pages pages;
+    must(qw_pages_alloc(bytes, &pages, &err), &err);
+    double began = qw_now();
+    for (size_t at = 0; at < bytes; at += 4 * QW_KIB) ((volatile char *)pages.data)[at] = 1;
+    double rate = (double)bytes / (qw_now() - began);
+    qw_pages_free(&pages);
+    return rate;
+}
+
+static double restore_rate(bench *b, client *c) {
+    qw_engine_forget(b->engine);
+    pass_over_files(b, false);
+    ask(c, 0);
+    if (c->outcome.cached_tokens != DEPTH - OPENING) abort();
+    return (double)c->outcome.restored_bytes / c->outcome.restore_seconds;
+}
+
 static void time_restores(bench *b) {
     const qw_shape *shape = &b->weights.shape;
+    size_t sequence = DEPTH * qw_shape_kv_row_bytes(shape) + qw_shape_state_bytes(shape);
     client c = {.bench = b, .seed = 1};
     start(b, true);
     ask(&c, DEPTH);
     stop(b, false);
-    for (int round = 0; round <= ROUNDS; round++) {
+    for (int round = 1; round <= ROUNDS; round++) {
         double before = memory_mib("VmRSS:");
         start(b, true);
         pass_over_files(b, false);
         double disk = pass_over_files(b, true);
-        if (round < ROUNDS) pass_over_files(b, false);
+        pass_over_files(b, false);
+        double touch = first_touch_rate(sequence);
         reset_peak_memory();
-        ask(&c, 0);
-        double rate = (double)c.outcome.restored_bytes / c.outcome.restore_seconds;
-        double sequence =
-            (double)(DEPTH * qw_shape_kv_row_bytes(shape) + qw_shape_state_bytes(shape)) / QW_MIB;
-        printf("restore of %zu tokens from %s: %.2f s at %.2f GB/s; plain reads from disk %.2f "
-               "GB/s (%.0f%%); "
-               "%.0f MiB beyond the sequence\n",
-               c.outcome.cached_tokens, round < ROUNDS ? "disk" : "the page cache",
-               c.outcome.restore_seconds, rate / 1e9, disk / 1e9, 100 * rate / disk,
-               memory_mib("VmHWM:") - before - sequence);
+        double fresh = restore_rate(b, &c);
+        double beyond = memory_mib("VmHWM:") - before - (double)sequence / QW_MIB;
+        double held = restore_rate(b, &c);
+        printf("130,000 tokens, in GB/s: disk %.2f, new memory %.2f; restore after a start %.2f "
+               "(%.0f%%), "
+               "at a switch %.2f (%.0f%%); %.0f MiB beyond the sequence\n",
+               disk / 1e9, touch / 1e9, fresh / 1e9, 100 * fresh / disk, held / 1e9,
+               100 * held / disk, beyond);
         stop(b, round == ROUNDS);
     }
     free(c.tokens.items);
@@ -217,7 +237,7 @@ static void time_saving(bench *b, double tokens_per_second) {
     for (int saving = 0; saving < 2; saving++) {
         client c = {.bench = b, .seed = 2};
         start(b, saving);
-        ask(&c, 3 * qw_default_interval(&b->weights.shape) + 100);
+        ask(&c, 4 * qw_default_interval(&b->weights.shape) + 100);
         seconds[saving] = c.outcome.first_token_seconds;
         stop(b, true);
         free(c.tokens.items);
@@ -261,11 +281,12 @@ static void count_writes(bench *b, size_t loops) {
 static void put_small_checkpoint(qw_store *store, const qw_key *key, const qw_checkpoint *parent,
                                  size_t end, qw_checkpoint *out) {
     qw_error err;
-    qw_draft draft = {
-        .parent = parent, .key = key, .end_token = end, .rows = {1, 1, {0}}, .state = {2, 1, {0}}};
-    must(qw_pages_alloc(8 * QW_KIB, &draft.rows.bytes, &err), &err);
-    must(qw_pages_alloc(1, &draft.state.bytes, &err), &err);
-    qw_store_await_room(store, 8 * QW_KIB);
+    qw_draft draft = {.parent = parent,
+                      .key = key,
+                      .end_token = end,
+                      .rows = {1, 1, 8 * QW_KIB},
+                      .state = {2, 1, 1}};
+    must(qw_store_prepare(store, &draft, &err), &err);
     *out = qw_store_put(store, &draft);
 }
 

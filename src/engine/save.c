@@ -55,25 +55,17 @@ static qw_status extend_path(qw_live *live, size_t end, qw_save_kind kind, bool 
         .end_token = end,
         .kind = kind,
         .continued = live->continued,
-        .rows = {qw_kv_tag(codec.bits),
-                 (uint32_t)qw_max(qw_kv_encoded_bytes(codec, QW_KV_BLOCK_ROWS), 1),
-                 {0}},
-        .state = {with_snapshot ? QW_TAG_STATE : 0,
-                  (uint32_t)qw_max(qw_shape_layer_state_bytes(shape), 1),
-                  {0}},
+        .rows = {.tag = qw_kv_tag(codec.bits),
+                 .unit_bytes = (uint32_t)qw_max(qw_kv_encoded_bytes(codec, QW_KV_BLOCK_ROWS), 1),
+                 .size = qw_kv_encoded_bytes(codec, end - first)},
+        .state = {.tag = with_snapshot ? QW_TAG_STATE : 0,
+                  .unit_bytes = (uint32_t)qw_max(qw_shape_layer_state_bytes(shape), 1),
+                  .size = with_snapshot ? qw_shape_state_bytes(shape) : 0},
     };
-    size_t row_bytes = qw_kv_encoded_bytes(codec, end - first);
-    size_t state_bytes = with_snapshot ? qw_shape_state_bytes(shape) : 0;
-    qw_store_await_room(live->store, row_bytes + state_bytes);
-    QW_TRY(qw_pages_alloc(row_bytes, &draft.rows.bytes, err));
-    qw_status st = qw_pages_alloc(state_bytes, &draft.state.bytes, err);
-    if (st != QW_OK) {
-        qw_pages_free(&draft.rows.bytes);
-        return st;
-    }
+    QW_TRY(qw_store_prepare(live->store, &draft, err));
     export_rows(live, codec, first, end - first, draft.rows.bytes.data);
     if (with_snapshot && end == live->undo_tokens)
-        memcpy(draft.state.bytes.data, live->undo_state.data, state_bytes);
+        memcpy(draft.state.bytes.data, live->undo_state.data, draft.state.size);
     else if (with_snapshot)
         qw_live_export_state(live, draft.state.bytes.data);
     qw_checkpoint written = qw_store_put(live->store, &draft);

@@ -12,7 +12,7 @@ typedef struct qw_pending {
     size_t payload_bytes;
     qw_header headers[2]; /* By qw_part. */
     void *sections[2][QW_MAX_SECTIONS];
-    qw_pages rows, state;
+    qw_pages payloads[2];
 } qw_pending;
 
 typedef struct {
@@ -50,6 +50,7 @@ struct qw_store {
 
     qw_pending *queue, **queue_end;
     size_t queued_bytes;
+    qw_pages spare[2]; /* By qw_part. Fresh memory would cost more than filling it does. */
     bool closing, has_writer;
     pthread_t writer;
 };

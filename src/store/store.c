@@ -126,6 +126,8 @@ void qw_store_close(qw_store *store) {
     pthread_mutex_destroy(&store->lock);
     pthread_mutex_destroy(&store->disk_lock);
     qw_index_free(&store->index);
+    qw_pages_free(&store->spare[QW_SEGMENT]);
+    qw_pages_free(&store->spare[QW_SNAPSHOT]);
     free(store->junk.items);
     free(store->pins.items);
     free((char *)store->config.dir);

@@ -101,7 +101,8 @@ QW_MUST_USE qw_status qw_store_restore(qw_store *store, const qw_checkpoint *seg
 
 typedef struct {
     uint32_t tag, unit_bytes;
-    qw_pages bytes;
+    size_t size;
+    qw_pages bytes; /* Set by qw_store_prepare. */
 } qw_payload;
 
 typedef struct {
@@ -118,10 +119,10 @@ typedef struct {
 bool qw_store_is_healthy(qw_store *store);
 bool qw_store_accepts(qw_store *store);
 
-/* Blocks until the queue has room for a payload of this size. */
-void qw_store_await_room(qw_store *store, size_t bytes);
+/* Blocks until the queue has room for the draft, and then gives its payloads memory to fill. */
+QW_MUST_USE qw_status qw_store_prepare(qw_store *store, qw_draft *draft, qw_error *err);
 
-/* Queues the checkpoint and takes over its payloads. It can be found and read at once. */
+/* Queues a prepared checkpoint and takes its memory back. It can be found and read at once. */
 qw_checkpoint qw_store_put(qw_store *store, const qw_draft *draft);
 
 /* Blocks until the queue is empty. */

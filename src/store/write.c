@@ -22,15 +22,42 @@ bool qw_store_accepts(qw_store *store) {
     return accepts;
 }
 
-void qw_store_await_room(qw_store *store, size_t bytes) {
+static void await_room(qw_store *store, size_t bytes) {
     pthread_mutex_lock(&store->lock);
-    while (store->queue && store->queued_bytes + bytes > store->config.queue_bytes)
+    while ((store->queue || store->queued_bytes) &&
+           store->queued_bytes + bytes > store->config.queue_bytes)
         pthread_cond_wait(&store->queue_changed, &store->lock);
     pthread_mutex_unlock(&store->lock);
 }
 
 void qw_store_flush(qw_store *store) {
-    qw_store_await_room(store, SIZE_MAX / 2);
+    await_room(store, SIZE_MAX / 2);
+}
+
+/* Gives the part's spare memory, and keeps `pages` in its place. */
+static qw_pages swap_spare(qw_store *store, qw_part part, qw_pages pages) {
+    pthread_mutex_lock(&store->lock);
+    qw_pages spare = store->spare[part];
+    store->spare[part] = pages;
+    pthread_mutex_unlock(&store->lock);
+    return spare;
+}
+
+static qw_status lend(qw_store *store, qw_part part, qw_payload *payload, qw_error *err) {
+    payload->bytes = swap_spare(store, part, (qw_pages){0});
+    if (payload->bytes.data && payload->size <= payload->bytes.size &&
+        payload->size >= payload->bytes.size / 2)
+        return QW_OK;
+    qw_pages_free(&payload->bytes);
+    return qw_pages_alloc(payload->size, &payload->bytes, err);
+}
+
+qw_status qw_store_prepare(qw_store *store, qw_draft *draft, qw_error *err) {
+    await_room(store, draft->rows.size + draft->state.size);
+    QW_TRY(lend(store, QW_SEGMENT, &draft->rows, err));
+    qw_status st = lend(store, QW_SNAPSHOT, &draft->state, err);
+    if (st != QW_OK) qw_pages_free(&draft->rows.bytes);
+    return st;
 }
 
 static void add_section(qw_pending *pending, qw_part part, uint32_t tag, uint32_t unit_bytes,
@@ -55,7 +82,7 @@ static void add_key_sections(qw_pending *pending, const qw_key *key, const qw_de
     add_section(pending, QW_SEGMENT, QW_TAG_TOKENS, sizeof *tokens, tokens, count * sizeof *tokens);
 }
 
-static qw_pending *prepare(const qw_store *store, const qw_draft *draft, uint64_t stamp) {
+static qw_pending *describe(const qw_store *store, const qw_draft *draft, uint64_t stamp) {
     qw_pending *pending = qw_alloc(1, sizeof *pending);
     qw_header *segment = &pending->headers[QW_SEGMENT];
     qw_header *snapshot = &pending->headers[QW_SNAPSHOT];
@@ -74,15 +101,15 @@ static qw_pending *prepare(const qw_store *store, const qw_draft *draft, uint64_
     };
     snprintf(about->model, sizeof about->model, "%s", store->config.model);
     pending->references = 1;
-    pending->rows = draft->rows.bytes;
-    pending->state = draft->state.bytes;
-    pending->payload_bytes = pending->rows.size + pending->state.size;
+    pending->payloads[QW_SEGMENT] = draft->rows.bytes;
+    pending->payloads[QW_SNAPSHOT] = draft->state.bytes;
+    pending->payload_bytes = draft->rows.size + draft->state.size;
     add_key_sections(pending, draft->key, about);
-    add_section(pending, QW_SEGMENT, draft->rows.tag, draft->rows.unit_bytes, pending->rows.data,
-                pending->rows.size);
+    add_section(pending, QW_SEGMENT, draft->rows.tag, draft->rows.unit_bytes,
+                draft->rows.bytes.data, draft->rows.size);
     if (draft->state.tag) {
         add_section(pending, QW_SNAPSHOT, draft->state.tag, draft->state.unit_bytes,
-                    pending->state.data, pending->state.size);
+                    draft->state.bytes.data, draft->state.size);
         about->snapshot_digest = qw_header_section_digest(snapshot);
         about->snapshot_bytes = qw_header_offset(snapshot, snapshot->section_count);
     }
@@ -100,8 +127,10 @@ void qw_pending_release(qw_store *store, qw_pending *pending) {
     if (!last) return;
     free(pending->sections[QW_SEGMENT][QW_SECTION_ANCHORS]);
     free(pending->sections[QW_SEGMENT][QW_SECTION_TOKENS]);
-    qw_pages_free(&pending->rows);
-    qw_pages_free(&pending->state);
+    for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
+        qw_pages older = swap_spare(store, part, pending->payloads[part]);
+        qw_pages_free(&older);
+    }
     free(pending);
 }
 
@@ -113,7 +142,7 @@ qw_checkpoint qw_store_put(qw_store *store, const qw_draft *draft) {
     pthread_mutex_lock(&store->lock);
     uint64_t stamp = qw_store_stamp(store);
     pthread_mutex_unlock(&store->lock);
-    qw_pending *pending = prepare(store, draft, stamp);
+    qw_pending *pending = describe(store, draft, stamp);
     const qw_header *segment = &pending->headers[QW_SEGMENT];
 
     pthread_mutex_lock(&store->lock);
