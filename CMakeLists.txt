@@ -74,6 +74,13 @@ add_library(qwarm_server STATIC
   src/cli/progress.c src/cli/pull.c src/cli/replay.c src/cli/runtime.c src/cli/serve.c)
 target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)
 
+include(CheckFunctionExists)
+set(CMAKE_REQUIRED_LIBRARIES PkgConfig::LIBRARIES)
+check_function_exists(XXH3_128bits_update_dispatch HAS_XXH_DISPATCH)
+if(HAS_XXH_DISPATCH)
+  target_compile_definitions(qwarm_server PRIVATE QW_XXH_DISPATCH)
+endif()
+
 add_executable(qwarm src/cli/main.c)
 target_link_libraries(qwarm qwarm_server)
 install(TARGETS qwarm)

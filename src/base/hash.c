@@ -6,6 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
+#ifdef QW_XXH_DISPATCH
+#include <xxh_x86dispatch.h> /* The same hashes, with the widest vectors that the processor has. */
+#endif
 
 static const char HEX_DIGITS[] = "0123456789abcdef";
 

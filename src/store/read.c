@@ -7,7 +7,7 @@
 #include "store/read.h"
 
 /* Large enough that one read keeps the disk's queue full. */
-#define SLICE_BYTES (8 * QW_MIB - 2 * QW_FS_BLOCK_BYTES)
+#define SLICE_BYTES (16 * QW_MIB - 2 * QW_FS_BLOCK_BYTES)
 
 static qw_status read_failure(int failure, qw_error *err) {
     if (failure == ENODATA) return QW_FAIL(err, QW_CORRUPT, "it is cut short");

@@ -1,7 +1,7 @@
 /* A restore as a pipeline: one thread reads and checksums, while the caller's takes the slices. */
 #include "store/read.h"
 
-enum { RING_SLOTS = 4 };
+enum { RING_SLOTS = 3 };
 
 typedef struct {
     qw_store *store;
