@@ -21,7 +21,7 @@ if(QWARM_WERROR)
   add_compile_options(-Werror)
 endif()
 if(QWARM_SANITIZE)
-  add_compile_options(-O1 -fsanitize=${QWARM_SANITIZE} -fno-sanitize-recover=all
+  add_compile_options(-O2 -fsanitize=${QWARM_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${QWARM_SANITIZE})
 else()
@@ -45,6 +45,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
+endif()
+if(QWARM_SANITIZE)
+  # Tracking the scope of every inlined vector keeps it out of registers, and takes minutes to compile.
+  set_property(SOURCE src/backend/cpu/avx2.c src/backend/cpu/avx512.c src/backend/cpu/portable.c
+    APPEND PROPERTY COMPILE_OPTIONS -g1 -fno-sanitize-address-use-after-scope)
 endif()
 target_include_directories(qwarm_core PUBLIC src)
 target_link_libraries(qwarm_core PUBLIC Threads::Threads m)

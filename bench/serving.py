@@ -46,10 +46,8 @@ def restart(cache: Path) -> None:
         messages += [say("assistant", "Noted."), say("user", server.filler(50, 2))]
         warm, answer = first_token(server, messages)
         timings = answer["timings"]
-        print(
-            f"next turn, after a restart and from disk: {timings['prompt_n']} tokens in {warm:.2f} s, "
-            f"of which the restore took {timings['restore_ms'] / 1000:.2f} s: {cold / warm:.0f} times sooner"
-        )
+        print(f"next turn, after a restart: {timings['prompt_n']} tokens in {warm:.2f} s")
+        print(f"the restore took {timings['restore_ms']:.0f} ms; {cold / warm:.0f} times sooner")
 
 
 TOOL = {"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}
@@ -106,24 +104,16 @@ def flood(cache: Path) -> None:
         "marks": "\u0301\u0323",
         "digits": "1",
     }
-    bodies = {
-        f"{size} MB of {name}": {
-            "messages": [say("user", "x" + unit * (size * 10**6 // len(unit.encode())) + "x")]
-        }
-        for size in (8, 30)
-        for name, unit in texts.items()
-    }
-    bodies["8 MB of random letters"] = {
-        "messages": [
-            say(
-                "user",
-                os.urandom(8 * 10**6).translate(bytes(97 + i % 26 for i in range(256))).decode(),
-            )
-        ]
-    }
+    bodies: dict[str, Json] = {}
+    for size in (8, 15, 60):
+        for name, unit in texts.items():
+            text = unit * (size * 10**6 // len(unit.encode()))
+            bodies[f"{size} MB of {name}"] = {"messages": [say("user", f"x{text}x")]}
+    letters = os.urandom(8 * 10**6).translate(bytes(97 + i % 26 for i in range(256))).decode()
+    bodies["8 MB of random letters"] = {"messages": [say("user", letters)]}
     bodies["2 million empty objects"] = {"messages": [{}] * 2_000_000}
-    bodies["just under a million empty lists"] = {"x": [[]] * 499_000}
-    bodies["just under a million empty objects"] = {"x": [{}] * 499_000}
+    bodies["499,000 empty lists"] = {"x": [[]] * 499_000}
+    bodies["499,000 empty objects"] = {"x": [{}] * 499_000}
     bodies["70 MB"] = {"messages": [say("user", "a" * 70 * 10**6)]}
     with Server(SMOLLM, cache) as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (2 << 30, 2 << 30))
@@ -131,9 +121,8 @@ def flood(cache: Path) -> None:
             data = json.dumps(body, ensure_ascii=False).encode()
             start = time.monotonic()
             status, answer = server.request("POST", CHAT, data)
-            print(
-                f"{name}: {status} after {time.monotonic() - start:.2f} s, {answer['error']['message'][:50]}"
-            )
+            seconds = time.monotonic() - start
+            print(f"{name}: {status} after {seconds:.2f} s, {answer['error']['message'][:50]}")
         print(f"peak memory: {server.peak_memory() / MIB:.0f} MiB")
 
 
@@ -147,9 +136,7 @@ def interrupt(cache: Path) -> None:
         with server.open("POST", CHAT, body) as response:
             next(c for c in events(response) if c["choices"][0]["delta"].get("reasoning_content"))
         timings = server.chat([*messages, say("user", "Stop.")], tools=[TOOL])["timings"]
-        print(
-            f"after an interrupt: {timings['cache_n']} tokens reused, {timings['prompt_n']} computed"
-        )
+        print(f"after an interrupt: {timings['cache_n']} reused, {timings['prompt_n']} computed")
 
 
 def main() -> None:

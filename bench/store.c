@@ -149,7 +149,8 @@ static double pass_over_files(const bench *b, bool read_them) {
     char *block = qw_alloc(2 * QW_MIB, 1);
     double began = qw_now();
     for (size_t i = 0; i < (read_them ? count : 2 * count); i++) {
-        char *path = qw_format("%s/%s.%s", b->dir, qw_digest_hex(all[i % count].about.id).text,
+        char *path = qw_format("%s/%s.%s", b->dir,
+                               qw_digest_hex(all[i < count ? i : i - count].about.id).text,
                                i < count ? "seg" : "snap");
         int fd = open(path, O_RDONLY);
         for (ssize_t got = read_them; fd >= 0 && got > 0; bytes += got > 0 ? (size_t)got : 0)

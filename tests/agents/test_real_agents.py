@@ -13,8 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import files
 
 import pytest
-from agent import call_text, force
 
+from agent import call_text, force
 from harness.server import PATIENCE, Server
 
 

@@ -148,7 +148,7 @@ def make_tensors(m: Hybrid) -> dict[str, Floats]:
 
 def encode(tensor: Floats, dtype: str) -> bytes:
     if dtype == "BF16":
-        return (tensor.view("<u4") >> 16).astype("<u2").tobytes()
+        return tensor.view("<u2")[..., 1::2].tobytes()
     return tensor.astype("<f2" if dtype == "F16" else "<f4").tobytes()
 
 

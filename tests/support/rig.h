@@ -43,10 +43,10 @@ typedef struct {
     size_t reply_tokens;
     bool unmatchable, calls_tool, ahead;
 
+    bool ended;
     char id[QW_ID_SIZE];
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool ended;
     qw_tokens prompt, sequence;
     QW_ARRAY(qw_scored) reply;
     qw_outcome outcome;

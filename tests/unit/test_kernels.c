@@ -59,9 +59,10 @@ static void check_product(const qw_kernels *k, qw_format_id format, size_t cols,
     bool integer = qw_format_is_integer(format);
     qw_input_group *groups = qw_alloc(MAX_TOKENS * cols / QW_GROUP_COLS, sizeof *groups);
     k->quantize(groups, x, MAX_TOKENS * cols / QW_GROUP_COLS);
-    for (size_t i = 0; i < MAX_TOKENS * cols; i++)
-        x[i] = groups[i / QW_GROUP_COLS].scale *
-               (float)groups[i / QW_GROUP_COLS].codes[i % QW_GROUP_COLS];
+    for (size_t i = 0; i < MAX_TOKENS * cols; i++) {
+        const qw_input_group *group = &groups[i / QW_GROUP_COLS];
+        x[i] = group->scale * (float)group->codes[i % QW_GROUP_COLS];
+    }
     for (int accumulate = 0; accumulate < 2; accumulate++) {
         float all[MAX_TOKENS * OUT_STRIDE];
         float out[MAX_TOKENS * OUT_STRIDE];

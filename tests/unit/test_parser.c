@@ -12,6 +12,8 @@ static const char SCHEMA[] =
 
 #define CALL(body) "<tool_call>\n<function=f>\n" body "</function>\n</tool_call>"
 #define ARG(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
+#define LONG_TEXT                                                                                  \
+    "a run of text that passes the longest scalar, and soon makes a call long enough to show"
 #define END_THINK "\x01" /* Stands for the control token. */
 
 typedef struct {
@@ -163,8 +165,7 @@ static void the_result_is_the_same_in_any_pieces(void **state) {
                                         "\xc3\xa9",
                                         "\xf0\x9f",
                                         END_THINK,
-                                        "a long run of text that passes the longest scalar, and "
-                                        "soon shows a call that holds it in the reply"};
+                                        LONG_TEXT};
     for (uint64_t round = 0, seed = 1; round < 20000; round++) {
         qw_buf output = {0};
         qw_buf_puts(&output, round % 2 ? "<tool_call>\n<function=f>\n<parameter=either>\n" : "");

@@ -2,14 +2,8 @@
 #pragma once
 #include <stdint.h>
 
-/* Instrumented, unrolled and inlined, the kernels would take minutes to compile. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define VEC_INLINE static inline
-#define UNROLLED
-#else
 #define VEC_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-#endif
 
 enum {
     VEC_LANES = 16,
