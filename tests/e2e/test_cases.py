@@ -117,21 +117,21 @@ def total_input(answer):
     return sum(count for key, count in answer["usage"].items() if "input" in key)
 
 
-def test_the_billing_line_never_reaches_the_prompt(tiny):
-    first, second, third = (send(tiny, name) for name in ("R04a", "R04b", "R37a"))
-    assert "from=undo" in tiny.line_of(second)
-    assert "diverged" not in tiny.line_of(second)
+def test_the_billing_line_never_reaches_the_prompt(fresh):
+    first, second, third = (send(fresh, name) for name in ("R04a", "R04b", "R37a"))
+    assert "from=undo" in fresh.line_of(second)
+    assert "diverged" not in fresh.line_of(second)
     assert total_input(first) == total_input(second) == total_input(third)
 
 
 @pytest.mark.parametrize("name", ["R05a", "R27a"])
-def test_a_late_system_message_extends_the_prompt(tiny, name):
+def test_a_late_system_message_extends_the_prompt(fresh, name):
     body = CASES[name]["body"]
     calls = force(call_text("open_file", path="b.c"))  # So that nothing is warmed ahead.
-    without = tiny.post(
+    without = fresh.post(
         MESSAGES, {**body, "messages": body["messages"][:-1], **calls, "max_tokens": 99}
     )
-    line = tiny.line_of(send(tiny, name))
+    line = fresh.line_of(send(fresh, name))
     assert "from=undo" in line
     assert f"cached={total_input(without) - 7} " in line  # All but the reply's opening.
     assert 'got "system\\n' in line

@@ -138,7 +138,7 @@ def test_an_interrupted_loop_keeps_its_reasoning_for_good(fresh, partial):
             calling(f"c{number}", prose(100, number), path="a"),
             result(f"c{number}", prose(300, number)),
         ]
-    body = {"messages": messages, "tools": TOOLS, "stream": True, "ignore_eos": True}
+    body = {"messages": messages, "tools": TOOLS, "stream": True, "ignore_eos": True, "seed": 1}
     with fresh.open("POST", CHAT, body) as response:
         next(c for c in events(response) if c["choices"][0]["delta"].get("reasoning_content"))
     messages += [*partial, user("Stop.")]

@@ -101,8 +101,8 @@ def test_a_kill_in_the_middle_of_writes_leaves_whole_files(fresh, tmp_path):
     with Server("random:tiny", tmp_path / "off", "--disable-prefix-cache") as server:
         want = [answer_of(server.chat(prompt, **EXACT)) for prompt in prompts]
     for prompt in prompts:
+        files = len(os.listdir(fresh.cache))
         with fresh.open("POST", CHAT, {"messages": prompt, "stream": True, "ignore_eos": True}):
-            files = len(os.listdir(fresh.cache))
             while len(os.listdir(fresh.cache)) == files:  # Until a file is being written.
                 pass
             fresh.stop(signal.SIGKILL)
