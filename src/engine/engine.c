@@ -36,7 +36,7 @@ struct qw_engine {
     qw_candidate candidates[MAX_JOBS];
     qw_job *candidate_jobs[MAX_JOBS];
     double idle_since, called_at; /* The latter is when the last reply called a tool, or 0. */
-    bool idle_work_done;
+    bool idle_saved, idle_work_done;
 };
 
 static void remove_job(job_list *list, const qw_job *job) {
@@ -50,7 +50,7 @@ static void finish(qw_engine *engine, qw_job *job) {
     if (running) {
         engine->running = NULL;
         engine->idle_since = qw_now();
-        engine->idle_work_done = false;
+        engine->idle_saved = engine->idle_work_done = false;
         bool called = job->outcome.status == QW_OK && job->verdict.expects_follow_up;
         engine->called_at = called ? engine->idle_since : 0;
     } else {
@@ -165,9 +165,10 @@ static void idle(qw_engine *engine) {
     }
     qw_live_retire(live, QW_SAVE_TIP, live->policy.min_gain);
     live->backend->ops->release(live->backend, qw_live_length(live));
-    if (live->store) qw_store_flush(live->store);
-    /* A disk that failed gets another try after the next wait. */
-    engine->idle_work_done = !live->store || qw_store_is_healthy(live->store);
+    /* Whether the write worked is seen after the next wait, so that no request waits for it. */
+    engine->idle_work_done =
+        !live->store || (engine->idle_saved && qw_store_is_healthy(live->store));
+    engine->idle_saved = true;
     engine->idle_since = qw_now();
 }
 
