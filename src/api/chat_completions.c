@@ -187,13 +187,7 @@ static qw_status finish(qw_exchange *x, qw_error *err) {
     put_logprobs(x);
     qw_buf_printf(&x->out, ",\"finish_reason\":\"%s\"}]",
                   qw_openai_finish_reason(turn->reply.finish));
-    if (x->stream) {
-        qw_openai_end_stream(x, CHUNK, &turn->outcome);
-        return QW_OK;
-    }
-    qw_openai_put_usage(&x->out, &turn->outcome);
-    qw_openai_put_timings(&x->out, &turn->outcome);
-    qw_buf_putc(&x->out, '}');
+    qw_openai_end(x, CHUNK, &turn->outcome);
     return QW_OK;
 }
 

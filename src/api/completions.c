@@ -221,13 +221,7 @@ static qw_status finish(qw_exchange *x, qw_error *err) {
         x->done = x->item_open = false;
         return start(x, err);
     }
-    if (x->stream) {
-        qw_openai_end_stream(x, OBJECT, &b->total);
-        return QW_OK;
-    }
-    qw_openai_put_usage(&x->out, &b->total);
-    qw_openai_put_timings(&x->out, &b->total);
-    qw_buf_putc(&x->out, '}');
+    qw_openai_end(x, OBJECT, &b->total);
     return QW_OK;
 }
 

@@ -15,7 +15,7 @@ const char *qw_openai_finish_reason(qw_finish finish) {
                                             : "stop";
 }
 
-void qw_openai_put_usage(qw_buf *out, const qw_outcome *o) {
+static void put_usage(qw_buf *out, const qw_outcome *o) {
     qw_buf_printf(
         out,
         ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
@@ -39,16 +39,26 @@ void qw_openai_put_timings(qw_buf *out, const qw_outcome *o) {
                   o->first_token_seconds * 1000);
 }
 
-void qw_openai_end_stream(qw_exchange *x, const char *object, const qw_outcome *outcome) {
+static void end_stream(qw_exchange *x, const char *object, const qw_outcome *outcome) {
     if (qw_json_is_true(qw_json_get(qw_json_get(x->body, "stream_options"), "include_usage"))) {
         qw_event_end(&x->out);
         qw_openai_begin(x, object);
         qw_buf_putc(&x->out, ']');
-        qw_openai_put_usage(&x->out, outcome);
+        put_usage(&x->out, outcome);
     }
     qw_openai_put_timings(&x->out, outcome);
     qw_event_end(&x->out);
     qw_buf_puts(&x->out, "data: [DONE]\n\n");
+}
+
+void qw_openai_end(qw_exchange *x, const char *chunk_object, const qw_outcome *outcome) {
+    if (x->stream) {
+        end_stream(x, chunk_object, outcome);
+        return;
+    }
+    put_usage(&x->out, outcome);
+    qw_openai_put_timings(&x->out, outcome);
+    qw_buf_putc(&x->out, '}');
 }
 
 void qw_openai_fail(qw_exchange *x, qw_failure failure) {

@@ -7,13 +7,13 @@ void qw_openai_begin(qw_exchange *x, const char *object);
 
 const char *qw_openai_finish_reason(qw_finish finish);
 
-/* Appends `,"usage":{...}` and `,"timings":{...}`. */
-void qw_openai_put_usage(qw_buf *out, const qw_outcome *outcome);
+/* Appends `,"timings":{...}`. */
 void qw_openai_put_timings(qw_buf *out, const qw_outcome *outcome);
 
-/* Ends a stream whose last choice chunk is still open after its "choices": the usage follows in a
- * chunk of its own if the client asked, and the timings go on whichever chunk is last. */
-void qw_openai_end_stream(qw_exchange *x, const char *object, const qw_outcome *outcome);
+/* Ends an answer, or a stream's last choice chunk, that is still open after its "choices". In a
+ * stream the usage follows in a chunk of its own if the client asked, and the timings go on
+ * whichever chunk is last. */
+void qw_openai_end(qw_exchange *x, const char *chunk_object, const qw_outcome *outcome);
 
 void qw_openai_fail(qw_exchange *x, qw_failure failure);
 

@@ -4,7 +4,6 @@
 #include <string.h>
 
 typedef uint16_t qw_half; /* IEEE binary16. */
-#define QW_HALF_MAX 65504.0F
 
 static inline uint32_t qw_float_bits(float value) {
     uint32_t bits = 0;
