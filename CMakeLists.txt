@@ -34,23 +34,10 @@ find_package(Threads REQUIRED)
 add_library(qwarm_core STATIC
   src/base/buffer.c src/base/clock.c src/base/error.c src/base/file.c src/base/fs.c src/base/log.c
   src/base/machine.c src/base/memory.c src/base/pool.c src/base/units.c
-  src/model/matrix.c src/model/random.c src/model/shape.c src/model/weights.c
-  src/backend/reference.c
-  src/backend/cpu/attention.c src/backend/cpu/cpu.c src/backend/cpu/delta_net.c
-  src/backend/cpu/kernels.c src/backend/cpu/kv.c src/backend/cpu/portable.c
-  src/backend/cpu/project.c)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(qwarm_core PRIVATE src/backend/cpu/avx2.c src/backend/cpu/avx512.c)
-  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
-endif()
-if(QWARM_SANITIZE)
-  # Tracking the scope of every inlined vector keeps it out of registers, and takes minutes to compile.
-  set_property(SOURCE src/backend/cpu/avx2.c src/backend/cpu/avx512.c src/backend/cpu/portable.c
-    APPEND PROPERTY COMPILE_OPTIONS -g1 -fno-sanitize-address-use-after-scope)
-endif()
+  src/model/load.c src/model/matrix.c src/model/quantize.c src/model/random.c
+  src/model/random_shapes.c src/model/shape.c src/model/weights.c
+  src/backend/reference.c)
+include(cmake/cpu.cmake)
 target_include_directories(qwarm_core PUBLIC src)
 target_link_libraries(qwarm_core PUBLIC Threads::Threads m)
 

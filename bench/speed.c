@@ -72,11 +72,10 @@ static qw_status measure(const qw_weights *weights, qw_pool *pool, qw_backend *b
     free(rows);
     QW_TRY(time_tokens(backend, depth, PREFILL_TOKENS, PREFILL_TOKENS, &prefill, err));
     QW_TRY(time_tokens(backend, depth, DECODE_TOKENS, 1, &decode, err));
-    size_t unread = weights->shape.tied ? 0 : qw_matrix_bytes(&weights->embedding);
     printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, "
            "\"weight_bytes\": %zu, \"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
            backend->name, qw_pool_threads(pool), prefill, decode, weights->bytes,
-           weights->bytes - unread + depth * row_bytes + qw_shape_state_bytes(backend->shape),
+           weights->decode_bytes + depth * row_bytes + qw_shape_state_bytes(backend->shape),
            best_read_rate(weights, pool));
     return QW_OK;
 }
@@ -91,22 +90,22 @@ int main(int argc, char **argv) {
         quantize--;
     size_t depth = argc > 3 ? strtoul(argv[3], NULL, 10) : 0;
     size_t threads = argc > 4 ? strtoul(argv[4], NULL, 10) : qw_machine_cores();
-    qw_source *source = qw_random_source(0);
+    qw_source *source = NULL;
     qw_weights *weights = NULL;
     qw_pool *pool = NULL;
     qw_backend *backend = NULL;
     qw_shape shape;
     qw_error err;
-    qw_status st = qw_random_shape(argv[1], &shape, &err);
+    qw_status st = qw_random_model(argv[1], &shape, &source, &err);
     if (st == QW_OK) st = qw_pool_create(threads, &pool, &err);
     if (st == QW_OK) st = qw_weights_plan(&shape, source, quantize, &weights, &err);
-    if (st == QW_OK) st = qw_weights_load(weights, source, pool, (qw_progress){0}, &err);
+    if (st == QW_OK) st = qw_weights_load(weights, source, NULL, pool, (qw_progress){0}, &err);
     if (st == QW_OK) st = qw_cpu_open(weights, pool, argc > 5 ? argv[5] : NULL, &backend, &err);
     if (st == QW_OK) st = measure(weights, pool, backend, depth, &err);
     if (st != QW_OK) fprintf(stderr, "bench_speed: %s\n", err.message);
     if (backend) backend->ops->close(backend);
     qw_weights_free(weights);
     qw_pool_destroy(pool);
-    source->close(source);
+    if (source) source->close(source);
     return st == QW_OK ? 0 : 1;
 }

@@ -49,6 +49,7 @@ struct qw_backend {
     size_t length;      /* Rows of KV in use. */
     size_t capacity;    /* Rows of KV in memory. */
     size_t fixed_bytes; /* Memory besides weights and KV: the state and scratch. */
+    size_t least_batch; /* Smaller calls of forward are much slower per token. */
     size_t best_batch;  /* Larger calls of forward are no faster per token. */
 };
 

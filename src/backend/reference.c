@@ -166,7 +166,7 @@ static void delta_net(reference *ref, const qw_delta_weights *w, size_t index, c
     }
     float *mixed = vector(s->value_heads * dim);
     for (size_t h = 0; h < s->value_heads; h++) {
-        const float *q = u + h * s->key_heads / s->value_heads * dim;
+        const float *q = u + qw_shape_key_head(s, h) * dim;
         float *out = mixed + h * dim;
         float rate = (float)log1p(exp((double)(a[h] + w->dt_bias[h])));
         delta_rule(state + h * dim * dim, q, q + s->key_heads * dim,
@@ -182,13 +182,48 @@ static void delta_net(reference *ref, const qw_delta_weights *w, size_t index, c
     free(u);
 }
 
-static void feed_forward(const qw_layer *layer, const float *x, float *residual) {
-    float *gate = times(&layer->gate, x);
-    float *up = times(&layer->up, x);
-    for (size_t i = 0; i < layer->up.rows; i++) up[i] *= silu(gate[i]);
-    add_product(residual, &layer->down, up);
-    free(up);
-    free(gate);
+static void add_ffn(const qw_matrix *gate, const qw_matrix *up, const qw_matrix *down,
+                    const float *x, float share, float *residual) {
+    float *gates = times(gate, x);
+    float *hidden = times(up, x);
+    for (size_t i = 0; i < up->rows; i++) hidden[i] *= silu(gates[i]) * share;
+    add_product(residual, down, hidden);
+    free(hidden);
+    free(gates);
+}
+
+static void add_experts(const qw_shape *s, const qw_expert_weights *w, const float *x,
+                        float *residual) {
+    float *scores = times(&w->router, x);
+    size_t chosen[QW_MAX_ACTIVE_EXPERTS] = {0};
+    float logits[QW_MAX_ACTIVE_EXPERTS];
+    float total = 0;
+    for (size_t i = 0; i < s->active_experts; i++) {
+        for (size_t e = 0; e < s->experts; e++)
+            if (scores[e] > scores[chosen[i]]) chosen[i] = e;
+        logits[i] = scores[chosen[i]];
+        scores[chosen[i]] = -INFINITY;
+        total += expf(logits[i] - logits[0]);
+    }
+    for (size_t i = 0; i < s->active_experts; i++) {
+        qw_matrix gate = qw_matrix_rows(&w->gate, chosen[i] * s->expert_ffn, s->expert_ffn);
+        qw_matrix up = qw_matrix_rows(&w->up, chosen[i] * s->expert_ffn, s->expert_ffn);
+        qw_matrix down = qw_matrix_rows(&w->down, chosen[i] * s->hidden, s->hidden);
+        add_ffn(&gate, &up, &down, x, expf(logits[i] - logits[0]) / total, residual);
+    }
+    free(scores);
+}
+
+static void feed_forward(const qw_shape *s, const qw_layer *layer, const float *x,
+                         float *residual) {
+    float share = 1;
+    if (s->experts) {
+        add_experts(s, &layer->experts, x, residual);
+        float *gate = times(&layer->experts.shared_gate, x);
+        share = sigmoid(*gate);
+        free(gate);
+    }
+    add_ffn(&layer->gate, &layer->up, &layer->down, x, share, residual);
 }
 
 static void step(reference *ref, qw_token token, float *logits) {
@@ -205,7 +240,7 @@ static void step(reference *ref, qw_token token, float *logits) {
         else
             delta_net(ref, &layer->delta, i - attended, x, residual);
         rms_norm(x, residual, layer->ffn_norm, s->hidden, s->norm_eps);
-        feed_forward(layer, x, residual);
+        feed_forward(s, layer, x, residual);
     }
     ref->base.length++;
     if (logits) {
@@ -279,14 +314,24 @@ static void close_reference(qw_backend *backend) {
 }
 
 qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err) {
-    static const qw_backend_ops OPS = {reserve,     forward,        export_kv,    import_kv,
-                                       cut,         release,        export_state, import_state,
-                                       reset_state, close_reference};
+    static const qw_backend_ops OPS = {
+        .reserve = reserve,
+        .forward = forward,
+        .export_kv = export_kv,
+        .import_kv = import_kv,
+        .cut = cut,
+        .release = release,
+        .export_state = export_state,
+        .import_state = import_state,
+        .reset_state = reset_state,
+        .close = close_reference,
+    };
     reference *ref = qw_alloc(1, sizeof *ref);
     ref->base = (qw_backend){.ops = &OPS,
                              .name = "reference",
                              .shape = &weights->shape,
                              .fixed_bytes = qw_shape_state_bytes(&weights->shape),
+                             .least_batch = 1,
                              .best_batch = 1};
     ref->weights = weights;
     ref->state = qw_alloc(ref->base.fixed_bytes, 1);

@@ -1,5 +1,6 @@
 /* common.h: the few types and helpers that every folder uses. */
 #pragma once
+#include <assert.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -8,12 +9,19 @@
 #define QW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define QW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
+/* For small functions that GPU kernels call too. */
+#ifdef __CUDACC__
+#define QW_INLINE __host__ __device__ static inline
+#else
+#define QW_INLINE static inline
+#endif
+
 #define QW_KIB ((size_t)1 << 10)
 #define QW_MIB ((size_t)1 << 20)
 #define QW_GIB ((size_t)1 << 30)
 
-_Static_assert(sizeof(size_t) == 8, "qwarm needs a 64-bit target");
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "file formats are read in place");
+static_assert(sizeof(size_t) == 8, "qwarm needs a 64-bit target");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "file formats are read in place");
 
 typedef int32_t qw_token;
 #define QW_NO_TOKEN ((qw_token)-1)
@@ -35,19 +43,19 @@ static inline bool qw_progress_report(qw_progress progress, const char *label, s
     return !progress.report || progress.report(progress.context, label, done_bytes, total_bytes);
 }
 
-static inline size_t qw_min(size_t a, size_t b) {
+QW_INLINE size_t qw_min(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
-static inline size_t qw_max(size_t a, size_t b) {
+QW_INLINE size_t qw_max(size_t a, size_t b) {
     return a > b ? a : b;
 }
 
-static inline size_t qw_div_up(size_t n, size_t step) {
+QW_INLINE size_t qw_div_up(size_t n, size_t step) {
     return (n + step - 1) / step;
 }
 
-static inline size_t qw_round_up(size_t n, size_t step) {
+QW_INLINE size_t qw_round_up(size_t n, size_t step) {
     return qw_div_up(n, step) * step;
 }
 

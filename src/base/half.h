@@ -1,4 +1,4 @@
-/* half.h: 16-bit floats in portable C. Branch-free, so that loops over them vectorise. */
+/* half.h: 16- and 8-bit floats in portable C. Branch-free, so that loops over them vectorise. */
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -49,6 +49,11 @@ static inline float qw_bf16_to_float(uint16_t value) {
 /* Exact for values that came from bf16; otherwise rounds toward zero. */
 static inline uint16_t qw_bf16_from_float(float value) {
     return (uint16_t)(qw_float_bits(value) >> 16);
+}
+
+/* E4M3 is binary16 with a shorter exponent and fraction. Its two NaN read as 480 and -480. */
+static inline float qw_fp8_to_float(uint8_t value) {
+    return 256 * qw_half_to_float((qw_half)((value & 0x7f) << 7 | (value & 0x80) << 8));
 }
 
 /* Rounds to the nearest integer, for magnitudes below 2^22. */

@@ -75,8 +75,7 @@ static qw_status open_folder(const char *dir, qw_model_files *f, qw_error *err) 
 }
 
 static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err) {
-    QW_TRY(qw_random_shape(shape, &f->shape, err));
-    f->source = qw_random_source(0);
+    QW_TRY(qw_random_model(shape, &f->shape, &f->source, err));
     f->sampling = family_sampling(f->shape.family);
     QW_TRY(qw_tokenizer_random(&f->tokenizer, err));
     return qw_template_load(NULL, true, &f->template, err);

@@ -92,6 +92,9 @@ static qw_digest namespace_of(const qw_runtime *rt, unsigned kv_bits) {
     qw_buf_printf(&text, "; eps %08x; theta %08x; layers ", qw_float_bits(s->norm_eps),
                   qw_float_bits(s->rope_theta));
     for (size_t i = 0; i < s->layers; i++) qw_buf_putc(&text, s->attends[i] ? 'a' : 'd');
+    if (s->experts)
+        qw_buf_printf(&text, "; experts %zu %zu %zu", s->experts, s->active_experts, s->expert_ffn);
+    if (s->cycles_key_heads) qw_buf_printf(&text, "; key heads cycle");
     qw_digest digest = qw_sha256(text.data, text.size);
     qw_buf_free(&text);
     return digest;
@@ -198,7 +201,7 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *o
         .idle_seconds = IDLE_SECONDS,
     };
     QW_TRY(plan_memory(rt, options, engine.policy.interval, &engine.budget, err));
-    QW_TRY(qw_weights_load(rt->weights, rt->files.source, rt->pool, progress, err));
+    QW_TRY(qw_weights_load(rt->weights, rt->files.source, NULL, rt->pool, progress, err));
     qw_log("loaded %s in %.1f s: %s of weights at --quantize %s, %s kernels on %zu threads, a "
            "context of %zu tokens",
            rt->files.name, qw_now() - start, qw_format_bytes(rt->weights->bytes).text,

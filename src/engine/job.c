@@ -204,7 +204,8 @@ void qw_job_start(qw_job *job, qw_runner *runner) {
 static size_t chunk_tokens(const qw_job *job, const qw_runner *runner) {
     const qw_live *live = &runner->live;
     size_t timely = (size_t)(runner->rates.prefill * CHUNK_SECONDS) / MIN_CHUNK * MIN_CHUNK;
-    size_t count = qw_max(qw_min(timely, live->backend->best_batch), MIN_CHUNK);
+    size_t least = qw_max(live->backend->least_batch, MIN_CHUNK);
+    size_t count = qw_max(qw_min(timely, live->backend->best_batch), least);
     count = qw_min(is_scoring(job) ? MIN_CHUNK : count, job->key.tokens.count - job->fed);
     if (!live->store) return count;
     size_t length = qw_live_length(live);

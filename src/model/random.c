@@ -2,61 +2,49 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <strings.h>
 
-#include "base/buffer.h"
 #include "base/memory.h"
 
-typedef struct {
-    const char *name;
-    size_t layers, hidden, heads, kv_heads, key_heads, value_heads, ffn, vocab;
-    bool tied;
-} named_shape;
-
-static const named_shape SHAPES[] = {
-    {"tiny", 4, 128, 2, 1, 1, 2, 256, 2048, false},
-    {"0.8B", 24, 1024, 8, 2, 16, 16, 3584, 248320, true},
-    {"2B", 24, 2048, 8, 2, 16, 16, 6144, 248320, true},
-    {"4B", 32, 2560, 16, 4, 16, 32, 9216, 248320, true},
-    {"9B", 32, 4096, 16, 4, 16, 32, 12288, 248320, false},
-    {"27B", 64, 5120, 24, 4, 16, 48, 17408, 248320, false},
+const qw_layout qw_all_layouts[] = {
+    {QW_F32, QW_UNSCALED, 32},
+    {QW_F16, QW_UNSCALED, 32},
+    {QW_BF16, QW_UNSCALED, 32},
+    {QW_FP8, QW_SCALED_F32, 128},
+    {QW_FP8, QW_SCALED_F32, 64},
+    {QW_INT4, QW_CENTRED, 32},
+    {QW_INT5, QW_CENTRED, 32},
+    {QW_INT6, QW_CENTRED, 32},
+    {QW_INT8, QW_CENTRED, 32},
+    {QW_TABLE4, QW_CENTRED, 32},
+    {QW_INT2, QW_AFFINE_BF16, 128},
+    {QW_INT3, QW_AFFINE_BF16, 64},
+    {QW_INT4, QW_AFFINE_BF16, 64},
+    {QW_INT4, QW_AFFINE_F16, 32},
+    {QW_INT4, QW_AFFINE_F32, 128},
+    {QW_INT5, QW_AFFINE_F16, 32},
+    {QW_INT6, QW_AFFINE_F32, 64},
+    {QW_INT8, QW_AFFINE_BF16, 32},
+    {QW_INT2, QW_NESTED_AFFINE_16, 256},
+    {QW_INT3, QW_NESTED_CENTRED_16, 256},
+    {QW_INT4, QW_NESTED_AFFINE_32, 256},
+    {QW_INT5, QW_NESTED_AFFINE_32, 256},
+    {QW_INT6, QW_NESTED_CENTRED_16, 256},
+    {QW_TABLE4, QW_NESTED_CENTRED_32, 256},
 };
-
-qw_status qw_random_shape(const char *name, qw_shape *out, qw_error *err) {
-    for (const named_shape *s = SHAPES; s < SHAPES + QW_COUNT(SHAPES); s++) {
-        if (strcasecmp(name, s->name) != 0) continue;
-        *out = (qw_shape){
-            .family = QW_FAMILY_QWEN,
-            .layers = s->layers,
-            .hidden = s->hidden,
-            .ffn = s->ffn,
-            .vocab = s->vocab,
-            .context = 262144,
-            .heads = s->heads,
-            .kv_heads = s->kv_heads,
-            .head_dim = 256,
-            .rotary_dim = 64,
-            .key_heads = s->key_heads,
-            .value_heads = s->value_heads,
-            .norm_eps = 1e-6F,
-            .rope_theta = 1e7F,
-            .tied = s->tied,
-        };
-        qw_shape_set_period(out, 4);
-        return QW_OK;
-    }
-    qw_buf names = {0};
-    for (size_t i = 0; i < QW_COUNT(SHAPES); i++)
-        qw_buf_printf(&names, "%s%s", i ? ", " : "", SHAPES[i].name);
-    qw_error_set(err, "there is no random shape '%s'; choose from %s", name, names.data);
-    qw_buf_free(&names);
-    return QW_NOT_FOUND;
-}
+const size_t qw_all_layouts_count = QW_COUNT(qw_all_layouts);
 
 typedef struct {
     qw_source base;
     uint64_t seed;
+    qw_layout *layouts;
+    size_t layout_count;
 } random_source;
+
+static uint64_t key_of(const qw_source *source, const qw_tensor *tensor) {
+    uint64_t key = ((const random_source *)source)->seed;
+    for (const char *c = tensor->name; *c; c++) key = qw_mix64(key + (uint8_t)*c);
+    return key;
+}
 
 typedef struct {
     float mean, deviation;
@@ -76,7 +64,11 @@ static spread spread_of(const qw_tensor *tensor) {
 }
 
 static qw_status random_find(qw_source *source, qw_tensor *tensor, qw_error *err) {
-    tensor->stored = QW_BF16;
+    const random_source *r = (random_source *)source;
+    tensor->stored = qw_plain_layout(QW_BF16);
+    if (r->layout_count == 0 || tensor->kind >= QW_TENSOR_NORM) return QW_OK;
+    qw_layout layout = r->layouts[key_of(source, tensor) % r->layout_count];
+    if (tensor->cols % layout.block_cols == 0) tensor->stored = layout;
     return QW_OK;
 }
 
@@ -91,8 +83,7 @@ static inline float bell(uint32_t x) {
 
 static qw_status random_read(qw_source *source, const qw_tensor *tensor, size_t first_row,
                              size_t rows, float *out, qw_error *err) {
-    uint64_t key = ((random_source *)source)->seed;
-    for (const char *c = tensor->name; *c; c++) key = qw_mix64(key + (uint8_t)*c);
+    uint64_t key = key_of(source, tensor);
     spread s = spread_of(tensor);
     uint32_t cols = (uint32_t)tensor->cols;
     for (size_t row = first_row; row < first_row + rows; row++, out += cols) {
@@ -106,17 +97,90 @@ static qw_status random_read(qw_source *source, const qw_tensor *tensor, size_t 
     return QW_OK;
 }
 
+static void put_float(qw_coding type, uint8_t *field, size_t index, float value) {
+    if (type == QW_F32)
+        ((float *)field)[index] = value;
+    else
+        ((uint16_t *)field)[index] =
+            type == QW_F16 ? qw_half_from_float(value) : qw_bf16_from_float(value);
+}
+
+/* Scales that give uniform codes about this deviation and no mean. Half of them are negative. */
+static void draw_header(qw_layout layout, float deviation, uint64_t bits, uint8_t *header) {
+    qw_scaling scaling = layout.scaling;
+    bool nested = scaling >= QW_NESTED_CENTRED_32;
+    bool affine = scaling == QW_NESTED_AFFINE_32 || scaling == QW_NESTED_AFFINE_16 ||
+                  (scaling >= QW_AFFINE_F16 && !nested);
+    qw_coding type = scaling == QW_AFFINE_BF16                              ? QW_BF16
+                     : scaling == QW_SCALED_F32 || scaling == QW_AFFINE_F32 ? QW_F32
+                                                                            : QW_F16;
+    float levels = layout.coding == QW_FP8 ? 280 : 2 * (float)qw_coding_centre(layout.coding);
+    float step = deviation * 3.46F / levels / (nested ? 10.0F : 1.0F);
+    for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+        uint32_t nibble = bits >> r * 4 & 15;
+        float scale = step * (0.8F + 0.03F * (float)nibble) * (nibble % 2 ? -1.0F : 1.0F);
+        put_float(type, header, r, scale);
+        if (affine) put_float(type, header, QW_TILE_ROWS + r, scale * (1 - levels) / 2);
+    }
+    size_t span = qw_scaling_splits_groups(scaling) ? 16 : 32;
+    for (size_t col = 0; nested && col < QW_NESTED_COLS; col += span)
+        for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+            uint8_t *factor = header + qw_factors_offset(scaling, col) + r;
+            uint64_t draw = qw_random_next(&bits);
+            int first = 6 + (int)(draw & 7);
+            int second = first + (int)(draw >> 3 & 1) * 2 - 1;
+            if (scaling == QW_NESTED_AFFINE_32) factor[QW_TILE_ROWS] = (uint8_t)second;
+            *factor = (uint8_t)(scaling == QW_NESTED_AFFINE_16 ? first | second << 4
+                                : !affine && draw & 16         ? -first
+                                                               : first);
+        }
+}
+
+static qw_status random_read_tile(qw_source *source, const qw_tensor *tensor, size_t tile,
+                                  uint8_t *out, void *scratch, qw_error *err) {
+    qw_layout layout = tensor->stored;
+    uint64_t state = qw_mix64(key_of(source, tensor) + tile);
+    size_t header_bytes = qw_header_bytes(layout.scaling);
+    size_t block_bytes = qw_block_bytes(layout);
+    /* Without its lowest bit, no FP8 code is NaN. */
+    uint64_t mask = layout.coding == QW_FP8 ? 0xfefefefefefefefe : UINT64_MAX;
+    float deviation = spread_of(tensor).deviation;
+    for (size_t col = 0; col < tensor->cols; col += layout.block_cols, out += block_bytes) {
+        draw_header(layout, deviation, qw_random_next(&state), out);
+        for (size_t at = header_bytes; at < block_bytes; at += sizeof mask) {
+            uint64_t codes = qw_random_next(&state) & mask;
+            memcpy(out + at, &codes, sizeof codes);
+        }
+    }
+    return QW_OK;
+}
+
 static qw_digest random_digest(qw_source *source) {
-    const uint64_t generator_version = 1;
-    return (qw_digest){{generator_version, ((random_source *)source)->seed}};
+    const random_source *r = (random_source *)source;
+    uint64_t generator = 1;
+    for (const qw_layout *l = r->layouts; l < r->layouts + r->layout_count; l++)
+        generator = qw_mix64(generator + l->coding + (l->scaling << 8) + (l->block_cols << 16));
+    return (qw_digest){{generator, r->seed}};
 }
 
 static void random_close(qw_source *source) {
+    free(((random_source *)source)->layouts);
     free(source);
 }
 
-qw_source *qw_random_source(uint64_t seed) {
+qw_source *qw_random_packed_source(uint64_t seed, const qw_layout *layouts, size_t count) {
     random_source *source = qw_alloc(1, sizeof *source);
-    *source = (random_source){{random_find, random_read, random_digest, random_close}, seed};
+    *source = (random_source){{.find = random_find,
+                               .read = random_read,
+                               .read_tile = random_read_tile,
+                               .digest = random_digest,
+                               .close = random_close},
+                              seed,
+                              count ? qw_clone(layouts, count, sizeof *layouts) : NULL,
+                              count};
     return &source->base;
+}
+
+qw_source *qw_random_source(uint64_t seed) {
+    return qw_random_packed_source(seed, NULL, 0);
 }

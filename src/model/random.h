@@ -3,9 +3,19 @@
 #include "model/shape.h"
 #include "model/source.h"
 
-/* The shape called `name`, such as "0.8B" or "tiny", in any case. */
-QW_MUST_USE qw_status qw_random_shape(const char *name, qw_shape *out, qw_error *err);
+/* The model called SHAPE or SHAPE:LAYERS, such as "0.8B", "tiny-moe" or "35B-A3B:8", in any case.
+ * The released MoE shapes come in MLX's 4-bit layout, and the others as bf16. */
+QW_MUST_USE qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
+                                      qw_error *err);
 
 /* Values depend only on the seed and on each tensor's name and size, and fit bf16 exactly.
  * Attention is sharp and some heads forget slowly, so that lost history shows in the logits. */
 qw_source *qw_random_source(uint64_t seed);
+
+/* The same, but each matrix is drawn directly in one of `layouts`, chosen by its name. A layout
+ * whose blocks do not divide the matrix gives way to bf16. */
+qw_source *qw_random_packed_source(uint64_t seed, const qw_layout *layouts, size_t count);
+
+/* Every pair of coding and scaling that a file can lead to. */
+extern const qw_layout qw_all_layouts[];
+extern const size_t qw_all_layouts_count;

@@ -143,8 +143,10 @@ static bool has_shape(const qw_json *dims, const qw_tensor *tensor) {
 
 static qw_status check_entry(const qw_json *entry, qw_tensor *tensor, qw_error *err) {
     qw_str type = qw_json_get_text(entry, "dtype");
-    tensor->stored = qw_str_is(type, "BF16") ? QW_BF16 : qw_str_is(type, "F16") ? QW_F16 : QW_F32;
-    if (tensor->stored == QW_F32 && !qw_str_is(type, "F32"))
+    tensor->stored = qw_plain_layout(qw_str_is(type, "BF16")  ? QW_BF16
+                                     : qw_str_is(type, "F16") ? QW_F16
+                                                              : QW_F32);
+    if (tensor->stored.coding == QW_F32 && !qw_str_is(type, "F32"))
         return QW_FAIL(err, QW_UNSUPPORTED, "has type %.20s; qwarm reads BF16, F16 and F32",
                        type.data);
     qw_json *dims = qw_json_get(entry, "shape");
@@ -153,7 +155,7 @@ static qw_status check_entry(const qw_json *entry, qw_tensor *tensor, qw_error *
                        json_object_to_json_string_ext(dims, JSON_C_TO_STRING_PLAIN), tensor->rows,
                        tensor->cols);
     size_t end = 0;
-    size_t bytes = tensor->rows * tensor->cols * qw_format_bits(tensor->stored) / 8;
+    size_t bytes = tensor->rows * tensor->cols * qw_coding_bits(tensor->stored.coding) / 8;
     if (!read_offsets(entry, &tensor->offset, &end) || end - tensor->offset != bytes)
         return QW_FAIL(err, QW_CORRUPT, "has offsets that do not span its %zu bytes", bytes);
     return QW_OK;
@@ -174,8 +176,9 @@ static qw_status reader_find(qw_source *source, qw_tensor *tensor, qw_error *err
 static void add_to_digest(reader *r, const qw_tensor *tensor, size_t first_row, size_t rows,
                           const uint8_t *raw, size_t row_bytes) {
     uint64_t key =
-        qw_checksum(tensor->name, strlen(tensor->name), qw_format_bits(tensor->stored)).words[0];
-    if (tensor->stored == QW_BF16) key = ~key;
+        qw_checksum(tensor->name, strlen(tensor->name), qw_coding_bits(tensor->stored.coding))
+            .words[0];
+    if (tensor->stored.coding == QW_BF16) key = ~key;
     for (size_t row = 0; row < rows; row++) {
         qw_digest sum = qw_checksum(raw + row * row_bytes, row_bytes, key + first_row + row);
         atomic_fetch_add(&r->digest[0], sum.words[0]);
@@ -184,7 +187,7 @@ static void add_to_digest(reader *r, const qw_tensor *tensor, size_t first_row, 
 }
 
 /* Widens 16-bit values that lie in the second half of out. */
-static void widen_in_place(qw_format_id format, float *out, size_t count) {
+static void widen_in_place(qw_coding format, float *out, size_t count) {
     uint16_t block[256];
     for (size_t done = 0; done < count; done += QW_COUNT(block)) {
         size_t n = qw_min(QW_COUNT(block), count - done);
@@ -200,13 +203,13 @@ static qw_status reader_read(qw_source *source, const qw_tensor *tensor, size_t 
     reader *r = (reader *)source;
     const shard *s = &r->shards.items[tensor->file];
     size_t count = rows * tensor->cols;
-    size_t row_bytes = tensor->cols * qw_format_bits(tensor->stored) / 8;
+    size_t row_bytes = tensor->cols * qw_coding_bits(tensor->stored.coding) / 8;
     uint8_t *raw = (uint8_t *)(out + count) - rows * row_bytes;
     int failure = qw_read_at(s->fd, s->data_offset + tensor->offset + first_row * row_bytes, raw,
                              rows * row_bytes);
     if (failure) return QW_FAIL(err, QW_IO, "cannot read %s: %s", s->path, strerror(failure));
     add_to_digest(r, tensor, first_row, rows, raw, row_bytes);
-    if (tensor->stored != QW_F32) widen_in_place(tensor->stored, out, count);
+    if (tensor->stored.coding != QW_F32) widen_in_place(tensor->stored.coding, out, count);
     uint32_t not_finite = 0;
     for (size_t i = 0; i < count; i++)
         not_finite |= (qw_float_bits(out[i]) & 0x7f800000) == 0x7f800000;
@@ -238,7 +241,8 @@ qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
     qw_shard_names names;
     QW_TRY(qw_safetensors_shards(dir, &names, err));
     reader *r = qw_alloc(1, sizeof *r);
-    r->base = (qw_source){reader_find, reader_read, reader_digest, reader_close};
+    r->base = (qw_source){
+        .find = reader_find, .read = reader_read, .digest = reader_digest, .close = reader_close};
     qw_status st = QW_OK;
     for (size_t i = 0; i < names.count && st == QW_OK; i++) {
         QW_PUSH(&r->shards, (shard){.path = qw_format("%s/%s", dir, names.items[i]), .fd = -1});

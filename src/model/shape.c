@@ -6,7 +6,22 @@ void qw_shape_set_period(qw_shape *shape, size_t period) {
     for (size_t i = 0; i < shape->layers; i++) shape->attends[i] = i % period == period - 1;
 }
 
+static qw_status check_experts(const qw_shape *shape, qw_error *err) {
+    if (shape->expert_ffn % 64 != 0)
+        return QW_FAIL(err, QW_UNSUPPORTED, "the experts' width (%zu) must be a multiple of 64",
+                       shape->expert_ffn);
+    if (shape->active_experts > shape->experts)
+        return QW_FAIL(err, QW_INVALID, "a token cannot use %zu of %zu experts",
+                       shape->active_experts, shape->experts);
+    if (shape->experts > QW_MAX_EXPERTS || shape->active_experts > QW_MAX_ACTIVE_EXPERTS)
+        return QW_FAIL(err, QW_UNSUPPORTED, "%zu of %zu experts a token: qwarm has up to %d of %d",
+                       shape->active_experts, shape->experts, QW_MAX_ACTIVE_EXPERTS,
+                       QW_MAX_EXPERTS);
+    return QW_OK;
+}
+
 qw_status qw_shape_check(const qw_shape *shape, qw_error *err) {
+    QW_TRY(check_experts(shape, err));
     if (shape->hidden % 64 != 0 || shape->ffn % 64 != 0)
         return QW_FAIL(err, QW_UNSUPPORTED,
                        "the hidden size (%zu) and the FFN size (%zu) must be multiples of 64",

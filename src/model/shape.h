@@ -5,6 +5,8 @@
 enum {
     QW_MAX_LAYERS = 1024,
     QW_MAX_HEAD_DIM = 256,
+    QW_MAX_EXPERTS = 1024,
+    QW_MAX_ACTIVE_EXPERTS = 15,
     QW_DELTA_DIM = 128, /* Of a DeltaNet key and of a value. */
     QW_CONV_WIDTH = 4,
     QW_CONV_HISTORY = QW_CONV_WIDTH - 1,
@@ -17,9 +19,14 @@ typedef enum {
 
 typedef struct {
     qw_family family;
-    size_t layers, hidden, ffn, vocab, context;
+    size_t layers, hidden, vocab, context;
+    size_t ffn; /* The width of the dense FFN, or of the shared expert. */
+    size_t experts, active_experts, expert_ffn; /* The routed ones; 0 in a dense model. */
     size_t heads, kv_heads, head_dim, rotary_dim;
     size_t key_heads, value_heads; /* DeltaNet's. */
+    /* Value head n reads key head n % key_heads, as in GGUF, and not n / (value_heads / key_heads).
+     */
+    bool cycles_key_heads;
     float norm_eps, rope_theta;
     bool tied;                   /* The embedding is also the output head. */
     bool attends[QW_MAX_LAYERS]; /* Per layer: attention, or else DeltaNet. */
@@ -42,6 +49,12 @@ static inline size_t qw_shape_query_stride(const qw_shape *shape) {
 /* DeltaNet's convolved channels: [queries | keys | values]. */
 static inline size_t qw_shape_conv_channels(const qw_shape *shape) {
     return (2 * shape->key_heads + shape->value_heads) * QW_DELTA_DIM;
+}
+
+/* The key head that a value head of DeltaNet reads. */
+static inline size_t qw_shape_key_head(const qw_shape *shape, size_t value_head) {
+    return shape->cycles_key_heads ? value_head % shape->key_heads
+                                   : value_head * shape->key_heads / shape->value_heads;
 }
 
 /* One token's keys and values in all layers, as backend.h exports them. */

@@ -1,5 +1,5 @@
 /* source.h: where a model's tensors come from. There is one implementation per kind of file, and
- * one for random weights. Values follow Hugging Face's conventions. */
+ * one for random weights. Names and values follow Hugging Face's conventions. */
 #pragma once
 #include "base/error.h"
 #include "base/hash.h"
@@ -7,9 +7,11 @@
 
 typedef enum {
     QW_TENSOR_MATRIX,
-    QW_TENSOR_GATES, /* DeltaNet's decay and write-strength projections: tiny and sensitive. */
+    QW_TENSOR_GATES,  /* DeltaNet's decay and write-strength projections: tiny and sensitive. */
+    QW_TENSOR_ROUTER, /* Also the shared expert's gate. */
     QW_TENSOR_EMBEDDING,
     QW_TENSOR_HEAD,
+    /* The rest are vectors, which are held as floats. */
     QW_TENSOR_NORM,        /* Scales by w. */
     QW_TENSOR_OFFSET_NORM, /* Scales by 1 + w. */
     QW_TENSOR_CONV,
@@ -21,19 +23,28 @@ typedef struct {
     char name[64]; /* Without the file's prefix: "layers.0.mlp.up_proj.weight". */
     qw_tensor_kind kind;
     size_t rows, cols;
+    /* If not 0, the rows are this many experts' matrices, one after another and each of whole
+     * tiles, under a name such as "layers.0.mlp.experts.up_proj.weight". */
+    size_t experts;
 
     /* Set by find. */
-    qw_format_id stored;
-    size_t file, offset;
+    qw_layout stored;    /* The layout that holds the file's values unchanged. */
+    bool converted;      /* The file holds 1 + w for an offset norm, or -exp(w) for a log decay. */
+    size_t file, offset; /* For the source's own use. */
 } qw_tensor;
 
 typedef struct qw_source qw_source;
 struct qw_source {
     /* Checks that the tensor is there with this shape. Reads nothing large. */
     qw_status (*find)(qw_source *source, qw_tensor *tensor, qw_error *err);
-    /* Fills out[rows][cols] with finite values. Thread-safe. */
+    /* For an unscaled tensor: fills out[rows][cols] with finite values. A vector is read whole, and
+     * a matrix a tile at a time. Thread-safe. */
     qw_status (*read)(qw_source *source, const qw_tensor *tensor, size_t first_row, size_t rows,
                       float *out, qw_error *err);
+    /* For a scaled matrix: writes every byte of one tile in the stored layout, with finite scales.
+     * `scratch` has 64 bytes per column. Thread-safe. */
+    qw_status (*read_tile)(qw_source *source, const qw_tensor *tensor, size_t tile, uint8_t *out,
+                           void *scratch, qw_error *err);
     /* Stands for the contents of all tensors, once each row was read exactly once. */
     qw_digest (*digest)(qw_source *source);
     void (*close)(qw_source *source);

@@ -1,20 +1,11 @@
+/* Which tensors a shape has, and where each will lie. load.c fills them. */
 #include "model/weights.h"
 
-#include <math.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define FOUR_BITS_FROM_PARAMETERS ((size_t)3000000000)
-enum { ALIGNMENT = 64 };
-
-/* A tensor and the view that will show it: a matrix or a vector. */
-typedef struct qw_slot {
-    qw_tensor tensor;
-    qw_matrix *matrix;
-    const float **vector;
-    size_t offset;
-} qw_slot;
+enum { ALIGNMENT = 256 };
 
 typedef struct {
     qw_weights *weights;
@@ -66,6 +57,32 @@ static void list_delta(lister *l, const qw_shape *s, qw_delta_weights *w) {
     add_matrix(l, "linear_attn.out_proj.weight", s->hidden, heads * QW_DELTA_DIM, &w->out);
 }
 
+static void add_experts(lister *l, const char *name, size_t rows, size_t cols, qw_matrix *view) {
+    size_t experts = l->weights->shape.experts;
+    qw_slot *slot = add_slot(l, name, QW_TENSOR_MATRIX, experts * rows, cols);
+    slot->tensor.experts = experts;
+    slot->matrix = view;
+}
+
+static void list_dense(lister *l, const qw_shape *s, qw_layer *layer) {
+    add_matrix(l, "mlp.gate_proj.weight", s->ffn, s->hidden, &layer->gate);
+    add_matrix(l, "mlp.up_proj.weight", s->ffn, s->hidden, &layer->up);
+    add_matrix(l, "mlp.down_proj.weight", s->hidden, s->ffn, &layer->down);
+}
+
+static void list_mixture(lister *l, const qw_shape *s, qw_layer *layer) {
+    qw_expert_weights *w = &layer->experts;
+    add_matrix(l, "mlp.shared_expert.gate_proj.weight", s->ffn, s->hidden, &layer->gate);
+    add_matrix(l, "mlp.shared_expert.up_proj.weight", s->ffn, s->hidden, &layer->up);
+    add_slot(l, "mlp.gate.weight", QW_TENSOR_ROUTER, s->experts, s->hidden)->matrix = &w->router;
+    add_slot(l, "mlp.shared_expert_gate.weight", QW_TENSOR_ROUTER, 1, s->hidden)->matrix =
+        &w->shared_gate;
+    add_matrix(l, "mlp.shared_expert.down_proj.weight", s->hidden, s->ffn, &layer->down);
+    add_experts(l, "mlp.experts.gate_proj.weight", s->expert_ffn, s->hidden, &w->gate);
+    add_experts(l, "mlp.experts.up_proj.weight", s->expert_ffn, s->hidden, &w->up);
+    add_experts(l, "mlp.experts.down_proj.weight", s->hidden, s->expert_ffn, &w->down);
+}
+
 /* In the order of use, so that a decode step reads the block from front to back. */
 static void list_tensors(qw_weights *w) {
     const qw_shape *s = &w->shape;
@@ -79,9 +96,7 @@ static void list_tensors(qw_weights *w) {
         else
             list_delta(&l, s, &layer->delta);
         add_norm(&l, "post_attention_layernorm.weight", s->hidden, &layer->ffn_norm);
-        add_matrix(&l, "mlp.gate_proj.weight", s->ffn, s->hidden, &layer->gate);
-        add_matrix(&l, "mlp.up_proj.weight", s->ffn, s->hidden, &layer->up);
-        add_matrix(&l, "mlp.down_proj.weight", s->hidden, s->ffn, &layer->down);
+        (s->experts ? list_mixture : list_dense)(&l, s, layer);
     }
     l.prefix[0] = '\0';
     add_norm(&l, "norm.weight", s->hidden, &w->final_norm);
@@ -91,12 +106,49 @@ static void list_tensors(qw_weights *w) {
         &w->embedding;
 }
 
-static qw_format_id choose_format(const qw_weights *w, const qw_tensor *tensor) {
-    if (w->quantize == QW_QUANTIZE_NONE) return tensor->stored;
-    if (w->quantize == QW_QUANTIZE_8 || tensor->kind == QW_TENSOR_GATES) return QW_Q8;
+static qw_layout choose_layout(const qw_weights *w, const qw_tensor *tensor) {
+    /* A router's errors change which experts run. */
+    if (w->quantize == QW_QUANTIZE_NONE || qw_coding_is_integer(tensor->stored.coding) ||
+        tensor->kind == QW_TENSOR_ROUTER)
+        return tensor->stored;
+    if (w->quantize == QW_QUANTIZE_8 || tensor->kind == QW_TENSOR_GATES)
+        return qw_plain_layout(QW_INT8);
     /* The head's errors reach the logits undiluted. */
     bool scores = tensor->kind == (w->shape.tied ? QW_TENSOR_EMBEDDING : QW_TENSOR_HEAD);
-    return scores ? QW_Q6 : QW_Q4;
+    return qw_plain_layout(scores ? QW_INT6 : QW_INT4);
+}
+
+static qw_status find_tensors(qw_weights *w, qw_source *source, qw_quantize quantize,
+                              qw_error *err) {
+    bool fp8 = false;
+    for (size_t i = 0; i < w->slots.count; i++) {
+        qw_tensor *tensor = &w->slots.items[i].tensor;
+        QW_TRY(source->find(source, tensor, err));
+        w->prequantized |= qw_coding_is_integer(tensor->stored.coding);
+        fp8 |= tensor->stored.coding == QW_FP8;
+    }
+    if (w->prequantized || (fp8 && quantize == QW_QUANTIZE_AUTO))
+        w->quantize = QW_QUANTIZE_NONE;
+    else if (quantize == QW_QUANTIZE_AUTO)
+        w->quantize = w->parameters >= FOUR_BITS_FROM_PARAMETERS ? QW_QUANTIZE_4 : QW_QUANTIZE_8;
+    else
+        w->quantize = quantize;
+    return QW_OK;
+}
+
+static void place_slot(qw_weights *w, qw_slot *slot) {
+    const qw_tensor *tensor = &slot->tensor;
+    size_t bytes = tensor->rows * tensor->cols * sizeof(float);
+    if (slot->matrix) {
+        *slot->matrix = (qw_matrix){choose_layout(w, tensor), tensor->rows, tensor->cols, NULL};
+        bytes = qw_matrix_bytes(slot->matrix);
+    }
+    slot->offset = w->bytes;
+    w->bytes += qw_round_up(bytes, ALIGNMENT);
+    if (tensor->experts)
+        w->decode_bytes += bytes / tensor->experts * w->shape.active_experts;
+    else if (tensor->kind != QW_TENSOR_EMBEDDING || w->shape.tied)
+        w->decode_bytes += bytes;
 }
 
 qw_status qw_weights_plan(const qw_shape *shape, qw_source *source, qw_quantize quantize,
@@ -106,104 +158,13 @@ qw_status qw_weights_plan(const qw_shape *shape, qw_source *source, qw_quantize 
     w->shape = *shape;
     w->layers = qw_alloc(shape->layers, sizeof *w->layers);
     list_tensors(w);
-    bool large = w->parameters >= FOUR_BITS_FROM_PARAMETERS;
-    w->quantize = quantize != QW_QUANTIZE_AUTO ? quantize : large ? QW_QUANTIZE_4 : QW_QUANTIZE_8;
-    for (size_t i = 0; i < w->slots.count; i++) {
-        qw_slot *slot = &w->slots.items[i];
-        qw_tensor *tensor = &slot->tensor;
-        qw_status st = source->find(source, tensor, err);
-        if (st != QW_OK) {
-            qw_weights_free(w);
-            return st;
-        }
-        size_t bytes = tensor->rows * tensor->cols * sizeof(float);
-        if (slot->matrix) {
-            *slot->matrix = (qw_matrix){choose_format(w, tensor), tensor->rows, tensor->cols, NULL};
-            bytes = qw_matrix_bytes(slot->matrix);
-        }
-        slot->offset = w->bytes;
-        w->bytes += qw_round_up(bytes, ALIGNMENT);
+    qw_status st = find_tensors(w, source, quantize, err);
+    if (st != QW_OK) {
+        qw_weights_free(w);
+        return st;
     }
+    for (size_t i = 0; i < w->slots.count; i++) place_slot(w, &w->slots.items[i]);
     *out = w;
-    return QW_OK;
-}
-
-static qw_status load_vector(qw_source *source, const qw_tensor *tensor, float *out,
-                             qw_error *err) {
-    size_t count = tensor->rows * tensor->cols;
-    float *raw = qw_alloc(count, sizeof *raw);
-    qw_status st = source->read(source, tensor, 0, tensor->rows, raw, err);
-    for (size_t i = 0; i < count && st == QW_OK; i++) {
-        switch (tensor->kind) {
-        case QW_TENSOR_OFFSET_NORM: out[i] = 1 + raw[i]; break;
-        case QW_TENSOR_LOG_DECAY: out[i] = -expf(raw[i]); break;
-        case QW_TENSOR_CONV:
-            out[i % tensor->cols * tensor->rows + i / tensor->cols] = raw[i];
-            break;
-        default: out[i] = raw[i];
-        }
-    }
-    free(raw);
-    return st;
-}
-
-typedef struct {
-    qw_source *source;
-    const qw_slot *slot;
-    uint8_t *packed;
-    float *scratch; /* [thread][16][cols] */
-    atomic_bool failed;
-    qw_status status; /* With err, written by the first task that fails. */
-    qw_error *err;
-} packing;
-
-static void pack_tile(void *context, size_t tile, size_t thread) {
-    packing *p = context;
-    if (atomic_load(&p->failed)) return;
-    const qw_matrix *matrix = p->slot->matrix;
-    float *values = p->scratch + thread * QW_TILE_ROWS * matrix->cols;
-    size_t rows = qw_min(QW_TILE_ROWS, matrix->rows - tile * QW_TILE_ROWS);
-    qw_error err;
-    qw_status st =
-        p->source->read(p->source, &p->slot->tensor, tile * QW_TILE_ROWS, rows, values, &err);
-    if (st == QW_OK) {
-        memset(values + rows * matrix->cols, 0,
-               (QW_TILE_ROWS - rows) * matrix->cols * sizeof(float));
-        qw_tile_pack(matrix->format, values, matrix->cols,
-                     p->packed + tile * qw_matrix_tile_bytes(matrix));
-    } else if (!atomic_exchange(&p->failed, true)) {
-        p->status = st;
-        *p->err = err;
-    }
-}
-
-static qw_status load_matrix(qw_source *source, const qw_slot *slot, qw_pool *pool, uint8_t *packed,
-                             qw_error *err) {
-    packing p = {.source = source, .slot = slot, .packed = packed, .err = err};
-    p.scratch = qw_alloc(qw_pool_threads(pool) * QW_TILE_ROWS * slot->tensor.cols, sizeof(float));
-    qw_pool_run(pool, qw_matrix_tiles(slot->matrix), pack_tile, &p);
-    free(p.scratch);
-    return p.status;
-}
-
-qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_pool *pool,
-                          qw_progress progress, qw_error *err) {
-    QW_TRY(qw_pages_alloc(weights->bytes, &weights->block, err));
-    for (size_t i = 0; i < weights->slots.count; i++) {
-        const qw_slot *slot = &weights->slots.items[i];
-        if (!qw_progress_report(progress, "loading", slot->offset, weights->bytes))
-            return QW_FAIL(err, QW_CANCELLED, "loading was interrupted");
-        void *data = (uint8_t *)weights->block.data + slot->offset;
-        if (slot->matrix) {
-            slot->matrix->data = data;
-            QW_TRY(load_matrix(source, slot, pool, data, err));
-        } else {
-            *slot->vector = data;
-            QW_TRY(load_vector(source, &slot->tensor, data, err));
-        }
-    }
-    if (weights->shape.tied) weights->head = weights->embedding;
-    qw_progress_report(progress, "loading", weights->bytes, weights->bytes);
     return QW_OK;
 }
 

@@ -6,7 +6,7 @@
 #include "model/source.h"
 
 typedef enum {
-    QW_QUANTIZE_AUTO, /* 8 bits below 3B parameters, else 4. */
+    QW_QUANTIZE_AUTO, /* A quantised file stays as it is; else 8 bits below 3B parameters, or 4. */
     QW_QUANTIZE_NONE,
     QW_QUANTIZE_8,
     QW_QUANTIZE_4,
@@ -26,22 +26,40 @@ typedef struct {
     const float *norm;    /* [128] */
 } qw_delta_weights;
 
+/* The experts' matrices are stacked: expert e starts at row e * (rows / experts). */
+typedef struct {
+    qw_matrix router;      /* [expert][hidden] */
+    qw_matrix shared_gate; /* [1][hidden] */
+    qw_matrix gate, up, down;
+} qw_expert_weights;
+
 typedef struct {
     const float *mixer_norm, *ffn_norm;
     qw_attention_weights attention; /* Where shape.attends says so; otherwise delta. */
     qw_delta_weights delta;
-    qw_matrix gate, up, down;
+    qw_matrix gate, up, down; /* The dense FFN, or the shared expert. */
+    qw_expert_weights experts;
 } qw_layer;
+
+/* A tensor and the view that shows it: a matrix or a vector. */
+typedef struct {
+    qw_tensor tensor;
+    qw_matrix *matrix;
+    const float **vector;
+    size_t offset;
+} qw_slot;
 
 typedef struct {
     qw_shape shape;
     qw_quantize quantize; /* Never AUTO. */
+    bool prequantized;    /* Some tensors are integers in the file, and stay as they are. */
     size_t parameters, bytes;
+    size_t decode_bytes; /* Of them, what one token reads. */
     qw_matrix embedding, head;
     const float *final_norm;
     qw_layer *layers;
 
-    QW_ARRAY(struct qw_slot) slots; /* Private. */
+    QW_ARRAY(qw_slot) slots;
     qw_pages block;
 } qw_weights;
 
@@ -49,9 +67,23 @@ typedef struct {
 QW_MUST_USE qw_status qw_weights_plan(const qw_shape *shape, qw_source *source,
                                       qw_quantize quantize, qw_weights **out, qw_error *err);
 
-/* Reads and packs the planned tensors. The views are valid afterwards, without the source. */
-QW_MUST_USE qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_pool *pool,
-                                      qw_progress progress, qw_error *err);
+/* Memory for the weights that the host cannot address, such as a GPU's. It is filled a piece at a
+ * time, so the host never holds the model. */
+typedef struct qw_weight_home qw_weight_home;
+struct qw_weight_home {
+    const uint8_t *base; /* Of the planned `bytes`, aligned to 256. */
+    /* QW_PIECE_BYTES of host memory for the next piece. */
+    void *(*stage)(qw_weight_home *home);
+    /* Starts to copy that piece to base + offset. */
+    qw_status (*send)(qw_weight_home *home, size_t offset, size_t bytes, qw_error *err);
+};
+
+#define QW_PIECE_BYTES (64 * QW_MIB) /* A tile of F32, at the greatest width that loads. */
+
+/* Reads and packs the planned tensors into `home`, or with NULL into a block of their own. The
+ * views are valid afterwards, without the source. */
+QW_MUST_USE qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_home *home,
+                                      qw_pool *pool, qw_progress progress, qw_error *err);
 void qw_weights_free(qw_weights *weights); /* Accepts NULL. */
 
 /* "none", "8" or "4". */

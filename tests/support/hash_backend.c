@@ -86,9 +86,18 @@ static void close_backend(qw_backend *b) {
 }
 
 hash_backend *hash_backend_open(void) {
-    static const qw_backend_ops OPS = {reserve,     forward,      export_kv,    import_kv,
-                                       cut,         release,      export_state, import_state,
-                                       reset_state, close_backend};
+    static const qw_backend_ops OPS = {
+        .reserve = reserve,
+        .forward = forward,
+        .export_kv = export_kv,
+        .import_kv = import_kv,
+        .cut = cut,
+        .release = release,
+        .export_state = export_state,
+        .import_state = import_state,
+        .reset_state = reset_state,
+        .close = close_backend,
+    };
     hash_backend *h = qw_alloc(1, sizeof *h);
     /* Rows of 256 bytes, and a state of two layers of 3 KiB. */
     h->shape =

@@ -2,6 +2,8 @@
 #include <float.h>
 
 #include "backend/cpu/kernels.h"
+#include "model/quantize.h"
+#include "model/random.h"
 #include "support/check.h"
 
 #ifdef QW_EMULATED_AVX512
@@ -25,7 +27,8 @@ static void quantize_is_within_half_a_step(void **state) {
         CHECK_NEAR(g->scale * (float)g->codes[i % QW_GROUP_COLS], x[i], g->scale * 0.5001F);
         sums[i / QW_GROUP_COLS] += (float)g->codes[i % QW_GROUP_COLS];
     }
-    for (size_t g = 0; g < GROUPS; g++) CHECK(groups[g].sum == sums[g]);
+    for (size_t g = 0; g < GROUPS; g++)
+        CHECK_NEAR(groups[g].sum, sums[g] * groups[g].scale, 1e-3F * groups[g].scale);
     CHECK(groups[0].scale == 0 && groups[1].codes[8] == -127);
     free(x);
 }
@@ -37,7 +40,7 @@ static void check_outputs(const qw_matrix *matrix, const float *x, size_t tokens
         qw_matrix_row(matrix, r, row);
         for (size_t t = 0; t < tokens; t++) {
             double want = (double)start;
-            double magnitude = 1;
+            double magnitude = 1 + (double)start;
             for (size_t c = 0; c < matrix->cols; c++) {
                 want += (double)row[c] * (double)x[t * matrix->cols + c];
                 magnitude += fabs((double)row[c] * (double)x[t * matrix->cols + c]);
@@ -49,14 +52,10 @@ static void check_outputs(const qw_matrix *matrix, const float *x, size_t tokens
     free(row);
 }
 
-/* Takes over `weights` and `x`. Every number of tokens must give each token the same bits. */
-static void check_product(const qw_kernels *k, qw_format_id format, size_t cols, float *weights,
-                          float *x) {
-    qw_matrix matrix = {format, QW_TILE_ROWS, cols, NULL};
-    uint8_t *tile = qw_alloc(qw_matrix_bytes(&matrix), 1);
-    qw_tile_pack(format, weights, cols, tile);
-    matrix.data = tile;
-    bool integer = qw_format_is_integer(format);
+/* Takes over the matrix and `x`. Every number of tokens must give each token the same bits. */
+static void check_product(const qw_kernels *k, qw_matrix matrix, float *x) {
+    size_t cols = matrix.cols;
+    bool integer = qw_coding_is_integer(matrix.layout.coding);
     qw_input_group *groups = qw_alloc(MAX_TOKENS * cols / QW_GROUP_COLS, sizeof *groups);
     k->quantize(groups, x, MAX_TOKENS * cols / QW_GROUP_COLS);
     for (size_t i = 0; i < MAX_TOKENS * cols; i++) {
@@ -68,8 +67,8 @@ static void check_product(const qw_kernels *k, qw_format_id format, size_t cols,
         float out[MAX_TOKENS * OUT_STRIDE];
         for (size_t tokens = MAX_TOKENS; tokens > 0; tokens -= tokens > 14 ? 13 : 1) {
             for (size_t i = 0; i < QW_COUNT(out); i++) out[i] = 7;
-            qw_product p = {format,
-                            tile,
+            qw_product p = {matrix.layout,
+                            matrix.data,
                             cols,
                             integer ? (void *)groups : x,
                             integer ? cols / QW_GROUP_COLS : cols,
@@ -86,29 +85,47 @@ static void check_product(const qw_kernels *k, qw_format_id format, size_t cols,
         }
     }
     free(groups);
-    free(tile);
-    free(weights);
+    free((void *)matrix.data);
     free(x);
 }
 
-static void products_match_and_ignore_batching(void **state) {
-    static const size_t COLS[] = {32, 96, 1088};
-    for (qw_format_id format = QW_F32; format <= QW_Q4; format++)
-        for (size_t i = 0; i < QW_COUNT(COLS); i++)
-            check_product(*state, format, COLS[i], random_floats(QW_TILE_ROWS * COLS[i], 2),
-                          random_floats(MAX_TOKENS * COLS[i], 3));
+static qw_matrix random_tile(qw_layout layout, size_t cols) {
+    qw_error err;
+    qw_source *source = qw_random_packed_source(2, &layout, 1);
+    qw_tensor tensor = {.rows = QW_TILE_ROWS, .cols = cols};
+    uint8_t *tile = qw_alloc(qw_tile_bytes(layout, cols), 1);
+    float *values = random_floats(QW_TILE_ROWS * cols, 2);
+    CHECK_OK(source->find(source, &tensor, &err));
+    if (layout.scaling == QW_UNSCALED)
+        qw_tile_pack(layout.coding, values, cols, tile);
+    else
+        CHECK_OK(source->read_tile(source, &tensor, 0, tile, values, &err));
+    free(values);
+    source->close(source);
+    return (qw_matrix){layout, QW_TILE_ROWS, cols, tile};
 }
 
-/* The largest codes on both sides, where 16-bit sums would overflow first. */
+static void products_match_and_ignore_batching(void **state) {
+    for (const qw_layout *l = qw_all_layouts; l < qw_all_layouts + qw_all_layouts_count; l++) {
+        size_t widths[] = {l->block_cols, 1024 + l->block_cols};
+        for (size_t i = 0; i < QW_COUNT(widths); i++)
+            check_product(*state, random_tile(*l, widths[i]),
+                          random_floats(MAX_TOKENS * widths[i], 3));
+    }
+}
+
+/* The largest and smallest codes on both sides, where 16-bit sums would overflow first. */
 static void products_survive_extreme_codes(void **state) {
-    const size_t cols = 64;
-    for (qw_format_id format = QW_Q8; format <= QW_Q4; format++) {
-        float *weights = qw_alloc(QW_TILE_ROWS * cols, sizeof *weights);
+    for (const qw_layout *l = qw_all_layouts; l < qw_all_layouts + qw_all_layouts_count; l++) {
+        if (!qw_coding_is_integer(l->coding)) continue;
+        size_t cols = l->block_cols;
+        qw_matrix matrix = random_tile(*l, cols);
+        uint8_t *block = (uint8_t *)matrix.data;
+        for (size_t i = qw_header_bytes(l->scaling); i < qw_block_bytes(*l); i++)
+            block[i] = i / 4 % 2 ? 0xff : 0;
         float *x = qw_alloc(MAX_TOKENS * cols, sizeof *x);
-        for (size_t i = 0; i < QW_TILE_ROWS * cols; i++)
-            weights[i] = i / cols % 2 || i % 32 == 0 ? 1 : -0.999F;
         for (size_t i = 0; i < MAX_TOKENS * cols; i++) x[i] = i / cols % 2 ? 1 : -1;
-        check_product(*state, format, cols, weights, x);
+        check_product(*state, matrix, x);
     }
 }
 

@@ -137,9 +137,9 @@ static void attend_page(const layer *l, const block *b, size_t page, float *scor
     const qw_half *keys = qw_kv_keys(&cpu->kv, page, l->index, b->kv_head);
     const qw_half *values = qw_kv_values(&cpu->kv, page, l->index, b->kv_head);
     for (size_t at = 0; at < positions; at += QW_TILE_ROWS)
-        cpu->kernels->float_product(&(qw_product){QW_F16, keys + at * dim, dim, b->queries,
-                                                  l->stride, queries, scores + at, SCORE_STRIDE,
-                                                  false});
+        cpu->kernels->float_product(&(qw_product){qw_plain_layout(QW_F16), keys + at * dim, dim,
+                                                  b->queries, l->stride, queries, scores + at,
+                                                  SCORE_STRIDE, false});
     for (size_t q = 0; q < queries; q++) {
         size_t valid = visible(l, b->first_token + q / l->group, page);
         *softmax_of(l, parts, q) =
@@ -148,9 +148,9 @@ static void attend_page(const layer *l, const block *b, size_t page, float *scor
                                                qw_round_up(positions, QW_TILE_ROWS));
     }
     for (size_t d = 0; d < dim; d += QW_TILE_ROWS)
-        cpu->kernels->float_product(&(qw_product){QW_F16, values + d * QW_PAGE_TOKENS, positions,
-                                                  scores, SCORE_STRIDE, queries, parts + d,
-                                                  l->stride, false});
+        cpu->kernels->float_product(
+            &(qw_product){qw_plain_layout(QW_F16), values + d * QW_PAGE_TOKENS, positions, scores,
+                          SCORE_STRIDE, queries, parts + d, l->stride, false});
 }
 
 /* exp(x), or 0 where that is far below rounding. */
@@ -179,7 +179,7 @@ static void end_block(const layer *l, const block *b, float *merged) {
     for (size_t q = 0; q < b->tokens * l->group; q++) {
         size_t token = b->first_token + q / l->group;
         size_t col = (b->kv_head * l->group + q % l->group) * dim;
-        float *out = qw_row(cpu->input, token) + col;
+        float *out = qw_row(cpu->input.floats, token) + col;
         float scale = 1 / softmax_of(l, merged, q)->total;
         for (size_t i = 0; i < dim; i++) out[i] = merged[q * l->stride + i] * scale;
         if (cpu->base.shape->family == QW_FAMILY_QWEN)

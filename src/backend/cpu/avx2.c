@@ -1,168 +1,230 @@
 /* Kernels for AVX2 with FMA and F16C.
  *
- * vpmaddubsw multiplies unsigned by signed bytes and adds neighbours into 16 bits. With 4-bit codes
- * a whole group's sums fit there (16 * 15 * 127 < 2^15), so it widens once per group. Wider codes
- * are made signed, lend their sign to the input, and widen after every product. */
+ * vpmaddubsw multiplies unsigned by signed bytes and adds neighbours into 16 bits, and widening
+ * those costs as much again. So products are summed in chains, in 16 bits, as long as they fit:
+ *   up to 4 bits  a whole group does (16 * 15 * 127 < 2^15);
+ *   5 and 6 bits  a group and half a group do once the codes are centred. The codes stay unsigned
+ *                 and the sum wraps around on the way: taking off centre * inputs brings it back;
+ *   8 bits        no chain. The codes are made signed and lend their sign to the input. */
 #include "backend/cpu/vec_avx2.h"
 
 #include "backend/cpu/float_kernels.h"
+#include "backend/cpu/integer_kernels.h"
 
 enum {
     BLOCK_TOKENS = 4,
-    PANEL_GROUPS = 32, /* Unpacked, they take 18 KiB of the first-level cache. */
+    PANEL_GROUPS = 32, /* Unpacked, they take 20 to 24 KiB of the first-level cache. */
 };
 
-/* A group with a byte per code. Halves are rows 0 to 7 and 8 to 15. */
+/* How a coding is multiplied. Constant wherever it is used. */
 typedef struct {
-    __m256i quads[QW_GROUP_QUADS][2];
-    vec scales;
-} unpacked_group;
+    int bias; /* Subtracted from the codes. */
+    size_t spans;
+    bool offsets; /* False where the bias leaves none. */
+} method;
+
+VEC_INLINE method method_of(qw_coding coding, size_t spans) {
+    if (coding == QW_INT6) return (method){32, 2, spans == 1};
+    return (method){coding >= QW_INT5 ? qw_coding_centre(coding) : 0, spans, true};
+}
+
+VEC_INLINE bool is_wide(method m) {
+    return m.bias == 128;
+}
 
 /* Stops the compiler from reassociating a chain of additions, which spills every register. */
 #define KEEP_ORDER(value) __asm__("" : "+x"(value))
 
-VEC_INLINE __m256i load_block(const uint8_t *group, size_t block, size_t half) {
-    return _mm256_loadu_si256((const __m256i *)(group + QW_GROUP_SCALE_BYTES) + block * 2 + half);
+/* A quad's bits of one plane, moved to bit `to`. Halves are rows 0 to 7 and 8 to 15. */
+VEC_INLINE __m256i load_bits(const uint8_t *plane, size_t bits, size_t quad, size_t half,
+                             size_t to) {
+    __m256i line = _mm256_loadu_si256((const __m256i *)plane + quad * bits / 8 * 2 + half);
+    size_t from = quad * bits % 8;
+    if (from > to) line = _mm256_srli_epi16(line, (int)(from - to));
+    if (from < to) line = _mm256_slli_epi16(line, (int)(to - from));
+    return bits == 8 ? line
+                     : _mm256_and_si256(line, _mm256_set1_epi8((char)(((1 << bits) - 1) << to)));
 }
 
-/* Unsigned codes for Q4; for the others, code - zero point. */
-VEC_INLINE __m256i load_quad(qw_format_id format, const uint8_t *group, size_t quad, size_t half) {
-    if (format == QW_Q8)
-        return _mm256_xor_si256(load_block(group, quad, half), _mm256_set1_epi8(-128));
-    __m256i low = _mm256_srli_epi16(load_block(group, quad / 2, half), (int)(quad % 2 * 4));
-    low = _mm256_and_si256(low, _mm256_set1_epi8(15));
-    if (format == QW_Q4) return low;
-    __m256i top = load_block(group, 4 + quad / 4, half);
-    top =
-        quad % 4 == 3 ? _mm256_srli_epi16(top, 2) : _mm256_slli_epi16(top, (int)(4 - quad % 4 * 2));
-    top = _mm256_and_si256(top, _mm256_set1_epi8(0x30));
-    return _mm256_sub_epi8(_mm256_or_si256(low, top), _mm256_set1_epi8(32));
+/* Unsigned codes, or signed ones for 8 bits. */
+VEC_INLINE __m256i load_quad(qw_coding coding, const uint8_t *group, size_t quad, size_t half) {
+    static const uint8_t TABLE[] = {QW_CODE_TABLE, QW_CODE_TABLE};
+    size_t low = qw_coding_low_bits(coding);
+    size_t high = qw_coding_bits(coding) - low;
+    __m256i sign = _mm256_set1_epi8(-128);
+    __m256i codes = load_bits(group, low, quad, half, 0);
+    if (coding == QW_INT8) return _mm256_xor_si256(codes, sign);
+    if (coding == QW_TABLE4)
+        return _mm256_shuffle_epi8(
+            _mm256_xor_si256(_mm256_loadu_si256((const __m256i *)TABLE), sign), codes);
+    if (!high) return codes;
+    return _mm256_or_si256(codes, load_bits(group + low * QW_QUAD_BYTES, high, quad, half, low));
 }
 
-VEC_INLINE __m256i splat_quad(const qw_input_group *x, size_t quad) {
-    int32_t codes = 0;
-    memcpy(&codes, x->codes + quad * 4, sizeof codes);
-    return _mm256_set1_epi32(codes);
+VEC_INLINE __m256i splat_word(const void *bytes) {
+    int32_t word = 0;
+    memcpy(&word, bytes, sizeof word);
+    return _mm256_set1_epi32(word);
 }
 
 VEC_INLINE __m256i widen(__m256i pairs) {
     return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
-/* `sum` has 16-bit lanes if `narrow`, and 32-bit ones otherwise. */
-VEC_INLINE __m256i add_quad(bool narrow, bool first, __m256i sum, __m256i weights, __m256i x) {
+/* `sum` has 32-bit lanes if the method is wide, and 16-bit ones otherwise. */
+VEC_INLINE __m256i add_quad(method m, bool first, __m256i sum, __m256i weights, __m256i x) {
     __m256i product =
-        narrow
-            ? _mm256_maddubs_epi16(weights, x)
-            : widen(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights)));
+        is_wide(m)
+            ? widen(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(x, weights)))
+            : _mm256_maddubs_epi16(weights, x);
     if (first) return product;
-    sum = narrow ? _mm256_add_epi16(sum, product) : _mm256_add_epi32(sum, product);
+    sum = is_wide(m) ? _mm256_add_epi32(sum, product) : _mm256_add_epi16(sum, product);
     KEEP_ORDER(sum);
     return sum;
 }
 
-VEC_INLINE vec add_group(bool narrow, vec total, const __m256i sums[2], vec scales,
-                         const qw_input_group *x) {
-    vec dots = {_mm256_cvtepi32_ps(narrow ? widen(sums[0]) : sums[0]),
-                _mm256_cvtepi32_ps(narrow ? widen(sums[1]) : sums[1])};
-    /* Exact: both terms are integers below 2^24. */
-    if (narrow) dots = vec_fma(vec_splat(x->sum), vec_splat(-8), dots);
-    return vec_fma(dots, vec_mul(scales, vec_splat(x->scale)), total);
+VEC_INLINE vec end_chain(method m, vec total, const __m256i sums[2], span_scales scales,
+                         const qw_input_group *x, size_t span) {
+    __m256i low = sums[0];
+    __m256i high = sums[1];
+    if (m.bias && !is_wide(m)) {
+        __m256i inputs = splat_word(x->pair_sums[span]);
+        if (m.spans == 1) inputs = _mm256_add_epi16(inputs, splat_word(x->pair_sums[1]));
+        inputs = _mm256_slli_epi16(inputs, m.spans == 1 ? 4 : 5);
+        low = _mm256_sub_epi16(low, inputs);
+        high = _mm256_sub_epi16(high, inputs);
+    }
+    vec dots = {_mm256_cvtepi32_ps(is_wide(m) ? low : widen(low)),
+                _mm256_cvtepi32_ps(is_wide(m) ? high : widen(high))};
+    return add_span(total, dots, scales, x, m.spans, span, m.offsets);
 }
 
 /* One token, straight from the packed tile. */
-VEC_INLINE void stream_token(const qw_product *p, size_t token, qw_format_id format) {
+VEC_INLINE void stream_token(const qw_product *p, size_t token, qw_coding coding, size_t spans) {
+    method m = method_of(coding, spans);
+    size_t chain = QW_GROUP_QUADS / m.spans;
     const qw_input_group *x = (const qw_input_group *)p->input + token * p->input_stride;
     const qw_input_group *end = x + p->cols / QW_GROUP_COLS;
     float *out = p->out + token * p->out_stride;
     vec total = p->accumulate ? vec_load(out) : vec_splat(0);
-    for (const uint8_t *group = p->tile; x < end; x++, group += qw_format_group_bytes(format)) {
-        prefetch_ahead(group, qw_format_group_bytes(format));
-        __m256i sums[2] = {0};
+    for (group_cursor c = first_group(p); x < end; x++, next_group(&c, coding)) {
+        prefetch_group(&c, coding);
         UNROLLED
-        for (size_t q = 0; q < QW_GROUP_QUADS; q++) {
-            __m256i codes = splat_quad(x, q);
+        for (size_t span = 0; span < m.spans; span++) {
+            __m256i sums[2] = {0};
             UNROLLED
-            for (size_t half = 0; half < 2; half++)
-                sums[half] = add_quad(format == QW_Q4, q == 0, sums[half],
-                                      load_quad(format, group, q, half), codes);
+            for (size_t i = 0; i < chain; i++) {
+                size_t q = span * chain + i;
+                __m256i codes = splat_word(x->codes + q * 4);
+                UNROLLED
+                for (size_t half = 0; half < 2; half++)
+                    sums[half] =
+                        add_quad(m, i == 0, sums[half], load_quad(coding, c.codes, q, half), codes);
+            }
+            total =
+                end_chain(m, total, sums, load_scales(&c, coding, spans, span, m.bias), x, span);
         }
-        total = add_group(format == QW_Q4, total, sums, vec_load_f16((const uint16_t *)group), x);
     }
     vec_store(out, total);
 }
 
-VEC_INLINE void unpack(qw_format_id format, const uint8_t *group, size_t groups,
-                       unpacked_group *panel) {
-    for (size_t g = 0; g < groups; g++, group += qw_format_group_bytes(format)) {
-        prefetch_ahead(group, qw_format_group_bytes(format));
+/* A span of a group with a byte per code. With one span it is followed by 8 quads, else by 4. */
+typedef struct {
+    span_scales scales;
+    __m256i quads[][2];
+} panel_span;
+
+VEC_INLINE size_t span_bytes(method m) {
+    return sizeof(panel_span) + QW_GROUP_QUADS / m.spans * QW_QUAD_BYTES;
+}
+
+VEC_INLINE void unpack(group_cursor *c, size_t groups, char *panel, qw_coding coding,
+                       size_t spans) {
+    method m = method_of(coding, spans);
+    size_t chain = QW_GROUP_QUADS / m.spans;
+    for (size_t g = 0; g < groups; g++, next_group(c, coding)) {
+        prefetch_group(c, coding);
         UNROLLED
-        for (size_t i = 0; i < 2 * (size_t)QW_GROUP_QUADS; i++)
-            panel[g].quads[i / 2][i % 2] = load_quad(format, group, i / 2, i % 2);
-        panel[g].scales = vec_load_f16((const uint16_t *)group);
+        for (size_t span = 0; span < m.spans; span++, panel += span_bytes(m)) {
+            panel_span *out = (panel_span *)panel;
+            UNROLLED
+            for (size_t i = 0; i < 2 * chain; i++)
+                out->quads[i / 2][i % 2] = load_quad(coding, c->codes, span * chain + i / 2, i % 2);
+            out->scales = load_scales(c, coding, spans, span, m.bias);
+        }
     }
 }
 
-/* Adds the panel's product with four tokens to totals[4][16]. */
-VEC_INLINE void panel_block(bool narrow, const unpacked_group *panel, size_t groups,
-                            const qw_input_group *x, size_t stride, float *totals) {
-    for (size_t g = 0; g < groups; g++, x++) {
-        __m256i sums[BLOCK_TOKENS][2] = {0};
-        UNROLLED
-        for (size_t q = 0; q < QW_GROUP_QUADS; q++) {
-            __m256i weights[2] = {panel[g].quads[q][0], panel[g].quads[q][1]};
-            KEEP_ORDER(weights[0]);
-            KEEP_ORDER(weights[1]);
-            UNROLLED
-            for (size_t t = 0; t < BLOCK_TOKENS; t++) {
-                __m256i codes = splat_quad(x + t * stride, q);
-                sums[t][0] = add_quad(narrow, q == 0, sums[t][0], weights[0], codes);
-                sums[t][1] = add_quad(narrow, q == 0, sums[t][1], weights[1], codes);
-            }
-        }
-        vec scales = panel[g].scales;
+/* Adds a span's product with four tokens to totals[4][16]. */
+VEC_INLINE void span_block(method m, const panel_span *in, size_t span, const qw_input_group *x,
+                           size_t stride, float *totals) {
+    size_t chain = QW_GROUP_QUADS / m.spans;
+    __m256i sums[BLOCK_TOKENS][2] = {0};
+    UNROLLED
+    for (size_t i = 0; i < chain; i++) {
+        __m256i weights[2] = {in->quads[i][0], in->quads[i][1]};
+        KEEP_ORDER(weights[0]);
+        KEEP_ORDER(weights[1]);
         UNROLLED
         for (size_t t = 0; t < BLOCK_TOKENS; t++) {
-            float *total = totals + t * QW_TILE_ROWS;
-            vec_store(total, add_group(narrow, vec_load(total), sums[t], scales, x + t * stride));
+            __m256i codes = splat_word(x[t * stride].codes + (span * chain + i) * 4);
+            sums[t][0] = add_quad(m, i == 0, sums[t][0], weights[0], codes);
+            sums[t][1] = add_quad(m, i == 0, sums[t][1], weights[1], codes);
         }
+    }
+    span_scales scales = in->scales;
+    UNROLLED
+    for (size_t t = 0; t < BLOCK_TOKENS; t++) {
+        float *total = totals + t * QW_TILE_ROWS;
+        vec_store(total, end_chain(m, vec_load(total), sums[t], scales, x + t * stride, span));
     }
 }
 
-VEC_INLINE void product_in(const qw_product *p, qw_format_id format) {
+/* Multiplies the panel, which starts at group `first`, by every whole block of tokens. `ahead` is
+ * what will be unpacked next: it is fetched meanwhile, so few tokens do not wait for memory. */
+VEC_INLINE void panel_product(const qw_product *p, const char *panel, size_t first, size_t groups,
+                              const uint8_t *ahead, method m) {
+    const uint8_t *ahead_end = ahead + qw_tile_bytes(p->layout, groups * QW_GROUP_COLS);
+    for (size_t t = 0; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS) {
+        _Alignas(CACHE_LINE_BYTES) float totals[BLOCK_TOKENS * QW_TILE_ROWS];
+        float *out = p->out + t * p->out_stride;
+        for (size_t i = 0; i < BLOCK_TOKENS; i++) {
+            __builtin_prefetch(out + (i + BLOCK_TOKENS) * p->out_stride);
+            vec_store(totals + i * QW_TILE_ROWS, p->accumulate || first > 0
+                                                     ? vec_load(out + i * p->out_stride)
+                                                     : vec_splat(0));
+        }
+        const qw_input_group *x = (const qw_input_group *)p->input + t * p->input_stride + first;
+        const char *in = panel;
+        for (const qw_input_group *end = x + groups; x < end; x++) {
+            if (ahead < ahead_end) {
+                __builtin_prefetch(ahead, 0, 2);
+                __builtin_prefetch(ahead + CACHE_LINE_BYTES, 0, 2);
+                ahead += (size_t)2 * CACHE_LINE_BYTES;
+            }
+            UNROLLED
+            for (size_t span = 0; span < m.spans; span++, in += span_bytes(m))
+                span_block(m, (const panel_span *)in, span, x, p->input_stride, totals);
+        }
+        for (size_t i = 0; i < BLOCK_TOKENS; i++)
+            vec_store(out + i * p->out_stride, vec_load(totals + i * QW_TILE_ROWS));
+    }
+}
+
+VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) {
+    _Alignas(CACHE_LINE_BYTES) char
+        panel[PANEL_GROUPS * (2 * sizeof(panel_span) + (size_t)QW_GROUP_QUADS * QW_QUAD_BYTES)];
     size_t blocked = p->tokens - p->tokens % BLOCK_TOKENS;
     size_t groups = p->cols / QW_GROUP_COLS;
-    unpacked_group panel[PANEL_GROUPS];
+    group_cursor c = first_group(p);
     for (size_t first = 0; first < groups && blocked > 0; first += PANEL_GROUPS) {
         size_t count = qw_min(PANEL_GROUPS, groups - first);
-        unpack(format, (const uint8_t *)p->tile + first * qw_format_group_bytes(format), count,
-               panel);
-        for (size_t t = 0; t < blocked; t += BLOCK_TOKENS) {
-            _Alignas(CACHE_LINE_BYTES) float totals[BLOCK_TOKENS * QW_TILE_ROWS];
-            float *out = p->out + t * p->out_stride;
-            for (size_t i = 0; i < BLOCK_TOKENS; i++) {
-                __builtin_prefetch(out + (i + BLOCK_TOKENS) * p->out_stride);
-                vec_store(totals + i * QW_TILE_ROWS, p->accumulate || first > 0
-                                                         ? vec_load(out + i * p->out_stride)
-                                                         : vec_splat(0));
-            }
-            panel_block(format == QW_Q4, panel, count,
-                        (const qw_input_group *)p->input + t * p->input_stride + first,
-                        p->input_stride, totals);
-            for (size_t i = 0; i < BLOCK_TOKENS; i++)
-                vec_store(out + i * p->out_stride, vec_load(totals + i * QW_TILE_ROWS));
-        }
+        unpack(&c, count, panel, coding, spans);
+        panel_product(p, panel, first, count, c.header, method_of(coding, spans));
     }
-    for (size_t t = blocked; t < p->tokens; t++) stream_token(p, t, format);
+    for (size_t t = blocked; t < p->tokens; t++) stream_token(p, t, coding, spans);
 }
 
-static void integer_product(const qw_product *p) {
-    if (p->format == QW_Q4)
-        product_in(p, QW_Q4);
-    else if (p->format == QW_Q6)
-        product_in(p, QW_Q6);
-    else
-        product_in(p, QW_Q8);
-}
+DEFINE_INTEGER_PRODUCT(product_in)
 
 const qw_kernels qw_kernels_avx2 = {"avx2", integer_product, FLOAT_KERNELS};

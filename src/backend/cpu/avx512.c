@@ -2,23 +2,28 @@
 #include "backend/cpu/vec_avx512.h"
 
 #include "backend/cpu/float_kernels.h"
+#include "backend/cpu/integer_kernels.h"
 
 /* With the group's 8 quads, their sums and totals fill the 32 registers. */
 enum { BLOCK_TOKENS = 8 };
 
-VEC_INLINE __m512i load_block(const uint8_t *group, size_t block) {
-    return _mm512_loadu_si512(group + QW_GROUP_SCALE_BYTES + block * QW_QUAD_BYTES);
+/* A quad's bits of one plane, moved to bit `to`. */
+VEC_INLINE __m512i load_bits(const uint8_t *plane, size_t bits, size_t quad, size_t to) {
+    __m512i line = _mm512_loadu_si512(plane + quad * bits / 8 * QW_QUAD_BYTES);
+    size_t from = quad * bits % 8;
+    if (from != to) line = _mm512_rolv_epi32(line, _mm512_set1_epi32((int)((32 + to - from) % 32)));
+    return bits == 8 ? line
+                     : _mm512_and_si512(line, _mm512_set1_epi8((char)(((1 << bits) - 1) << to)));
 }
 
-VEC_INLINE __m512i load_quad(qw_format_id format, const uint8_t *group, size_t quad) {
-    if (format == QW_Q8) return load_block(group, quad);
-    __m512i low = load_block(group, quad / 2);
-    low = _mm512_and_si512(quad % 2 ? _mm512_srli_epi32(low, 4) : low, _mm512_set1_epi8(15));
-    if (format == QW_Q4) return low;
-    /* Rotating left by 4, 2, 0 or 30 brings the quad's two bits to bits 4 and 5 of each byte. */
-    __m512i top = _mm512_rolv_epi32(load_block(group, 4 + quad / 4),
-                                    _mm512_set1_epi32((int)((36 - quad % 4 * 2) % 32)));
-    return _mm512_or_si512(low, _mm512_and_si512(top, _mm512_set1_epi8(0x30)));
+VEC_INLINE __m512i load_quad(qw_coding coding, const uint8_t *group, size_t quad) {
+    static const uint8_t TABLE[] = {QW_CODE_TABLE, QW_CODE_TABLE, QW_CODE_TABLE, QW_CODE_TABLE};
+    size_t low = qw_coding_low_bits(coding);
+    size_t high = qw_coding_bits(coding) - low;
+    __m512i codes = load_bits(group, low, quad, 0);
+    if (coding == QW_TABLE4) return _mm512_shuffle_epi8(_mm512_loadu_si512(TABLE), codes);
+    if (!high) return codes;
+    return _mm512_or_si512(codes, load_bits(group + low * QW_QUAD_BYTES, high, quad, low));
 }
 
 VEC_INLINE __m512i splat_quad(const qw_input_group *x, size_t quad) {
@@ -27,10 +32,10 @@ VEC_INLINE __m512i splat_quad(const qw_input_group *x, size_t quad) {
     return _mm512_set1_epi32(codes);
 }
 
-/* `format` and `tokens` are constants wherever this is inlined. */
-VEC_INLINE void integer_block(const qw_product *p, size_t first, qw_format_id format,
+VEC_INLINE void integer_block(const qw_product *p, size_t first, qw_coding coding, size_t spans,
                               size_t tokens) {
     size_t stride = p->input_stride;
+    size_t chain = QW_GROUP_QUADS / spans;
     const qw_input_group *x = (const qw_input_group *)p->input + first * stride;
     const qw_input_group *end = x + p->cols / QW_GROUP_COLS;
     float *out = p->out + first * p->out_stride;
@@ -38,46 +43,38 @@ VEC_INLINE void integer_block(const qw_product *p, size_t first, qw_format_id fo
     UNROLLED
     for (size_t t = 0; t < tokens; t++)
         totals[t] = p->accumulate ? vec_load(out + t * p->out_stride) : vec_splat(0);
-    for (const uint8_t *group = p->tile; x < end; x++, group += qw_format_group_bytes(format)) {
-        if (first == 0) prefetch_ahead(group, qw_format_group_bytes(format));
-        __m512i sums[BLOCK_TOKENS];
+    for (group_cursor c = first_group(p); x < end; x++, next_group(&c, coding)) {
+        if (first == 0) prefetch_group(&c, coding);
         UNROLLED
-        for (size_t q = 0; q < QW_GROUP_QUADS; q++) {
-            __m512i weights = load_quad(format, group, q);
+        for (size_t span = 0; span < spans; span++) {
+            __m512i sums[BLOCK_TOKENS];
+            UNROLLED
+            for (size_t i = 0; i < chain; i++) {
+                __m512i weights = load_quad(coding, c.codes, span * chain + i);
+                UNROLLED
+                for (size_t t = 0; t < tokens; t++)
+                    sums[t] = _mm512_dpbusd_epi32(i ? sums[t] : _mm512_setzero_si512(), weights,
+                                                  splat_quad(x + t * stride, span * chain + i));
+            }
+            span_scales scales = load_scales(&c, coding, spans, span, 0);
             UNROLLED
             for (size_t t = 0; t < tokens; t++)
-                sums[t] = _mm512_dpbusd_epi32(q ? sums[t] : _mm512_setzero_si512(), weights,
-                                              splat_quad(x + t * stride, q));
-        }
-        vec scales = vec_load_f16((const uint16_t *)group);
-        vec zero_point = vec_splat((float)-qw_format_zero_point(format));
-        UNROLLED
-        for (size_t t = 0; t < tokens; t++) {
-            /* Exact: both terms are integers below 2^24. */
-            vec dots =
-                vec_fma(vec_splat(x[t * stride].sum), zero_point, _mm512_cvtepi32_ps(sums[t]));
-            totals[t] = vec_fma(dots, vec_mul(scales, vec_splat(x[t * stride].scale)), totals[t]);
+                totals[t] = add_span(totals[t], _mm512_cvtepi32_ps(sums[t]), scales, x + t * stride,
+                                     spans, span, true);
         }
     }
     UNROLLED
     for (size_t t = 0; t < tokens; t++) vec_store(out + t * p->out_stride, totals[t]);
 }
 
-VEC_INLINE void product_in(const qw_product *p, qw_format_id format) {
+VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) {
     size_t t = 0;
     for (; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS)
-        integer_block(p, t, format, BLOCK_TOKENS);
-    for (; t + 3 <= p->tokens; t += 3) integer_block(p, t, format, 3);
-    for (; t < p->tokens; t++) integer_block(p, t, format, 1);
+        integer_block(p, t, coding, spans, BLOCK_TOKENS);
+    for (; t + 3 <= p->tokens; t += 3) integer_block(p, t, coding, spans, 3);
+    for (; t < p->tokens; t++) integer_block(p, t, coding, spans, 1);
 }
 
-static void integer_product(const qw_product *p) {
-    if (p->format == QW_Q4)
-        product_in(p, QW_Q4);
-    else if (p->format == QW_Q6)
-        product_in(p, QW_Q6);
-    else
-        product_in(p, QW_Q8);
-}
+DEFINE_INTEGER_PRODUCT(product_in)
 
 const qw_kernels qw_kernels_avx512 = {"avx512", integer_product, FLOAT_KERNELS};

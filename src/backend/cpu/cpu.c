@@ -2,10 +2,9 @@
 #include "backend/cpu/cpu.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
 
-/* Added to strides, so that rows of a power of two do not share cache sets. */
-enum { PAD_FLOATS = 16 };
 enum { LOGIT_ROWS = 8 };
 
 typedef struct {
@@ -23,8 +22,8 @@ static void normalize_token(void *context, size_t t, size_t thread) {
     const per_token *p = context;
     const qw_cpu *cpu = p->cpu;
     const qw_shape *s = cpu->base.shape;
-    cpu->kernels->normalize(qw_row(cpu->input, t), qw_row(cpu->residual, t), p->norm, s->hidden,
-                            (float)s->hidden, s->norm_eps, 1);
+    cpu->kernels->normalize(qw_row(cpu->input.floats, t), qw_row(cpu->residual, t), p->norm,
+                            s->hidden, (float)s->hidden, s->norm_eps, 1);
     qw_cpu_commit_input(cpu, t, 0, s->hidden);
 }
 
@@ -36,14 +35,22 @@ static void activate_token(void *context, size_t t, size_t thread) {
     const qw_cpu *cpu = context;
     size_t width = cpu->base.shape->ffn;
     const float *gate = qw_row(cpu->projected, t);
-    cpu->kernels->silu_gate(qw_row(cpu->input, t), gate + width, gate, width);
+    float *hidden = qw_row(cpu->input.floats, t);
+    cpu->kernels->silu_gate(hidden, gate + width, gate, width);
+    if (cpu->base.shape->experts) {
+        float share = 1 / (1 + expf(-gate[2 * width]));
+        for (size_t i = 0; i < width; i++) hidden[i] *= share;
+    }
     qw_cpu_commit_input(cpu, t, 0, width);
 }
 
 static void feed_forward(qw_cpu *cpu, const qw_layer *layer) {
-    const qw_matrix *matrices[] = {&layer->gate, &layer->up};
+    const qw_shape *s = cpu->base.shape;
+    const qw_matrix *matrices[] = {&layer->gate, &layer->up, &layer->experts.shared_gate,
+                                   &layer->experts.router};
     normalize(cpu, layer->ffn_norm);
-    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
+    qw_cpu_project(cpu, matrices, s->experts ? 4 : 2);
+    if (s->experts) qw_cpu_experts(cpu, &layer->experts, 2 * s->ffn + QW_TILE_ROWS);
     qw_pool_run(cpu->pool, cpu->tokens, activate_token, cpu);
     qw_cpu_project_back(cpu, &layer->down);
 }
@@ -83,7 +90,7 @@ static qw_status forward(qw_backend *backend, const qw_token *tokens, size_t cou
     qw_cpu *cpu = (qw_cpu *)backend;
     assert(backend->length + count <= backend->capacity);
     for (size_t done = 0; done < count; done += cpu->tokens) {
-        cpu->tokens = qw_min(QW_CPU_BATCH, count - done);
+        cpu->tokens = qw_min(backend->best_batch, count - done);
         bool score_last = want == QW_LOGITS_LAST && done + cpu->tokens == count;
         run_layers(cpu, tokens + done, score_last || want == QW_LOGITS_ALL);
         if (score_last) score(cpu, cpu->tokens - 1, logits);
@@ -168,8 +175,28 @@ static void *carve(carver *c, size_t count, size_t size) {
 }
 
 static qw_rows carve_rows(carver *c, size_t rows, size_t width) {
-    size_t stride = qw_round_up(width, PAD_FLOATS) + PAD_FLOATS;
+    size_t stride = qw_round_up(width, QW_PAD_FLOATS) + QW_PAD_FLOATS;
     return (qw_rows){carve(c, rows * stride, sizeof(float)), stride};
+}
+
+static qw_inputs carve_inputs(carver *c, size_t rows, size_t width, bool floats, bool integers) {
+    qw_inputs inputs = {.group_stride = width / QW_GROUP_COLS};
+    if (floats) inputs.floats = carve_rows(c, rows, width);
+    if (integers) inputs.groups = carve(c, rows * inputs.group_stride, sizeof *inputs.groups);
+    return inputs;
+}
+
+static void carve_routing(qw_cpu *cpu, carver *c) {
+    const qw_shape *s = cpu->base.shape;
+    size_t routes = cpu->base.best_batch * s->active_experts;
+    size_t integer_layers = 0;
+    for (size_t i = 0; i < s->layers; i++)
+        integer_layers += qw_coding_is_integer(cpu->weights->layers[i].experts.down.layout.coding);
+    cpu->routing.by_token = carve(c, routes, sizeof(qw_route));
+    cpu->routing.by_expert = carve(c, routes, sizeof(qw_route));
+    cpu->routing.starts = carve(c, s->experts + 1, sizeof(size_t));
+    cpu->routing.hidden =
+        carve_inputs(c, routes, s->expert_ffn, integer_layers<s->layers, integer_layers> 0);
 }
 
 static size_t lay_out(qw_cpu *cpu, void *block) {
@@ -179,26 +206,39 @@ static size_t lay_out(qw_cpu *cpu, void *block) {
     size_t attention = s->heads * qw_shape_query_stride(s) + 2 * s->kv_heads * s->head_dim;
     size_t delta =
         qw_shape_conv_channels(s) + values + 2 * qw_round_up(s->value_heads, QW_TILE_ROWS);
+    size_t ffn = 2 * s->ffn + QW_TILE_ROWS + qw_round_up(s->experts, QW_TILE_ROWS);
+    size_t batch = cpu->base.best_batch;
+    size_t scratch = qw_max(qw_cpu_attention_scratch(s), qw_cpu_delta_scratch());
     carver c = {block, 0};
     cpu->state = carve(&c, qw_shape_state_bytes(s), 1);
-    cpu->residual = carve_rows(&c, QW_CPU_BATCH, s->hidden);
-    cpu->input = carve_rows(&c, QW_CPU_BATCH, input);
-    cpu->group_stride = input / QW_GROUP_COLS;
-    if (cpu->weights->quantize != QW_QUANTIZE_NONE)
-        cpu->groups = carve(&c, QW_CPU_BATCH * cpu->group_stride, sizeof *cpu->groups);
-    cpu->projected = carve_rows(&c, QW_CPU_BATCH, qw_max(2 * s->ffn, qw_max(attention, delta)));
-    cpu->rotation = carve_rows(&c, QW_CPU_BATCH, s->rotary_dim);
-    cpu->thread_scratch = carve_rows(&c, qw_pool_threads(cpu->pool),
-                                     qw_max(qw_cpu_attention_scratch(s), qw_cpu_delta_scratch()));
+    cpu->residual = carve_rows(&c, batch, s->hidden);
+    cpu->input =
+        carve_inputs(&c, batch, input, true,
+                     cpu->weights->prequantized || cpu->weights->quantize != QW_QUANTIZE_NONE);
+    cpu->projected = carve_rows(&c, batch, qw_max(ffn, qw_max(attention, delta)));
+    cpu->rotation = carve_rows(&c, batch, s->rotary_dim);
+    cpu->thread_scratch =
+        carve_rows(&c, qw_pool_threads(cpu->pool), qw_max(scratch, qw_cpu_expert_scratch(s)));
     cpu->attention_parts = carve(&c, qw_cpu_attention_parts(s), sizeof(float));
+    if (s->experts) carve_routing(cpu, &c);
     cpu->logits = carve_rows(&c, LOGIT_ROWS, s->vocab);
     return c.used;
 }
 
 qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                       qw_backend **out, qw_error *err) {
-    static const qw_backend_ops OPS = {reserve, forward,      export_kv,    import_kv,   cut,
-                                       release, export_state, import_state, reset_state, close_cpu};
+    static const qw_backend_ops OPS = {
+        .reserve = reserve,
+        .forward = forward,
+        .export_kv = export_kv,
+        .import_kv = import_kv,
+        .cut = cut,
+        .release = release,
+        .export_state = export_state,
+        .import_state = import_state,
+        .reset_state = reset_state,
+        .close = close_cpu,
+    };
     *out = NULL;
     const qw_kernels *set = qw_kernels_available(0);
     for (size_t i = 1; set && kernels && strcmp(set->name, kernels) != 0; i++)
@@ -209,7 +249,8 @@ qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kern
         .base = {.ops = &OPS,
                  .name = set->name,
                  .shape = &weights->shape,
-                 .best_batch = QW_CPU_BATCH},
+                 .least_batch = weights->shape.experts ? QW_CPU_EXPERT_BATCH / 4 : 1,
+                 .best_batch = weights->shape.experts ? QW_CPU_EXPERT_BATCH : QW_CPU_BATCH},
         .weights = weights,
         .kernels = set,
         .pool = pool,

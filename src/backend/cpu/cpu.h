@@ -4,8 +4,14 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/kv.h"
 
-/* Tokens per pass through the layers. More would push activations out of the caches. */
-enum { QW_CPU_BATCH = 256 };
+enum {
+    /* Tokens per pass through the layers. More would push activations out of the caches, */
+    QW_CPU_BATCH = 256,
+    /* but each expert sees only a few of them, and needs enough to pay for reading it. */
+    QW_CPU_EXPERT_BATCH = 1024,
+    /* Added to strides, so that rows of a power of two do not share cache sets. */
+    QW_PAD_FLOATS = 16,
+};
 
 /* [token][stride] */
 typedef struct {
@@ -16,6 +22,32 @@ typedef struct {
 static inline float *qw_row(qw_rows rows, size_t token) {
     return rows.data + token * rows.stride;
 }
+
+/* The inputs of a matrix product: floats, and the same as int8 for integer weights. */
+typedef struct {
+    qw_rows floats;
+    qw_input_group *groups; /* NULL if no weights need them. */
+    size_t group_stride;
+} qw_inputs;
+
+static inline qw_inputs qw_inputs_from(qw_inputs inputs, size_t token) {
+    if (inputs.floats.data) inputs.floats.data = qw_row(inputs.floats, token);
+    if (inputs.groups) inputs.groups += token * inputs.group_stride;
+    return inputs;
+}
+
+/* One token's visit to one expert. */
+typedef struct {
+    uint32_t token, expert;
+    float share;
+} qw_route;
+
+typedef struct {
+    qw_route *by_token, *by_expert;
+    size_t busy;      /* Experts with a token. */
+    size_t *starts;   /* [busy + 1], into by_expert. */
+    qw_inputs hidden; /* A row per route of by_expert, only in the forms that some layer needs. */
+} qw_routing;
 
 typedef struct {
     qw_backend base;
@@ -29,22 +61,26 @@ typedef struct {
 
     size_t tokens; /* In the current pass, at positions from base.length on. */
     qw_rows residual;
-    qw_rows input;          /* Of the next matrix product, */
-    qw_input_group *groups; /* and the same as int8, or NULL if no weights are quantised. */
-    size_t group_stride;
+    qw_inputs input;        /* Of the next matrix product. */
     qw_rows projected;      /* The outputs of a layer's first products, side by side. */
     qw_rows rotation;       /* Cosines, then sines. */
     qw_rows thread_scratch; /* A row per thread. */
     float *attention_parts;
+    qw_routing routing;
     qw_rows logits; /* For a few tokens at a time. */
 } qw_cpu;
 
 /* Call after writing `count` columns of a token's input, in whole groups. */
 static inline void qw_cpu_commit_input(const qw_cpu *cpu, size_t token, size_t col, size_t count) {
-    if (!cpu->groups) return;
-    cpu->kernels->quantize(cpu->groups + token * cpu->group_stride + col / QW_GROUP_COLS,
-                           qw_row(cpu->input, token) + col, count / QW_GROUP_COLS);
+    qw_inputs row = qw_inputs_from(cpu->input, token);
+    if (row.groups)
+        cpu->kernels->quantize(row.groups + col / QW_GROUP_COLS, row.floats.data + col,
+                               count / QW_GROUP_COLS);
 }
+
+/* out (+)= matrix * inputs, on the calling thread. */
+void qw_cpu_multiply(const qw_cpu *cpu, const qw_matrix *matrix, qw_inputs inputs, size_t tokens,
+                     qw_rows out, bool accumulate);
 
 /* projected = the matrices times the input, each starting on a whole tile. */
 void qw_cpu_project(qw_cpu *cpu, const qw_matrix *const *matrices, size_t count);
@@ -58,11 +94,15 @@ void qw_cpu_project_head(qw_cpu *cpu, size_t first, size_t count);
 void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, size_t index);
 void qw_cpu_delta_net(qw_cpu *cpu, const qw_delta_weights *weights, size_t index);
 
+/* Adds the routed experts to the residual. The router's scores are in `projected`. */
+void qw_cpu_experts(qw_cpu *cpu, const qw_expert_weights *weights, size_t router_col);
+
 void qw_cpu_prepare_rotation(qw_cpu *cpu);
 
 /* Sizes in floats. */
 size_t qw_cpu_attention_scratch(const qw_shape *shape);
 size_t qw_cpu_attention_parts(const qw_shape *shape);
 size_t qw_cpu_delta_scratch(void);
+size_t qw_cpu_expert_scratch(const qw_shape *shape);
 
 float *qw_cpu_layer_state(const qw_cpu *cpu, size_t index);

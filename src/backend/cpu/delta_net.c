@@ -53,7 +53,7 @@ static float softplus(float x) {
 static void gather_token(const layer *l, size_t token, size_t head, scratch *s, size_t t) {
     const qw_shape *shape = l->cpu->base.shape;
     const qw_kernels *k = l->cpu->kernels;
-    size_t key_head = head * shape->key_heads / shape->value_heads;
+    size_t key_head = qw_shape_key_head(shape, head);
     convolve_head(l, token, key_head, s->query[t]);
     convolve_head(l, token, shape->key_heads + key_head, s->key[t]);
     convolve_head(l, token, 2 * shape->key_heads + head, s->value[t]);
@@ -82,7 +82,7 @@ static void mix_head(void *context, size_t head, size_t thread) {
         for (size_t t = 0; t < count; t++) {
             cpu->kernels->normalize(s->value[t], s->value[t], l->weights->norm, QW_DELTA_DIM,
                                     QW_DELTA_DIM, cpu->base.shape->norm_eps, 1);
-            cpu->kernels->silu_gate(qw_row(cpu->input, first + t) + col, s->value[t],
+            cpu->kernels->silu_gate(qw_row(cpu->input.floats, first + t) + col, s->value[t],
                                     qw_row(cpu->projected, first + t) + l->z_col + col,
                                     QW_DELTA_DIM);
             qw_cpu_commit_input(cpu, first + t, col, QW_DELTA_DIM);

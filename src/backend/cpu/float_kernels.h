@@ -28,6 +28,7 @@ VEC_INLINE vec vec_times_sigmoid(vec numerator, vec x) {
 }
 
 static void quantize(qw_input_group *out, const float *x, size_t groups) {
+    static const float FRONT_PAIRS[VEC_LANES] = {1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0};
     for (size_t g = 0; g < groups; g++, x += QW_GROUP_COLS) {
         vec a = vec_load(x);
         vec b = vec_load(x + VEC_LANES);
@@ -39,18 +40,27 @@ static void quantize(qw_input_group *out, const float *x, size_t groups) {
         vec_store_int8(out[g].codes, a);
         vec_store_int8(out[g].codes + VEC_LANES, b);
         out[g].scale = top * (1.0F / 127);
-        out[g].sum = vec_sum(vec_add(a, b));
+        for (size_t half = 0; half < 2; half++) {
+            float all = vec_sum(half ? b : a);
+            float front = vec_sum(vec_mul(half ? b : a, vec_load(FRONT_PAIRS)));
+            out[g].half_sums[half] = all * out[g].scale;
+            /* Through the shift, because a cast of NaN is undefined. */
+            out[g].pair_sums[half][0] = (int16_t)qw_float_bits(front + ROUNDING_SHIFT);
+            out[g].pair_sums[half][1] = (int16_t)qw_float_bits(all - front + ROUNDING_SHIFT);
+        }
+        out[g].sum = out[g].half_sums[0] + out[g].half_sums[1];
     }
 }
 
-VEC_INLINE vec load_column(qw_format_id format, const void *tile, size_t col) {
-    if (format == QW_F32) return vec_load((const float *)tile + col * QW_TILE_ROWS);
+VEC_INLINE vec load_column(qw_coding coding, const void *tile, size_t col) {
+    if (coding == QW_F32) return vec_load((const float *)tile + col * QW_TILE_ROWS);
+    if (coding == QW_FP8) return vec_load_fp8((const uint8_t *)tile + col * QW_TILE_ROWS);
     const uint16_t *narrow = (const uint16_t *)tile + col * QW_TILE_ROWS;
-    return format == QW_F16 ? vec_load_f16(narrow) : vec_load_bf16(narrow);
+    return coding == QW_F16 ? vec_load_f16(narrow) : vec_load_bf16(narrow);
 }
 
-/* `format` and `tokens` are constants wherever this is inlined. */
-VEC_INLINE void float_block(const qw_product *p, size_t first, qw_format_id format, size_t tokens) {
+/* `coding` and `tokens` are constants wherever this is inlined. */
+VEC_INLINE void float_block(const qw_product *p, size_t first, qw_coding coding, size_t tokens) {
     const float *x = (const float *)p->input + first * p->input_stride;
     float *out = p->out + first * p->out_stride;
     vec sum[VEC_PRODUCT_TOKENS];
@@ -59,36 +69,45 @@ VEC_INLINE void float_block(const qw_product *p, size_t first, qw_format_id form
         sum[t] = p->accumulate ? vec_load(out + t * p->out_stride) : vec_splat(0);
     const char *tile = p->tile;
     size_t stride = p->input_stride;
-    size_t column_bytes = QW_TILE_ROWS * qw_format_bits(format) / 8;
-    _Pragma("GCC unroll 2") for (size_t col = 0, cols = p->cols; col < cols; col++) {
-        prefetch_ahead(tile + col * column_bytes, 1);
-        vec weights = load_column(format, tile, col);
-        UNROLLED
-        for (size_t t = 0; t < tokens; t++)
-            sum[t] = vec_fma(weights, vec_splat(x[t * stride + col]), sum[t]);
+    size_t column_bytes = QW_TILE_ROWS * qw_coding_bits(coding) / 8;
+    size_t run = coding == QW_FP8 ? p->layout.block_cols : p->cols;
+    for (const float *end = x + p->cols; x < end; x += run, tile += run * column_bytes) {
+        vec scales = vec_splat(1);
+        if (coding == QW_FP8) {
+            scales = vec_mul(vec_load((const float *)tile), vec_splat(256));
+            tile += qw_header_bytes(QW_SCALED_F32);
+        }
+        _Pragma("GCC unroll 2") for (size_t col = 0; col < run; col++) {
+            prefetch_ahead(tile + col * column_bytes, 1);
+            vec weights = load_column(coding, tile, col);
+            if (coding == QW_FP8) weights = vec_mul(weights, scales);
+            UNROLLED
+            for (size_t t = 0; t < tokens; t++)
+                sum[t] = vec_fma(weights, vec_splat(x[t * stride + col]), sum[t]);
+        }
     }
     UNROLLED
     for (size_t t = 0; t < tokens; t++) vec_store(out + t * p->out_stride, sum[t]);
 }
 
-VEC_INLINE void float_blocks(const qw_product *p, qw_format_id format) {
+VEC_INLINE void float_blocks(const qw_product *p, qw_coding coding) {
     size_t t = 0;
     /* Two blocks of 4 keep the multipliers busier than one of 6 and one of 2. */
     for (; t + VEC_PRODUCT_TOKENS <= p->tokens && p->tokens - t != 8; t += VEC_PRODUCT_TOKENS)
-        float_block(p, t, format, VEC_PRODUCT_TOKENS);
-    for (; t + 4 <= p->tokens; t += 4) float_block(p, t, format, 4);
-    if (p->tokens - t == 3) float_block(p, t, format, 3);
-    if (p->tokens - t == 2) float_block(p, t, format, 2);
-    if (p->tokens - t == 1) float_block(p, t, format, 1);
+        float_block(p, t, coding, VEC_PRODUCT_TOKENS);
+    for (; t + 4 <= p->tokens; t += 4) float_block(p, t, coding, 4);
+    if (p->tokens - t == 3) float_block(p, t, coding, 3);
+    if (p->tokens - t == 2) float_block(p, t, coding, 2);
+    if (p->tokens - t == 1) float_block(p, t, coding, 1);
 }
 
 static void float_product(const qw_product *p) {
-    if (p->format == QW_F16)
-        float_blocks(p, QW_F16);
-    else if (p->format == QW_BF16)
-        float_blocks(p, QW_BF16);
-    else
-        float_blocks(p, QW_F32);
+    switch (p->layout.coding) {
+    case QW_F16: float_blocks(p, QW_F16); break;
+    case QW_BF16: float_blocks(p, QW_BF16); break;
+    case QW_FP8: float_blocks(p, QW_FP8); break;
+    default: float_blocks(p, QW_F32);
+    }
 }
 
 static void normalize(float *out, const float *x, const float *weight, size_t n, float divisor,

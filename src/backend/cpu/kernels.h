@@ -11,15 +11,16 @@
 typedef struct {
     int8_t codes[QW_GROUP_COLS]; /* -127 to 127. */
     float scale;
-    float sum; /* Of the codes, to take out the weights' zero point. */
+    float sum, half_sums[2]; /* Of the values, for the weights' offsets. */
+    int16_t pair_sums[2][2]; /* Of each half's codes: columns 0 and 1 of its quads, then 2 and 3. */
 } qw_input_group;
 
-/* out[token][16] = tile * input[token], for one tile of matrix.h. */
+/* out[token][16] = tile * input[token], for one tile of layout.h. */
 typedef struct {
-    qw_format_id format;
+    qw_layout layout;
     const void *tile;
-    size_t cols;         /* Any number for float formats. */
-    const void *input;   /* Floats, or qw_input_group for integer formats. */
+    size_t cols;         /* Any number if the layout is unscaled. */
+    const void *input;   /* Floats, or qw_input_group for integer codings. */
     size_t input_stride; /* In those elements. */
     size_t tokens;
     float *out;

@@ -5,6 +5,9 @@
  * that threads finish together. */
 #define STREAM_BYTES (192 * QW_KIB)
 
+/* Tokens per call of a kernel: their inputs stay in the second-level cache from tile to tile. */
+enum { RUN_TOKENS = 128 };
+
 typedef struct {
     const qw_cpu *cpu;
     const qw_matrix *const *matrices;
@@ -15,35 +18,42 @@ typedef struct {
     size_t tiles, tasks;
 } products;
 
-static void multiply_tile(const products *p, const qw_matrix *matrix, size_t tile, float *out) {
-    const qw_cpu *cpu = p->cpu;
-    qw_product product = {
-        .format = matrix->format,
-        .tile = matrix->data + tile * qw_matrix_tile_bytes(matrix),
-        .cols = matrix->cols,
-        .input = qw_row(cpu->input, p->first_token),
-        .input_stride = cpu->input.stride,
-        .tokens = p->tokens,
-        .out = out,
-        .out_stride = p->out.stride,
-        .accumulate = p->accumulate,
-    };
-    if (qw_format_is_integer(matrix->format)) {
-        product.input = cpu->groups + p->first_token * cpu->group_stride;
-        product.input_stride = cpu->group_stride;
-        cpu->kernels->integer_product(&product);
-    } else {
-        cpu->kernels->float_product(&product);
+void qw_cpu_multiply(const qw_cpu *cpu, const qw_matrix *matrix, qw_inputs inputs, size_t tokens,
+                     qw_rows out, bool accumulate) {
+    bool integer = qw_coding_is_integer(matrix->layout.coding);
+    size_t tile_bytes = qw_matrix_tile_bytes(matrix);
+    for (size_t first = 0; first < tokens; first += RUN_TOKENS) {
+        qw_inputs run = qw_inputs_from(inputs, first);
+        qw_product product = {
+            .layout = matrix->layout,
+            .cols = matrix->cols,
+            .input = integer ? (void *)run.groups : run.floats.data,
+            .input_stride = integer ? run.group_stride : run.floats.stride,
+            .tokens = qw_min(RUN_TOKENS, tokens - first),
+            .out_stride = out.stride,
+            .accumulate = accumulate,
+        };
+        for (size_t tile = 0; tile < qw_matrix_tiles(matrix); tile++) {
+            product.tile = matrix->data + tile * tile_bytes;
+            product.out = qw_row(out, first) + tile * QW_TILE_ROWS;
+            (integer ? cpu->kernels->integer_product : cpu->kernels->float_product)(&product);
+        }
     }
 }
 
 static void multiply_run(void *context, size_t task, size_t thread) {
     const products *p = context;
-    const qw_matrix *const *matrix = p->matrices;
-    size_t before = 0; /* Tiles of the matrices before this one. */
-    for (size_t i = task * p->tiles / p->tasks; i < (task + 1) * p->tiles / p->tasks; i++) {
-        while (i - before >= qw_matrix_tiles(*matrix)) before += qw_matrix_tiles(*matrix++);
-        multiply_tile(p, *matrix, i - before, p->out.data + i * QW_TILE_ROWS);
+    size_t first = task * p->tiles / p->tasks;
+    size_t end = (task + 1) * p->tiles / p->tasks;
+    for (size_t i = 0, before = 0; first < end; before += qw_matrix_tiles(p->matrices[i++])) {
+        size_t stop = qw_min(end, before + qw_matrix_tiles(p->matrices[i]));
+        if (first >= stop) continue;
+        qw_matrix part = qw_matrix_rows(p->matrices[i], (first - before) * QW_TILE_ROWS,
+                                        (stop - first) * QW_TILE_ROWS);
+        qw_cpu_multiply(p->cpu, &part, qw_inputs_from(p->cpu->input, p->first_token), p->tokens,
+                        (qw_rows){p->out.data + first * QW_TILE_ROWS, p->out.stride},
+                        p->accumulate);
+        first = stop;
     }
 }
 

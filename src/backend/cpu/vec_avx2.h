@@ -34,6 +34,31 @@ VEC_INLINE vec vec_load_bf16(const uint16_t *x) {
     return (vec){widen_bf16(x), widen_bf16(x + 8)};
 }
 
+VEC_INLINE vec vec_load_fp8(const uint8_t *x) {
+    __m256i halves =
+        _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)x)), 7);
+    halves = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves);
+    return (vec){_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                 _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+
+VEC_INLINE __m256i widen_int8(const uint8_t *x) {
+    return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)x));
+}
+
+VEC_INLINE vec vec_load_int8(const uint8_t *x) {
+    return (vec){_mm256_cvtepi32_ps(widen_int8(x)), _mm256_cvtepi32_ps(widen_int8(x + 8))};
+}
+
+VEC_INLINE __m256 widen_nibbles(const uint8_t *x, int shift) {
+    return _mm256_cvtepi32_ps(
+        _mm256_and_si256(_mm256_srli_epi32(widen_int8(x), shift), _mm256_set1_epi32(15)));
+}
+
+VEC_INLINE vec vec_load_nibbles(const uint8_t *x, int shift) {
+    return (vec){widen_nibbles(x, shift), widen_nibbles(x + 8, shift)};
+}
+
 VEC_INLINE void vec_store(float *out, vec a) {
     _mm256_storeu_ps(out, a.low);
     _mm256_storeu_ps(out + 8, a.high);

@@ -30,6 +30,25 @@ VEC_INLINE vec vec_load_bf16(const uint16_t *x) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
 }
 
+VEC_INLINE vec vec_load_fp8(const uint8_t *x) {
+    __m256i halves =
+        _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)x)), 7);
+    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves));
+}
+
+VEC_INLINE __m512i widen_int8(const uint8_t *x) {
+    return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)x));
+}
+
+VEC_INLINE vec vec_load_int8(const uint8_t *x) {
+    return _mm512_cvtepi32_ps(widen_int8(x));
+}
+
+VEC_INLINE vec vec_load_nibbles(const uint8_t *x, int shift) {
+    __m512i bytes = shift ? _mm512_srli_epi32(widen_int8(x), 4) : widen_int8(x);
+    return _mm512_cvtepi32_ps(_mm512_and_si512(bytes, _mm512_set1_epi32(15)));
+}
+
 VEC_INLINE void vec_store_int8(int8_t *out, vec a) {
     _mm_storeu_si128((__m128i *)out, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(a)));
 }

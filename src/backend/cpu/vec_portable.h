@@ -31,6 +31,20 @@ static inline vec vec_load_bf16(const uint16_t *x) {
     VEC_FROM(qw_bf16_to_float(x[i]));
 }
 
+/* E4M3 over 256, which is what moving its bits into binary16 gives. */
+static inline vec vec_load_fp8(const uint8_t *x) {
+    VEC_FROM(qw_fp8_to_float(x[i]) / 256);
+}
+
+static inline vec vec_load_int8(const uint8_t *x) {
+    VEC_FROM((float)(int8_t)x[i]);
+}
+
+/* The nibble of each byte that starts at bit 0 or 4. */
+static inline vec vec_load_nibbles(const uint8_t *x, int shift) {
+    VEC_FROM((float)(x[i] >> shift & 15));
+}
+
 static inline void vec_store(float *out, vec a) {
     memcpy(out, a.lane, sizeof a.lane);
 }

@@ -24,6 +24,14 @@ static inline __m512i emulated_cvtepu16_epi32(__m256i words) {
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #endif
 
+#ifndef _mm512_cvtepi8_epi32
+static inline __m512i emulated_cvtepi8_epi32(__m128i bytes) {
+    __m256i parts[] = {_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
+    return _mm512_loadu_si512(parts);
+}
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
+#endif
+
 #ifndef _mm512_cvtepi32_ps
 static inline __m512 emulated_cvtepi32_ps(__m512i x) {
     __m256 parts[] = {_mm256_cvtepi32_ps(_mm512_castsi512_si256(x)),

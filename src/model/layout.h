@@ -1,0 +1,143 @@
+/* layout.h: the packed layouts that kernels read, on every back end. Each type of tensor in a file
+ * is repacked into one of them without changing a value: weight = scale * code + offset.
+ *
+ * A matrix is a run of tiles of 16 rows; the last is padded with zero rows. Rows lie side by side
+ * in a tile, so a kernel gets 16 outputs in one vector and never sums across lanes. A tile is a run
+ * of blocks. A block is a header, which the scaling describes, and then groups of 32 columns, which
+ * the coding describes. Kernels treat the two apart, so they need not know every combination. */
+#pragma once
+#include "base/common.h"
+
+enum {
+    QW_TILE_ROWS = 16,
+    QW_GROUP_COLS = 32,
+    QW_GROUP_QUADS = QW_GROUP_COLS / 4,
+    QW_QUAD_BYTES = QW_TILE_ROWS * 4,
+    QW_NESTED_COLS = 256, /* A block's, under the nested scalings. */
+};
+
+/* A group of floats is [column][16 rows].
+ *
+ * A group of integers is 8 quads of [16 rows][4 columns], which is what dot-product instructions
+ * take. The unsigned codes are split into planes of 8, 4, 2 or 1 bits, low bits first: 3 bits are
+ * 2 + 1, 5 are 4 + 1, and 6 are 4 + 2. A plane of w bits is w lines of 64 bytes, shaped like a
+ * quad; quad q is in line q * w / 8, at bit q * w % 8 of each byte. */
+typedef enum {
+    QW_F32,
+    QW_F16,
+    QW_BF16,
+    QW_FP8, /* E4M3, never NaN. */
+    QW_INT2,
+    QW_INT3,
+    QW_INT4,
+    QW_INT5,
+    QW_INT6,
+    QW_INT8,
+    QW_TABLE4, /* 4 bits, which index QW_CODE_TABLE for a code of 8. */
+} qw_coding;
+
+/* The levels of GGUF's IQ4 types, plus 128. */
+#define QW_CODE_TABLE 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
+
+/* Every field of a header has 16 values, one per row. "Centred" has no offsets of its own: the code
+ * in the middle of the range stands for 0. "Nested" has a binary16 scale (and offset) per block,
+ * and small integers that multiply them for each span of 32 or 16 columns. */
+typedef enum {
+    QW_UNSCALED,          /* No header. */
+    QW_SCALED_F32,        /* Scales; for FP8. */
+    QW_CENTRED,           /* Binary16 scales. */
+    QW_AFFINE_F16,        /* Scales, then offsets. */
+    QW_AFFINE_BF16,       /* Likewise. */
+    QW_AFFINE_F32,        /* Likewise. */
+    QW_NESTED_CENTRED_32, /* Scales; per span, int8 factors. */
+    QW_NESTED_AFFINE_32,  /* Scales, offsets; per span, int8 factors for the one, then the other. */
+    QW_NESTED_CENTRED_16, /* Scales; per span, int8 factors. With 3 or 6 bits. */
+    QW_NESTED_AFFINE_16,  /* Scales, offsets; per span, both factors as low and high nibbles. With 2
+                           * bits. */
+} qw_scaling;
+
+typedef struct {
+    qw_coding coding;
+    qw_scaling scaling;
+    uint32_t block_cols; /* 32, 64, 128 or 256; it divides the matrix's columns. */
+} qw_layout;
+
+QW_INLINE bool qw_coding_is_integer(qw_coding coding) {
+    return coding >= QW_INT2;
+}
+
+QW_INLINE unsigned qw_coding_bits(qw_coding coding) {
+    switch (coding) {
+    case QW_F32: return 32;
+    case QW_F16:
+    case QW_BF16: return 16;
+    case QW_FP8:
+    case QW_INT8: return 8;
+    case QW_TABLE4: return 4;
+    default: return 2 + (unsigned)(coding - QW_INT2);
+    }
+}
+
+/* Of an integer coding: the bits of its first plane. The rest, if any, are in a second one. */
+QW_INLINE unsigned qw_coding_low_bits(qw_coding coding) {
+    unsigned bits = qw_coding_bits(coding);
+    return bits == 8 ? 8 : bits >= 4 ? 4 : 2;
+}
+
+/* The code that stands for 0 under a centred scaling. */
+QW_INLINE int qw_coding_centre(qw_coding coding) {
+    return coding == QW_TABLE4 ? 128 : 1 << (qw_coding_bits(coding) - 1);
+}
+
+QW_INLINE size_t qw_group_bytes(qw_coding coding) {
+    return (size_t)QW_TILE_ROWS * QW_GROUP_COLS / 8 * qw_coding_bits(coding);
+}
+
+/* Whether each half of a group has a scale of its own. */
+QW_INLINE bool qw_scaling_splits_groups(qw_scaling scaling) {
+    return scaling >= QW_NESTED_CENTRED_16;
+}
+
+QW_INLINE size_t qw_header_bytes(qw_scaling scaling) {
+    switch (scaling) {
+    case QW_UNSCALED: return 0;
+    case QW_CENTRED: return 32;
+    case QW_SCALED_F32:
+    case QW_AFFINE_F16:
+    case QW_AFFINE_BF16: return 64;
+    case QW_AFFINE_F32: return 128;
+    case QW_NESTED_CENTRED_32: return 32 + 128;
+    case QW_NESTED_CENTRED_16: return 32 + 256;
+    default: return 64 + 256;
+    }
+}
+
+/* Under a nested scaling: where in the header the factors of a column's span start. */
+QW_INLINE size_t qw_factors_offset(qw_scaling scaling, size_t col) {
+    switch (scaling) {
+    case QW_NESTED_CENTRED_32: return 32 + col / 32 * 16;
+    case QW_NESTED_AFFINE_32: return 64 + col / 32 * 32;
+    case QW_NESTED_CENTRED_16: return 32 + col / 16 * 16;
+    default: return 64 + col / 16 * 16;
+    }
+}
+
+QW_INLINE size_t qw_block_bytes(qw_layout layout) {
+    return qw_header_bytes(layout.scaling) +
+           layout.block_cols / QW_GROUP_COLS * qw_group_bytes(layout.coding);
+}
+
+QW_INLINE size_t qw_tile_bytes(qw_layout layout, size_t cols) {
+    return cols / layout.block_cols * qw_block_bytes(layout);
+}
+
+/* F32, F16 or BF16 as they are, or integers with a centred scale per group. */
+QW_INLINE qw_layout qw_plain_layout(qw_coding coding) {
+    qw_layout layout = {coding, qw_coding_is_integer(coding) ? QW_CENTRED : QW_UNSCALED,
+                        QW_GROUP_COLS};
+    return layout;
+}
+
+QW_INLINE bool qw_layout_equal(qw_layout a, qw_layout b) {
+    return a.coding == b.coding && a.scaling == b.scaling && a.block_cols == b.block_cols;
+}

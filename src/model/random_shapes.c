@@ -1,0 +1,75 @@
+/* The shapes behind random:SHAPE. */
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/buffer.h"
+#include "model/random.h"
+
+typedef struct {
+    const char *name;
+    size_t layers, hidden, heads, kv_heads, key_heads, value_heads, ffn, experts, active, vocab;
+    bool tied, packed;
+} named_shape;
+
+static const named_shape SHAPES[] = {
+    {"tiny", 4, 128, 2, 1, 1, 2, 256, 0, 0, 2048, false, false},
+    {"tiny-moe", 4, 128, 2, 1, 1, 2, 64, 16, 4, 2048, false, false},
+    {"0.8B", 24, 1024, 8, 2, 16, 16, 3584, 0, 0, 248320, true, false},
+    {"2B", 24, 2048, 8, 2, 16, 16, 6144, 0, 0, 248320, true, false},
+    {"4B", 32, 2560, 16, 4, 16, 32, 9216, 0, 0, 248320, true, false},
+    {"9B", 32, 4096, 16, 4, 16, 32, 12288, 0, 0, 248320, false, false},
+    {"27B", 64, 5120, 24, 4, 16, 48, 17408, 0, 0, 248320, false, false},
+    {"35B-A3B", 40, 2048, 16, 2, 16, 32, 512, 256, 8, 248320, false, true},
+    {"122B-A10B", 48, 3072, 32, 2, 16, 64, 1024, 256, 8, 248320, false, true},
+    {"397B-A17B", 60, 4096, 32, 2, 16, 64, 1024, 512, 10, 248320, false, true},
+    {"2.4T-A95B", 92, 8192, 64, 4, 16, 128, 2048, 512, 10, 248320, false, true},
+};
+
+static qw_status find_shape(qw_str name, const named_shape **out, qw_error *err) {
+    for (*out = SHAPES; *out < SHAPES + QW_COUNT(SHAPES); ++*out)
+        if (strlen((*out)->name) == name.size && !strncasecmp(name.data, (*out)->name, name.size))
+            return QW_OK;
+    qw_buf names = {0};
+    for (size_t i = 0; i < QW_COUNT(SHAPES); i++)
+        qw_buf_printf(&names, "%s%s", i ? ", " : "", SHAPES[i].name);
+    qw_error_set(err, "there is no random shape '%.*s'; choose from %s", (int)qw_min(name.size, 64),
+                 name.data, names.data);
+    qw_buf_free(&names);
+    return QW_NOT_FOUND;
+}
+
+qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source, qw_error *err) {
+    static const qw_layout MLX_4_BITS = {QW_INT4, QW_AFFINE_BF16, 64};
+    *source = NULL;
+    const named_shape *s = NULL;
+    const char *cut = name + strcspn(name, ":");
+    QW_TRY(find_shape((qw_str){name, (size_t)(cut - name)}, &s, err));
+    char *end = NULL;
+    size_t layers = *cut ? strtoul(cut + 1, &end, 10) : s->layers;
+    if (layers == 0 || layers > s->layers || (end && *end))
+        return QW_FAIL(err, QW_INVALID, "%s can be cut to between 1 and %zu layers, not '%.32s'",
+                       s->name, s->layers, cut + 1);
+    *shape = (qw_shape){
+        .family = QW_FAMILY_QWEN,
+        .layers = layers,
+        .hidden = s->hidden,
+        .vocab = s->vocab,
+        .context = 262144,
+        .ffn = s->ffn,
+        .experts = s->experts,
+        .active_experts = s->active,
+        .expert_ffn = s->experts ? s->ffn : 0,
+        .heads = s->heads,
+        .kv_heads = s->kv_heads,
+        .head_dim = 256,
+        .rotary_dim = 64,
+        .key_heads = s->key_heads,
+        .value_heads = s->value_heads,
+        .norm_eps = 1e-6F,
+        .rope_theta = 1e7F,
+        .tied = s->tied,
+    };
+    qw_shape_set_period(shape, qw_min(layers, 4)); /* A sequence needs some KV. */
+    *source = qw_random_packed_source(0, &MLX_4_BITS, s->packed);
+    return QW_OK;
+}
