@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(qwarm VERSION 0.1.0 LANGUAGES C)
 
 option(QWARM_TESTS "Build the tests and benchmarks" OFF)
+option(QWARM_CORE_ONLY "Build only what needs nothing but libc" OFF)
 option(QWARM_WERROR "Treat warnings as errors" OFF)
 set(QWARM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
@@ -40,6 +41,14 @@ add_library(qwarm_core STATIC
 include(cmake/cpu.cmake)
 target_include_directories(qwarm_core PUBLIC src)
 target_link_libraries(qwarm_core PUBLIC Threads::Threads m)
+
+if(QWARM_CORE_ONLY)
+  if(QWARM_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+  endif()
+  return()
+endif()
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
