@@ -56,9 +56,12 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
 
 add_library(qwarm_server STATIC
   src/base/hash.c src/base/json.c src/base/utf8.c
-  src/model/config.c src/model/hub.c src/model/hub_client.c src/model/safetensors.c
-  src/text/bpe.c src/text/nfc.c src/text/tokenizer.c src/text/tokenizer_json.c
-  src/text/tokenizer_random.c src/text/vocab.c
+  src/model/catalog.c src/model/config.c src/model/file_names.c src/model/gguf.c
+  src/model/gguf_header.c src/model/gguf_shape.c src/model/gguf_types.c src/model/hub.c
+  src/model/hub_client.c src/model/reader.c src/model/repack.c src/model/safetensors.c
+  src/model/safetensors_find.c
+  src/text/bpe.c src/text/byte_level.c src/text/nfc.c src/text/tokenizer.c
+  src/text/tokenizer_gguf.c src/text/tokenizer_json.c src/text/tokenizer_random.c src/text/vocab.c
   src/store/evict.c src/store/find.c src/store/folder.c src/store/format.c src/store/index.c
   src/store/key.c src/store/notes.c src/store/read.c src/store/restore.c src/store/store.c
   src/store/write.c
@@ -90,4 +93,5 @@ if(QWARM_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench)
+  include(cmake/readers.cmake)
 endif()

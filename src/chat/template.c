@@ -123,17 +123,27 @@ static bool is_known(qw_str source) {
     return false;
 }
 
-qw_status qw_template_load(const char *dir, bool qwen, qw_template *out, qw_error *err) {
-    qw_buf raw = {0};
-    qw_status st = dir ? read_source(dir, &raw, err) : QW_OK;
-    qw_buf source = normalize(st == QW_OK ? qw_buf_str(&raw) : QW_STR(""));
+qw_status qw_template_parse(qw_str text, bool qwen, qw_template *out, qw_error *err) {
+    *out = (qw_template){0};
+    if (text.size > QW_MIB || qw_utf8_valid_prefix(text) < text.size)
+        return QW_FAIL(err, QW_INVALID, "the chat template must be UTF-8 of at most 1 MiB");
+    qw_buf source = normalize(text);
     *out = recognise(qw_buf_str(&source), qwen);
-    if (st == QW_OK && dir && !is_known(qw_buf_str(&source)))
+    if (!is_known(qw_buf_str(&source)))
         qw_warn("%s; using the rules of %s",
                 source.size ? "qwarm does not know this model's chat template"
                             : "the model has no chat template",
                 out->name);
     qw_buf_free(&source);
+    return QW_OK;
+}
+
+qw_status qw_template_load(const char *dir, bool qwen, qw_template *out, qw_error *err) {
+    *out = dir ? (qw_template){0} : recognise(QW_STR(""), qwen);
+    if (!dir) return QW_OK;
+    qw_buf raw = {0};
+    qw_status st = read_source(dir, &raw, err);
+    if (st == QW_OK) st = qw_template_parse(qw_buf_str(&raw), qwen, out, err);
     qw_buf_free(&raw);
     return st;
 }

@@ -21,4 +21,7 @@ typedef struct {
 /* Recognises the template of the model in `dir`, and warns if it is none of those that qwarm is
  * tested against. Without a template, or with dir NULL, a `qwen` model gets Qwen3.5's rules. */
 QW_MUST_USE qw_status qw_template_load(const char *dir, bool qwen, qw_template *out, qw_error *err);
+
+/* The same from the template's text, which is empty if the model has none. */
+QW_MUST_USE qw_status qw_template_parse(qw_str text, bool qwen, qw_template *out, qw_error *err);
 void qw_template_free(qw_template *template);

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "chat/chat.h"
 #include "model/config.h"
+#include "model/gguf.h"
 #include "model/hub.h"
 #include "model/random.h"
 #include "model/safetensors.h"
@@ -17,11 +18,13 @@
 #define RANDOM_PREFIX "random:"
 
 const char *qw_best_model(size_t memory_bytes) {
-    /* The weights and 64,000 tokens take at most two thirds of these. */
+    /* The weights and 64,000 tokens take at most three quarters of these. */
     static const struct {
         size_t gib;
         const char *name;
-    } MODELS[] = {{30, "Qwen/Qwen3.6-27B"},
+    } MODELS[] = {{280, "mlx-community/Qwen3.5-397B-A17B-4bit"},
+                  {88, "mlx-community/Qwen3.5-122B-A10B-4bit"},
+                  {27, "mlx-community/Qwen3.6-35B-A3B-4bit"},
                   {12, "Qwen/Qwen3.5-9B"},
                   {7, "Qwen/Qwen3.5-4B"},
                   {5, "Qwen/Qwen3.5-2B"}};
@@ -59,7 +62,7 @@ static qw_status load_sampling(const char *dir, qw_sampling *sampling, qw_error 
     return st;
 }
 
-static qw_status open_folder(const char *dir, qw_model_files *f, qw_error *err) {
+static qw_status open_safetensors(const char *dir, qw_model_files *f, qw_error *err) {
     QW_TRY(qw_config_read(dir, &f->shape, err));
     QW_TRY(qw_safetensors_open(dir, &f->source, err));
     QW_TRY(qw_tokenizer_load(dir, &f->tokenizer, err));
@@ -74,6 +77,52 @@ static qw_status open_folder(const char *dir, qw_model_files *f, qw_error *err) 
     return qw_template_load(dir, f->shape.family == QW_FAMILY_QWEN, &f->template, err);
 }
 
+static qw_status read_gguf_sampling(const qw_gguf_header *h, qw_sampling *s, qw_error *err) {
+    float top_k = (float)s->top_k; /* 0 and -1 both turn it off. */
+    QW_TRY(qw_gguf_read_float(h, "general.sampling.top_k", -1, 1e10, &top_k, err));
+    s->top_k = top_k > 0 ? (size_t)top_k : 0;
+    QW_TRY(qw_gguf_read_float(h, "general.sampling.temp", 0, 100, &s->temperature, err));
+    QW_TRY(qw_gguf_read_float(h, "general.sampling.top_p", 0, 1, &s->top_p, err));
+    QW_TRY(qw_gguf_read_float(h, "general.sampling.min_p", 0, 1, &s->min_p, err));
+    return qw_gguf_read_float(h, "general.sampling.penalty_repeat", 0.01, 100,
+                              &s->repetition_penalty, err);
+}
+
+static qw_status read_gguf_header(const qw_gguf_header *header, qw_model_files *f, qw_error *err) {
+    QW_TRY(qw_tokenizer_from_gguf(header, &f->tokenizer, err));
+    if (f->tokenizer->vocab.size > f->shape.vocab)
+        return QW_FAIL(err, QW_CORRUPT, "the tokenizer has %zu tokens, and the embedding only %zu",
+                       f->tokenizer->vocab.size, f->shape.vocab);
+    QW_TRY(qw_chat_check_tokenizer(f->tokenizer, err));
+    f->sampling = family_sampling(f->shape.family);
+    QW_TRY(read_gguf_sampling(header, &f->sampling, err));
+    return qw_template_parse(qw_gguf_text(header, "tokenizer.chat_template"),
+                             f->shape.family == QW_FAMILY_QWEN, &f->template, err);
+}
+
+static qw_status open_gguf(const char *path, qw_model_files *f, qw_error *err) {
+    qw_gguf_header header;
+    QW_TRY(qw_gguf_open(path, &f->shape, &f->source, &header, err));
+    if (strcmp(path, f->name) != 0) qw_log("using %s", path);
+    qw_status st = read_gguf_header(&header, f, err);
+    if (st != QW_OK) qw_error_prefix(err, "%s", path);
+    qw_gguf_header_free(&header);
+    qw_heap_trim();
+    return st;
+}
+
+/* Any file is taken for GGUF, since Ollama's have no extension. */
+static qw_status open_path(const char *path, qw_model_files *f, qw_error *err) {
+    if (!qw_is_dir(path)) return open_gguf(path, f, err);
+    qw_paths files = qw_paths_below(path);
+    const char *name = qw_safetensors_among(&files) ? NULL : qw_paths_choose_gguf(&files, NULL);
+    char *gguf = name ? qw_format("%s/%s", path, name) : NULL;
+    qw_paths_free(&files);
+    qw_status st = gguf ? open_gguf(gguf, f, err) : open_safetensors(path, f, err);
+    free(gguf);
+    return st;
+}
+
 static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err) {
     QW_TRY(qw_random_model(shape, &f->shape, &f->source, err));
     f->sampling = family_sampling(f->shape.family);
@@ -81,15 +130,15 @@ static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err
     return qw_template_load(NULL, true, &f->template, err);
 }
 
-static qw_status fetch(qw_model_files *f, qw_progress progress, char **dir, qw_error *err) {
-    if (f->name) return qw_hub_fetch(f->name, false, progress, dir, err);
+static qw_status fetch(qw_model_files *f, qw_progress progress, char **path, qw_error *err) {
+    if (f->name) return qw_hub_fetch(f->name, false, progress, path, err);
     f->name = DEFAULT_MODEL;
-    qw_status st = qw_hub_fetch(f->name, false, progress, dir, err);
+    qw_status st = qw_hub_fetch(f->name, false, progress, path, err);
     if (st == QW_OK || st == QW_CANCELLED) return st;
     /* Without a network, the smaller model may still be in the cache. */
     qw_warn("%s; trying %s instead", err->message, FALLBACK_MODEL);
     f->name = FALLBACK_MODEL;
-    return qw_hub_fetch(f->name, false, progress, dir, err);
+    return qw_hub_fetch(f->name, false, progress, path, err);
 }
 
 qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_files *out,
@@ -97,18 +146,16 @@ qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_f
     *out = (qw_model_files){.name = name};
     if (name && strncasecmp(name, RANDOM_PREFIX, strlen(RANDOM_PREFIX)) == 0)
         return open_random(name + strlen(RANDOM_PREFIX), out, err);
-    if (name && qw_is_dir(name)) return open_folder(name, out, err);
-    if (name && access(name, F_OK) == 0)
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "%s is a file; give the folder that holds config.json and safetensors",
-                       name);
+    if (name && access(name, F_OK) == 0) return open_path(name, out, err);
     if (name && !qw_hub_is_name(name))
         return QW_FAIL(err, QW_NOT_FOUND,
-                       "'%s' is no folder, no hub name (OWNER/NAME) and no random:SHAPE", name);
-    char *dir = NULL;
-    qw_status st = fetch(out, progress, &dir, err);
-    if (st == QW_OK) st = open_folder(dir, out, err);
-    free(dir);
+                       "'%s' is no folder or file, no hub name (OWNER/NAME or OWNER/NAME:QUANT) "
+                       "and no random:SHAPE",
+                       name);
+    char *path = NULL;
+    qw_status st = fetch(out, progress, &path, err);
+    if (st == QW_OK) st = open_path(path, out, err);
+    free(path);
     return st;
 }
 

@@ -15,11 +15,11 @@ typedef struct {
     qw_sampling sampling; /* Its own defaults. */
 } qw_model_files;
 
-/* `name` is a folder, a hub name or random:SHAPE; NULL is the default model.
+/* `name` is a folder, a GGUF file, a hub name or random:SHAPE; NULL is the default model.
  * Close `out` even after a failure. */
 QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
                                           qw_model_files *out, qw_error *err);
 void qw_model_files_close(qw_model_files *files);
 
-/* The largest dense model that this much memory serves well. */
+/* The best model that this much memory serves well. */
 const char *qw_best_model(size_t memory_bytes);

@@ -7,9 +7,10 @@
 #include "model/hub.h"
 
 static const char USAGE[] =
-    "Usage: qwarm pull OWNER/NAME\n"
+    "Usage: qwarm pull OWNER/NAME[:QUANT]\n"
     "\n"
     "Downloads a model's newest revision into the Hugging Face cache, and prints its folder.\n"
+    "QUANT, such as Q4_K_M, picks one model of a GGUF repository; then the file is printed.\n"
     "An interrupted download goes on where it stopped.\n";
 
 qw_status qw_command_pull(char **argv, qw_error *err) {

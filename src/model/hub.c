@@ -12,10 +12,14 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "model/config.h"
+#include "model/gguf.h"
 #include "model/hub_client.h"
 #include "model/safetensors.h"
 
 enum { GIT_ID_DIGITS = 40, SHA256_DIGITS = 64, MAX_PAGES = 1000 };
+
+/* Enough for the header of a GGUF file with Qwen's vocabulary. */
+#define GGUF_START_BYTES (16 * QW_MIB)
 
 static const char NAME_CHARS[] =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
@@ -32,18 +36,30 @@ static bool is_plain(qw_str part) {
            strspn(part.data, NAME_CHARS) >= part.size;
 }
 
+static bool is_plain_path(qw_str path) {
+    size_t slash = 0;
+    for (; (slash = qw_str_find(path, QW_STR("/"))) != QW_NOWHERE;
+         path = qw_str_from(path, slash + 1))
+        if (!is_plain(qw_str_slice(path, 0, slash))) return false;
+    return is_plain(path);
+}
+
 static bool is_hex(qw_str text, size_t digits) {
     return text.size == digits && strspn(text.data, "0123456789abcdef") >= digits;
 }
 
 bool qw_hub_is_name(const char *name) {
     const char *slash = strchr(name, '/');
-    return slash && is_plain((qw_str){name, (size_t)(slash - name)}) &&
-           is_plain(qw_str_of(slash + 1));
+    if (!slash || !is_plain((qw_str){name, (size_t)(slash - name)})) return false;
+    const char *colon = slash + strcspn(slash, ":");
+    return is_plain((qw_str){slash + 1, (size_t)(colon - slash - 1)}) &&
+           (!*colon || is_plain(qw_str_of(colon + 1)));
 }
 
 typedef struct {
-    const char *name;
+    char *name;
+    const char *quant;  /* Or NULL. */
+    qw_paths parts;     /* The GGUF files that were chosen, if any. */
     char *root, *locks; /* The model's folders in the cache. */
     char commit[GIT_ID_DIGITS + 1];
     char *snapshot;
@@ -72,22 +88,45 @@ static bool set_commit(repository *repo, qw_str commit) {
     return true;
 }
 
+/* Without a quantisation, safetensors come first. */
+static void choose_gguf(repository *repo, const qw_paths *files) {
+    bool wanted = repo->quant || !qw_safetensors_among(files);
+    const char *path = wanted ? qw_paths_choose_gguf(files, repo->quant) : NULL;
+    qw_paths_free(&repo->parts);
+    if (path) repo->parts = qw_paths_of_parts(path);
+}
+
+static bool have_all(const qw_paths *files, const qw_paths *needed) {
+    for (size_t i = 0; i < needed->count; i++)
+        if (!qw_paths_have(files, needed->items[i])) return false;
+    return true;
+}
+
 /* Another client may have fetched only some of the files. */
+static bool is_whole(repository *repo, const qw_paths *files) {
+    choose_gguf(repo, files);
+    if (repo->parts.count > 0) return have_all(files, &repo->parts);
+    qw_paths shards = {0};
+    qw_error ignored;
+    bool whole = !repo->quant && qw_paths_have(files, "config.json") &&
+                 qw_paths_have(files, "tokenizer.json") &&
+                 (qw_paths_have(files, "tokenizer_config.json") ||
+                  qw_paths_have(files, "chat_template.jinja")) &&
+                 qw_safetensors_shards(repo->snapshot, files, &shards, &ignored) == QW_OK &&
+                 have_all(files, &shards);
+    qw_paths_free(&shards);
+    return whole;
+}
+
 static bool is_cached(repository *repo) {
     char *path = qw_format("%s/refs/main", repo->root);
     qw_buf ref = {0};
-    qw_shard_names shards = {0};
     qw_error ignored;
-    bool whole = qw_file_read(path, QW_KIB, &ref, &ignored) == QW_OK &&
-                 set_commit(repo, (qw_str){ref.data, strcspn(qw_buf_str(&ref).data, "\r\n")}) &&
-                 qw_file_exists(repo->snapshot, "config.json") &&
-                 qw_file_exists(repo->snapshot, "tokenizer.json") &&
-                 (qw_file_exists(repo->snapshot, "tokenizer_config.json") ||
-                  qw_file_exists(repo->snapshot, "chat_template.jinja")) &&
-                 qw_safetensors_shards(repo->snapshot, &shards, &ignored) == QW_OK;
-    for (size_t i = 0; i < shards.count; i++)
-        whole = whole && qw_file_exists(repo->snapshot, shards.items[i]);
-    qw_shard_names_free(&shards);
+    bool known = qw_file_read(path, QW_KIB, &ref, &ignored) == QW_OK &&
+                 set_commit(repo, (qw_str){ref.data, strcspn(qw_buf_str(&ref).data, "\r\n")});
+    qw_paths files = known ? qw_paths_below(repo->snapshot) : (qw_paths){0};
+    bool whole = known && is_whole(repo, &files);
+    qw_paths_free(&files);
     qw_buf_free(&ref);
     free(path);
     return whole;
@@ -119,7 +158,7 @@ static qw_status list_files(repository *repo, qw_error *err) {
         for (size_t i = 0; i < qw_json_length(page); i++) {
             qw_json *entry = qw_json_at(page, i);
             qw_str path = qw_json_get_text(entry, "path");
-            if (is_plain(path) && qw_str_is(qw_json_get_text(entry, "type"), "file"))
+            if (is_plain_path(path) && qw_str_is(qw_json_get_text(entry, "type"), "file"))
                 json_object_object_add(repo->files, path.data, json_object_get(entry));
         }
         qw_json_free(page);
@@ -170,10 +209,15 @@ static qw_status download(repository *repo, const hub_file *file, const char *bl
                           file->name);
     char *label = qw_format("downloading %s", file->name);
     int fd = open(partial, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    qw_status st = fd < 0 ? system_failure(partial, errno, err)
-                          : qw_hub_get_file(&repo->client, url, label, fd, file->size, err);
+    qw_status st = fd < 0 ? system_failure(partial, errno, err) : QW_OK;
+    /* A model that qwarm cannot run is refused before its weights are fetched. */
+    if (st == QW_OK && repo->parts.count > 0) {
+        st = qw_hub_get_file(&repo->client, url, label, fd, file->size, GGUF_START_BYTES, err);
+        if (st == QW_OK) st = qw_gguf_check_start(partial, file->size, err);
+    }
+    if (st == QW_OK) st = qw_hub_get_file(&repo->client, url, label, fd, file->size, SIZE_MAX, err);
     if (st == QW_OK) st = verify(file, fd, err);
-    if (st == QW_CORRUPT) unlink(partial);
+    if (st == QW_CORRUPT || st == QW_UNSUPPORTED || st == QW_INVALID) unlink(partial);
     if (st == QW_OK && (fsync(fd) < 0 || rename(partial, blob) < 0))
         st = system_failure(blob, errno, err);
     if (fd >= 0) close(fd);
@@ -199,6 +243,35 @@ static qw_status lock_blob(repository *repo, const hub_file *file, int *fd, qw_e
     return st;
 }
 
+static qw_status make_folder(const char *parent, const char *name, qw_error *err) {
+    char *path = qw_format("%s/%s", parent, name);
+    int failure = qw_make_dirs(path, 0777);
+    qw_status st = failure ? system_failure(path, failure, err) : QW_OK;
+    free(path);
+    return st;
+}
+
+/* Links the file's name in the snapshot to its blob, by a relative path. */
+static qw_status link_blob(const repository *repo, const hub_file *file, qw_error *err) {
+    qw_buf target = {0};
+    size_t folder_size = 0;
+    for (size_t i = 0; file->name[i]; i++) {
+        if (file->name[i] != '/') continue;
+        qw_buf_puts(&target, "../");
+        folder_size = i;
+    }
+    qw_buf_printf(&target, "../../blobs/%s", file->id.data);
+    char *folder = qw_format("%.*s", (int)folder_size, file->name);
+    char *link = qw_format("%s/%s", repo->snapshot, file->name);
+    qw_status st = make_folder(repo->snapshot, folder, err);
+    unlink(link); /* It may dangle. */
+    if (st == QW_OK && symlink(target.data, link) < 0) st = system_failure(link, errno, err);
+    free(link);
+    free(folder);
+    qw_buf_free(&target);
+    return st;
+}
+
 static qw_status fetch_file(repository *repo, const char *name, qw_error *err) {
     if (qw_file_exists(repo->snapshot, name)) return QW_OK;
     const qw_json *entry = qw_json_get(repo->files, name);
@@ -209,28 +282,13 @@ static qw_status fetch_file(repository *repo, const char *name, qw_error *err) {
         !qw_json_as_size(qw_json_get(entry, "size"), SIZE_MAX / 2, &file.size))
         return QW_FAIL(err, QW_CORRUPT, "the hub lists %s without a valid id and size", name);
     char *blob = qw_format("%s/blobs/%s", repo->root, file.id.data);
-    char *target = qw_format("../../blobs/%s", file.id.data);
-    char *link = qw_format("%s/%s", repo->snapshot, name);
     int lock = -1;
     qw_status st = lock_blob(repo, &file, &lock, err);
     if (st == QW_OK && access(blob, F_OK) < 0) st = download(repo, &file, blob, err);
-    if (st == QW_OK && !qw_file_exists(repo->snapshot, name)) {
-        unlink(link); /* It may dangle. */
-        if (symlink(target, link) < 0) st = system_failure(link, errno, err);
-    }
+    if (st == QW_OK && !qw_file_exists(repo->snapshot, name)) st = link_blob(repo, &file, err);
     if (st != QW_OK) qw_error_prefix(err, "%s", name);
     if (lock >= 0) close(lock);
-    free(link);
-    free(target);
     free(blob);
-    return st;
-}
-
-static qw_status make_folder(const char *parent, const char *name, qw_error *err) {
-    char *path = qw_format("%s/%s", parent, name);
-    int failure = qw_make_dirs(path, 0777);
-    qw_status st = failure ? system_failure(path, failure, err) : QW_OK;
-    free(path);
     return st;
 }
 
@@ -247,13 +305,15 @@ static qw_status write_ref(const repository *repo, qw_error *err) {
     return st;
 }
 
-static qw_status fetch_all(repository *repo, qw_error *err) {
-    QW_TRY(find_commit(repo, err));
-    QW_TRY(list_files(repo, err));
-    QW_TRY(make_folder(repo->root, "blobs", err));
-    QW_TRY(make_folder(repo->root, "refs", err));
-    QW_TRY(make_folder(repo->snapshot, "", err));
-    QW_TRY(make_folder(repo->locks, "", err));
+static qw_status fetch_weights(repository *repo, const qw_paths *names, qw_error *err) {
+    for (size_t i = 0; i < names->count; i++)
+        if (!qw_json_get(repo->files, names->items[i]))
+            return QW_FAIL(err, QW_NOT_FOUND, "the model has no %s", names->items[i]);
+    for (size_t i = 0; i < names->count; i++) QW_TRY(fetch_file(repo, names->items[i], err));
+    return QW_OK;
+}
+
+static qw_status fetch_safetensors(repository *repo, const qw_paths *files, qw_error *err) {
     /* A model that qwarm cannot run is refused before its weights are fetched. */
     qw_shape shape;
     QW_TRY(fetch_file(repo, SETTINGS[0], err));
@@ -261,11 +321,34 @@ static qw_status fetch_all(repository *repo, qw_error *err) {
     for (size_t i = 1; i < QW_COUNT(SETTINGS); i++)
         if (i == 1 || qw_json_get(repo->files, SETTINGS[i]))
             QW_TRY(fetch_file(repo, SETTINGS[i], err));
-    qw_shard_names shards;
-    qw_status st = qw_safetensors_shards(repo->snapshot, &shards, err);
-    for (size_t i = 0; i < shards.count && st == QW_OK; i++)
-        st = fetch_file(repo, shards.items[i], err);
-    qw_shard_names_free(&shards);
+    qw_paths shards;
+    qw_status st = qw_safetensors_shards(repo->snapshot, files, &shards, err);
+    if (st == QW_OK) st = fetch_weights(repo, &shards, err);
+    qw_paths_free(&shards);
+    return st;
+}
+
+static qw_status fetch_listed(repository *repo, const qw_paths *files, qw_error *err) {
+    choose_gguf(repo, files);
+    if (repo->parts.count > 0) return fetch_weights(repo, &repo->parts, err);
+    if (!repo->quant) return fetch_safetensors(repo, files, err);
+    char *list = qw_paths_list_gguf(files);
+    qw_error_set(err, "no GGUF file is named %s; it has %s", repo->quant, list);
+    free(list);
+    return QW_NOT_FOUND;
+}
+
+static qw_status fetch_all(repository *repo, qw_error *err) {
+    QW_TRY(find_commit(repo, err));
+    QW_TRY(list_files(repo, err));
+    QW_TRY(make_folder(repo->root, "blobs", err));
+    QW_TRY(make_folder(repo->root, "refs", err));
+    QW_TRY(make_folder(repo->locks, "", err));
+    qw_paths files = {0};
+    for (qw_json_member m = qw_json_first(repo->files); m.key; m = qw_json_next(m))
+        QW_PUSH(&files, qw_strdup(m.key));
+    qw_status st = fetch_listed(repo, &files, err);
+    qw_paths_free(&files);
     return st == QW_OK ? write_ref(repo, err) : st;
 }
 
@@ -277,10 +360,12 @@ static bool is_offline(void) {
     return false;
 }
 
-qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char **dir,
+qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char **path,
                        qw_error *err) {
-    *dir = NULL;
-    repository repo = {.name = name};
+    *path = NULL;
+    int size = (int)strcspn(name, ":");
+    repository repo = {.name = qw_format("%.*s", size, name),
+                       .quant = name[size] ? name + size + 1 : NULL};
     locate(&repo);
     qw_status st = QW_OK;
     if (is_cached(&repo) && (!update || is_offline())) goto done;
@@ -293,12 +378,15 @@ qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char
     qw_hub_client_close(&repo.client);
 done:
     if (st == QW_OK)
-        *dir = qw_strdup(repo.snapshot);
+        *path = repo.parts.count > 0 ? qw_format("%s/%s", repo.snapshot, repo.parts.items[0])
+                                     : qw_strdup(repo.snapshot);
     else
         qw_error_prefix(err, "cannot download %s", name);
     qw_json_free(repo.files);
     free(repo.snapshot);
     free(repo.locks);
     free(repo.root);
+    free(repo.name);
+    qw_paths_free(&repo.parts);
     return st;
 }

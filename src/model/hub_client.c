@@ -53,7 +53,7 @@ typedef struct {
     qw_hub_client *client;
     const char *label;
     int fd;
-    size_t have, size;
+    size_t have, size, enough;
     bool started;
     int write_failure;
     qw_buf body;
@@ -64,6 +64,11 @@ static long response_code(const transfer *t) {
     long code = 0;
     curl_easy_getinfo(t->client->curl, CURLINFO_RESPONSE_CODE, &code);
     return code;
+}
+
+/* Whether to hang up before the end. */
+static bool has_enough(const transfer *t) {
+    return t->have >= t->enough && t->have < t->size;
 }
 
 static size_t on_body(char *data, size_t one, size_t size, void *context) {
@@ -82,7 +87,7 @@ static size_t on_body(char *data, size_t one, size_t size, void *context) {
     if (!t->write_failure) t->write_failure = qw_write_all(t->fd, data, size);
     if (t->write_failure) return 0;
     t->have += size;
-    return size;
+    return has_enough(t) ? 0 : size;
 }
 
 static int on_progress(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
@@ -156,7 +161,7 @@ static qw_status perform(transfer *t, const char *url, qw_error *err) {
     if (t->write_failure)
         return QW_FAIL(err, QW_IO, "cannot write to the cache: %s", strerror(t->write_failure));
     if (response_code(t) >= 400) return explain_refusal(t, response_code(t), err);
-    if (result != CURLE_OK)
+    if (result != CURLE_OK && !has_enough(t))
         return QW_FAIL(err, QW_IO, "%s: %s", client->endpoint,
                        detail[0] ? detail : curl_easy_strerror(result));
     return QW_OK;
@@ -177,23 +182,29 @@ qw_status qw_hub_get_json(qw_hub_client *client, const char *url, qw_json **out,
 }
 
 qw_status qw_hub_get_file(qw_hub_client *client, const char *url, const char *label, int fd,
-                          size_t size, qw_error *err) {
+                          size_t size, size_t enough, qw_error *err) {
+    enough = qw_min(enough, size);
     off_t end = lseek(fd, 0, SEEK_END);
     size_t have = end < 0 ? 0 : qw_min((size_t)end, size);
     size_t furthest = have;
-    for (int fruitless = 0; have < size;) {
-        transfer t = {.client = client, .label = label, .fd = fd, .have = have, .size = size};
+    for (int fruitless = 0; have < enough;) {
+        transfer t = {.client = client,
+                      .label = label,
+                      .fd = fd,
+                      .have = have,
+                      .size = size,
+                      .enough = enough};
         qw_status st = perform(&t, url, err);
         qw_buf_free(&t.body);
         free(t.next_page);
         have = t.have;
         fruitless = have > furthest ? 0 : fruitless + 1;
         furthest = qw_max(furthest, have);
-        if (st == QW_OK && have < size)
+        if (st == QW_OK && have < enough)
             st = QW_FAIL(err, QW_IO, "only %zu of %zu bytes arrived", have, size);
         if (st != QW_OK && (st != QW_IO || t.write_failure || fruitless == FRUITLESS_TRIES))
             return st;
     }
-    qw_progress_report(client->progress, label, size, size);
+    qw_progress_report(client->progress, label, have, size);
     return QW_OK;
 }

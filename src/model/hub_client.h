@@ -19,6 +19,7 @@ void qw_hub_client_close(qw_hub_client *client);
 QW_MUST_USE qw_status qw_hub_get_json(qw_hub_client *client, const char *url, qw_json **out,
                                       char **next_page, qw_error *err);
 
-/* Continues the file behind fd, which is open for appending, until it has `size` bytes. */
+/* Continues the file behind fd, which is open for appending, until it has all `size` bytes or at
+ * least `enough`. */
 QW_MUST_USE qw_status qw_hub_get_file(qw_hub_client *client, const char *url, const char *label,
-                                      int fd, size_t size, qw_error *err);
+                                      int fd, size_t size, size_t enough, qw_error *err);

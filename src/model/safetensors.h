@@ -1,15 +1,17 @@
-/* safetensors.h: the tensors of a Hugging Face model folder, sharded or not. */
+/* safetensors.h: the tensors of a model folder, sharded or not, as Hugging Face or MLX wrote it. */
 #pragma once
-#include "base/memory.h"
+#include "model/file_names.h"
 #include "model/source.h"
 
 #define QW_SAFETENSORS_INDEX "model.safetensors.index.json"
 
-typedef QW_ARRAY(char *) qw_shard_names;
+/* Whether these files of a folder include an index or its weights. */
+bool qw_safetensors_among(const qw_paths *files);
 
-/* The files that hold the weights: those of dir's index, or else model.safetensors. */
-QW_MUST_USE qw_status qw_safetensors_shards(const char *dir, qw_shard_names *out, qw_error *err);
-void qw_shard_names_free(qw_shard_names *names);
+/* Which of `files` should hold the weights: those of dir's index, or else model.safetensors or
+ * its numbered parts. */
+QW_MUST_USE qw_status qw_safetensors_shards(const char *dir, const qw_paths *files, qw_paths *out,
+                                            qw_error *err);
 
 /* Reads and checks the header of every shard. */
 QW_MUST_USE qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err);

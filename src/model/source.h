@@ -28,9 +28,9 @@ typedef struct {
     size_t experts;
 
     /* Set by find. */
-    qw_layout stored;    /* The layout that holds the file's values unchanged. */
-    bool converted;      /* The file holds 1 + w for an offset norm, or -exp(w) for a log decay. */
-    size_t file, offset; /* For the source's own use. */
+    qw_layout stored; /* The layout that holds the file's values unchanged. */
+    bool converted;   /* The file holds 1 + w for an offset norm, or -exp(w) for a log decay. */
+    const struct qw_tensor_place *place; /* For the source's own use. */
 } qw_tensor;
 
 typedef struct qw_source qw_source;

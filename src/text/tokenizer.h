@@ -16,6 +16,12 @@ typedef struct {
 /* Reads dir/tokenizer.json. */
 QW_MUST_USE qw_status qw_tokenizer_load(const char *dir, qw_tokenizer **out, qw_error *err);
 
+struct qw_gguf_header;
+
+/* The result does not refer to the header. */
+QW_MUST_USE qw_status qw_tokenizer_from_gguf(const struct qw_gguf_header *header,
+                                             qw_tokenizer **out, qw_error *err);
+
 /* For random weights: Qwen's rules and control tokens over a small vocabulary. It has enough merges
  * that sampled tokens are often not the canonical ones for their text. */
 QW_MUST_USE qw_status qw_tokenizer_random(qw_tokenizer **out, qw_error *err);

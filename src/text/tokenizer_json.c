@@ -2,34 +2,10 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "text/byte_level.h"
 #include "text/tokenizer.h"
 
 #define MAX_ID (((size_t)1 << 22) - 1)
-
-static const char GPT2_PATTERN[] =
-    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-
-/* Byte-level files spell each byte as a visible character: itself if it is one, and otherwise the
- * next code from U+0100 on. Returns the byte, or -1. */
-static int byte_of(unsigned code) {
-    if ((code > 0x20 && code < 0x7f) || (code > 0xa0 && code < 0x100 && code != 0xad))
-        return (int)code;
-    if (code >= 0x100 && code <= 0x120) return (int)code - 0x100;
-    if (code > 0x120 && code <= 0x142) return (int)code - 0x121 + 0x7f;
-    return code == 0x143 ? 0xad : -1;
-}
-
-static bool append_bytes(qw_buf *out, qw_str spelling) {
-    for (size_t i = 0; i < spelling.size; i++) {
-        unsigned code = (uint8_t)spelling.data[i];
-        if (code >= 0xe0) return false;
-        if (code >= 0xc0) code = (code & 0x1f) << 6 | (spelling.data[++i] & 0x3fU);
-        int byte = byte_of(code);
-        if (byte < 0) return false;
-        qw_buf_putc(out, (char)byte);
-    }
-    return spelling.size > 0;
-}
 
 static qw_status raise_size(const qw_json *id, size_t *size, qw_error *err) {
     size_t value = 0;
@@ -69,10 +45,8 @@ static qw_status read_pieces(qw_vocab *vocab, const qw_json *pieces, qw_buf *byt
         qw_token id = json_object_get_int(m.value);
         if (vocab->pieces[id].control) continue;
         if (vocab->pieces[id].size > 0) return QW_FAIL(err, QW_INVALID, "id %d is used twice", id);
-        qw_buf_truncate(bytes, 0);
-        if (!append_bytes(bytes, qw_str_of(m.key)))
+        if (!qw_byte_level_add(vocab, id, qw_str_of(m.key), bytes))
             return QW_FAIL(err, QW_UNSUPPORTED, "token %d is not byte-level", id);
-        qw_vocab_add(vocab, id, qw_buf_str(bytes));
     }
     return QW_OK;
 }
@@ -88,11 +62,7 @@ static qw_status read_merges(qw_vocab *vocab, const qw_json *merges, qw_buf *byt
             left = qw_str_slice(qw_json_text(merge), 0, space);
             right = qw_str_from(qw_json_text(merge), space + 1);
         }
-        qw_buf_truncate(bytes, 0);
-        bool spelled = append_bytes(bytes, left);
-        size_t split = bytes->size;
-        if (!spelled || !append_bytes(bytes, right) ||
-            !qw_vocab_add_merge(vocab, qw_buf_str(bytes), split))
+        if (!qw_byte_level_merge(vocab, left, right, bytes))
             return QW_FAIL(err, QW_INVALID, "merge %zu names a token that the vocabulary lacks", i);
     }
     return QW_OK;
@@ -146,7 +116,7 @@ static qw_status read_splitter(qw_tokenizer *tokenizer, const qw_json *step, qw_
     if (qw_str_is(type, "ByteLevel") && !qw_json_is_true(qw_json_get(step, "add_prefix_space"))) {
         bool splits = true;
         QW_TRY(qw_json_read_bool(step, "use_regex", &splits, err));
-        return splits ? qw_tokenizer_add_splitter(tokenizer, qw_str_of(GPT2_PATTERN), err) : QW_OK;
+        return splits ? qw_tokenizer_add_splitter(tokenizer, QW_STR(QW_GPT2_PATTERN), err) : QW_OK;
     }
     qw_str pattern = qw_json_get_text(qw_json_get(step, "pattern"), "Regex");
     if (qw_str_is(type, "Split") && pattern.size > 0 &&

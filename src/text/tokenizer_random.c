@@ -1,11 +1,8 @@
 /* The tokenizer of random:SHAPE. Changing it changes those models' checkpoint namespaces. */
+#include "text/byte_level.h"
 #include "text/tokenizer.h"
 
 enum { MAX_TOKENS = 2048 };
-
-static const char QWEN_PATTERN[] =
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
-    " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
 static const char *const CONTROLS[] = {
     "<|endoftext|>",   "<|im_start|>",     "<|im_end|>", "<tool_call>", "</tool_call>",
@@ -49,7 +46,7 @@ qw_status qw_tokenizer_random(qw_tokenizer **out, qw_error *err) {
     for (size_t i = 0; i < QW_COUNT(CONTROLS); i++)
         qw_vocab_add_control(vocab, (qw_token)size++, qw_str_of(CONTROLS[i]));
     vocab->size = size;
-    qw_status st = qw_tokenizer_add_splitter(tokenizer, qw_str_of(QWEN_PATTERN), err);
+    qw_status st = qw_tokenizer_add_splitter(tokenizer, QW_STR(QW_QWEN_PATTERN), err);
     if (st == QW_OK)
         *out = tokenizer;
     else

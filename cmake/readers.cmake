@@ -1,0 +1,3 @@
+# Prints a model's tensors as they were loaded, for tests/e2e to compare with other readers.
+add_executable(dump_tensors tests/reference/dump_tensors.c)
+target_link_libraries(dump_tensors qwarm_server)

@@ -1,0 +1,65 @@
+/* catalog.h: the open files of a model, and where each of their tensors lies. */
+#pragma once
+#include "base/memory.h"
+
+enum { QW_MAX_RANK = 5 };
+
+typedef struct {
+    size_t file, offset;
+} qw_file_place;
+
+typedef struct {
+    char *name;
+    char type[24];            /* As the format spells it: "BF16", "Q4_K". */
+    size_t rank;              /* May exceed QW_MAX_RANK; then no shape matches. */
+    size_t dims[QW_MAX_RANK]; /* The outermost first. */
+    qw_file_place place;
+    size_t bytes; /* 0 if the type is unknown and the file does not say. */
+} qw_entry;
+
+typedef struct {
+    char *path;
+    int fd;
+    size_t bytes;
+} qw_model_file;
+
+/* Starts zeroed. Owns the entries' names. */
+typedef struct {
+    QW_ARRAY(qw_model_file) files;
+    QW_ARRAY(qw_entry) entries;
+} qw_catalog;
+
+/* Opens one more file. These two leave the path out of their errors. */
+QW_MUST_USE qw_status qw_catalog_add_file(qw_catalog *catalog, const char *path, qw_error *err);
+
+/* Checks that the entries from `first` on lie inside the last file, and apart. */
+QW_MUST_USE qw_status qw_catalog_check_extents(qw_catalog *catalog, size_t first, qw_error *err);
+
+/* Call once all entries are in, and before any look-up. */
+void qw_catalog_sort(qw_catalog *catalog);
+void qw_catalog_free(qw_catalog *catalog);
+
+/* The first file's tensor of that name, or NULL. */
+const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, ...) QW_PRINTF(2);
+
+/* Reports a tensor that no file has. */
+QW_MUST_USE qw_status qw_catalog_missing(const qw_catalog *catalog, const char *name,
+                                         qw_error *err);
+
+/* Returns `status`; a failure gets the file's and the tensor's name before it. */
+QW_MUST_USE qw_status qw_catalog_blame(const qw_catalog *catalog, const qw_entry *entry,
+                                       qw_status status, qw_error *err);
+
+/* Checks for [matrices][rows][cols]. Dimensions of 1 say nothing of the order, and are ignored. */
+QW_MUST_USE qw_status qw_entry_expect(const qw_entry *entry, size_t matrices, size_t rows,
+                                      size_t cols, qw_error *err);
+
+static inline size_t qw_entry_last_dim(const qw_entry *entry) {
+    return entry->rank >= 1 && entry->rank <= QW_MAX_RANK ? entry->dims[entry->rank - 1] : 0;
+}
+
+/* Where one of the entry's `matrices` equal parts starts. */
+static inline qw_file_place qw_entry_place(const qw_entry *entry, size_t matrix, size_t matrices) {
+    return (qw_file_place){entry->place.file,
+                           entry->place.offset + entry->bytes / matrices * matrix};
+}
