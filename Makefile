@@ -5,6 +5,10 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTHON ?= python3
 VENV := build/venv
 C_FILES = $(shell find src tests bench -name '*.[ch]')
+ARM_FILES = $(wildcard src/backend/cpu/neon*.c)
+X86_FILES = $(wildcard src/backend/cpu/avx*.c src/backend/cpu/amx.c)
+ON_ARM := $(filter arm64 aarch64,$(shell uname -m))
+HOST_FILES = $(filter-out $(if $(ON_ARM),$(X86_FILES),$(ARM_FILES)),$(filter %.c,$(C_FILES)))
 
 # $(call compile,FOLDER,CMAKE FLAGS,TARGET)
 define compile
@@ -12,8 +16,8 @@ define compile
 	@MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 endef
 
-.PHONY: all run demo test test-unit test-e2e test-sanitizers test-agents lint format bench-tools \
-	test-tools install clean
+.PHONY: all run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
+	bench-tools test-tools install clean
 
 all:
 	@scripts/install-packages build
@@ -40,6 +44,13 @@ test-unit: test-tools
 test-e2e: test-tools $(VENV)/ready
 	$(VENV)/bin/pytest
 
+# On x86 Linux: the NEON kernels, on three emulated processors. An Arm machine has `make test`.
+test-arm:
+	@scripts/install-packages build arm
+	$(call compile,build/arm,-DCMAKE_TOOLCHAIN_FILE=cmake/aarch64-linux.cmake -DQWARM_CORE_ONLY=ON \
+		-DQWARM_TESTS=ON,test_kernels test_backend)
+	cd build/arm && ctest --parallel $(JOBS) --output-on-failure -L arm
+
 # The real Claude Code and Codex, from their makers' packages: a download of 330 MB.
 test-agents: all $(VENV)/ready
 	$(VENV)/bin/pip install --quiet -r tests/agents/requirements.txt
@@ -58,7 +69,12 @@ COMMA := ,
 lint: test-tools $(VENV)/ready
 	@scripts/install-packages lint
 	clang-format --dry-run --Werror $(C_FILES)
-	echo $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(JOBS) clang-tidy -p build --quiet 2> /dev/null
+	echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build --quiet 2> /dev/null
+ifeq ($(shell uname -sm),Linux x86_64)
+	@scripts/install-packages arm
+	clang-tidy --quiet $(ARM_FILES) src/backend/cpu/kernels.c -- --target=aarch64-linux-gnu \
+		-march=armv8.2-a+dotprod+i8mm -std=c11 -Isrc -D_GNU_SOURCE -DQW_HAS_I8MM 2> /dev/null
+endif
 	scripts/check-layers
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check

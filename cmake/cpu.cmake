@@ -1,17 +1,43 @@
 # The CPU back end. Each instruction set has a file with its own flags.
+include(CheckCCompilerFlag)
+
 target_sources(qwarm_core PRIVATE
   src/backend/cpu/attention.c src/backend/cpu/cpu.c src/backend/cpu/delta_net.c
   src/backend/cpu/experts.c src/backend/cpu/kernels.c src/backend/cpu/kv.c
-  src/backend/cpu/portable.c src/backend/cpu/project.c)
+  src/backend/cpu/project.c)
+
+function(instruction_set name)
+  set(file src/backend/cpu/${name}.c)
+  target_sources(qwarm_core PRIVATE ${file})
+  set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS ${ARGN})
+  if(QWARM_SANITIZE)
+    # Tracking the scope of every inlined vector keeps it out of registers, and takes minutes to
+    # compile.
+    set_property(SOURCE ${file} APPEND PROPERTY COMPILE_OPTIONS
+      -g1 -fno-sanitize-address-use-after-scope)
+  endif()
+endfunction()
+
+instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(qwarm_core PRIVATE src/backend/cpu/avx2.c src/backend/cpu/avx512.c)
-  set_source_files_properties(src/backend/cpu/avx2.c PROPERTIES
-    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(src/backend/cpu/avx512.c PROPERTIES
-    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni;-mfma;-mf16c")
-endif()
-if(QWARM_SANITIZE)
-  # Tracking the scope of every inlined vector keeps it out of registers, and takes minutes to compile.
-  set_property(SOURCE src/backend/cpu/avx2.c src/backend/cpu/avx512.c src/backend/cpu/portable.c
-    APPEND PROPERTY COMPILE_OPTIONS -g1 -fno-sanitize-address-use-after-scope)
+  set(AVX512_FLAGS -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
+  instruction_set(avx2 -mavx2 -mfma -mf16c)
+  instruction_set(avx512 ${AVX512_FLAGS})
+  check_c_compiler_flag(-mamx-int8 COMPILER_HAS_AMX)
+  if(COMPILER_HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+    instruction_set(amx ${AVX512_FLAGS} -mamx-tile -mamx-int8)
+    set_property(SOURCE src/backend/cpu/kernels.c PROPERTY COMPILE_DEFINITIONS QW_HAS_AMX)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+    # Scheduling before registers are allocated hoists so many loads that the sums spill.
+    set(NEON_FLAGS -fno-schedule-insns)
+  endif()
+  instruction_set(neon ${NEON_FLAGS})
+  instruction_set(neon_dotprod ${NEON_FLAGS} -march=armv8.2-a+dotprod)
+  check_c_compiler_flag(-march=armv8.2-a+dotprod+i8mm COMPILER_HAS_I8MM)
+  if(COMPILER_HAS_I8MM)
+    instruction_set(neon_i8mm ${NEON_FLAGS} -march=armv8.2-a+dotprod+i8mm)
+    set_property(SOURCE src/backend/cpu/kernels.c PROPERTY COMPILE_DEFINITIONS QW_HAS_I8MM)
+  endif()
 endif()

@@ -1,184 +1,177 @@
 /* The conformance suite of backend.h: each back end against the f32 reference, and against itself.
  */
-#include "backend/backend.h"
-#include "backend/cpu/kernels.h"
-#include "model/quantize.h"
-#include "model/random.h"
-#include "support/check.h"
+#include "support/small_models.h"
 
-enum { VOCAB = 100, TOKENS = 300 }; /* The vocabulary is no whole number of tiles. */
+/* Logits have a deviation of 2. Between floats, only KV's rounding can differ; the reference also
+ * keeps activations in f32 where integer kernels round them to 8 bits. */
+#define FLOAT_TOLERANCE 1e-3
+#define INTEGER_TOLERANCE 0.1
 
-typedef struct {
-    qw_weights *weights;
-    qw_pool *pools[2]; /* Of one thread and of three. */
-    qw_token tokens[TOKENS];
-} model;
-
-static model load(qw_family family, qw_quantize quantize) {
-    qw_error err;
-    qw_shape shape = {.family = family,
-                      .layers = 3,
-                      .hidden = 64,
-                      .ffn = 128,
-                      .vocab = VOCAB,
-                      .heads = 6,
-                      .kv_heads = 2,
-                      .head_dim = 64,
-                      .rotary_dim = 64,
-                      .norm_eps = 1e-6F,
-                      .rope_theta = 1e5F,
-                      .tied = true};
-    qw_shape_set_period(&shape, 1);
-    if (family == QW_FAMILY_QWEN) {
-        shape = (qw_shape){.family = family,
-                           .layers = 3,
-                           .hidden = 64,
-                           .ffn = 64,
-                           .vocab = VOCAB,
-                           .heads = 2,
-                           .kv_heads = 1,
-                           .head_dim = 256,
-                           .rotary_dim = 64,
-                           .key_heads = 1,
-                           .value_heads = 2,
-                           .norm_eps = 1e-6F,
-                           .rope_theta = 1e7F};
-        qw_shape_set_period(&shape, 2);
+/* Rounded activations flip close choices of experts, which puts about one token in five far off.
+ * There only most tokens must agree; the tests of batching compare all of them. */
+static void check_logits(const model *m, const float *got, const float *want, size_t rows) {
+    bool integer = qw_coding_is_integer(m->weights->head.layout.coding) || m->weights->prequantized;
+    if (!integer || !m->weights->shape.experts) {
+        check_near(got, want, rows, integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE);
+        return;
     }
-    model m = {0};
-    qw_source *source = qw_random_source(7);
-    CHECK_OK(qw_pool_create(1, &m.pools[0], &err));
-    CHECK_OK(qw_pool_create(3, &m.pools[1], &err));
-    CHECK_OK(qw_weights_plan(&shape, source, quantize, &m.weights, &err));
-    CHECK_OK(qw_weights_load(m.weights, source, NULL, m.pools[1], (qw_progress){0}, &err));
-    source->close(source);
-    uint64_t seed = 1;
-    for (size_t i = 0; i < TOKENS; i++) m.tokens[i] = (qw_token)random_below(&seed, VOCAB);
-    return m;
-}
-
-static void unload(model *m) {
-    qw_weights_free(m->weights);
-    qw_pool_destroy(m->pools[0]);
-    qw_pool_destroy(m->pools[1]);
-}
-
-/* `kernels` NULL is the reference. */
-static qw_backend *open_backend(const model *m, const char *kernels, size_t pool) {
-    qw_error err;
-    qw_backend *b = NULL;
-    CHECK_OK(kernels ? qw_cpu_open(m->weights, m->pools[pool], kernels, &b, &err)
-                     : qw_reference_open(m->weights, &b, &err));
-    return b;
-}
-
-/* The logits of tokens [first, end), fed `batch` at a time. The caller frees them. */
-static float *feed(qw_backend *b, const model *m, size_t first, size_t end, size_t batch) {
-    qw_error err;
-    float *logits = qw_alloc((end - first) * VOCAB, sizeof *logits);
-    for (size_t at = first; at < end; at += batch) {
-        size_t count = qw_min(batch, end - at);
-        CHECK_OK(b->ops->reserve(b, b->length + count, &err));
-        CHECK_OK(b->ops->forward(b, m->tokens + at, count, QW_LOGITS_ALL,
-                                 logits + (at - first) * VOCAB, &err));
+    size_t near = 0;
+    for (size_t row = 0; row < rows; row++, got += VOCAB, want += VOCAB) {
+        double squares = 0;
+        for (size_t i = 0; i < VOCAB; i++) squares += pow((double)(got[i] - want[i]), 2);
+        CHECK(isfinite(squares));
+        near += sqrt(squares / VOCAB) <= INTEGER_TOLERANCE;
     }
-    return logits;
+    if (2 * near <= rows) FAIL("only %zu of %zu tokens agree", near, rows);
 }
 
-static void check_near(const float *got, const float *want, size_t rows, double rms_tolerance) {
-    double squares = 0;
-    for (size_t i = 0; i < rows * VOCAB; i++) {
-        CHECK_NEAR(got[i], want[i], 12 * rms_tolerance);
-        squares += pow((double)(got[i] - want[i]), 2);
+/* Takes over the model. `only` is a set of kernels, or NULL for each one here. */
+static void check_against_reference(model m, const char *only, size_t tokens) {
+    qw_backend *reference = open_backend(&m, NULL, 0);
+    float *want = feed(reference, &m, 0, tokens, tokens);
+    for (size_t i = 0; qw_kernels_available(i); i++) {
+        if (only && strcmp(only, qw_kernels_available(i)->name) != 0) continue;
+        qw_backend *b = open_backend(&m, qw_kernels_available(i)->name, 1);
+        float *got = feed(b, &m, 0, tokens, tokens);
+        check_logits(&m, got, want, tokens);
+        free(got);
+        b->ops->close(b);
     }
-    CHECK_NEAR(sqrt(squares / (double)(rows * VOCAB)), 0, rms_tolerance);
+    free(want);
+    reference->ops->close(reference);
+    unload(&m);
 }
 
-static void check_same(const float *got, const float *want, size_t rows) {
-    for (size_t i = 0; i < rows * VOCAB; i++) CHECK(got[i] == want[i]);
-}
-
-static void copy_sequence(qw_backend *to, qw_backend *from) {
-    qw_error err;
-    const qw_shape *s = from->shape;
-    char *bytes =
-        qw_alloc(qw_max(from->length * qw_shape_kv_row_bytes(s), qw_shape_layer_state_bytes(s)), 1);
-    to->ops->cut(to, 0);
-    CHECK_OK(to->ops->reserve(to, from->length, &err));
-    for (size_t at = 0; at < from->length; at += 37) { /* Uneven runs cross tiles and pages. */
-        size_t count = qw_min(37, from->length - at);
-        from->ops->export_kv(from, at, count, bytes);
-        to->ops->import_kv(to, count, bytes);
+static void dense_models_agree_with_the_reference(void **state) {
+    for (model_kind kind = HYBRID; kind <= LLAMA; kind++) {
+        check_against_reference(load(kind, QW_QUANTIZE_NONE), NULL, TOKENS);
+        check_against_reference(load(kind, QW_QUANTIZE_8), NULL, 40);
+        check_against_reference(load(kind, QW_QUANTIZE_4), NULL, 40);
     }
-    for (size_t layer = 0; layer < qw_shape_delta_layers(s); layer++) {
-        from->ops->export_state(from, layer, bytes);
-        to->ops->import_state(to, layer, bytes);
-    }
-    free(bytes);
 }
 
-static void agrees_with_the_reference(void **state) {
-    /* Logits have a deviation of 2. Unquantised, only KV's rounding can differ; otherwise the
-     * reference keeps activations in f32 where the kernels round them to 8 bits. */
-    static const double TOLERANCE[] = {
-        [QW_QUANTIZE_NONE] = 1e-3, [QW_QUANTIZE_8] = 0.1, [QW_QUANTIZE_4] = 0.1};
-    for (qw_family family = QW_FAMILY_QWEN; family <= QW_FAMILY_LLAMA; family++)
-        for (qw_quantize quantize = QW_QUANTIZE_NONE; quantize <= QW_QUANTIZE_4; quantize++) {
-            model m = load(family, quantize);
-            size_t tokens = quantize == QW_QUANTIZE_NONE ? TOKENS : 40;
-            qw_backend *reference = open_backend(&m, NULL, 0);
-            float *want = feed(reference, &m, 0, tokens, tokens);
-            for (size_t i = 0; qw_kernels_available(i); i++) {
-                qw_backend *b = open_backend(&m, qw_kernels_available(i)->name, 1);
-                float *got = feed(b, &m, 0, tokens, tokens);
-                check_near(got, want, tokens, TOLERANCE[quantize]);
-                free(got);
-                b->ops->close(b);
-            }
-            free(want);
-            reference->ops->close(reference);
-            unload(&m);
+static void experts_agree_with_the_reference(void **state) {
+    check_against_reference(load(EXPERTS, QW_QUANTIZE_NONE), NULL, MANY_TOKENS);
+    check_against_reference(load(EXPERTS, QW_QUANTIZE_4), NULL, 100);
+}
+
+static void every_layout_agrees_with_the_reference(void **state) {
+    for (const qw_layout *l = qw_all_layouts; l < qw_all_layouts + qw_all_layouts_count; l++) {
+        model m = load_packed(1, l, 1);
+        for (size_t i = 0; i < m.weights->slots.count; i++) {
+            const qw_matrix *matrix = m.weights->slots.items[i].matrix;
+            CHECK(!matrix || qw_layout_equal(matrix->layout, *l));
         }
+        check_against_reference(m, NULL, 7);
+    }
+}
+
+static void cycled_key_heads_agree_with_the_reference(void **state) {
+    enum { COUNT = 12 };
+    model m = load(CYCLED_HEADS, QW_QUANTIZE_NONE);
+    float *logits[2];
+    for (size_t cycles = 0; cycles < 2; cycles++) {
+        m.weights->shape.cycles_key_heads = cycles;
+        CHECK(qw_shape_key_head(&m.weights->shape, 1) == cycles);
+        CHECK(qw_shape_key_head(&m.weights->shape, 2) == 1 - cycles);
+        qw_backend *b = open_backend(&m, qw_kernels_available(0)->name, 0);
+        logits[cycles] = feed(b, &m, 0, COUNT, COUNT);
+        b->ops->close(b);
+    }
+    double distance = 0;
+    for (size_t i = 0; i < (size_t)COUNT * VOCAB; i++)
+        distance += fabs((double)(logits[0][i] - logits[1][i]));
+    CHECK(distance / COUNT / VOCAB > 100 * FLOAT_TOLERANCE);
+    free(logits[0]);
+    free(logits[1]);
+    check_against_reference(m, *state, COUNT);
+}
+
+/* Takes over the model. One call on one thread, against smaller calls on three. */
+static void check_invariance(model m, const char *kernels, size_t tokens) {
+    static const size_t BATCHES[] = {1, 7, 53};
+    qw_backend *b = open_backend(&m, kernels, 0);
+    float *want = feed(b, &m, 0, tokens, tokens);
+    b->ops->close(b);
+    b = open_backend(&m, kernels, 1);
+    for (size_t i = 0; i < QW_COUNT(BATCHES); i++) {
+        b->ops->cut(b, 0);
+        b->ops->reset_state(b);
+        float *got = feed(b, &m, 0, tokens, BATCHES[i]);
+        check_same(got, want, tokens);
+        free(got);
+    }
+    free(want);
+    b->ops->close(b);
+    unload(&m);
 }
 
 static void batching_and_threads_change_no_bit(void **state) {
-    static const size_t BATCHES[] = {1, 7, 53};
-    for (qw_family family = QW_FAMILY_QWEN; family <= QW_FAMILY_LLAMA; family++) {
-        model m = load(family, family == QW_FAMILY_QWEN ? QW_QUANTIZE_4 : QW_QUANTIZE_8);
-        qw_backend *b = open_backend(&m, *state, 0);
-        float *want = feed(b, &m, 0, TOKENS, TOKENS);
-        b->ops->close(b);
-        b = open_backend(&m, *state, 1);
-        for (size_t i = 0; i < QW_COUNT(BATCHES); i++) {
-            b->ops->cut(b, 0);
-            b->ops->reset_state(b);
-            float *got = feed(b, &m, 0, TOKENS, BATCHES[i]);
-            check_same(got, want, TOKENS);
-            free(got);
-        }
-        free(want);
-        b->ops->close(b);
-        unload(&m);
-    }
+    check_invariance(load(HYBRID, QW_QUANTIZE_4), *state, TOKENS);
+    check_invariance(load(LLAMA, QW_QUANTIZE_8), *state, TOKENS);
 }
 
-static void a_restore_changes_no_bit(void **state) {
-    enum { SAVED = 267 };
+static void batching_changes_no_bit_of_uneven_experts(void **state) {
     qw_error err;
-    model m = load(QW_FAMILY_QWEN, QW_QUANTIZE_NONE);
-    qw_backend *original = open_backend(&m, *state, 1);
-    qw_backend *restored = open_backend(&m, *state, 0);
+    model m = load(EXPERTS, QW_QUANTIZE_4);
+    qw_backend *b = open_backend(&m, *state, 0);
+    CHECK_OK(b->ops->reserve(b, TOKENS, &err));
+    CHECK_OK(b->ops->forward(b, m.tokens, TOKENS, QW_LOGITS_NONE, NULL, &err));
+    const qw_routing *routing = &((qw_cpu *)b)->routing;
+    size_t most = 0;
+    for (size_t i = 0; i < routing->busy; i++)
+        most = qw_max(most, routing->starts[i + 1] - routing->starts[i]);
+    /* One expert's tokens take several calls of a kernel, while another has none. */
+    CHECK(most > 64 && routing->busy < b->shape->experts);
+    b->ops->close(b);
+    check_invariance(m, *state, MANY_TOKENS);
+    check_invariance(load(EXPERTS, QW_QUANTIZE_NONE), *state, TOKENS);
+}
+
+static bool same_inputs(const qw_matrix *a, const qw_matrix *b) {
+    return qw_coding_is_integer(a->layout.coding) == qw_coding_is_integer(b->layout.coding);
+}
+
+/* The first seed where floats meet integers both within an expert and between two layers'. */
+static model load_mixed(void) {
+    qw_error err;
+    qw_shape shape = shape_of(WIDE_EXPERTS);
+    for (uint64_t seed = 0; seed < 1000; seed++) {
+        qw_source *source = qw_random_packed_source(seed, qw_all_layouts, qw_all_layouts_count);
+        qw_weights *w = NULL;
+        CHECK_OK(qw_weights_plan(&shape, source, QW_QUANTIZE_NONE, &w, &err));
+        const qw_expert_weights *first = &w->layers[0].experts;
+        bool mixed = !same_inputs(&first->gate, &first->up) &&
+                     !same_inputs(&first->down, &w->layers[1].experts.down);
+        qw_weights_free(w);
+        if (mixed) return load_from(WIDE_EXPERTS, source, QW_QUANTIZE_NONE);
+        source->close(source);
+    }
+    FAIL("no seed mixes floats and integers");
+}
+
+static void mixed_layouts_agree_and_ignore_batching(void **state) {
+    check_against_reference(load_mixed(), *state, 10);
+    check_invariance(load_mixed(), *state, 18);
+}
+
+/* Takes over the model. The sequence goes through the reference, so that both export one layout. */
+static void check_restore(model m, const char *kernels, size_t saved) {
+    enum { MORE = 9 };
+    qw_error err;
+    qw_backend *original = open_backend(&m, kernels, 1);
+    qw_backend *restored = open_backend(&m, kernels, 0);
     qw_backend *reference = open_backend(&m, NULL, 0);
-    CHECK_OK(original->ops->reserve(original, SAVED, &err));
-    CHECK_OK(original->ops->forward(original, m.tokens, SAVED, QW_LOGITS_NONE, NULL, &err));
-    free(feed(restored, &m, 10, TOKENS, 100)); /* Leaves other rows and state behind. */
+    CHECK_OK(original->ops->reserve(original, saved, &err));
+    CHECK_OK(original->ops->forward(original, m.tokens, saved, QW_LOGITS_NONE, NULL, &err));
+    free(feed(restored, &m, 10, saved + 2 * (size_t)MORE, 100)); /* Leaves other rows and state. */
     copy_sequence(reference, original);
     copy_sequence(restored, reference);
-    float *want = feed(original, &m, SAVED, TOKENS, 1);
-    float *got = feed(restored, &m, SAVED, TOKENS, 1);
-    float *across = feed(reference, &m, SAVED, TOKENS, 1);
-    check_same(got, want, TOKENS - SAVED);
-    check_near(across, want, TOKENS - SAVED, 1e-3); /* So the exported layout is the reference's. */
+    float *want = feed(original, &m, saved, saved + MORE, 1);
+    float *got = feed(restored, &m, saved, saved + MORE, 1);
+    float *across = feed(reference, &m, saved, saved + MORE, 1);
+    check_same(got, want, MORE);
+    check_logits(&m, across, want, MORE);
     free(want);
     free(got);
     free(across);
@@ -188,11 +181,21 @@ static void a_restore_changes_no_bit(void **state) {
     unload(&m);
 }
 
+static void a_restore_changes_no_bit(void **state) {
+    check_restore(load(HYBRID, QW_QUANTIZE_NONE), *state, 267);
+    check_restore(load(CYCLED_HEADS, QW_QUANTIZE_NONE), *state, 20);
+    check_restore(load(EXPERTS, QW_QUANTIZE_NONE), *state, 75);
+}
+
+static void a_restore_of_mixed_layouts_changes_no_bit(void **state) {
+    check_restore(load_mixed(), *state, 5);
+}
+
 /* Deep enough that decoding spreads pages over more than one wave. */
 static void attends_across_many_pages(void **state) {
     enum { DEPTH = 9000, MORE = 26 };
     qw_error err;
-    model m = load(QW_FAMILY_QWEN, QW_QUANTIZE_NONE);
+    model m = load(HYBRID, QW_QUANTIZE_NONE);
     size_t count = DEPTH * qw_shape_kv_row_bytes(&m.weights->shape) / sizeof(qw_half);
     qw_half *rows = qw_alloc(count, sizeof *rows);
     uint64_t seed = 5;
@@ -209,81 +212,48 @@ static void attends_across_many_pages(void **state) {
         CHECK(b->capacity == 0);
         b->ops->close(b);
     }
-    check_near(logits[1], logits[0], 2, 1e-3);
+    check_near(logits[1], logits[0], 2, FLOAT_TOLERANCE);
     check_same(logits[1], logits[2], MORE);
     for (size_t i = 0; i < 3; i++) free(logits[i]);
     free(rows);
     unload(&m);
 }
 
-static void quantised_weights_stay_close(void **state) {
-    const size_t cols = 256;
-    /* Of uniform values: a little under one step / sqrt(12), with 2^bits steps over 2. */
-    static const double RMS[] = {[QW_F32] = 0,       [QW_F16] = 2e-4,    [QW_BF16] = 2e-3,
-                                 [QW_INT8] = 0.0025, [QW_INT6] = 0.0095, [QW_INT4] = 0.037};
-    float *values = random_floats(QW_TILE_ROWS * cols, 3);
-    float *row = qw_alloc(cols, sizeof *row);
-    static const qw_coding CODINGS[] = {QW_F32, QW_F16, QW_BF16, QW_INT8, QW_INT6, QW_INT4};
-    for (size_t i = 0; i < QW_COUNT(CODINGS); i++) {
-        qw_coding format = CODINGS[i];
-        uint8_t *tile = qw_alloc(QW_TILE_ROWS * cols, sizeof(float));
-        qw_tile_pack(format, values, cols, tile);
-        double squares = 0;
-        for (size_t r = 0; r < QW_TILE_ROWS; r++) {
-            qw_matrix_row(&(qw_matrix){qw_plain_layout(format), QW_TILE_ROWS, cols, tile}, r, row);
-            for (size_t c = 0; c < cols; c++)
-                squares += pow((double)(row[c] - values[r * cols + c]), 2);
-        }
-        CHECK_NEAR(sqrt(squares / (double)(QW_TILE_ROWS * cols)), 0, RMS[format]);
-        free(tile);
-    }
-    free(row);
-    free(values);
+static int run_on(const char *kernels) {
+    void *name = (void *)kernels;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(batching_and_threads_change_no_bit, name),
+        cmocka_unit_test_prestate(batching_changes_no_bit_of_uneven_experts, name),
+        cmocka_unit_test_prestate(a_restore_changes_no_bit, name),
+        cmocka_unit_test_prestate(attends_across_many_pages, name),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-/* The counts that Qwen publishes, in millions. */
-static void random_shapes_have_the_released_sizes(void **state) {
-    static const struct {
-        const char *name;
-        double millions, kv_kib, state_mib;
-    } RELEASED[] = {{"0.8b", 752, 12, 19.3},          {"2B", 1882, 12, 19.3},
-                    {"4B", 4206, 32, 50.2},           {"9B", 8954, 32, 50.2},
-                    {"27B", 26896, 64, 149.6},        {"35B-A3B", 34661, 20, 62.8},
-                    {"122B-A10B", 122112, 24, 149.1}, {"397B-A17B", 396346, 30, 186.3}};
-    qw_error err;
-    for (size_t i = 0; i < QW_COUNT(RELEASED); i++) {
-        qw_shape shape;
-        qw_weights *weights = NULL;
-        qw_source *source = NULL;
-        CHECK_OK(qw_random_model(RELEASED[i].name, &shape, &source, &err));
-        CHECK_OK(qw_weights_plan(&shape, source, QW_QUANTIZE_AUTO, &weights, &err));
-        CHECK_NEAR((double)weights->parameters / 1e6, RELEASED[i].millions, 1);
-        CHECK_NEAR((double)qw_shape_kv_row_bytes(&shape) / QW_KIB, RELEASED[i].kv_kib, 0);
-        CHECK_NEAR((double)qw_shape_state_bytes(&shape) / QW_MIB, RELEASED[i].state_mib, 0.06);
-        CHECK(weights->quantize == (i < 2   ? QW_QUANTIZE_8
-                                    : i < 5 ? QW_QUANTIZE_4
-                                            : QW_QUANTIZE_NONE));
-        qw_weights_free(weights);
-        source->close(source);
-    }
+/* Few enough tokens for an emulator, and they pass through every kernel. */
+static int run_briefly_on(const char *kernels) {
+    void *name = (void *)kernels;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(cycled_key_heads_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(mixed_layouts_agree_and_ignore_batching, name),
+        cmocka_unit_test_prestate(a_restore_of_mixed_layouts_changes_no_bit, name),
+    };
+    print_message("kernels: %s\n", kernels);
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-int main(void) {
+/* With an argument, only the brief tests run, on that set of kernels. */
+int main(int argc, char **argv) {
+    if (argc > 1) return run_briefly_on(argv[1]);
     const struct CMUnitTest once[] = {
-        cmocka_unit_test(agrees_with_the_reference),
-        cmocka_unit_test(quantised_weights_stay_close),
-        cmocka_unit_test(random_shapes_have_the_released_sizes),
+        cmocka_unit_test(dense_models_agree_with_the_reference),
+        cmocka_unit_test(experts_agree_with_the_reference),
+        cmocka_unit_test(every_layout_agrees_with_the_reference),
     };
     int failed = cmocka_run_group_tests(once, NULL, NULL);
     for (size_t i = 0; qw_kernels_available(i); i++) {
-        void *name = (void *)qw_kernels_available(i)->name;
-        const struct CMUnitTest each[] = {
-            cmocka_unit_test_prestate(batching_and_threads_change_no_bit, name),
-            cmocka_unit_test_prestate(a_restore_changes_no_bit, name),
-            cmocka_unit_test_prestate(attends_across_many_pages, name),
-        };
-        print_message("kernels: %s\n", (const char *)name);
-        failed += cmocka_run_group_tests(each, NULL, NULL);
+        failed += run_briefly_on(qw_kernels_available(i)->name);
+        failed += run_on(qw_kernels_available(i)->name);
     }
     return failed;
 }

@@ -7,7 +7,9 @@
 #include "support/check.h"
 
 #ifdef QW_EMULATED_AVX512
-extern const qw_kernels qw_kernels_emulated_avx512;
+#include "support/emulated/tiles.h"
+
+extern const qw_kernels qw_kernels_emulated_avx512, qw_kernels_emulated_amx;
 #endif
 
 enum { MAX_TOKENS = 27, OUT_STRIDE = QW_TILE_ROWS + 1 };
@@ -129,6 +131,78 @@ static void products_survive_extreme_codes(void **state) {
     }
 }
 
+typedef struct {
+    const qw_kernels *amx, *avx512;
+} kernel_pair;
+
+/* Buffers have no slack, so the address sanitizer sees a block that reaches past its tokens. */
+static void check_equal_products(const kernel_pair *k, const qw_matrix *matrix, size_t tokens,
+                                 bool accumulate) {
+    size_t stride = matrix->cols / QW_GROUP_COLS + 1;
+    float *x = random_floats(tokens * stride * QW_GROUP_COLS, tokens);
+    qw_input_group *groups = qw_alloc(tokens * stride, sizeof *groups);
+    k->avx512->quantize(groups, x, tokens * stride);
+    float *want = random_floats(tokens * OUT_STRIDE, 4);
+    float *got = random_floats(tokens * OUT_STRIDE, 4);
+    qw_product p = {matrix->layout, matrix->data, matrix->cols, groups,    stride,
+                    tokens,         want,         OUT_STRIDE,   accumulate};
+    k->avx512->integer_product(&p);
+    p.out = got;
+    k->amx->integer_product(&p);
+    for (size_t i = 0; i < tokens * OUT_STRIDE; i++) CHECK(got[i] == want[i]);
+    free(got);
+    free(want);
+    free(groups);
+    free(x);
+}
+
+/* Too few tokens for tiles, whole blocks, short and long tails; odd and even numbers of groups, and
+ * more than one panel of them. */
+static void amx_gives_the_bits_of_avx512(void **state) {
+    static const size_t TOKENS[] = {15, 16, 23, 24, 47};
+    for (const qw_layout *l = qw_all_layouts; l < qw_all_layouts + qw_all_layouts_count; l++) {
+        if (!qw_coding_is_integer(l->coding)) continue;
+        size_t block = l->block_cols;
+        size_t widths[] = {block, 2 * block, 1024 + 3 * block};
+        for (size_t w = 0; w < QW_COUNT(widths); w++) {
+            qw_matrix matrix = random_tile(*l, widths[w]);
+            for (size_t i = w == 2 ? 3 : 0; i < QW_COUNT(TOKENS); i++)
+                check_equal_products(*state, &matrix, TOKENS[i], (i + w) % 2);
+            free((void *)matrix.data);
+        }
+    }
+}
+
+#ifdef QW_EMULATED_AVX512
+static void amx_uses_tiles_where_they_pay(void **state) {
+    static const struct {
+        qw_layout layout;
+        size_t tokens, blocks;
+    } CASES[] = {{{QW_INT4, QW_CENTRED, 32}, 15, 0},
+                 {{QW_INT4, QW_CENTRED, 32}, 23, 1},
+                 {{QW_INT4, QW_NESTED_AFFINE_32, 256}, 24, 2},
+                 {{QW_INT6, QW_NESTED_CENTRED_16, 256}, 32, 0}};
+    for (size_t i = 0; i < QW_COUNT(CASES); i++) {
+        qw_matrix matrix = random_tile(CASES[i].layout, QW_NESTED_COLS);
+        size_t before = emulated_tile_products();
+        check_equal_products(*state, &matrix, CASES[i].tokens, false);
+        CHECK(emulated_tile_products() - before == CASES[i].blocks * matrix.cols / QW_GROUP_COLS);
+        CHECK(!emulated_tiles_configured());
+        free((void *)matrix.data);
+    }
+}
+
+static int run_on_emulated_amx(void) {
+    kernel_pair pair = {&qw_kernels_emulated_amx, &qw_kernels_emulated_avx512};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(amx_gives_the_bits_of_avx512, &pair),
+        cmocka_unit_test_prestate(amx_uses_tiles_where_they_pay, &pair),
+    };
+    print_message("kernels: amx, emulated\n");
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+#endif
+
 static void elementwise_kernels_match(void **state) {
     const qw_kernels *k = *state;
     enum { N = 208 };
@@ -244,11 +318,26 @@ static int run_on(const qw_kernels *kernels) {
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-int main(void) {
-    int failed = 0;
+static int run_on_real_amx(void) {
+    kernel_pair pair = {qw_kernels_available(1), qw_kernels_available(0)};
+    if (!pair.amx || strcmp(pair.amx->name, "amx") != 0) return 0;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(amx_gives_the_bits_of_avx512, &pair)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+/* With an argument, that set must be this processor's default, and only it is tested. */
+int main(int argc, char **argv) {
+    if (argc > 1) {
+        const qw_kernels *chosen = qw_kernels_available(0);
+        if (strcmp(chosen->name, argv[1]) == 0) return run_on(chosen);
+        print_error("the default is %s, not %s\n", chosen->name, argv[1]);
+        return 1;
+    }
+    int failed = run_on_real_amx();
     for (size_t i = 0; qw_kernels_available(i); i++) failed += run_on(qw_kernels_available(i));
 #ifdef QW_EMULATED_AVX512
-    failed += run_on(&qw_kernels_emulated_avx512);
+    failed += run_on(&qw_kernels_emulated_avx512) + run_on_emulated_amx();
 #endif
     return failed;
 }

@@ -1,30 +1,11 @@
 /* Kernels for AVX-512 with VNNI. One vpdpbusd takes a whole quad: 16 rows by 4 columns. */
-#include "backend/cpu/vec_avx512.h"
+#include "backend/cpu/quads_avx512.h"
 
 #include "backend/cpu/float_kernels.h"
 #include "backend/cpu/integer_kernels.h"
 
 /* With the group's 8 quads, their sums and totals fill the 32 registers. */
 enum { BLOCK_TOKENS = 8 };
-
-/* A quad's bits of one plane, moved to bit `to`. */
-VEC_INLINE __m512i load_bits(const uint8_t *plane, size_t bits, size_t quad, size_t to) {
-    __m512i line = _mm512_loadu_si512(plane + quad * bits / 8 * QW_QUAD_BYTES);
-    size_t from = quad * bits % 8;
-    if (from != to) line = _mm512_rolv_epi32(line, _mm512_set1_epi32((int)((32 + to - from) % 32)));
-    return bits == 8 ? line
-                     : _mm512_and_si512(line, _mm512_set1_epi8((char)(((1 << bits) - 1) << to)));
-}
-
-VEC_INLINE __m512i load_quad(qw_coding coding, const uint8_t *group, size_t quad) {
-    static const uint8_t TABLE[] = {QW_CODE_TABLE, QW_CODE_TABLE, QW_CODE_TABLE, QW_CODE_TABLE};
-    size_t low = qw_coding_low_bits(coding);
-    size_t high = qw_coding_bits(coding) - low;
-    __m512i codes = load_bits(group, low, quad, 0);
-    if (coding == QW_TABLE4) return _mm512_shuffle_epi8(_mm512_loadu_si512(TABLE), codes);
-    if (!high) return codes;
-    return _mm512_or_si512(codes, load_bits(group + low * QW_QUAD_BYTES, high, quad, low));
-}
 
 VEC_INLINE __m512i splat_quad(const qw_input_group *x, size_t quad) {
     int32_t codes = 0;

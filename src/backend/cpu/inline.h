@@ -1,9 +1,13 @@
 /* inline.h: what kernels need from the compiler to keep their accumulators in registers. */
 #pragma once
+#include <stddef.h>
 #include <stdint.h>
 
 #define VEC_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+
+/* Tells the compiler that this memory is read and written here, so it must be up to date. */
+#define KEEP_IN_MEMORY(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")
 
 enum {
     VEC_LANES = 16,

@@ -66,7 +66,9 @@ typedef struct {
     void (*blend)(float *out, float out_scale, const float *x, float x_scale, size_t n);
 } qw_kernels;
 
-extern const qw_kernels qw_kernels_portable, qw_kernels_avx2, qw_kernels_avx512;
+extern const qw_kernels qw_kernels_portable;
+extern const qw_kernels qw_kernels_avx2, qw_kernels_avx512, qw_kernels_amx;
+extern const qw_kernels qw_kernels_neon, qw_kernels_dotprod, qw_kernels_i8mm;
 
-/* The index-th set that this processor can run, best first, or NULL. */
+/* The index-th set that this processor can run, or NULL. The first is the default. */
 const qw_kernels *qw_kernels_available(size_t index);

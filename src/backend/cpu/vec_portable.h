@@ -70,7 +70,7 @@ static inline vec vec_div(vec a, vec b) {
     VEC_FROM(a.lane[i] / b.lane[i]);
 }
 
-/* As on x86, these two give b where either is NaN. */
+/* These two give NaN where b is NaN. Where only a is, instruction sets differ. */
 static inline vec vec_max(vec a, vec b) {
     VEC_FROM(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]);
 }

@@ -1,10 +1,20 @@
-/* Stands in for the compiler's header, so that the AVX-512 kernels can be tested on any processor.
- * SIMDe emulates the instructions; the few that its 0.7 releases lack are spelled out here. */
+/* Stands in for the compiler's header, so that the AVX-512 and AMX kernels can be tested on any
+ * processor. SIMDe emulates the vector instructions; the few that its 0.7 releases lack are spelled
+ * out here. */
 #pragma once
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #define SIMDE_NO_NATIVE
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
+
+#include "tiles.h"
+
+#define _tile_loadconfig emulated_tile_loadconfig
+#define _tile_release emulated_tile_release
+#define _tile_zero emulated_tile_zero
+#define _tile_loadd emulated_tile_load
+#define _tile_stored emulated_tile_store
+#define _tile_dpbsud emulated_tile_dpbsud
 
 #ifndef _mm512_cvtph_ps
 static inline __m512 emulated_cvtph_ps(__m256i halves) {

@@ -1,0 +1,153 @@
+/* small_models.h: seeded models of every kind, and ways to drive and compare back ends on them. */
+#pragma once
+#include "backend/cpu/cpu.h"
+#include "model/random.h"
+#include "support/check.h"
+
+enum {
+    VOCAB = 100,  /* No whole number of tiles. */
+    TOKENS = 300, /* More than a dense model's pass, and than a page of KV. */
+    MANY_TOKENS = QW_CPU_EXPERT_BATCH + 70,
+};
+
+typedef enum {
+    HYBRID,
+    LLAMA,
+    CYCLED_HEADS,
+    EXPERTS,      /* 21 of them, which is no whole number of tiles, and a wider shared one. */
+    WIDE_EXPERTS, /* Every matrix has a multiple of 256 columns, so every layout applies. */
+} model_kind;
+
+static inline qw_shape shape_of(model_kind kind) {
+    static const struct {
+        size_t layers, hidden, ffn, heads, kv_heads, head_dim, key_heads, value_heads;
+        size_t experts, active_experts, expert_ffn;
+    } SIZES[] = {
+        [HYBRID] = {3, 64, 64, 2, 1, 256, 1, 2},
+        [LLAMA] = {3, 64, 128, 6, 2, 64},
+        [CYCLED_HEADS] = {2, 64, 64, 1, 1, 64, 2, 4},
+        [EXPERTS] = {2, 64, 128, 1, 1, 64, 1, 1, 21, 3, 64},
+        [WIDE_EXPERTS] = {2, 256, 512, 1, 1, 256, 1, 2, 3, 2, 256},
+    };
+    bool llama = kind == LLAMA;
+    qw_shape shape = {.family = llama ? QW_FAMILY_LLAMA : QW_FAMILY_QWEN,
+                      .layers = SIZES[kind].layers,
+                      .hidden = SIZES[kind].hidden,
+                      .ffn = SIZES[kind].ffn,
+                      .experts = SIZES[kind].experts,
+                      .active_experts = SIZES[kind].active_experts,
+                      .expert_ffn = SIZES[kind].expert_ffn,
+                      .vocab = VOCAB,
+                      .heads = SIZES[kind].heads,
+                      .kv_heads = SIZES[kind].kv_heads,
+                      .head_dim = SIZES[kind].head_dim,
+                      .rotary_dim = 64,
+                      .key_heads = SIZES[kind].key_heads,
+                      .value_heads = SIZES[kind].value_heads,
+                      .cycles_key_heads = kind == CYCLED_HEADS,
+                      .norm_eps = 1e-6F,
+                      .rope_theta = llama ? 1e5F : 1e7F,
+                      .tied = llama};
+    qw_shape_set_period(&shape, llama ? 1 : 2);
+    return shape;
+}
+
+typedef struct {
+    qw_weights *weights;
+    qw_pool *pools[2]; /* Of one thread and of three. */
+    qw_token tokens[MANY_TOKENS];
+} model;
+
+/* Shrinks the router's rows by 1, 2, 4 or 8, so that some experts are seldom among the best. */
+static inline void skew_router(const qw_matrix *router) {
+    uint16_t *values = (uint16_t *)router->data;
+    for (size_t i = 0; i < qw_matrix_bytes(router) / sizeof *values; i++)
+        values[i] = qw_bf16_from_float(qw_bf16_to_float(values[i]) / (float)(1 << i % 4));
+}
+
+/* Takes over the source. */
+static inline model load_from(model_kind kind, qw_source *source, qw_quantize quantize) {
+    qw_error err;
+    qw_shape shape = shape_of(kind);
+    model m = {0};
+    CHECK_OK(qw_shape_check(&shape, &err));
+    CHECK_OK(qw_pool_create(1, &m.pools[0], &err));
+    CHECK_OK(qw_pool_create(3, &m.pools[1], &err));
+    CHECK_OK(qw_weights_plan(&shape, source, quantize, &m.weights, &err));
+    CHECK_OK(qw_weights_load(m.weights, source, NULL, m.pools[1], (qw_progress){0}, &err));
+    source->close(source);
+    for (size_t i = 0; kind == EXPERTS && i < shape.layers; i++)
+        skew_router(&m.weights->layers[i].experts.router);
+    uint64_t seed = 1;
+    for (size_t i = 0; i < MANY_TOKENS; i++) m.tokens[i] = (qw_token)random_below(&seed, VOCAB);
+    return m;
+}
+
+static inline model load(model_kind kind, qw_quantize quantize) {
+    return load_from(kind, qw_random_source(7), quantize);
+}
+
+static inline model load_packed(uint64_t seed, const qw_layout *layouts, size_t count) {
+    return load_from(WIDE_EXPERTS, qw_random_packed_source(seed, layouts, count), QW_QUANTIZE_NONE);
+}
+
+static inline void unload(model *m) {
+    qw_weights_free(m->weights);
+    qw_pool_destroy(m->pools[0]);
+    qw_pool_destroy(m->pools[1]);
+}
+
+/* `kernels` NULL is the reference. */
+static inline qw_backend *open_backend(const model *m, const char *kernels, size_t pool) {
+    qw_error err;
+    qw_backend *b = NULL;
+    CHECK_OK(kernels ? qw_cpu_open(m->weights, m->pools[pool], kernels, &b, &err)
+                     : qw_reference_open(m->weights, &b, &err));
+    return b;
+}
+
+/* The logits of tokens [first, end), fed `batch` at a time. The caller frees them. */
+static inline float *feed(qw_backend *b, const model *m, size_t first, size_t end, size_t batch) {
+    qw_error err;
+    float *logits = qw_alloc((end - first) * VOCAB, sizeof *logits);
+    for (size_t at = first; at < end; at += batch) {
+        size_t count = qw_min(batch, end - at);
+        CHECK_OK(b->ops->reserve(b, b->length + count, &err));
+        CHECK_OK(b->ops->forward(b, m->tokens + at, count, QW_LOGITS_ALL,
+                                 logits + (at - first) * VOCAB, &err));
+    }
+    return logits;
+}
+
+static inline void check_near(const float *got, const float *want, size_t rows,
+                              double rms_tolerance) {
+    double squares = 0;
+    for (size_t i = 0; i < rows * VOCAB; i++) {
+        CHECK_NEAR(got[i], want[i], 12 * rms_tolerance);
+        squares += pow((double)(got[i] - want[i]), 2);
+    }
+    CHECK_NEAR(sqrt(squares / (double)(rows * VOCAB)), 0, rms_tolerance);
+}
+
+static inline void check_same(const float *got, const float *want, size_t rows) {
+    for (size_t i = 0; i < rows * VOCAB; i++) CHECK(got[i] == want[i]);
+}
+
+static inline void copy_sequence(qw_backend *to, qw_backend *from) {
+    qw_error err;
+    const qw_shape *s = from->shape;
+    char *bytes =
+        qw_alloc(qw_max(from->length * qw_shape_kv_row_bytes(s), qw_shape_layer_state_bytes(s)), 1);
+    to->ops->cut(to, 0);
+    CHECK_OK(to->ops->reserve(to, from->length, &err));
+    for (size_t at = 0; at < from->length; at += 37) { /* Uneven runs cross tiles and pages. */
+        size_t count = qw_min(37, from->length - at);
+        from->ops->export_kv(from, at, count, bytes);
+        to->ops->import_kv(to, count, bytes);
+    }
+    for (size_t layer = 0; layer < qw_shape_delta_layers(s); layer++) {
+        from->ops->export_state(from, layer, bytes);
+        to->ops->import_state(to, layer, bytes);
+    }
+    free(bytes);
+}
