@@ -11,10 +11,10 @@ function(instruction_set name)
   target_sources(qwarm_core PRIVATE ${file})
   set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS ${ARGN})
   if(QWARM_SANITIZE)
-    # Tracking the scope of every inlined vector keeps it out of registers, and takes minutes to
-    # compile.
-    set_property(SOURCE ${file} APPEND PROPERTY COMPILE_OPTIONS
-      -g1 -fno-sanitize-address-use-after-scope)
+    # Tracking the scope of every inlined vector takes minutes to compile, and checking every
+    # unrolled pointer doubles what is left. Accesses are still checked for bounds.
+    set_property(SOURCE ${file} APPEND PROPERTY COMPILE_OPTIONS -g1
+      -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,object-size)
   endif()
 endfunction()
 
