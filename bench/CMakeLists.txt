@@ -1,8 +1,12 @@
-add_executable(bench_speed speed.c)
-target_link_libraries(bench_speed qwarm_core)
+add_library(bench_tool STATIC tool.c)
+target_link_libraries(bench_tool PUBLIC qwarm_server)
 
-add_executable(bench_store store.c)
-target_link_libraries(bench_store qwarm_server)
+foreach(name logits speed)
+  add_executable(bench_${name} ${name}.c)
+  target_link_libraries(bench_${name} bench_tool)
+endforeach()
 
-add_executable(bench_kv_loss kv_loss.c)
-target_link_libraries(bench_kv_loss qwarm_server)
+foreach(name kv_loss store)
+  add_executable(bench_${name} ${name}.c)
+  target_link_libraries(bench_${name} qwarm_server)
+endforeach()

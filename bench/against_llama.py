@@ -1,109 +1,211 @@
-"""Prefill and decode on the 0.8B shape at 4 bits, in turns with llama.cpp. Weights are random.
+"""Prefill, decode and peak memory beside llama.cpp, on the same GGUF files of random weights.
 
-PYTHONPATH=tests build/venv/bin/python bench/against_llama.py LLAMA_CPP_BIN_FOLDER
+PYTHONPATH=.:tests build/venv/bin/python bench/against_llama.py LLAMA_CPP_BIN_FOLDER GGUF_FOLDER
+
+For each row, llama-bench runs at each of its settings and qwarm runs after each. The table has
+llama.cpp's best figure and qwarm's median. Every single figure goes to standard error.
 """
 
+import argparse
+import itertools
 import json
+import random
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import gguf
-import numpy as np
+from bench.random_gguf import SHAPES, ensure_file
 
-from harness.server import ROOT, Json
+from harness.server import ROOT, Json, Server
 
-LAYERS, HIDDEN, FFN, VOCAB = 24, 1024, 3584, 248320
-ROUNDS = 3
-
-
-def tensor_shapes() -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {"token_embd": (VOCAB, HIDDEN), "output_norm": (HIDDEN,)}
-    common = {"attn_norm": (HIDDEN,), "post_attention_norm": (HIDDEN,), "ffn_down": (HIDDEN, FFN)}
-    common |= {"ffn_gate": (FFN, HIDDEN), "ffn_up": (FFN, HIDDEN)}
-    attention = {"attn_q": (4096, HIDDEN), "attn_k": (512, HIDDEN), "attn_v": (512, HIDDEN)}
-    attention_rest = {"attn_output": (HIDDEN, 2048), "attn_q_norm": (256,), "attn_k_norm": (256,)}
-    delta = {"attn_qkv": (6144, HIDDEN), "attn_gate": (2048, HIDDEN), "ssm_out": (HIDDEN, 2048)}
-    delta |= {"ssm_alpha": (16, HIDDEN), "ssm_beta": (16, HIDDEN), "ssm_conv1d": (6144, 4)}
-    delta_rest = {"ssm_norm": (128,), "ssm_a": (16,), "ssm_dt.bias": (16,)}
-    for i in range(LAYERS):
-        mixer = {**attention, **attention_rest} if i % 4 == 3 else {**delta, **delta_rest}
-        shapes |= {f"blk.{i}.{name}": shape for name, shape in {**common, **mixer}.items()}
-    return shapes
+MIXES = ("Q4_0", "Q4_K_M")
+PHASES = ("prefill", "decode")
+DENSE_PREFILL_TARGET, MOE_PREFILL_TARGET, DECODE_TARGET = 1.7, 2.0, 1.4
+BANDWIDTH_TARGET = 0.85  # Meets the decode target as well.
+MEMORY_TARGET = 1.1  # Times the file, besides KV and state.
 
 
-def write_f16(path: Path) -> None:
-    writer = gguf.GGUFWriter(path, "qwen35")
-    sizes = {
-        **{"block_count": LAYERS, "context_length": 262144, "embedding_length": HIDDEN},
-        **{"feed_forward_length": FFN, "full_attention_interval": 4, "vocab_size": VOCAB},
-        **{"attention.head_count": 8, "attention.head_count_kv": 2, "rope.dimension_count": 64},
-        **{"attention.key_length": 256, "attention.value_length": 256, "ssm.conv_kernel": 4},
-        **{"ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 16},
-        "ssm.inner_size": 2048,
-    }
-    for key, value in sizes.items():
-        writer.add_uint32(f"qwen35.{key}", value)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(1e7)
-    writer.add_array("qwen35.rope.dimension_sections", [11, 11, 10, 0])
-    writer.add_tokenizer_model("none")
-    rng = np.random.default_rng(0)
-    for name, shape in tensor_shapes().items():
-        values = rng.standard_normal(shape, dtype=np.float32) * shape[-1] ** -0.5
-        values = (
-            values + 1 if "norm" in name else -np.abs(values) if name.endswith("_a") else values
-        )
-        kind = "f2" if len(shape) == 2 and "conv" not in name else "f4"
-        writer.add_tensor(
-            name if name.endswith(("_a", "bias")) else name + ".weight", values.astype(kind)
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@dataclass(frozen=True)
+class Setting:
+    repack: int
+    flash: str
+
+    def __str__(self) -> str:
+        return f"repack {self.repack}, fa {self.flash}"
 
 
-def output(*command: object) -> str:
-    return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, check=True
-    ).stdout
+@dataclass
+class Row:
+    shape: str
+    mix: str
+    path: Path
+    depth: int
+    ours: list[Json] = field(default_factory=list)
+    theirs: dict[Setting, dict[str, float]] = field(default_factory=dict)
+
+    def best(self, phase: str) -> Setting:
+        return max(self.theirs, key=lambda setting: self.theirs[setting][phase])
+
+    def median(self, key: str) -> float:
+        return float(statistics.median(run[key] for run in self.ours))
 
 
-def compare(llama: Path, model: Path, depth: int) -> None:
-    speeds: dict[str, list[tuple[float, float]]] = {}
-    runs: list[Json] = []
-    for _ in range(ROUNDS):
-        ours = json.loads(output(ROOT / "build" / "bench_speed", "0.8B", 4, depth))
-        runs.append(ours)
-        speeds.setdefault(f"qwarm, {ours['kernels']}", []).append((ours["prefill"], ours["decode"]))
-        for repack in (1, 0):
-            flags = f"-p 512 -n 64 -r 1 -o json -d {depth} -t {ours['threads']} --repack {repack}"
-            rows = json.loads(output(llama / "llama-bench", "-m", model, *flags.split()))
-            speeds.setdefault(f"llama.cpp, repack {repack}", []).append(
-                (rows[0]["avg_ts"], rows[1]["avg_ts"])
-            )
-    bandwidth = max(run["read_bytes_per_second"] for run in runs)
-    print(
-        f"depth {depth}: memory reads at {bandwidth / 1e9:.1f} GB/s, which bounds decode at "
-        f"{bandwidth / runs[0]['decode_bytes']:.1f} tokens/s"
-    )
-    for name, pairs in speeds.items():
-        prefill, decode = (statistics.median(column) for column in zip(*pairs, strict=True))
-        print(f"  {name:22} prefill {prefill:6.1f}  decode {decode:5.1f} tokens/s", flush=True)
+def commas(values: Iterable[object]) -> str:
+    return ",".join(map(str, values))
+
+
+def run_qwarm(args: argparse.Namespace, row: Row) -> Json:
+    flags = f"--depth {row.depth} --prefill {args.prefill} --decode {args.decode}".split()
+    command = [str(ROOT / "build" / "bench_speed"), str(row.path), *flags, *qwarm_flags(args)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        sys.exit(done.stderr)
+    return dict(json.loads(done.stdout))
+
+
+def qwarm_flags(args: argparse.Namespace) -> list[str]:
+    threads = ["--threads", str(args.threads)] if args.threads else []
+    return threads + (["--cpu-kernels", args.cpu_kernels] if args.cpu_kernels else [])
+
+
+def run_llama(
+    args: argparse.Namespace, row: Row, flash: str, repacks: list[int]
+) -> Iterator[tuple[Setting, dict[str, float]]]:
+    """The speeds at each repack setting. llama-bench is stopped while the caller has its turn.
+
+    It keeps the KV and state of a depth from one test to the next, even across models. So a thin
+    model goes first, and reaches the depth in a fraction of the time."""
+    models = [row.path]
+    if row.depth:
+        thin = SHAPES[row.shape].thin()
+        models.insert(0, ensure_file(args.llama, args.folder, f"{row.shape}-thin", thin, "Q4_0"))
+    # The delay comes before each test, so the signal never arrives while a clock runs.
+    flags = f"-p {args.prefill} -n {args.decode} -d {row.depth} -t {row.ours[0]['threads']} "
+    flags += f"-fa {flash} --repack {commas(repacks)} -r {args.repetitions} -o jsonl --delay 1"
+    command = [str(args.llama / "llama-bench"), "-m", commas(models), *flags.split()]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        assert process.stdout
+        tests = (t for t in map(json.loads, process.stdout) if t["model_filename"] == str(row.path))
+        try:
+            for prefill, decode in zip(tests, tests, strict=False):
+                process.send_signal(signal.SIGSTOP)
+                assert prefill["n_prompt"] and decode["n_gen"]
+                speeds = {"prefill": prefill["avg_ts"], "decode": decode["avg_ts"]}
+                yield Setting(int(decode["repack"]), flash), speeds
+                process.send_signal(signal.SIGCONT)
+            process.wait()
+        finally:
+            process.kill()
+        if process.returncode != 0:
+            log.seek(0)
+            sys.exit(f"llama-bench failed:\n{log.read()}")
+
+
+def report(row: Row, who: object, speeds: Json) -> None:
+    figures = ", ".join(f"{phase} {speeds[phase]:.1f}" for phase in PHASES)
+    print(f"{row.shape} {row.mix} at {row.depth}: {who}: {figures}", file=sys.stderr, flush=True)
+
+
+def measure(args: argparse.Namespace, row: Row, repacks: list[int]) -> None:
+    def our_turn() -> None:
+        row.ours.append(run_qwarm(args, row))
+        report(row, "qwarm", row.ours[-1])
+
+    our_turn()
+    for flash in args.flash:
+        for setting, speeds in run_llama(args, row, flash, repacks):
+            row.theirs[setting] = speeds
+            report(row, f"llama.cpp, {setting}", speeds)
+            our_turn()
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def speed_line(row: Row) -> str:
+    cells = [row.shape, row.mix, f"{row.depth:,}"]
+    ratios = {}
+    for phase in PHASES:
+        best = row.best(phase)
+        ours, theirs = row.median(phase), row.theirs[best][phase]
+        ratios[phase] = ours / theirs
+        cells += [f"{ours:.1f}", f"{theirs:.1f} ({best})", f"{ratios[phase]:.2f}"]
+    bandwidth = max(run["read_bytes_per_second"] for run in row.ours)
+    share = row.median("decode") * row.median("decode_bytes") / bandwidth
+    target = MOE_PREFILL_TARGET if SHAPES[row.shape].experts else DENSE_PREFILL_TARGET
+    cells += [f"{share:.0%} of {bandwidth / 1e9:.1f} GB/s", verdict(ratios["prefill"] >= target)]
+    cells += [verdict(ratios["decode"] >= DECODE_TARGET or share >= BANDWIDTH_TARGET)]
+    return f"| {' | '.join(cells)} |"
+
+
+def memory_line(args: argparse.Namespace, row: Row) -> str:
+    """From loading to the end of one request, with the store on."""
+    prompt = random.Random(0).choices(range(SHAPES[row.shape].vocab), k=args.memory_tokens)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        Server(row.path, Path(cache), *qwarm_flags(args)) as server,
+    ):
+        answer = server.post("/v1/completions", {"prompt": prompt, "max_tokens": 8})
+        server.await_idle()
+        peak = server.peak_memory()
+    sizes, tokens, file = row.ours[0], answer["usage"]["total_tokens"], row.path.stat().st_size
+    sequence = tokens * sizes["kv_row_bytes"] + sizes["state_bytes"]
+    limit = MEMORY_TARGET * file + sequence
+    figures = " | ".join(f"{size / 2**20:,.0f}" for size in (file, sequence, limit, peak))
+    return f"| {row.shape} | {row.mix} | {tokens:,} | {figures} | {verdict(peak <= limit)} |"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama", type=Path, help="holds llama-bench and llama-quantize")
+    parser.add_argument("folder", type=Path, help="keeps the GGUF files, 10 GB, between runs")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES)
+    parser.add_argument("--depths", nargs="+", type=int, default=[0, 8000])
+    parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=["on", "off"])
+    parser.add_argument("--prefill", type=int, default=512, help="tokens")
+    parser.add_argument("--decode", type=int, default=48, help="tokens")
+    parser.add_argument("--repetitions", type=int, default=1, help="of each test of llama-bench")
+    parser.add_argument("--memory-tokens", type=int, default=2048, help="0 leaves memory out")
+    parser.add_argument("--threads", type=int, help="for both sides (qwarm's default)")
+    parser.add_argument("--cpu-kernels", help="for qwarm")
+    return parser.parse_args()
 
 
 def main() -> None:
-    llama = Path(sys.argv[1])
-    with tempfile.TemporaryDirectory() as folder:
-        wide, model = Path(folder, "f16.gguf"), Path(folder, "q4_0.gguf")
-        write_f16(wide)
-        output(llama / "llama-quantize", wide, model, "Q4_0")
-        print(f"llama.cpp's Q4_0 file has {model.stat().st_size / 1e6:.0f} MB")
-        for depth in sys.argv[2:] or ["0"]:
-            compare(llama, model, int(depth))
+    args = parse_arguments()
+    files = {
+        (shape, mix): ensure_file(args.llama, args.folder, shape, SHAPES[shape], mix)
+        for shape, mix in itertools.product(args.shapes, args.mixes)
+    }
+    print(
+        "| shape | types | depth | prefill: qwarm | llama.cpp | ratio | decode: qwarm | llama.cpp "
+        "| ratio | qwarm's share of bandwidth | prefill target | decode target |\n|" + "-|" * 12
+    )
+    memory = []
+    for (shape, mix), path in files.items():
+        repacks = [1, 0]
+        for depth in sorted(args.depths):
+            row = Row(shape, mix, path, depth)
+            measure(args, row, repacks)
+            print(speed_line(row), flush=True)
+            # Repacking does not touch attention, so a setting that lost will lose deeper too.
+            repacks = sorted({row.best(phase).repack for phase in PHASES}, reverse=True)
+        if args.memory_tokens:
+            memory.append(memory_line(args, row))
+    print(f"\nTokens a second on {row.ours[0]['threads']} threads, with {row.ours[0]['kernels']}.")
+    if memory:
+        print("\n| shape | types | tokens | file, MiB | KV and state | limit | peak | target |")
+        print("|" + "-|" * 8, *memory, sep="\n")
 
 
 if __name__ == "__main__":

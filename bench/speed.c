@@ -1,14 +1,27 @@
-/* Times the CPU back end alone, on random weights, beside this machine's memory bandwidth.
- * Usage: bench_speed SHAPE none|8|4 [DEPTH [THREADS [KERNELS]]]. Prints one JSON object. */
+/* Times a back end alone, beside this machine's memory bandwidth. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/backend.h"
 #include "base/clock.h"
-#include "base/machine.h"
-#include "model/random.h"
+#include "tool.h"
 
-enum { PREFILL_TOKENS = 512, DECODE_TOKENS = 64, READ_TASK_BYTES = 1 << 20 };
+#define READ_BYTES (1024 * QW_MIB) /* Well beyond the last-level cache. */
+#define READ_TASK_BYTES QW_MIB
+
+typedef struct {
+    size_t depth, prefill, decode;
+} counts;
+
+static const char USAGE[] = "Usage: bench_speed MODEL [FLAGS]\n\n"
+                            "Prints tokens a second, and sizes in bytes, as one JSON object.\n";
+
+static const qw_flag FLAGS[] = {
+    {"depth", QW_FLAG_COUNT, offsetof(counts, depth), "TOKENS", "before those timed (0)", 0, 1e7},
+    {"prefill", QW_FLAG_COUNT, offsetof(counts, prefill), "TOKENS", "in one call (512)", 1, 1e6},
+    {"decode", QW_FLAG_COUNT, offsetof(counts, decode), "TOKENS", "one at a time (64)", 1, 1e6},
+    {0},
+};
 
 typedef struct {
     const uint8_t *data;
@@ -27,24 +40,27 @@ static void read_part(void *context, size_t task, size_t thread) {
     r->sink[thread % QW_COUNT(r->sink)] = sum;
 }
 
-static double best_read_rate(const qw_weights *weights, qw_pool *pool) {
-    reading r = {.data = weights->block.data};
-    size_t tasks = weights->bytes / READ_TASK_BYTES;
-    double best = 0;
-    for (int round = 0; round < 8; round++) {
+static qw_status best_read_rate(qw_pool *pool, double *bytes_per_second, qw_error *err) {
+    qw_pages pages;
+    QW_TRY(qw_pages_alloc(READ_BYTES, &pages, err));
+    memset(pages.data, 1, READ_BYTES); /* Untouched pages would all be one page of zeros. */
+    reading r = {.data = pages.data};
+    *bytes_per_second = 0;
+    for (int round = 0; round < 6; round++) {
         double start = qw_now();
-        qw_pool_run(pool, tasks, read_part, &r);
-        double rate = (double)(tasks * READ_TASK_BYTES) / (qw_now() - start);
-        if (rate > best) best = rate;
+        qw_pool_run(pool, READ_BYTES / READ_TASK_BYTES, read_part, &r);
+        double rate = (double)READ_BYTES / (qw_now() - start);
+        if (rate > *bytes_per_second) *bytes_per_second = rate;
     }
-    return best;
+    qw_pages_free(&pages);
+    return QW_OK;
 }
 
 /* Feeds `count` tokens, `batch` at a time, from position `depth`. */
 static qw_status time_tokens(qw_backend *backend, size_t depth, size_t count, size_t batch,
                              double *per_second, qw_error *err) {
-    qw_token tokens[PREFILL_TOKENS];
-    uint64_t seed = 1;
+    qw_token *tokens = qw_alloc(count, sizeof *tokens);
+    uint64_t seed = batch;
     for (size_t i = 0; i < count; i++)
         tokens[i] = (qw_token)(qw_random_next(&seed) % backend->shape->vocab);
     float *logits = qw_alloc(backend->shape->vocab, sizeof *logits);
@@ -54,58 +70,45 @@ static qw_status time_tokens(qw_backend *backend, size_t depth, size_t count, si
     for (size_t i = 0; i < count && st == QW_OK; i += batch)
         st = backend->ops->forward(backend, tokens + i, batch, QW_LOGITS_LAST, logits, err);
     *per_second = (double)count / (qw_now() - start);
+    for (size_t i = 0; i < backend->shape->vocab && st == QW_OK; i++)
+        if (!isfinite(logits[i])) st = QW_FAIL(err, QW_INVALID, "the logits are not finite");
     free(logits);
+    free(tokens);
     return st;
 }
 
-static qw_status measure(const qw_weights *weights, qw_pool *pool, qw_backend *backend,
-                         size_t depth, qw_error *err) {
+/* Copies of the rows already there take no time to make, and as long to attend to as real ones. */
+static void fill_to_depth(qw_backend *backend, size_t depth) {
+    size_t count = backend->length;
+    void *rows = qw_alloc(count, qw_shape_kv_row_bytes(backend->shape));
+    backend->ops->export_kv(backend, 0, count, rows);
+    while (backend->length < depth) backend->ops->import_kv(backend, count, rows);
+    free(rows);
+}
+
+static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err) {
+    const counts *n = fields;
+    qw_backend *backend = runtime->backend;
     double prefill = 0;
     double decode = 0;
-    QW_TRY(backend->ops->reserve(backend, depth + PREFILL_TOKENS, err));
-    QW_TRY(time_tokens(backend, 0, PREFILL_TOKENS, PREFILL_TOKENS, &prefill, err));
-    /* Depth is built from copies of real rows, which takes no time and attends the same. */
+    double bandwidth = 0;
+    QW_TRY(backend->ops->reserve(backend, n->depth + qw_max(n->prefill, n->decode), err));
+    QW_TRY(time_tokens(backend, 0, n->prefill, n->prefill, &prefill, err)); /* The warm-up. */
+    fill_to_depth(backend, n->depth);
+    QW_TRY(time_tokens(backend, n->depth, n->prefill, n->prefill, &prefill, err));
+    QW_TRY(time_tokens(backend, n->depth, n->decode, 1, &decode, err));
+    QW_TRY(best_read_rate(runtime->pool, &bandwidth, err));
     size_t row_bytes = qw_shape_kv_row_bytes(backend->shape);
-    void *rows = qw_alloc(PREFILL_TOKENS, row_bytes);
-    backend->ops->export_kv(backend, 0, PREFILL_TOKENS, rows);
-    while (backend->length < depth) backend->ops->import_kv(backend, PREFILL_TOKENS, rows);
-    free(rows);
-    QW_TRY(time_tokens(backend, depth, PREFILL_TOKENS, PREFILL_TOKENS, &prefill, err));
-    QW_TRY(time_tokens(backend, depth, DECODE_TOKENS, 1, &decode, err));
+    size_t state_bytes = qw_shape_state_bytes(backend->shape);
     printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, "
-           "\"weight_bytes\": %zu, \"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
-           backend->name, qw_pool_threads(pool), prefill, decode, weights->bytes,
-           weights->decode_bytes + depth * row_bytes + qw_shape_state_bytes(backend->shape),
-           best_read_rate(weights, pool));
+           "\"weight_bytes\": %zu, \"kv_row_bytes\": %zu, \"state_bytes\": %zu, "
+           "\"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
+           backend->name, qw_pool_threads(runtime->pool), prefill, decode, runtime->weights->bytes,
+           row_bytes, state_bytes,
+           runtime->weights->decode_bytes + n->depth * row_bytes + state_bytes, bandwidth);
     return QW_OK;
 }
 
 int main(int argc, char **argv) {
-    if (argc < 3) {
-        fputs("usage: bench_speed SHAPE none|8|4 [DEPTH [THREADS [KERNELS]]]\n", stderr);
-        return 2;
-    }
-    qw_quantize quantize = QW_QUANTIZE_4;
-    while (quantize > QW_QUANTIZE_NONE && strcmp(argv[2], qw_quantize_name(quantize)) != 0)
-        quantize--;
-    size_t depth = argc > 3 ? strtoul(argv[3], NULL, 10) : 0;
-    size_t threads = argc > 4 ? strtoul(argv[4], NULL, 10) : qw_machine_cores();
-    qw_source *source = NULL;
-    qw_weights *weights = NULL;
-    qw_pool *pool = NULL;
-    qw_backend *backend = NULL;
-    qw_shape shape;
-    qw_error err;
-    qw_status st = qw_random_model(argv[1], &shape, &source, &err);
-    if (st == QW_OK) st = qw_pool_create(threads, &pool, &err);
-    if (st == QW_OK) st = qw_weights_plan(&shape, source, quantize, &weights, &err);
-    if (st == QW_OK) st = qw_weights_load(weights, source, NULL, pool, (qw_progress){0}, &err);
-    if (st == QW_OK) st = qw_cpu_open(weights, pool, argc > 5 ? argv[5] : NULL, &backend, &err);
-    if (st == QW_OK) st = measure(weights, pool, backend, depth, &err);
-    if (st != QW_OK) fprintf(stderr, "bench_speed: %s\n", err.message);
-    if (backend) backend->ops->close(backend);
-    qw_weights_free(weights);
-    qw_pool_destroy(pool);
-    if (source) source->close(source);
-    return st == QW_OK ? 0 : 1;
+    return qw_tool_main(USAGE, FLAGS, &(counts){.prefill = 512, .decode = 64}, measure, argv);
 }

@@ -1,0 +1,185 @@
+"""GGUF files of random weights at Qwen3.5's shapes, written block by block without quantising."""
+
+import itertools
+import math
+import re
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from tokenizers.pre_tokenizers import ByteLevel
+
+Dims = tuple[int, ...]
+Bytes = NDArray[np.uint8]
+
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+MARKERS = [f"<{end}{tag}>" for tag in ("tool_call", "tool_response", "think") for end in ("", "/")]
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    heads: int
+    value_heads: int
+    ffn: int
+    experts: int = 0
+    vocab: int = 248320
+
+    def thin(self) -> "Shape":
+        """The cheapest model with the same KV and state."""
+        return replace(self, hidden=256, heads=2, ffn=256, experts=0, vocab=512)
+
+
+SHAPES = {"0.8B": Shape(24, 1024, 8, 16, 3584), "35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256)}
+
+
+def layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
+    d, values = s.hidden, 128 * s.value_heads
+    found: dict[str, Dims] = {"attn_norm": (d,), "post_attention_norm": (d,)}
+    if attends:
+        found |= {"attn_q": (512 * s.heads, d), "attn_k": (512, d), "attn_v": (512, d)}
+        found |= {"attn_output": (d, 256 * s.heads), "attn_q_norm": (256,), "attn_k_norm": (256,)}
+    else:
+        found |= {"attn_qkv": (4096 + values, d), "attn_gate": (values, d), "ssm_out": (d, values)}
+        found |= {"ssm_alpha": (s.value_heads, d), "ssm_beta": (s.value_heads, d)}
+        found |= {"ssm_conv1d": (4096 + values, 4), "ssm_norm": (128,)}
+    ffn: dict[str, Dims] = {"ffn_gate": (s.ffn, d), "ffn_up": (s.ffn, d), "ffn_down": (d, s.ffn)}
+    if s.experts:
+        found |= {name + "_exps": (s.experts, *dims) for name, dims in ffn.items()}
+        found |= {"ffn_gate_inp": (s.experts, d), "ffn_gate_inp_shexp": (d,)}
+    found |= {name + ("_shexp" if s.experts else ""): dims for name, dims in ffn.items()}
+    found = {name + ".weight": dims for name, dims in found.items()}
+    return found if attends else found | dict.fromkeys(("ssm_a", "ssm_dt.bias"), (s.value_heads,))
+
+
+def tensors(s: Shape) -> dict[str, Dims]:
+    found = {"token_embd.weight": (s.vocab, s.hidden), "output_norm.weight": (s.hidden,)}
+    if s.experts:
+        found["output.weight"] = (s.vocab, s.hidden)
+    for i in range(s.layers):
+        found |= {f"blk.{i}.{name}": dims for name, dims in layer_tensors(s, i % 4 == 3).items()}
+    return found
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+    """Every byte, then pairs and triples of them: as many tokens and merges as a real one has."""
+    letters = sorted(ByteLevel.alphabet())
+    pairs = (a + b for a, b in itertools.product(letters, repeat=2))
+    joinable = itertools.product(itertools.chain(letters, pairs), letters)
+    merges = list(itertools.islice(joinable, size - len(letters + CONTROLS + MARKERS)))
+    plain = letters + [a + b for a, b in merges]
+    kinds = [gguf.TokenType.NORMAL] * len(plain) + [gguf.TokenType.CONTROL] * len(CONTROLS)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list(plain + CONTROLS + MARKERS)
+    writer.add_token_types(kinds + [gguf.TokenType.USER_DEFINED] * len(MARKERS))
+    writer.add_token_merges([f"{a} {b}" for a, b in merges])
+    writer.add_eos_token_id(len(plain) + CONTROLS.index("<|im_end|>"))
+
+
+def start_file(path: Path, s: Shape, types: dict[str, Type]) -> gguf.GGUFWriter:
+    """Writes all but the tensors' data."""
+    architecture = "qwen35moe" if s.experts else "qwen35"
+    writer = gguf.GGUFWriter(path, architecture)
+    sizes = {"block_count": s.layers, "context_length": 262144, "embedding_length": s.hidden}
+    sizes |= {"full_attention_interval": 4, "rope.dimension_count": 64, "ssm.conv_kernel": 4}
+    sizes |= {"attention.head_count": s.heads, "attention.head_count_kv": 2}
+    sizes |= {"attention.key_length": 256, "attention.value_length": 256, "ssm.state_size": 128}
+    sizes |= {"ssm.group_count": 16, "ssm.time_step_rank": s.value_heads}
+    sizes |= {"ssm.inner_size": 128 * s.value_heads}
+    if s.experts:
+        sizes |= {"expert_count": s.experts, "expert_used_count": 8}
+        sizes |= {"expert_feed_forward_length": s.ffn, "expert_shared_feed_forward_length": s.ffn}
+    else:
+        sizes["feed_forward_length"] = s.ffn
+    for key, value in sizes.items():
+        writer.add_uint32(f"{architecture}.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(1e7)
+    writer.add_array(f"{architecture}.rope.dimension_sections", [11, 11, 10, 0])
+    add_tokenizer(writer, s.vocab)
+    for name, dims in tensors(s).items():
+        size = stored_bytes(dims, types[name])
+        writer.add_tensor_info(name, dims, np.dtype(np.float32), size, types[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer
+
+
+def stored_bytes(dims: Dims, kind: Type) -> int:
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return math.prod(dims) // block_values * block_bytes
+
+
+def stock_types(llama: Path, path: Path, s: Shape, mix: str) -> dict[str, Type]:
+    """The types that llama-quantize chooses, from a dry run on a sparse file of zeros."""
+    types = dict.fromkeys(tensors(s), Type.F32)
+    start_file(path, s, types).close()
+    with path.open("r+b") as file:
+        sizes = (stored_bytes(dims, Type.F32) + 32 for dims in tensors(s).values())
+        file.truncate(path.stat().st_size + 32 + sum(sizes))
+    command = [str(llama / "llama-quantize"), "--dry-run", str(path), mix]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    chosen = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* MiB \((\w+)\)$", log, re.MULTILINE)
+    assert chosen, log
+    return types | {name: Type[kind.upper()] for name, kind in chosen}
+
+
+def halves(values: NDArray[np.float64]) -> Bytes:
+    return values.astype(np.float16).view(np.uint8).reshape(-1, 2)
+
+
+def random_blocks(rng: np.random.Generator, kind: Type, count: int, deviation: float) -> Bytes:
+    """Uniform codes under scales of either sign, so that the values have no mean."""
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    words = rng.bit_generator.random_raw(count * size // 8 + 1)
+    blocks = words.view(np.uint8)[: count * size].reshape(count, size)
+    # The deviation of a block's values under a scale of 1.
+    spread = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}[kind]
+    scales = rng.choice(np.array([-1.1, -0.9, 0.9, 1.1]) * deviation / spread, count)
+    at = size - 2 if kind == Type.Q6_K else 0
+    blocks[:, at : at + 2] = halves(scales)
+    if kind in (Type.Q4_K, Type.Q5_K):
+        # Each span's minimum has the factor of its scale, and lies half the range away.
+        blocks[:, 2:4] = halves(scales * (7.5 if kind == Type.Q4_K else 15.5))
+        blocks[:, 8:12] = blocks[:, 4:8]
+        blocks[:, 12:16] = blocks[:, 12:16] % 16 * 17
+    sample = gguf.dequantize(blocks[:4096], kind) / deviation
+    assert abs(sample.mean()) < 0.1 and 0.8 < sample.std() < 1.2, kind
+    return blocks
+
+
+def random_tensor(rng: np.random.Generator, s: Shape, name: str, dims: Dims, kind: Type) -> Bytes:
+    # A strong embedding keeps tokens apart in every layer, so they spread over the experts.
+    deviation = 1 if s.experts and name == "token_embd.weight" else dims[-1] ** -0.5
+    if kind != Type.F32:
+        count = math.prod(dims) // gguf.GGML_QUANT_SIZES[kind][0]
+        return random_blocks(rng, kind, count, deviation)
+    values = rng.standard_normal(dims) * deviation
+    if "norm" in name:
+        values += 1
+    if name.endswith("ssm_a"):
+        values = -np.exp(rng.uniform(-6, 0, dims))
+    return values.astype(np.float32).view(np.uint8)
+
+
+def ensure_file(llama: Path, folder: Path, name: str, s: Shape, mix: str) -> Path:
+    """The file of this name and mix of types in the folder, which is written if it is absent."""
+    path = folder / f"{name.replace(':', '-')}-{mix}.gguf"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    types = stock_types(llama, partial, s, mix)
+    writer = start_file(partial, s, types)
+    rng = np.random.default_rng(0)
+    for tensor, dims in tensors(s).items():
+        writer.write_tensor_data(random_tensor(rng, s, tensor, dims, types[tensor]))
+    writer.close()
+    return partial.rename(path)
