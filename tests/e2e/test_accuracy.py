@@ -1,25 +1,19 @@
-"""Log-probabilities against those of transformers, in tests/data/golden."""
+"""Log-probabilities against those of transformers, mlx-lm and llama.cpp, in tests/data/golden."""
 
 import json
 
-import numpy as np
 import pytest
 
-from agent import cached, message_of, user
+from agent import cached, logprobs, message_of, user
+from harness.formats import FORMATS
+from harness.gguf_files import hybrid_gguf
 from harness.models import VARIANTS, write_hybrid
+from harness.scores import errors
 from harness.server import ROOT, Server, run
 
 
 def golden(name):
     return json.loads((ROOT / "tests" / "data" / "golden" / f"{name}.json").read_text())
-
-
-def errors(server, want, ids=None):
-    """For each token, and for the likeliest one in its place."""
-    body = {"prompt": ids or want["ids"], "echo": True, "logprobs": 1, "max_tokens": 0}
-    got = server.post("/v1/completions", body)["choices"][0]["logprobs"]
-    best = [max(top.values()) for top in got["top_logprobs"][1:]]
-    return np.abs(np.array([got["token_logprobs"][1:], best]) - [want["logprobs"], want["best"]])
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -33,6 +27,50 @@ def test_hybrids_match_transformers_past_2000_tokens(name, tmp_path):
         # The test can fail: the last tokens still depend on the first ones.
         other_start = want["ids"][::-1][:300] + want["ids"][300:]
         assert errors(server, want, other_start)[:, 2000:].max() > 0.2
+
+
+# With integer weights, the CPU back end and llama.cpp each round their activations to 8 bits, and
+# these models magnify that. The reference back end does not round, so it tests MLX files closely.
+@pytest.mark.parametrize(
+    ("name", "backend", "worst", "mean"),
+    [
+        *((name, "cpu", 0.01, 0.001) for name in ("moe", "fp8", "fp8_moe")),
+        *((name, "cpu", 0.01, 0.001) for name in ("gguf", "gguf_moe", "gguf_llama")),
+        *((name, "reference", 0.01, 0.001) for name in ("mlx", "mlx_moe")),
+        ("mlx", "cpu", 2, 0.3),
+        ("gguf_mixed", "cpu", 0.6, 0.15),
+    ],
+)
+@pytest.mark.heavy
+def test_each_kind_of_file_matches_another_program(name, backend, worst, mean, tmp_path):
+    program, write = FORMATS[name]
+    flags = ("--quantize", "none", "--backend", backend)
+    with Server(write(tmp_path / "model"), tmp_path / "cache", *flags) as server:
+        error = errors(server, golden(name))
+        print(f"{name}, {backend}, {program}: largest {error.max():.4f}, mean {error.mean():.4f}")
+        assert error.max() < worst
+        assert error.mean() < mean
+
+
+def test_gguf_matches_transformers_on_the_same_weights(tmp_path):
+    """It has two value heads to a key head, which GGUF keeps in another order."""
+    want = {key: values[: 200 + (key == "ids")] for key, values in golden("released").items()}
+    path = hybrid_gguf(VARIANTS["released"]).write(tmp_path / "model.gguf")
+    with Server(path, tmp_path / "cache", "--quantize", "none") as server:
+        worst = errors(server, want).max()
+        print(f"GGUF against transformers: largest error {worst:.4f}")
+        assert worst < 0.02
+
+
+@pytest.mark.parametrize("name", ["gguf_mixed", "mlx_moe"])
+def test_a_restart_restores_a_quantised_model_exactly(name, tmp_path):
+    with Server(FORMATS[name][1](tmp_path / "model"), tmp_path / "cache") as server:
+        messages = [user(server.filler(100, 1))]
+        first = server.chat(messages, logprobs=True)
+        server.restart()
+        again = server.chat(messages, logprobs=True)
+        assert cached(again) >= 100
+        assert logprobs(again) == logprobs(first)
 
 
 def test_the_reference_back_end_matches_transformers(hybrid, tmp_path):

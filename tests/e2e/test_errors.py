@@ -92,7 +92,7 @@ def test_files_saved_on_windows_load_like_clean_ones(hybrid, templates, tmp_path
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["random:3B"], "no random shape '3B'; choose from tiny, 0.8B"),
+        (["random:3B"], "no random shape '3B'; choose from tiny, tiny-moe, 0.8B"),
         (["./absent"], "'./absent' is no folder"),
         (["random:tiny", "--quantize", 5], "--quantize: '5' is none of auto|none|8|4"),
         (["random:tiny", "--threads", "1.5"], "--threads: '1.5' is no whole number"),

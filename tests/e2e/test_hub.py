@@ -2,15 +2,22 @@
 
 import hashlib
 import json
+import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
+from harness.gguf_files import llama_gguf
 from harness.server import SMOLLM, Server, run
 
 COMMIT = "1" * 40
+LARGE = (".safetensors", ".gguf")
 SHARD = "model-00002-of-00003.safetensors"
 
 
@@ -25,11 +32,12 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": size or len(data), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(data)
+        with suppress(ConnectionError):  # A client hangs up once it has the header that it wants.
+            self.wfile.write(data)
 
     def do_GET(self):
         hub = self.server
-        name = self.path.split("/")[-1]
+        name = re.sub(f".*/({COMMIT}|cdn)/|^/", "", self.path)
         hub.requests.append((self.path, self.headers))
         elsewhere = f"http://localhost:{hub.server_port}"
         if any(part in self.path for part in hub.refused):
@@ -42,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
             )
         elif name == "page2":
             self.send(200, json.dumps(hub.listing[2:]).encode())
-        elif "/resolve/" in self.path and name.endswith(".safetensors"):
+        elif "/resolve/" in self.path and name.endswith(LARGE):
             self.send(302, Location=f"{elsewhere}/cdn/{name}")
         else:
             start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * hub.ranges
@@ -53,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def entry(name, data):
     listed = {"type": "file", "path": name, "size": len(data)}
-    if name.endswith(".safetensors"):
+    if name.endswith(LARGE):
         return {**listed, "oid": "2" * 40, "lfs": {"oid": hashlib.sha256(data).hexdigest()}}
     return {**listed, "oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
 
@@ -129,7 +137,7 @@ def test_only_the_default_model_is_ever_replaced(hub, tmp_path):
     assert named.returncode == 1
     assert "refused with HTTP 403: not for you" in named.stderr
     with Server(None, tmp_path / "cache", env=hub.env) as server:
-        assert "the best for this machine is Qwen/" in server.log
+        assert re.search(r"the best for this machine is \S+/Qwen3", server.log)
         assert f"HTTP 403: not for you; trying {SMOLLM} instead" in server.log
         assert server.chat("Hi")["model"] == SMOLLM
 
@@ -140,3 +148,83 @@ def test_offline_means_no_request(hub):
         in run("pull", "a/b", env=hub.env | {"HF_HUB_OFFLINE": "Yes"}).stderr
     )
     assert hub.requests == []
+
+
+def offer(hub, files):
+    hub.files = files
+    hub.listing = [entry(*file) for file in files.items()]
+    hub.requests.clear()
+
+
+def downloaded(hub):
+    return [path.removeprefix("/cdn/") for path, _ in hub.requests if path.startswith("/cdn/")]
+
+
+def test_a_quantisation_is_chosen_by_its_name(hub):
+    names = ["m-BF16", "m-F16", "m-UD-Q4_K_M", "m.q4_k_m", "m-Q2_K_L", "m-Q8_0", "m-IQ4_XS"]
+    names += ["mmproj-F32", "mtp-Q4_0", "imatrix", "m-MTP-UD-Q5_K_XL"]
+    offer(hub, {f"{name}.gguf": name.encode() for name in names} | {"config.json": b"{}"})
+
+    def pull(quant):
+        return run("pull", "owner/model" + quant, env=hub.env)
+
+    chosen = {"": "m.q4_k_m", ":f16": "m-F16", ":BF16": "m-BF16", ":UD-Q4_K_M": "m-UD-Q4_K_M"}
+    chosen |= {":Q5_K_XL": "m-MTP-UD-Q5_K_XL", ":m-IQ4_XS.gguf": "m-IQ4_XS"}
+    for quant, name in chosen.items():
+        assert Path(pull(quant).stdout.strip()).read_text() == name
+    assert downloaded(hub) == [f"{name}.gguf" for name in chosen.values()]
+    for quant in ("Q2_K", "F32", "Q4_0", "Q4_XS"):
+        assert (
+            f"no GGUF file is named {quant}; it has m-BF16.gguf, m-F16" in pull(f":{quant}").stderr
+        )
+    for names, first in [
+        (["b-Q8_0.gguf", "a.gguf"], "b-Q8_0.gguf"),
+        (["b.gguf", "a.gguf"], "a.gguf"),
+    ]:
+        offer(hub, dict.fromkeys(names, b"x"))
+        assert Path(pull("").stdout.strip()).name == first
+
+
+def test_a_split_gguf_in_a_subfolder_is_served_and_starts_offline(hub, tmp_path):
+    llama_gguf().write(tmp_path / "repo" / "Q8_0" / "m-Q8_0.gguf", tensors_per_part=10)
+    parts = {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("repo/*/*")}
+    first, second = sorted(parts)
+    offer(hub, {first: parts[first]})
+    assert f"the model has no {second}" in run("pull", "owner/model:q8_0", env=hub.env).stderr
+    assert downloaded(hub) == []
+    offer(hub, parts | {"m-Q4_K_M.gguf": b"another", "../m-Q8_0.gguf": b"outside"})
+    with Server("owner/model:q8_0", tmp_path / "cache", env=hub.env) as server:
+        assert server.chat("Hi")["model"] == "owner/model:q8_0"
+        assert downloaded(hub) == [first, second]
+        hub.requests.clear()
+        server.restart()
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    assert run("pull", "owner/model", env=offline).stdout.strip().endswith(first)
+    assert "HF_HUB_OFFLINE is set" in run("pull", "owner/model:Q4_K_M", env=offline).stderr
+    assert hub.requests == []
+    path = huggingface_hub.try_to_load_from_cache("owner/model", second, tmp_path / "hf" / "hub")
+    assert Path(path).read_bytes() == parts[second]
+    assert not huggingface_hub.scan_cache_dir(tmp_path / "hf" / "hub").warnings
+
+
+def test_a_gguf_is_judged_by_its_header_before_the_rest_is_fetched(hub, tmp_path):
+    def pull(file):
+        offer(hub, {"m.gguf": file.write(tmp_path / "m.gguf").read_bytes()})
+        return run("pull", "owner/model", env=hub.env)
+
+    def ranges():
+        return [headers["Range"] for path, headers in hub.requests if path.startswith("/cdn/")]
+
+    file = llama_gguf()
+    file.tensors["v.large"] = np.zeros(5_000_000, "f4")
+    file.tensors["output.weight"] = np.zeros((1, 66), "u1")
+    file.types["output.weight"] = Type.IQ2_XXS
+    assert "m.gguf: tensor 'output.weight': has type IQ2_XXS" in pull(file).stderr
+    assert ranges() == [None]
+    assert not list(tmp_path.glob("hf/hub/*/blobs/*"))
+    del file.tensors["output.weight"]
+    file.architecture = "gemma3"
+    assert "unsupported architecture 'gemma3'" in pull(file).stderr
+    file.architecture = "llama"
+    assert Path(pull(file).stdout.strip()).read_bytes() == hub.files["m.gguf"]
+    assert 2**24 <= int(ranges()[1][6:-1]) < 2**24 + 2**20

@@ -8,6 +8,7 @@ import gguf
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
+from harness.gguf_files import hybrid_gguf, llama_gguf
 from harness.models import Hybrid, make_tokenizer, write_hybrid
 from harness.server import Server
 
@@ -41,6 +42,28 @@ def test_smollm2(smollm, tmp_path):
         check(server, Tokenizer.from_file(str(smollm / "tokenizer.json")), 600)
 
 
+def test_smollm2_in_gguf(smollm, tmp_path):
+    tokenizer = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    file = llama_gguf(tokenizer.get_vocab_size())
+    file.set_tokenizer(tokenizer, "smollm")
+    with Server(file.write(tmp_path / "model.gguf"), tmp_path, "--quantize", "none") as server:
+        check(server, tokenizer, 200)
+
+
+def check_published(server, vocabulary):
+    strings = vocabulary.with_suffix(".gguf.inp").read_bytes().decode()
+    lines = vocabulary.with_suffix(".gguf.out").read_text().splitlines()
+    published = dict(zip(strings.split("\n__ggml_vocab_test__\n"), lines, strict=False))
+    # llama.cpp leaves out the normaliser, so a few of its ids are not those that the model knows.
+    normal = [text for text in published if unicodedata.is_normalized("NFC", text)]
+    print(f"{len(normal)} of {len(published)} published strings are in NFC")
+    assert len(normal) == len(published) - 3 > 40
+    for text in normal:
+        assert server.tokens(text) == [int(i) for i in published[text].split()], repr(text)
+    for text in published.keys() - normal:
+        assert server.tokens(text) == server.tokens(unicodedata.normalize("NFC", text))
+
+
 @pytest.mark.heavy
 def test_qwens_real_vocabulary(qwen_vocabulary, tmp_path):
     fields = gguf.GGUFReader(qwen_vocabulary).fields
@@ -52,18 +75,15 @@ def test_qwens_real_vocabulary(qwen_vocabulary, tmp_path):
     tokenizer.add_tokens(
         [AddedToken(piece, normalized=False) for piece in pieces[len(plain) :][:33]]
     )
-    folder = write_hybrid(
-        tmp_path / "model", replace(Hybrid(), vocab=len(pieces), hidden=64, tied=True)
-    )
+    model = replace(Hybrid(), vocab=len(pieces), hidden=64, tied=True)
+    folder = write_hybrid(tmp_path / "model", model)
     tokenizer.save(str(folder / "tokenizer.json"))
-    with Server(folder, tmp_path / "cache") as server:
-        check(server, tokenizer, 600)
-        strings = qwen_vocabulary.with_suffix(".gguf.inp").read_bytes().decode()
-        published = qwen_vocabulary.with_suffix(".gguf.out").read_text().splitlines()
-        assert len(published) > 40
-        for text, ids in zip(strings.split("\n__ggml_vocab_test__\n"), published, strict=False):
-            if unicodedata.is_normalized("NFC", text):  # llama.cpp leaves out the normaliser.
-                assert server.tokens(text) == [int(i) for i in ids.split()], repr(text)
+    file = hybrid_gguf(model)
+    file.keys |= {key: field.contents() for key, field in fields.items() if "tokenizer." in key}
+    for path in (folder, file.write(tmp_path / "model.gguf")):
+        with Server(path, tmp_path / "cache") as server:
+            check(server, tokenizer, 600)
+            check_published(server, qwen_vocabulary)
 
 
 def test_llama_cpp_and_harness_spellings(tiny):

@@ -4,7 +4,7 @@ transformers."""
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,12 +37,28 @@ class Hybrid:
     shards: int = 1
     dtype: str = "BF16"
     seed: int = 1
+    experts: int = 0
+    active: int = 0
+    expert_ffn: int = 0
 
 
 VARIANTS = {
     "released": Hybrid(shards=3),
     "text_only": Hybrid(6, 192, 3, 1, 1, 3, 64, tied=True, text_only=True, dtype="F16", seed=2),
 }
+
+
+MOE = Hybrid(hidden=256, heads=2, kv_heads=1, ffn=256, experts=6, active=2, expert_ffn=256, seed=3)
+
+
+class Packed(NamedTuple):
+    """A tensor that is stored as it is, under this type of safetensors."""
+
+    dtype: str
+    values: NDArray[Any]
+
+
+Tensors = dict[str, Floats | Packed]
 
 
 def make_tokenizer(vocab: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
@@ -68,11 +84,13 @@ def small_tokenizer() -> Tokenizer:
 
 
 def text_config(m: Hybrid) -> dict[str, Any]:
+    mixture = {"num_experts": m.experts, "num_experts_per_tok": m.active}
+    mixture |= {"moe_intermediate_size": m.expert_ffn, "shared_expert_intermediate_size": m.ffn}
     return {
-        "model_type": "qwen3_5_text",
+        "model_type": "qwen3_5_moe_text" if m.experts else "qwen3_5_text",
         "num_hidden_layers": m.layers,
         "hidden_size": m.hidden,
-        "intermediate_size": m.ffn,
+        **(mixture if m.experts else {"intermediate_size": m.ffn}),
         "vocab_size": m.vocab,
         "num_attention_heads": m.heads,
         "num_key_value_heads": m.kv_heads,
@@ -121,6 +139,7 @@ def make_tensors(m: Hybrid) -> dict[str, Floats]:
         "conv1d": (channels, 1, 4),
         "out_proj": (m.hidden, values),
     }
+    ffn = "mlp.shared_expert" if m.experts else "mlp"
     out = {"embed_tokens.weight": normal(m.vocab, m.hidden, scale=0.2)}
     out["norm.weight"] = normal(m.hidden, scale=0.2)
     if not m.tied:
@@ -129,10 +148,16 @@ def make_tensors(m: Hybrid) -> dict[str, Floats]:
         layer = {
             "input_layernorm.weight": normal(m.hidden, scale=0.2),
             "post_attention_layernorm.weight": normal(m.hidden, scale=0.2),
-            "mlp.gate_proj.weight": normal(m.ffn, m.hidden),
-            "mlp.up_proj.weight": normal(m.ffn, m.hidden),
-            "mlp.down_proj.weight": normal(m.hidden, m.ffn),
+            f"{ffn}.gate_proj.weight": normal(m.ffn, m.hidden),
+            f"{ffn}.up_proj.weight": normal(m.ffn, m.hidden),
+            f"{ffn}.down_proj.weight": normal(m.hidden, m.ffn),
         }
+        if m.experts:
+            layer["mlp.gate.weight"] = normal(m.experts, m.hidden)
+            layer["mlp.shared_expert_gate.weight"] = normal(1, m.hidden)
+            layer["mlp.experts.gate_proj.weight"] = normal(m.experts, m.expert_ffn, m.hidden)
+            layer["mlp.experts.up_proj.weight"] = normal(m.experts, m.expert_ffn, m.hidden)
+            layer["mlp.experts.down_proj.weight"] = normal(m.experts, m.hidden, m.expert_ffn)
         if i % 4 == 3:
             layer |= {f"self_attn.{k}.weight": normal(*v) for k, v in attention.items()}
             layer["self_attn.q_norm.weight"] = normal(256, mean=3, scale=0.2)
@@ -152,12 +177,20 @@ def encode(tensor: Floats, dtype: str) -> bytes:
     return tensor.astype("<f2" if dtype == "F16" else "<f4").tobytes()
 
 
-def write_safetensors(path: Path, tensors: dict[str, Floats], dtype: str) -> None:
+def rounded(tensor: Floats, dtype: str) -> Floats:
+    """What is left of the values after `encode`."""
+    if dtype == "BF16":
+        return np.asarray(tensor.view("<u4") & 0xFFFF0000).view(np.float32)
+    return tensor.astype("<f2" if dtype == "F16" else "<f4").astype("<f4")
+
+
+def write_safetensors(path: Path, tensors: Tensors, dtype: str) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     data = bytearray()
-    for name, tensor in tensors.items():
+    for name, given in tensors.items():
         own = "F32" if name.endswith("A_log") else dtype
-        raw = encode(tensor, own)
+        own, tensor = given if isinstance(given, Packed) else (own, given)
+        raw = encode(tensor, own) if tensor.dtype == "f4" else tensor.tobytes()
         offsets = [len(data), len(data) + len(raw)]
         header[name] = {"dtype": own, "shape": tensor.shape, "data_offsets": offsets}
         data += raw
@@ -165,14 +198,50 @@ def write_safetensors(path: Path, tensors: dict[str, Floats], dtype: str) -> Non
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
-def write_hybrid(folder: Path, m: Hybrid, template: str | None = None) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    prefix = "model." if m.text_only else "model.language_model."
-    tensors = {k if k == "lm_head.weight" else prefix + k: v for k, v in make_tensors(m).items()}
+def fuse_experts(tensors: dict[str, Floats]) -> dict[str, Floats]:
+    out = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name, down in tensors.items():
+        if name.endswith("experts.down_proj.weight"):
+            halves = [tensors[name.replace("down", half)] for half in ("gate", "up")]
+            out[name.removesuffix(".weight")] = down
+            out[name.replace("down_proj.weight", "gate_up_proj")] = np.concatenate(halves, 1)
+    return out
+
+
+def separate_experts(tensors: dict[str, Floats]) -> dict[str, Floats]:
+    out = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name in sorted(tensors.keys() - out.keys()):
+        out |= {name.replace("experts.", f"experts.{i}."): e for i, e in enumerate(tensors[name])}
+    return out
+
+
+def root_config(m: Hybrid) -> dict[str, Any]:
     config = text_config(m)
+    kind = config["model_type"].removesuffix("_text")
+    nested = {"model_type": kind, "text_config": config, "tie_word_embeddings": m.tied}
+    return config if m.text_only else nested
+
+
+def write_hybrid(
+    folder: Path,
+    m: Hybrid,
+    template: str | None = None,
+    own: Tensors | None = None,
+    **settings: object,
+) -> Path:
+    """`own` takes the place of the seeded tensors, and `settings` go into config.json."""
+    prefix = "model." if m.text_only else "model.language_model."
+    bare = own or fuse_experts(make_tensors(m))
+    tensors: Tensors = {k if k == "lm_head.weight" else prefix + k: v for k, v in bare.items()}
     if not m.text_only:
-        config = {"model_type": "qwen3_5", "text_config": config, "tie_word_embeddings": m.tied}
         tensors["model.visual.pos_embed.weight"] = np.ones((3, 5), "f4")
+    return write_folder(folder, m, tensors, root_config(m) | settings, template)
+
+
+def write_folder(
+    folder: Path, m: Hybrid, tensors: Tensors, config: dict[str, Any], template: str | None = None
+) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     small_tokenizer().save(str(folder / "tokenizer.json"))

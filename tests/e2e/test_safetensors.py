@@ -1,0 +1,165 @@
+"""Experts, FP8 and MLX in safetensors files: their values, and damaged ones."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from harness.models import (
+    Hybrid,
+    fuse_experts,
+    make_tensors,
+    rounded,
+    separate_experts,
+    write_hybrid,
+)
+from harness.quantized import is_offset_norm, mlx_name, write_fp8, write_mlx
+from loading import assert_same, digests, outcomes, tensors_of
+
+# 192 and 64 are no whole blocks of FP8, or groups of 128.
+SMALL = Hybrid(heads=1, kv_heads=1, key_heads=1, value_heads=2, experts=3, active=2, expert_ffn=64)
+
+
+def test_fused_and_separate_experts_are_the_same_model(tmp_path):
+    tensors = make_tensors(SMALL)
+    fused = write_hybrid(tmp_path / "fused", SMALL)
+    flat = replace(SMALL, text_only=True, shards=3)
+    apart = write_hybrid(tmp_path / "apart", flat, own=separate_experts(tensors))
+    for name, got in tensors_of(fused).items():
+        if "mlp" in name:
+            assert_same(got, rounded(tensors[name], "BF16"), name)
+    assert len(set(digests(fused, apart))) == 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp8_keeps_its_values(fused, tmp_path):
+    want = write_fp8(tmp_path, replace(SMALL, expert_ffn=192, shards=2), fused)
+    shaped = {
+        name: values.reshape(3, -1, values.shape[1]) if ".experts." in name else values
+        for name, values in tensors_of(tmp_path).items()
+    }
+    got = (fuse_experts if fused else separate_experts)(shaped)
+    assert len(want) > 30
+    for name, values in want.items():
+        assert_same(got[name], values, name)
+
+
+def mlx_quantize(tensor, group, bits):
+    return tuple(np.array(part) for part in mx.quantize(mx.array(tensor), group, bits))
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
+def test_mlx_keeps_its_values(dtype, tmp_path):
+    folder = write_mlx(tmp_path, replace(SMALL, ffn=128, expert_ffn=128, dtype=dtype), mlx_quantize)
+    settings = json.loads((folder / "config.json").read_text())["quantization"]
+    stored = mx.load(str(folder / "model.safetensors"))
+    seen = set()
+    for name, got in tensors_of(folder).items():
+        module = mlx_name(name).removesuffix(".weight")
+        if f"{module}.scales" in stored:
+            group, bits = (settings.get(module, settings)[key] for key in ("group_size", "bits"))
+            floats = [stored[f"{module}.{x}"].astype(mx.float32) for x in ("scales", "biases")]
+            want = mx.dequantize(stored[f"{module}.weight"], *floats, group, bits)
+            assert_same(got, np.array(want), name)
+            seen.add((group, bits))
+        elif is_offset_norm(name):
+            assert_same(got, np.array(stored[mlx_name(name)].astype(mx.float32)), name)
+    assert len(seen) == 18
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("quantised")
+    write_fp8(root / "fp8", SMALL)
+    write_mlx(root / "mlx", SMALL)
+    return root
+
+
+def header_of(data):
+    size = int.from_bytes(data[:8], "little")
+    return json.loads(data[8 : 8 + size]), data[8 + size :]
+
+
+def edit(ending, last=b"", rename=None, **fields):
+    """Changes the first tensor with this ending: its last bytes, its name or its description."""
+
+    def change(folder):
+        path = folder / "model.safetensors"
+        header, body = header_of(path.read_bytes())
+        name = next(name for name in header if name.endswith(ending))
+        end = header[name]["data_offsets"][1]
+        header[rename or name] = header.pop(name) | fields
+        text = json.dumps(header).encode()
+        body = body[: end - len(last)] + last + body[end:]
+        path.write_bytes(len(text).to_bytes(8, "little") + text + body)
+
+    return change
+
+
+def config(**settings):
+    def change(folder):
+        root = json.loads((folder / "config.json").read_text())
+        for name, value in settings.items():
+            (root if "quant" in name else root["text_config"])[name] = value
+        (folder / "config.json").write_text(json.dumps(root))
+
+    return change
+
+
+def changed(folder, copy, change):
+    change(shutil.copytree(folder, copy))
+    return copy
+
+
+DAMAGE = [
+    ("fp8", edit("o_proj.weight", b"\xff"), "o_proj.weight' holds NaN"),
+    ("fp8", edit("o_proj.weight_scale_inv", b"\x80\x7f"), "o_proj.weight' holds NaN"),
+    ("fp8", edit("o_proj.weight_scale_inv", rename="x"), "o_proj.weight_scale_inv' is missing"),
+    ("fp8", edit("o_proj.weight_scale_inv", shape=[1]), "weight_scale_inv': has shape [1]"),
+    ("fp8", edit("o_proj.weight", dtype="F8_E5M2"), "has type F8_E5M2"),
+    ("fp8", edit("experts.2.up_proj.weight", rename="x"), "experts.2.up_proj.weight' is missing"),
+    ("fp8", config(quantization_config={"quant_method": "gptq"}), "quantisation 'gptq'"),
+    (
+        "fp8",
+        config(quantization_config={"quant_method": "FP8", "weight_block_size": [1, 32]}),
+        "'weight_block_size' must be [128, 128]",
+    ),
+    ("fp8", config(num_experts=None), "'num_experts' is missing"),
+    ("fp8", config(num_experts=4), "mlp.gate.weight': has shape [3,128]"),
+    ("fp8", config(mlp_only_layers=[0]), "'mlp_only_layers' must be empty"),
+    ("mlx", config(quantization={"bits": 4, "mode": "mxfp4"}), "unsupported MLX mode 'mxfp4'"),
+    ("mlx", config(quantization={"lm_head": {"mode": "nvfp4"}}), "unsupported MLX mode 'nvfp4'"),
+    ("mlx", edit("lm_head.scales", b"\xc0\x7f"), "lm_head.weight' holds NaN"),
+    ("mlx", edit("lm_head.biases", b"\x80\xff"), "lm_head.weight' holds NaN"),
+    ("mlx", edit("lm_head.biases", rename="x"), "lm_head.biases' is missing"),
+    ("mlx", edit("lm_head.biases", dtype="F16"), "has type F16, and its scales have BF16"),
+    ("mlx", edit("lm_head.weight", shape=[520, 28]), "has 28 words for 128 columns"),
+    ("mlx", edit("lm_head.weight", shape=[520, 16]), "offsets that do not span"),
+    ("mlx", edit("lm_head.scales", shape=[520, 8]), "has 8 scales for 128 columns"),
+    ("mlx", edit("lm_head.scales", shape=[]), "has 0 scales for 128 columns"),
+    ("mlx", edit("lm_head.scales", data_offsets=[0, 64]), "overlap"),
+    ("mlx", config(moe_intermediate_size=128), "switch_mlp.gate_proj.weight': has shape [3,64,"),
+]
+
+
+def test_damage_is_named(folders, tmp_path):
+    paths = [changed(folders / d[0], tmp_path / str(i), d[1]) for i, d in enumerate(DAMAGE)]
+    for line, (_, _, cause) in zip(outcomes(*paths), DAMAGE, strict=True):
+        assert line.startswith("error ") and cause in line
+
+
+def test_the_digest_covers_codes_scales_and_offsets(folders, tmp_path):
+    changes = [("mlx", f"lm_head.{part}") for part in ("weight", "scales", "biases")]
+    changes += [("fp8", f"experts.2.up_proj.{part}") for part in ("weight", "weight_scale_inv")]
+    paths = [changed(folders / kind, tmp_path / name, edit(name, b"\1")) for kind, name in changes]
+    assert len(set(digests(folders / "mlx", folders / "fp8", *paths))) == 7
+
+
+def test_an_index_left_over_from_the_original_model_is_passed_over(folders, tmp_path):
+    folder = write_mlx(tmp_path, replace(SMALL, shards=2))
+    index = {"weight_map": {"lm_head.weight": "model.safetensors-00001-of-00014.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert len(set(digests(folder, folders / "mlx"))) == 1

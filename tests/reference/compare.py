@@ -1,0 +1,29 @@
+"""Scores a text with qwarm and with another program, on the same model files.
+
+It needs the packages of make_golden.py. PROGRAM is transformers, mlx-lm or llama.cpp.
+PYTHONPATH=tests python tests/reference/compare.py PROGRAM MODEL [SERVE FLAGS...]
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from scorers import TEXT, score
+
+from harness.scores import errors
+from harness.server import Server
+
+
+def main() -> None:
+    program, model, *flags = sys.argv[1:]
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        Server(model, Path(cache), "--quantize", "none", *flags) as server,
+    ):
+        ids = server.tokens(TEXT)
+        error = errors(server, score(program, model, ids))
+    print(f"{model}, {len(ids)} tokens: largest {error.max():.4f}, mean {error.mean():.4f}")
+
+
+if __name__ == "__main__":
+    main()
