@@ -95,12 +95,6 @@ const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, .
     return found;
 }
 
-qw_status qw_catalog_missing(const qw_catalog *catalog, const char *name, qw_error *err) {
-    return QW_FAIL(err, QW_CORRUPT, "tensor '%s' is missing from %s%s", name,
-                   catalog->files.items[0].path,
-                   catalog->files.count > 1 ? " and the other shards" : "");
-}
-
 qw_status qw_catalog_blame(const qw_catalog *catalog, const qw_entry *entry, qw_status status,
                            qw_error *err) {
     if (status != QW_OK)

@@ -93,15 +93,17 @@ static size_t stem_size(const char *path) {
 
 /* Of several with the quantisation the shortest name wins: Q4_K_M before UD-Q4_K_M. */
 static const char *best_match(const qw_paths *paths, const char *quant) {
-    const char *best = NULL;
+    const char *best = "";
+    size_t best_size = SIZE_MAX;
     for (size_t i = 0; i < paths->count; i++) {
         const char *path = paths->items[i];
         if (!holds_model(path) || (quant && !names_quant(path, quant))) continue;
-        bool by_size = best && quant && stem_size(path) != stem_size(best);
-        if (!best || (by_size ? stem_size(path) < stem_size(best) : strcmp(path, best) < 0))
-            best = path;
+        size_t size = quant ? stem_size(path) : 0;
+        if (size > best_size || (size == best_size && strcmp(path, best) > 0)) continue;
+        best = path;
+        best_size = size;
     }
-    return best;
+    return best_size == SIZE_MAX ? NULL : best;
 }
 
 const char *qw_paths_choose_gguf(const qw_paths *paths, const char *quant) {

@@ -147,10 +147,13 @@ static qw_status check_entries(const qw_catalog *catalog, size_t layers, qw_erro
         const qw_entry *entry = &catalog->entries.items[i];
         size_t layer = 0;
         const char *name = split_layer(entry->name, "blk.", &layer);
+        qw_str whole = qw_str_of(entry->name);
+        bool acts =
+            layer < layers || qw_str_starts(whole, "rope_") || qw_str_starts(whole, "output");
         qw_status st = QW_OK;
         if (i > 0 && strcmp(entry->name, entry[-1].name) == 0)
             st = QW_FAIL(err, QW_CORRUPT, "is listed twice");
-        else if ((layer < layers && !is_known(name)) || qw_str_starts(qw_str_of(name), "rope_"))
+        else if (acts && !is_known(name))
             st = QW_FAIL(err, QW_UNSUPPORTED, "has no place in the models that qwarm runs");
         QW_TRY(qw_catalog_blame(catalog, entry, st, err));
     }

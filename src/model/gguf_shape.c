@@ -77,6 +77,11 @@ static qw_status read_attention(settings *s, qw_shape *shape) {
     if (scaling.size > 0 && !qw_str_is(scaling, "none"))
         return QW_FAIL(s->err, QW_UNSUPPORTED, "unsupported rope scaling '%.*s'",
                        QW_GGUF_QUOTE(scaling));
+    /* llama.cpp takes a factor without a type for linear scaling. */
+    double factor =
+        qw_gguf_number(s->header, qw_gguf_get(s->header, key(s, "rope.scaling.factor")), 0);
+    if (scaling.size == 0 && factor > 0 && factor != 1)
+        return QW_FAIL(s->err, QW_UNSUPPORTED, "unsupported rope scaling by %g", factor);
     return qw_gguf_read_float(s->header, key(s, "rope.freq_base"), 1, 1e12, &shape->rope_theta,
                               s->err);
 }

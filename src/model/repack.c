@@ -1,12 +1,14 @@
 #include "model/repack.h"
 
-/* Always inlined, so that `bits` is a constant in each copy. */
+/* Always inlined, and unrolled, so that every shift is a constant. */
 __attribute__((always_inline)) static inline void
 mlx_group(unsigned bits, qw_coding coding, qw_rows codes, size_t group, uint8_t *out) {
     qw_quad words[8];
     qw_quad quads[QW_GROUP_QUADS];
-    uint32_t mask = (1U << bits) - 1;
+    uint32_t two_codes = (1U << 2 * bits) - 1;
+    uint32_t even_codes = ((1U << bits) - 1) * 0x00010001;
     qw_rows_gather(codes, group * bits * 4, bits, words);
+#pragma GCC unroll 8
     for (unsigned q = 0; q < QW_GROUP_QUADS; q++) {
         unsigned word = q * 4 * bits / 32;
         unsigned shift = q * 4 * bits % 32;
@@ -14,11 +16,27 @@ mlx_group(unsigned bits, qw_coding coding, qw_rows codes, size_t group, uint8_t 
         for (size_t r = 0; r < QW_TILE_ROWS; r++) {
             uint32_t four = words[word][r] >> shift;
             if (straddles) four |= words[word + 1][r] << (32 - shift);
-            quads[q][r] = (four & mask) | (four >> bits & mask) << 8 |
-                          (four >> 2 * bits & mask) << 16 | (four >> 3 * bits & mask) << 24;
+            uint32_t pairs = (four & two_codes) | (four >> 2 * bits & two_codes) << 16;
+            quads[q][r] = (pairs & even_codes) | (pairs >> bits & even_codes) << 8;
         }
     }
     qw_group_put_quads(coding, quads, out);
+}
+
+/* The commonest case, in a third of the steps. A word's 8 codes are a row of one line of the group,
+ * once two exchanges have put them in the order 0 4 1 5 2 6 3 7. */
+static void mlx_nibbles(qw_rows codes, size_t group, uint8_t *out) {
+    qw_quad lines[4];
+    qw_rows_gather(codes, group * 16, 4, lines);
+    for (size_t line = 0; line < 4; line++)
+        for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+            uint32_t word = lines[line][r];
+            uint32_t bytes = (word ^ word >> 8) & 0x0000ff00;
+            word ^= bytes | bytes << 8;
+            uint32_t nibbles = (word ^ word >> 4) & 0x00f000f0;
+            lines[line][r] = word ^ (nibbles | nibbles << 4);
+        }
+    memcpy(out, lines, sizeof lines);
 }
 
 static void mlx_header(qw_scaling scaling, qw_rows scales, qw_rows offsets, size_t block,
@@ -43,7 +61,7 @@ void qw_repack_mlx(qw_layout layout, qw_rows codes, qw_rows scales, qw_rows offs
             switch (layout.coding) {
             case QW_INT2: mlx_group(2, QW_INT2, codes, g, tile); break;
             case QW_INT3: mlx_group(3, QW_INT3, codes, g, tile); break;
-            case QW_INT4: mlx_group(4, QW_INT4, codes, g, tile); break;
+            case QW_INT4: mlx_nibbles(codes, g, tile); break;
             case QW_INT5: mlx_group(5, QW_INT5, codes, g, tile); break;
             case QW_INT6: mlx_group(6, QW_INT6, codes, g, tile); break;
             default: mlx_group(8, QW_INT8, codes, g, tile);

@@ -197,6 +197,8 @@ WRONG_CONTENTS = [
     (setting(expert_used_count=5), "cannot use 5 of 4 experts"),
     (setting(ssm__state_size=64), "state_size' is 64, and qwarm only has 128"),
     (setting(rope__scaling__type="yarn"), "unsupported rope scaling 'yarn'"),
+    (setting(rope__scaling__factor=4.0), "unsupported rope scaling by 4"),
+    (tensor("output.bias", np.zeros(520, "f4")), "output.bias': has no place"),
     (setting(rope__dimension_count=512), "dimension_count' must be a whole number from 0 to 256"),
     (setting(rope__freq_base=float("nan")), "freq_base' must be a number"),
     (setting(attention__head_count_kv=[0, 2, 0, 1]), "the same number of heads"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from harness.models import (
+    VARIANTS,
     Hybrid,
     fuse_experts,
     make_tensors,
@@ -163,3 +164,13 @@ def test_an_index_left_over_from_the_original_model_is_passed_over(folders, tmp_
     index = {"weight_map": {"lm_head.weight": "model.safetensors-00001-of-00014.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert len(set(digests(folder, folders / "mlx"))) == 1
+
+
+def test_the_digests_that_released_stores_hold_stay_the_same(tmp_path):
+    released = {
+        VARIANTS["released"]: "b011e1cb7cfbaec8d091fab623348235",
+        VARIANTS["text_only"]: "079e09976a6ea9e9fd7c84344a2bf8e7",
+        Hybrid(dtype="F32"): "b4b6798967b5e56c623749357bd99878",
+    }
+    folders = [write_hybrid(tmp_path / model.dtype, model) for model in released]
+    assert digests(*folders) == [f"digest {digest}" for digest in released.values()]
