@@ -6,12 +6,22 @@ PYTHONPATH=tests python tests/reference/compare.py PROGRAM MODEL [SERVE FLAGS...
 
 import sys
 import tempfile
+from bisect import bisect
 from pathlib import Path
 
 from scorers import TEXT, score
 
 from harness.scores import errors
 from harness.server import Server
+
+
+def count_tokens(server: Server) -> int:
+    """The ids after them are padding, which qwarm never offers."""
+
+    def is_padding(token: int) -> bool:
+        return server.request("POST", "/detokenize", {"tokens": [token]})[0] != 200
+
+    return bisect(range(2**22), False, key=is_padding)
 
 
 def main() -> None:
@@ -21,7 +31,7 @@ def main() -> None:
         Server(model, Path(cache), "--quantize", "none", *flags) as server,
     ):
         ids = server.tokens(TEXT)
-        error = errors(server, score(program, model, ids))
+        error = errors(server, score(program, model, ids, count_tokens(server)))
     print(f"{model}, {len(ids)} tokens: largest {error.max():.4f}, mean {error.mean():.4f}")
 
 
