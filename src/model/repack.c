@@ -23,7 +23,7 @@ mlx_group(unsigned bits, qw_coding coding, qw_rows codes, size_t group, uint8_t 
     qw_group_put_quads(coding, quads, out);
 }
 
-/* The commonest case, in a third of the steps. A word's 8 codes are a row of one line of the group,
+/* The commonest case, in fewer steps. A word's 8 codes are a row of one line of the group,
  * once two exchanges have put them in the order 0 4 1 5 2 6 3 7. */
 static void mlx_nibbles(qw_rows codes, size_t group, uint8_t *out) {
     qw_quad lines[4];

@@ -62,7 +62,7 @@ static qw_status expect_floats(const lookup *l, const qw_entry *entry, size_t ro
 }
 
 /* The entry whose name is that of the matrix with `ending` in the place of `dropped`. */
-static qw_status find_companion(const lookup *l, const char *dropped, const char *ending,
+static qw_status find_companion(lookup *l, const char *dropped, const char *ending,
                                 const qw_entry **out) {
     qw_str stem = qw_str_of(l->entry->name);
     if (qw_str_ends(stem, dropped)) stem.size -= strlen(dropped);
