@@ -42,13 +42,11 @@ void qw_catalog_free(qw_catalog *catalog);
 /* The first file's tensor of that name, or NULL. */
 const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, ...) QW_PRINTF(2);
 
-/* Reports a tensor that no file has. */
-QW_MUST_USE static inline qw_status qw_catalog_missing(const qw_catalog *catalog, const char *name,
-                                                       qw_error *err) {
-    return QW_FAIL(err, QW_CORRUPT, "tensor '%s' is missing from %s%s", name,
-                   catalog->files.items[0].path,
-                   catalog->files.count > 1 ? " and the other shards" : "");
-}
+/* Like QW_FAIL, for a tensor that no file has. */
+#define QW_FAIL_MISSING(catalog, name, err)                                                        \
+    QW_FAIL(err, QW_CORRUPT, "tensor '%s' is missing from %s%s", name,                             \
+            (catalog)->files.items[0].path,                                                        \
+            (catalog)->files.count > 1 ? " and the other shards" : "")
 
 /* Returns `status`; a failure gets the file's and the tensor's name before it. */
 QW_MUST_USE qw_status qw_catalog_blame(const qw_catalog *catalog, const qw_entry *entry,

@@ -73,7 +73,7 @@ static qw_status find_entry(const qw_catalog *catalog, const qw_tensor *tensor,
     *out = qw_catalog_find(catalog, "%s", name);
     if (!*out && known && NAMES[i].other)
         *out = qw_catalog_find(catalog, "%s%s", prefix, NAMES[i].other);
-    return *out ? QW_OK : qw_catalog_missing(catalog, name, err);
+    return *out ? QW_OK : QW_FAIL_MISSING(catalog, name, err);
 }
 
 typedef struct {
@@ -194,7 +194,7 @@ static qw_status read_parts(qw_reader *reader, const char *path, qw_gguf_header 
 
 static qw_status finish_shape(const qw_catalog *catalog, qw_shape *shape, qw_error *err) {
     const qw_entry *embedding = qw_catalog_find(catalog, EMBEDDING);
-    if (!embedding) return qw_catalog_missing(catalog, EMBEDDING, err);
+    if (!embedding) return QW_FAIL_MISSING(catalog, EMBEDDING, err);
     shape->vocab = embedding->dims[0];
     shape->tied = !qw_catalog_find(catalog, HEAD);
     qw_status st = QW_OK;

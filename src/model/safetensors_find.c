@@ -62,14 +62,14 @@ static qw_status expect_floats(const lookup *l, const qw_entry *entry, size_t ro
 }
 
 /* The entry whose name is that of the matrix with `ending` in the place of `dropped`. */
-static qw_status find_companion(lookup *l, const char *dropped, const char *ending,
+static qw_status find_companion(const lookup *l, const char *dropped, const char *ending,
                                 const qw_entry **out) {
     qw_str stem = qw_str_of(l->entry->name);
     if (qw_str_ends(stem, dropped)) stem.size -= strlen(dropped);
     char name[160];
     snprintf(name, sizeof name, "%.*s%s", (int)stem.size, stem.data, ending);
     *out = qw_catalog_find(l->catalog, "%s", name);
-    return *out ? QW_OK : qw_catalog_missing(l->catalog, name, l->err);
+    return *out ? QW_OK : QW_FAIL_MISSING(l->catalog, name, l->err);
 }
 
 static qw_status look_at_fp8(lookup *l) {
@@ -155,7 +155,7 @@ static qw_status locate_each_expert(lookup *all, const qw_tensor *tensor, const 
         lookup l = *all;
         l.matrices = 1;
         l.entry = find_experts(l.catalog, tensor, middle, projection, name);
-        if (!l.entry) return qw_catalog_missing(l.catalog, i ? name : tensor->name, l.err);
+        if (!l.entry) return QW_FAIL_MISSING(l.catalog, i ? name : tensor->name, l.err);
         QW_TRY(locate(&l, tensor, 0, out + i));
         if (i > 0 && !qw_layout_equal(l.layout, all->layout))
             return blame(&l, l.entry,
@@ -192,7 +192,7 @@ qw_status qw_safetensors_find(qw_source *source, qw_tensor *tensor, qw_error *er
         QW_TRY(locate_experts(&l, tensor, out));
     } else {
         l.entry = find_entry(l.catalog, tensor->name);
-        if (!l.entry) return qw_catalog_missing(l.catalog, tensor->name, err);
+        if (!l.entry) return QW_FAIL_MISSING(l.catalog, tensor->name, err);
         QW_TRY(locate(&l, tensor, 0, out));
     }
     tensor->stored = l.layout;
