@@ -1,6 +1,6 @@
 """What quantising costs on real weights, in KL divergence: qwarm's rules beside llama.cpp's.
 
-PYTHONPATH=tests build/venv/bin/python bench/quant_loss.py LLAMA_CPP_BIN_FOLDER F32_GGUF
+PYTHONPATH=.:tests build/venv/bin/python bench/quant_loss.py LLAMA_CPP_BIN_FOLDER F32_GGUF
 
 F32_GGUF is the model as `convert_hf_to_gguf.py --outtype f32` writes it. llama.cpp's logits for it
 are the reference of every row. The text is Python's language reference, from the standard library.
