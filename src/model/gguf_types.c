@@ -22,24 +22,24 @@ static inline void add_bits(qw_quad *restrict quads, qw_quad *restrict from, siz
 }
 
 /* 16 bytes, with the first 16 codes in their low nibbles and the rest in their high ones. */
-static inline void get_nibbles(qw_rows blocks, size_t at, qw_quad *quads) {
+static inline void get_nibbles(qw_byte_rows blocks, size_t at, qw_quad *quads) {
     qw_quad words[4];
-    qw_rows_gather(blocks, at, 4, words);
+    qw_byte_rows_gather(blocks, at, 4, words);
     set_bits(quads, words, 4, 0, 4);
     set_bits(quads + 4, words, 4, 4, 4);
 }
 
-static void put_nibbles(qw_rows blocks, size_t at, uint8_t *group) {
+static void put_nibbles(qw_byte_rows blocks, size_t at, uint8_t *group) {
     qw_quad quads[QW_GROUP_QUADS];
     get_nibbles(blocks, at, quads);
     qw_group_put_quads(QW_INT4, quads, group);
 }
 
 /* A word with each code's fifth bit, then the nibbles. */
-static void put_five_bits(qw_rows blocks, size_t at, uint8_t *group) {
+static void put_five_bits(qw_byte_rows blocks, size_t at, uint8_t *group) {
     qw_quad quads[QW_GROUP_QUADS];
     qw_quad fifth;
-    qw_rows_gather(blocks, at, 1, &fifth);
+    qw_byte_rows_gather(blocks, at, 1, &fifth);
     get_nibbles(blocks, at + 4, quads);
     for (size_t q = 0; q < QW_GROUP_QUADS; q++)
         for (size_t r = 0; r < QW_TILE_ROWS; r++) /* The product moves bit i to byte i. */
@@ -48,45 +48,45 @@ static void put_five_bits(qw_rows blocks, size_t at, uint8_t *group) {
 }
 
 /* scale 2, nibbles 16. IQ4_NL is the same, with its codes standing for a table's. */
-static void repack_q4_0(qw_rows blocks, uint8_t *out) {
-    qw_rows_field(blocks, 0, 2, out);
+static void repack_q4_0(qw_byte_rows blocks, uint8_t *out) {
+    qw_byte_rows_field(blocks, 0, 2, out);
     put_nibbles(blocks, 2, out + HALF_FIELD);
 }
 
 /* scale 2, offset 2, nibbles 16 */
-static void repack_q4_1(qw_rows blocks, uint8_t *out) {
-    qw_rows_field(blocks, 0, 2, out);
-    qw_rows_field(blocks, 2, 2, out + HALF_FIELD);
+static void repack_q4_1(qw_byte_rows blocks, uint8_t *out) {
+    qw_byte_rows_field(blocks, 0, 2, out);
+    qw_byte_rows_field(blocks, 2, 2, out + HALF_FIELD);
     put_nibbles(blocks, 4, out + qw_header_bytes(QW_AFFINE_F16));
 }
 
 /* scale 2, fifth bits 4, nibbles 16 */
-static void repack_q5_0(qw_rows blocks, uint8_t *out) {
-    qw_rows_field(blocks, 0, 2, out);
+static void repack_q5_0(qw_byte_rows blocks, uint8_t *out) {
+    qw_byte_rows_field(blocks, 0, 2, out);
     put_five_bits(blocks, 2, out + HALF_FIELD);
 }
 
 /* scale 2, offset 2, fifth bits 4, nibbles 16 */
-static void repack_q5_1(qw_rows blocks, uint8_t *out) {
-    qw_rows_field(blocks, 0, 2, out);
-    qw_rows_field(blocks, 2, 2, out + HALF_FIELD);
+static void repack_q5_1(qw_byte_rows blocks, uint8_t *out) {
+    qw_byte_rows_field(blocks, 0, 2, out);
+    qw_byte_rows_field(blocks, 2, 2, out + HALF_FIELD);
     put_five_bits(blocks, 4, out + qw_header_bytes(QW_AFFINE_F16));
 }
 
 /* scale 2, signed codes 32 */
-static void repack_q8_0(qw_rows blocks, uint8_t *out) {
+static void repack_q8_0(qw_byte_rows blocks, uint8_t *out) {
     qw_quad quads[QW_GROUP_QUADS];
-    qw_rows_field(blocks, 0, 2, out);
-    qw_rows_gather(blocks, 2, QW_GROUP_QUADS, quads);
+    qw_byte_rows_field(blocks, 0, 2, out);
+    qw_byte_rows_gather(blocks, 2, QW_GROUP_QUADS, quads);
     for (size_t q = 0; q < QW_GROUP_QUADS; q++)
         for (size_t r = 0; r < QW_TILE_ROWS; r++) quads[q][r] ^= 0x80 * EACH_BYTE;
     qw_group_put_quads(QW_INT8, quads, out + HALF_FIELD);
 }
 
 /* A scale and a minimum. The file subtracts the minimum, and the layout adds its offset. */
-static void put_scale_and_minimum(qw_rows blocks, size_t at, uint8_t *header) {
-    qw_rows_field(blocks, at, 2, header);
-    qw_rows_field(blocks, at + 2, 2, header + HALF_FIELD);
+static void put_scale_and_minimum(qw_byte_rows blocks, size_t at, uint8_t *header) {
+    qw_byte_rows_field(blocks, at, 2, header);
+    qw_byte_rows_field(blocks, at + 2, 2, header + HALF_FIELD);
     for (size_t r = 0; r < QW_TILE_ROWS; r++) header[HALF_FIELD + 2 * r + 1] ^= 0x80;
 }
 
@@ -95,21 +95,21 @@ static inline uint8_t byte_of(qw_quad *words, size_t index, size_t row) {
 }
 
 /* 16 bytes that already are the layout's factors, one per 16 columns. */
-static void put_byte_factors(qw_rows blocks, size_t at, uint8_t *restrict factors) {
+static void put_byte_factors(qw_byte_rows blocks, size_t at, uint8_t *restrict factors) {
     qw_quad words[4];
-    qw_rows_gather(blocks, at, 4, words);
+    qw_byte_rows_gather(blocks, at, 4, words);
     for (size_t span = 0; span < 16; span++)
         for (size_t r = 0; r < QW_TILE_ROWS; r++)
             factors[span * QW_TILE_ROWS + r] = byte_of(words, span, r);
 }
 
 /* factors 16, codes 64, scale 2, minimum 2. A run of 32 bytes holds four groups. */
-static void repack_q2_k(qw_rows blocks, uint8_t *out) {
+static void repack_q2_k(qw_byte_rows blocks, uint8_t *out) {
     qw_quad low[16];
     qw_quad quads[QW_GROUP_QUADS];
     put_scale_and_minimum(blocks, 80, out);
     put_byte_factors(blocks, 0, out + qw_factors_offset(QW_NESTED_AFFINE_16, 0));
-    qw_rows_gather(blocks, 16, 16, low);
+    qw_byte_rows_gather(blocks, 16, 16, low);
     out += qw_header_bytes(QW_NESTED_AFFINE_16);
     for (size_t g = 0; g < NESTED_GROUPS; g++) {
         set_bits(quads, low + g / 4 * 8, 8, g % 4 * 2, 2);
@@ -118,11 +118,11 @@ static void repack_q2_k(qw_rows blocks, uint8_t *out) {
 }
 
 /* third bits 32, low bits 64, the factors' low nibbles 8 and high bits 4, scale 2 */
-static void repack_q3_k(qw_rows blocks, uint8_t *out) {
+static void repack_q3_k(qw_byte_rows blocks, uint8_t *out) {
     qw_quad words[27];
     qw_quad quads[QW_GROUP_QUADS];
-    qw_rows_field(blocks, 108, 2, out);
-    qw_rows_gather(blocks, 0, QW_COUNT(words), words);
+    qw_byte_rows_field(blocks, 108, 2, out);
+    qw_byte_rows_gather(blocks, 0, QW_COUNT(words), words);
     for (size_t span = 0; span < 16; span++) {
         uint8_t *factors = out + qw_factors_offset(QW_NESTED_CENTRED_16, span * 16);
         for (size_t r = 0; r < QW_TILE_ROWS; r++) {
@@ -142,10 +142,10 @@ static void repack_q3_k(qw_rows blocks, uint8_t *out) {
 /* scale 2, minimum 2, factors 12. The first four groups have their 6-bit factors in bytes 0-3 and
  * those of their minimums in 4-7. The others have nibbles in 8-11, below the first bytes' top bits.
  */
-static void put_six_bit_header(qw_rows blocks, uint8_t *header) {
+static void put_six_bit_header(qw_byte_rows blocks, uint8_t *header) {
     qw_quad words[3];
     put_scale_and_minimum(blocks, 0, header);
-    qw_rows_gather(blocks, 4, 3, words);
+    qw_byte_rows_gather(blocks, 4, 3, words);
     for (size_t g = 0; g < 4; g++)
         for (size_t field = 0; field < 2; field++) {
             uint8_t *factors = header + field * QW_TILE_ROWS;
@@ -160,11 +160,11 @@ static void put_six_bit_header(qw_rows blocks, uint8_t *header) {
 }
 
 /* header 16, nibbles 128. A run of 32 bytes holds two groups. */
-static void repack_q4_k(qw_rows blocks, uint8_t *out) {
+static void repack_q4_k(qw_byte_rows blocks, uint8_t *out) {
     qw_quad low[32];
     qw_quad quads[QW_GROUP_QUADS];
     put_six_bit_header(blocks, out);
-    qw_rows_gather(blocks, 16, QW_COUNT(low), low);
+    qw_byte_rows_gather(blocks, 16, QW_COUNT(low), low);
     out += qw_header_bytes(QW_NESTED_AFFINE_32);
     for (size_t g = 0; g < NESTED_GROUPS; g++) {
         set_bits(quads, low + g / 2 * 8, 8, g % 2 * 4, 4);
@@ -173,11 +173,11 @@ static void repack_q4_k(qw_rows blocks, uint8_t *out) {
 }
 
 /* header 16, fifth bits 32, nibbles 128 */
-static void repack_q5_k(qw_rows blocks, uint8_t *out) {
+static void repack_q5_k(qw_byte_rows blocks, uint8_t *out) {
     qw_quad words[40];
     qw_quad quads[QW_GROUP_QUADS];
     put_six_bit_header(blocks, out);
-    qw_rows_gather(blocks, 16, QW_COUNT(words), words);
+    qw_byte_rows_gather(blocks, 16, QW_COUNT(words), words);
     out += qw_header_bytes(QW_NESTED_AFFINE_32);
     for (size_t g = 0; g < NESTED_GROUPS; g++) {
         set_bits(quads, words + 8 + g / 2 * 8, 8, g % 2 * 4, 4);
@@ -187,12 +187,12 @@ static void repack_q5_k(qw_rows blocks, uint8_t *out) {
 }
 
 /* nibbles 128, high bits 64, factors 16, scale 2. A run of 64 nibble bytes holds four groups. */
-static void repack_q6_k(qw_rows blocks, uint8_t *out) {
+static void repack_q6_k(qw_byte_rows blocks, uint8_t *out) {
     qw_quad words[48];
     qw_quad quads[QW_GROUP_QUADS];
-    qw_rows_field(blocks, 208, 2, out);
+    qw_byte_rows_field(blocks, 208, 2, out);
     put_byte_factors(blocks, 192, out + qw_factors_offset(QW_NESTED_CENTRED_16, 0));
-    qw_rows_gather(blocks, 0, QW_COUNT(words), words);
+    qw_byte_rows_gather(blocks, 0, QW_COUNT(words), words);
     out += qw_header_bytes(QW_NESTED_CENTRED_16);
     for (size_t g = 0; g < NESTED_GROUPS; g++) {
         set_bits(quads, words + g / 4 * 16 + g % 2 * 8, 8, g % 4 / 2 * 4, 4);
@@ -202,10 +202,10 @@ static void repack_q6_k(qw_rows blocks, uint8_t *out) {
 }
 
 /* scale 2, the factors' high bits 2 and low nibbles 4, then 16 bytes of nibbles per group */
-static void repack_iq4_xs(qw_rows blocks, uint8_t *out) {
+static void repack_iq4_xs(qw_byte_rows blocks, uint8_t *out) {
     qw_quad words[2];
-    qw_rows_field(blocks, 0, 2, out);
-    qw_rows_gather(blocks, 0, 2, words);
+    qw_byte_rows_field(blocks, 0, 2, out);
+    qw_byte_rows_gather(blocks, 0, 2, words);
     uint8_t *groups = out + qw_header_bytes(QW_NESTED_CENTRED_32);
     for (size_t g = 0; g < NESTED_GROUPS; g++) {
         uint8_t *factors = out + qw_factors_offset(QW_NESTED_CENTRED_32, g * 32);

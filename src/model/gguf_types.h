@@ -7,7 +7,7 @@ typedef struct {
     uint32_t cols, bytes; /* Of a block in the file; 0 for a type that qwarm lacks. */
     qw_layout layout;
     /* Writes one block of the layout from a block of each row. NULL for floats. */
-    void (*repack)(qw_rows blocks, uint8_t *out);
+    void (*repack)(qw_byte_rows blocks, uint8_t *out);
 } qw_gguf_type;
 
 #define QW_GGUF_TYPE_NAMES                                                                         \

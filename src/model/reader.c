@@ -43,10 +43,10 @@ static qw_status read_rows(const row_range *r, qw_file_place place, size_t row_b
 
 /* Reads a tile's rows to *scratch, padded with zeros, and moves *scratch past them. */
 static qw_status stage_rows(const row_range *r, qw_file_place place, size_t row_bytes,
-                            uint8_t **scratch, qw_rows *out) {
+                            uint8_t **scratch, qw_byte_rows *out) {
     uint8_t *data = *scratch;
     *scratch += QW_TILE_ROWS * row_bytes;
-    *out = (qw_rows){data, row_bytes};
+    *out = (qw_byte_rows){data, row_bytes};
     memset(data + r->count * row_bytes, 0, (QW_TILE_ROWS - r->count) * row_bytes);
     return read_rows(r, place, row_bytes, data);
 }
@@ -116,7 +116,7 @@ static qw_status read_gguf_tile(const row_range *r, uint8_t *scratch, uint8_t *o
     const qw_gguf_type *type = r->tensor->place->blocks;
     size_t blocks = r->tensor->cols / type->cols;
     size_t block_bytes = qw_block_bytes(type->layout);
-    qw_rows rows;
+    qw_byte_rows rows;
     QW_TRY(stage_rows(r, r->matrix->values, blocks * type->bytes, &scratch, &rows));
     for (size_t i = 0; i < blocks; i++, rows.data += type->bytes)
         type->repack(rows, out + i * block_bytes);
@@ -128,9 +128,9 @@ static qw_status read_mlx_tile(const row_range *r, uint8_t *scratch, uint8_t *ou
     size_t cols = r->tensor->cols;
     size_t code_bytes = cols * qw_coding_bits(layout.coding) / 8;
     size_t scale_bytes = cols / layout.block_cols * (layout.scaling == QW_AFFINE_F32 ? 4 : 2);
-    qw_rows codes;
-    qw_rows scales;
-    qw_rows offsets;
+    qw_byte_rows codes;
+    qw_byte_rows scales;
+    qw_byte_rows offsets;
     QW_TRY(stage_rows(r, r->matrix->values, code_bytes, &scratch, &codes));
     QW_TRY(stage_rows(r, r->matrix->scales, scale_bytes, &scratch, &scales));
     QW_TRY(stage_rows(r, r->matrix->offsets, scale_bytes, &scratch, &offsets));
@@ -140,7 +140,7 @@ static qw_status read_mlx_tile(const row_range *r, uint8_t *scratch, uint8_t *ou
 
 static qw_status read_fp8_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
     size_t cols = r->tensor->cols;
-    qw_rows codes;
+    qw_byte_rows codes;
     QW_TRY(stage_rows(r, r->matrix->values, cols, &scratch, &codes));
     qw_coding type = r->matrix->scale_type;
     size_t count = qw_div_up(cols, QW_FP8_BLOCK);

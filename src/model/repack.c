@@ -2,12 +2,12 @@
 
 /* Always inlined, and unrolled, so that every shift is a constant. */
 __attribute__((always_inline)) static inline void
-mlx_group(unsigned bits, qw_coding coding, qw_rows codes, size_t group, uint8_t *out) {
+mlx_group(unsigned bits, qw_coding coding, qw_byte_rows codes, size_t group, uint8_t *out) {
     qw_quad words[8];
     qw_quad quads[QW_GROUP_QUADS];
     uint32_t two_codes = (1U << 2 * bits) - 1;
     uint32_t even_codes = ((1U << bits) - 1) * 0x00010001;
-    qw_rows_gather(codes, group * bits * 4, bits, words);
+    qw_byte_rows_gather(codes, group * bits * 4, bits, words);
 #pragma GCC unroll 8
     for (unsigned q = 0; q < QW_GROUP_QUADS; q++) {
         unsigned word = q * 4 * bits / 32;
@@ -25,9 +25,9 @@ mlx_group(unsigned bits, qw_coding coding, qw_rows codes, size_t group, uint8_t 
 
 /* The commonest case, in fewer steps. A word's 8 codes are a row of one line of the group,
  * once two exchanges have put them in the order 0 4 1 5 2 6 3 7. */
-static void mlx_nibbles(qw_rows codes, size_t group, uint8_t *out) {
+static void mlx_nibbles(qw_byte_rows codes, size_t group, uint8_t *out) {
     qw_quad lines[4];
-    qw_rows_gather(codes, group * 16, 4, lines);
+    qw_byte_rows_gather(codes, group * 16, 4, lines);
     for (size_t line = 0; line < 4; line++)
         for (size_t r = 0; r < QW_TILE_ROWS; r++) {
             uint32_t word = lines[line][r];
@@ -39,20 +39,20 @@ static void mlx_nibbles(qw_rows codes, size_t group, uint8_t *out) {
     memcpy(out, lines, sizeof lines);
 }
 
-static void mlx_header(qw_scaling scaling, qw_rows scales, qw_rows offsets, size_t block,
+static void mlx_header(qw_scaling scaling, qw_byte_rows scales, qw_byte_rows offsets, size_t block,
                        uint8_t *header) {
     uint8_t *second = header + qw_header_bytes(scaling) / 2;
     if (scaling == QW_AFFINE_F32) {
-        qw_rows_field(scales, block * 4, 4, header);
-        qw_rows_field(offsets, block * 4, 4, second);
+        qw_byte_rows_field(scales, block * 4, 4, header);
+        qw_byte_rows_field(offsets, block * 4, 4, second);
     } else {
-        qw_rows_field(scales, block * 2, 2, header);
-        qw_rows_field(offsets, block * 2, 2, second);
+        qw_byte_rows_field(scales, block * 2, 2, header);
+        qw_byte_rows_field(offsets, block * 2, 2, second);
     }
 }
 
-void qw_repack_mlx(qw_layout layout, qw_rows codes, qw_rows scales, qw_rows offsets, size_t cols,
-                   uint8_t *tile) {
+void qw_repack_mlx(qw_layout layout, qw_byte_rows codes, qw_byte_rows scales, qw_byte_rows offsets,
+                   size_t cols, uint8_t *tile) {
     size_t groups = layout.block_cols / QW_GROUP_COLS;
     for (size_t block = 0; block < cols / layout.block_cols; block++) {
         mlx_header(layout.scaling, scales, offsets, block, tile);
@@ -71,9 +71,9 @@ void qw_repack_mlx(qw_layout layout, qw_rows codes, qw_rows scales, qw_rows offs
     }
 }
 
-static void fp8_group(qw_rows rows, size_t col, uint8_t *restrict out) {
+static void fp8_group(qw_byte_rows rows, size_t col, uint8_t *restrict out) {
     qw_quad quads[QW_GROUP_QUADS];
-    qw_rows_gather(rows, col, QW_GROUP_QUADS, quads);
+    qw_byte_rows_gather(rows, col, QW_GROUP_QUADS, quads);
     for (size_t c = 0; c < QW_GROUP_COLS; c++)
         for (size_t r = 0; r < QW_TILE_ROWS; r++)
             out[c * QW_TILE_ROWS + r] = (uint8_t)(quads[c / 4][r] >> c % 4 * 8);
@@ -85,7 +85,7 @@ bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, const float *scales, s
         if (col % layout.block_cols == 0)
             for (size_t r = 0; r < QW_TILE_ROWS; r++, tile += sizeof *scales)
                 memcpy(tile, &scales[col / QW_FP8_BLOCK], sizeof *scales);
-        fp8_group((qw_rows){rows, cols}, col, tile);
+        fp8_group((qw_byte_rows){rows, cols}, col, tile);
         tile += qw_group_bytes(QW_FP8);
     }
     uint8_t greatest = 0;

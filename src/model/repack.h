@@ -6,11 +6,11 @@
 typedef struct {
     const uint8_t *data;
     size_t stride;
-} qw_rows;
+} qw_byte_rows;
 
 /* MLX's affine layout: each row is one stream of bits, with a scale and an offset per block. */
-void qw_repack_mlx(qw_layout layout, qw_rows codes, qw_rows scales, qw_rows offsets, size_t cols,
-                   uint8_t *tile);
+void qw_repack_mlx(qw_layout layout, qw_byte_rows codes, qw_byte_rows scales, qw_byte_rows offsets,
+                   size_t cols, uint8_t *tile);
 
 enum { QW_FP8_BLOCK = 128 }; /* The rows and the columns that share a scale. */
 
@@ -23,14 +23,16 @@ bool qw_tile_is_finite(qw_layout layout, size_t cols, const uint8_t *tile);
 
 /* Turns `count` words of each row, from byte `at` on, so that the rows lie side by side. From there
  * on every step handles 64 codes at once, in loops that the compiler turns into vector code. */
-static inline void qw_rows_gather(qw_rows rows, size_t at, size_t count, qw_quad *restrict out) {
+static inline void qw_byte_rows_gather(qw_byte_rows rows, size_t at, size_t count,
+                                       qw_quad *restrict out) {
     for (size_t i = 0; i < count; i++)
         for (size_t r = 0; r < QW_TILE_ROWS; r++)
             memcpy(&out[i][r], rows.data + r * rows.stride + at + i * 4, 4);
 }
 
 /* Copies `size` bytes of each row to a field of a header. */
-static inline void qw_rows_field(qw_rows rows, size_t at, size_t size, uint8_t *restrict field) {
+static inline void qw_byte_rows_field(qw_byte_rows rows, size_t at, size_t size,
+                                      uint8_t *restrict field) {
     for (size_t r = 0; r < QW_TILE_ROWS; r++)
         memcpy(field + r * size, rows.data + r * rows.stride + at, size);
 }

@@ -5,7 +5,7 @@
 enum {
     QW_MAX_LAYERS = 1024,
     QW_MAX_HEAD_DIM = 256,
-    QW_MAX_EXPERTS = 1024,
+    QW_MAX_EXPERTS = 512,
     QW_MAX_ACTIVE_EXPERTS = 15,
     QW_DELTA_DIM = 128, /* Of a DeltaNet key and of a value. */
     QW_CONV_WIDTH = 4,

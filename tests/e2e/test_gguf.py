@@ -141,14 +141,14 @@ def test_the_template_the_stop_tokens_and_the_sampling(file, templates, tmp_path
 @pytest.mark.heavy
 def test_the_weights_are_held_once(tmp_path):
     file = hybrid_gguf(replace(SMALL, hidden=256, experts=1, active=1, expert_ffn=64))
-    file.set(expert_count=1024, expert_feed_forward_length=512)
+    file.set(expert_count=512, expert_feed_forward_length=1024)
     for name in file.tensors:
         if "exps" in name:
-            shape = (1024, 256, 512) if "down" in name else (1024, 512, 256)
+            shape = (512, 256, 1024) if "down" in name else (512, 1024, 256)
             blocks = np.zeros(gguf.quant_shape_to_byte_shape(shape, Type.Q2_K), "u1")
             tensor(name, blocks, Type.Q2_K)(file)
         elif name.endswith("gate_inp.weight"):
-            file.tensors[name] = np.zeros((1024, 256), "f4")
+            file.tensors[name] = np.zeros((512, 256), "f4")
     path = file.write(tmp_path / "model.gguf")
     with Server(path, tmp_path / "cache", "--threads", 2) as server:
         server.chat("Hi")
