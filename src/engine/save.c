@@ -25,11 +25,21 @@ static bool gains_enough(const qw_live *live, size_t end, qw_save_kind kind, siz
            end >= deepest_snapshot(&live->path, !marked) + min_gain;
 }
 
+/* Rows go out in pieces of about this size, and the checksum follows behind. */
+#define PIECE_BYTES (16 * QW_MIB)
+
 static void export_rows(const qw_live *live, qw_kv_codec codec, size_t first, size_t count,
-                        uint8_t *out) {
+                        qw_payload *payload) {
     qw_backend *backend = live->backend;
+    uint8_t *out = payload->bytes.data;
     if (codec.bits == 16) {
-        backend->ops->export_kv(backend, first, count, out);
+        size_t row_bytes = qw_shape_kv_row_bytes(backend->shape);
+        size_t piece = qw_div_up(PIECE_BYTES, qw_max(row_bytes, 1));
+        for (size_t done = 0; done < count; done += piece) {
+            size_t rows = qw_min(piece, count - done);
+            backend->ops->export_kv(backend, first + done, rows, out + done * row_bytes);
+            qw_payload_filled(payload, (done + rows) * row_bytes);
+        }
         return;
     }
     qw_half *block = qw_alloc(QW_KV_BLOCK_ROWS * codec.channels, sizeof *block);
@@ -39,6 +49,18 @@ static void export_rows(const qw_live *live, qw_kv_codec codec, size_t first, si
         qw_kv_encode_block(codec, block, rows, out + qw_kv_encoded_bytes(codec, done));
     }
     free(block);
+}
+
+static void export_snapshot(const qw_live *live, size_t end, qw_payload *payload) {
+    size_t layer_bytes = qw_shape_layer_state_bytes(live->backend->shape);
+    for (size_t at = 0; at < payload->size; at += layer_bytes) {
+        char *out = (char *)payload->bytes.data + at;
+        if (end == live->undo_tokens)
+            memcpy(out, (char *)live->undo_state.data + at, layer_bytes);
+        else
+            live->backend->ops->export_state(live->backend, at / layer_bytes, out);
+        qw_payload_filled(payload, at + layer_bytes);
+    }
 }
 
 /* Extends the path to `end`, which is the tip or the undo snapshot if a snapshot is wanted. */
@@ -63,11 +85,8 @@ static qw_status extend_path(qw_live *live, size_t end, qw_save_kind kind, bool 
                   .size = with_snapshot ? qw_shape_state_bytes(shape) : 0},
     };
     QW_TRY(qw_store_prepare(live->store, &draft, err));
-    export_rows(live, codec, first, end - first, draft.rows.bytes.data);
-    if (with_snapshot && end == live->undo_tokens)
-        memcpy(draft.state.bytes.data, live->undo_state.data, draft.state.size);
-    else if (with_snapshot)
-        qw_live_export_state(live, draft.state.bytes.data);
+    export_rows(live, codec, first, end - first, &draft.rows);
+    if (with_snapshot) export_snapshot(live, end, &draft.state);
     qw_checkpoint written = qw_store_put(live->store, &draft);
     QW_PUSH(&live->path, written);
     qw_live_pin(live);

@@ -139,7 +139,7 @@ static int read_source(source *s, size_t index, size_t offset, size_t size, char
 static qw_status stream_section(source *s, size_t index, const qw_slice_sink *sink, qw_error *err) {
     const qw_section *section = &s->header.sections[index];
     size_t step = qw_max(SLICE_BYTES / section->unit_bytes, 1) * section->unit_bytes;
-    qw_checksummer *sum = qw_checksummer_begin();
+    qw_summer *sum = qw_summer_begin(sink->alternates && section->size > step);
     int failure = 0;
     for (size_t offset = 0; offset < section->size && !failure; offset += step) {
         size_t size = qw_min(step, section->size - offset);
@@ -147,10 +147,11 @@ static qw_status stream_section(source *s, size_t index, const qw_slice_sink *si
         qw_slice slice = {section->tag, offset, size, NULL};
         failure = buffer ? read_source(s, index, offset, size, buffer, &slice.data) : ENOMEM;
         if (failure) break;
-        qw_checksummer_add(sum, slice.data, size);
+        qw_summer_wait(sum); /* The buffer before this one may be lent next. */
+        qw_summer_add(sum, slice.data, size);
         sink->filled(sink->context, &slice);
     }
-    qw_digest digest = qw_checksummer_end(sum);
+    qw_digest digest = qw_summer_end(sum);
     return failure ? read_failure(failure, err) : check_sum(section, digest, err);
 }
 

@@ -6,6 +6,7 @@ typedef struct {
     void *(*lend)(void *context, size_t size); /* A buffer for the next slice, or NULL. */
     qw_slice_fn *filled;
     void *context;
+    bool alternates; /* It never lends the same buffer twice in a row. */
 } qw_slice_sink;
 
 /* Streams and checks a range of sections, from the queue or the disk. It has already called

@@ -1,4 +1,5 @@
-/* A restore as a pipeline: one thread reads and checksums, while the caller's takes the slices. */
+/* A restore as a pipeline: one thread reads, another checksums, and the caller's takes the slices.
+ */
 #include "store/read.h"
 
 enum { RING_SLOTS = 3 };
@@ -45,7 +46,7 @@ static void publish_slot(void *context, const qw_slice *slice) {
 
 static void *read_all(void *context) {
     pipeline *p = context;
-    qw_slice_sink sink = {lend_slot, publish_slot, p};
+    qw_slice_sink sink = {lend_slot, publish_slot, p, true};
     while (p->verified < p->count && p->status == QW_OK) {
         p->status = qw_store_stream(p->store, p->segments[p->verified].id, QW_SEGMENT,
                                     QW_FIRST_PAYLOAD, QW_MAX_SECTIONS, &sink, p->err);

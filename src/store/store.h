@@ -7,6 +7,7 @@
  *  3. Trouble with the disk is logged and tried again later. It is never the caller's problem. */
 #pragma once
 #include "base/fs.h"
+#include "base/summer.h"
 #include "store/format.h"
 
 typedef struct qw_store qw_store;
@@ -102,8 +103,15 @@ QW_MUST_USE qw_status qw_store_restore(qw_store *store, const qw_checkpoint *seg
 typedef struct {
     uint32_t tag, unit_bytes;
     size_t size;
-    qw_pages bytes; /* Set by qw_store_prepare. */
+    /* Set by qw_store_prepare. */
+    qw_pages bytes;
+    qw_summer *summer;
+    size_t filled;
 } qw_payload;
+
+/* Optional: says that the first `size` bytes are final, so their checksum need not wait for the
+ * rest. */
+void qw_payload_filled(qw_payload *payload, size_t size);
 
 typedef struct {
     const qw_checkpoint *parent; /* NULL at token 0. */
@@ -122,8 +130,9 @@ bool qw_store_accepts(qw_store *store);
 /* Blocks until the queue has room for the draft, and then gives its payloads memory to fill. */
 QW_MUST_USE qw_status qw_store_prepare(qw_store *store, qw_draft *draft, qw_error *err);
 
-/* Queues a prepared checkpoint and takes its memory back. It can be found and read at once. */
-qw_checkpoint qw_store_put(qw_store *store, const qw_draft *draft);
+/* Must follow qw_store_prepare. Queues the checkpoint and takes its memory back. It can be found
+ * and read at once. */
+qw_checkpoint qw_store_put(qw_store *store, qw_draft *draft);
 
 /* Blocks until the queue is empty. */
 void qw_store_flush(qw_store *store);

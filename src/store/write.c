@@ -56,16 +56,46 @@ qw_status qw_store_prepare(qw_store *store, qw_draft *draft, qw_error *err) {
     await_room(store, draft->rows.size + draft->state.size);
     QW_TRY(lend(store, QW_SEGMENT, &draft->rows, err));
     qw_status st = lend(store, QW_SNAPSHOT, &draft->state, err);
-    if (st != QW_OK) qw_pages_free(&draft->rows.bytes);
-    return st;
+    if (st != QW_OK) {
+        qw_pages_free(&draft->rows.bytes);
+        return st;
+    }
+    qw_payload *payloads[] = {&draft->rows, &draft->state};
+    for (size_t i = 0; i < QW_COUNT(payloads); i++) {
+        payloads[i]->summer = qw_summer_begin(payloads[i]->size >= QW_SUMMER_LEAST_BYTES);
+        payloads[i]->filled = 0;
+    }
+    return QW_OK;
 }
 
-static void add_section(qw_pending *pending, qw_part part, uint32_t tag, uint32_t unit_bytes,
-                        void *data, size_t size) {
+void qw_payload_filled(qw_payload *payload, size_t size) {
+    qw_summer_add(payload->summer, (char *)payload->bytes.data + payload->filled,
+                  size - payload->filled);
+    payload->filled = size;
+}
+
+static void add_section(qw_pending *pending, qw_part part, void *data, qw_section section) {
     qw_header *header = &pending->headers[part];
     pending->sections[part][header->section_count] = data;
-    header->sections[header->section_count++] =
-        (qw_section){tag, unit_bytes, size, qw_checksum(data, size, 0)};
+    header->sections[header->section_count++] = section;
+}
+
+static void add_array(qw_pending *pending, uint32_t tag, void *items, size_t count,
+                      uint32_t item_bytes) {
+    size_t size = count * item_bytes;
+    add_section(pending, QW_SEGMENT, items,
+                (qw_section){tag, item_bytes, size, qw_checksum(items, size, 0)});
+}
+
+static void add_payloads(qw_pending *pending, qw_draft *draft) {
+    qw_payload *payloads[] = {[QW_SEGMENT] = &draft->rows, [QW_SNAPSHOT] = &draft->state};
+    for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++)
+        qw_payload_filled(payloads[part], payloads[part]->size);
+    for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
+        const qw_payload *p = payloads[part];
+        qw_section section = {p->tag, p->unit_bytes, p->size, qw_summer_end(p->summer)};
+        if (part == QW_SEGMENT || p->tag) add_section(pending, part, p->bytes.data, section);
+    }
 }
 
 static void add_key_sections(qw_pending *pending, const qw_key *key, const qw_description *about) {
@@ -75,14 +105,13 @@ static void add_key_sections(qw_pending *pending, const qw_key *key, const qw_de
         at = qw_next_anchor(at);
         anchors[i] = qw_key_point_at(key, at).hash;
     }
-    add_section(pending, QW_SEGMENT, QW_TAG_ANCHORS, sizeof *anchors, anchors,
-                count * sizeof *anchors);
+    add_array(pending, QW_TAG_ANCHORS, anchors, count, sizeof *anchors);
     count = about->end_token - about->first_token;
     qw_token *tokens = qw_clone(key->tokens.items + about->first_token, count, sizeof *tokens);
-    add_section(pending, QW_SEGMENT, QW_TAG_TOKENS, sizeof *tokens, tokens, count * sizeof *tokens);
+    add_array(pending, QW_TAG_TOKENS, tokens, count, sizeof *tokens);
 }
 
-static qw_pending *describe(const qw_store *store, const qw_draft *draft, uint64_t stamp) {
+static qw_pending *describe(const qw_store *store, qw_draft *draft, uint64_t stamp) {
     qw_pending *pending = qw_alloc(1, sizeof *pending);
     qw_header *segment = &pending->headers[QW_SEGMENT];
     qw_header *snapshot = &pending->headers[QW_SNAPSHOT];
@@ -105,11 +134,8 @@ static qw_pending *describe(const qw_store *store, const qw_draft *draft, uint64
     pending->payloads[QW_SNAPSHOT] = draft->state.bytes;
     pending->payload_bytes = draft->rows.size + draft->state.size;
     add_key_sections(pending, draft->key, about);
-    add_section(pending, QW_SEGMENT, draft->rows.tag, draft->rows.unit_bytes,
-                draft->rows.bytes.data, draft->rows.size);
+    add_payloads(pending, draft);
     if (draft->state.tag) {
-        add_section(pending, QW_SNAPSHOT, draft->state.tag, draft->state.unit_bytes,
-                    draft->state.bytes.data, draft->state.size);
         about->snapshot_digest = qw_header_section_digest(snapshot);
         about->snapshot_bytes = qw_header_offset(snapshot, snapshot->section_count);
     }
@@ -138,7 +164,7 @@ static bool lacks(const qw_node *node, qw_part part) {
     return !node->on_disk[part] && qw_node_part_bytes(node, part) > 0;
 }
 
-qw_checkpoint qw_store_put(qw_store *store, const qw_draft *draft) {
+qw_checkpoint qw_store_put(qw_store *store, qw_draft *draft) {
     pthread_mutex_lock(&store->lock);
     uint64_t stamp = qw_store_stamp(store);
     pthread_mutex_unlock(&store->lock);
