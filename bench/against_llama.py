@@ -70,7 +70,7 @@ def run_qwarm(args: argparse.Namespace, row: Row) -> Json:
 
 def qwarm_flags(args: argparse.Namespace) -> list[str]:
     threads = ["--threads", str(args.threads)] if args.threads else []
-    return threads + (["--cpu-kernels", args.cpu_kernels] if args.cpu_kernels else [])
+    return ["--backend", "cpu", *threads] + (["--cpu-kernels", args.cpu_kernels] if args.cpu_kernels else [])
 
 
 def run_llama(
@@ -147,21 +147,27 @@ def speed_line(row: Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def memory_line(args: argparse.Namespace, row: Row) -> str:
-    """From loading to the end of one request, with the store on."""
+def peak_memory(args: argparse.Namespace, row: Row, *flags: str) -> tuple[int, int]:
+    """Bytes and tokens, from loading to the end of one request."""
     prompt = random.Random(0).choices(range(SHAPES[row.shape].vocab), k=args.memory_tokens)
     with (
         tempfile.TemporaryDirectory() as cache,
-        Server(row.path, Path(cache), *qwarm_flags(args)) as server,
+        Server(row.path, Path(cache), *qwarm_flags(args), *flags) as server,
     ):
         answer = server.post("/v1/completions", {"prompt": prompt, "max_tokens": 8})
         server.await_idle()
-        peak = server.peak_memory()
-    sizes, tokens, file = row.ours[0], answer["usage"]["total_tokens"], row.path.stat().st_size
+        return server.peak_memory(), answer["usage"]["total_tokens"]
+
+
+def memory_line(args: argparse.Namespace, row: Row) -> str:
+    bare, tokens = peak_memory(args, row, "--disable-prefix-cache")
+    stored, _ = peak_memory(args, row)
+    sizes, file = row.ours[0], row.path.stat().st_size
     sequence = tokens * sizes["kv_row_bytes"] + sizes["state_bytes"]
     limit = MEMORY_TARGET * file + sequence
-    figures = " | ".join(f"{size / 2**20:,.0f}" for size in (file, sequence, limit, peak))
-    return f"| {row.shape} | {row.mix} | {tokens:,} | {figures} | {verdict(peak <= limit)} |"
+    cells = [f"{size / 2**20:,.0f}" for size in (file, sequence, limit)]
+    cells += [f"{peak / 2**20:,.0f}, {verdict(peak <= limit)}" for peak in (bare, stored)]
+    return f"| {row.shape} | {row.mix} | {tokens:,} | {' | '.join(cells)} |"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -204,7 +210,7 @@ def main() -> None:
             memory.append(memory_line(args, row))
     print(f"\nTokens a second on {row.ours[0]['threads']} threads, with {row.ours[0]['kernels']}.")
     if memory:
-        print("\n| shape | types | tokens | file, MiB | KV and state | limit | peak | target |")
+        print("\n| shape | types | tokens | file, MiB | KV and state | limit | no store | with it |")
         print("|" + "-|" * 8, *memory, sep="\n")
 
 
