@@ -41,6 +41,7 @@ add_library(qwarm_core STATIC
 include(cmake/cpu.cmake)
 target_include_directories(qwarm_core PUBLIC src)
 target_link_libraries(qwarm_core PUBLIC Threads::Threads m)
+include(cmake/cuda.cmake)
 
 if(QWARM_CORE_ONLY)
   if(QWARM_TESTS)

@@ -5,10 +5,20 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTHON ?= python3
 VENV := build/venv
 C_FILES = $(shell find src tests bench -name '*.[ch]')
+CUDA_FILES = $(shell find src bench -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 ARM_FILES = $(wildcard src/backend/cpu/neon*.c)
 X86_FILES = $(wildcard src/backend/cpu/avx*.c src/backend/cpu/amx.c)
 ON_ARM := $(filter arm64 aarch64,$(shell uname -m))
-HOST_FILES = $(filter-out $(if $(ON_ARM),$(X86_FILES),$(ARM_FILES)),$(filter %.c,$(C_FILES)))
+HOST_FILES = $(filter-out $(if $(ON_ARM),$(X86_FILES),$(ARM_FILES)) $(GPU_ONLY_FILES),\
+	$(filter %.c,$(C_FILES)))
+GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/test_cuda.c tests/cuda/old_driver.c
+
+# A plain `make` includes CUDA where there is a GPU to use it, and compiles for that GPU alone.
+export PATH := $(PATH):/usr/local/cuda/bin
+GPUS := $(sort $(subst 90,90a,$(subst .,,$(filter 8.% 9.% 10.% 11.% 12.%,\
+	$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null)))))
+HAS_NVCC := $(shell PATH="$(PATH)" sh -c 'command -v nvcc')
+NATIVE = $(if $(and $(GPUS),$(HAS_NVCC)),-DQWARM_CUDA=ON -DQWARM_CUDA_ARCHS="$(GPUS)",-DQWARM_CUDA=OFF)
 
 # $(call compile,FOLDER,CMAKE FLAGS,TARGET)
 define compile
@@ -16,12 +26,30 @@ define compile
 	@MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 endef
 
-.PHONY: all run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
+.PHONY: all cuda test-cuda gpu-check run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
 	bench-tools test-tools install clean
 
 all:
 	@scripts/install-packages build
-	$(call compile,build,,qwarm)
+	$(if $(GPUS),$(if $(HAS_NVCC),,@echo "Building without CUDA: 'make cuda' says what it needs."))
+	$(call compile,build,$(NATIVE),qwarm)
+
+# For every GPU, with or without one here.
+cuda:
+	@scripts/install-packages build cuda
+	$(call compile,build/cuda,-DQWARM_CUDA=ON,qwarm)
+
+# Without a GPU this compiles and links everything, and checks that the server still starts.
+test-cuda: $(VENV)/ready
+	@scripts/install-packages build test cuda
+	$(call compile,build/cuda,-DQWARM_CUDA=ON -DQWARM_TESTS=ON,$(GPU_PROGRAMS))
+	cd build/cuda && ctest --output-on-failure -L cuda
+	QWARM_BINARY=$(CURDIR)/build/cuda/qwarm $(VENV)/bin/pytest tests/cuda
+GPU_PROGRAMS := qwarm test_backend test_cuda bench_cuda
+
+# On a GPU host: builds, checks and times it all.
+gpu-check: test-cuda
+	scripts/gpu-check build/cuda
 
 run: all
 	build/qwarm serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -34,7 +62,7 @@ test: test-unit test-e2e
 
 test-tools:
 	@scripts/install-packages build python test
-	$(call compile,build,-DQWARM_TESTS=ON,all)
+	$(call compile,build,$(NATIVE) -DQWARM_TESTS=ON,all)
 
 bench-tools: test-tools $(VENV)/ready
 
@@ -68,8 +96,9 @@ COMMA := ,
 
 lint: test-tools $(VENV)/ready
 	@scripts/install-packages lint
-	clang-format --dry-run --Werror $(C_FILES)
+	clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build --quiet 2> /dev/null
+	clang-tidy --quiet $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
 ifeq ($(shell uname -sm),Linux x86_64)
 	@scripts/install-packages arm
 	clang-tidy --quiet $(ARM_FILES) src/backend/cpu/kernels.c -- --target=aarch64-linux-gnu \
@@ -82,7 +111,7 @@ endif
 
 format: $(VENV)/ready
 	@scripts/install-packages lint
-	clang-format -i $(C_FILES)
+	clang-format -i $(C_FILES) $(CUDA_FILES)
 	$(VENV)/bin/ruff format
 
 $(VENV)/ready: tests/requirements.txt

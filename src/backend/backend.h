@@ -16,6 +16,15 @@ typedef enum {
     QW_LOGITS_ALL,  /* [token][vocab] */
 } qw_logits;
 
+enum { QW_MAX_SHORTLIST = 768 };
+
+/* The best of a row of logits, in no order. Every other logit is lower than all of these. */
+typedef struct {
+    qw_scored best[QW_MAX_SHORTLIST];
+    size_t count;
+    float normalizer; /* log(sum(exp(logits))) of the whole row; not finite if the row is not. */
+} qw_shortlist;
+
 typedef struct qw_backend qw_backend;
 
 typedef struct {
@@ -24,6 +33,11 @@ typedef struct {
     /* Appends tokens, which must be below the vocabulary's size. */
     qw_status (*forward)(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
                          float *logits, qw_error *err);
+    /* Optional: appends a generated token, and keeps the row of logits where it was computed. It
+     * may round differently from forward. step_logits fetches that row, until the next token is
+     * fed. */
+    qw_status (*step)(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err);
+    void (*step_logits)(qw_backend *backend, float *logits);
 
     void (*export_kv)(qw_backend *backend, size_t first, size_t count, void *rows);
     /* Appends rows. The state is then stale until it is imported. */
@@ -45,15 +59,19 @@ typedef struct {
 struct qw_backend {
     const qw_backend_ops *ops;
     const char *name;
+    const char *device_name; /* NULL on the CPU. */
     const qw_shape *shape;
-    size_t length;      /* Rows of KV in use. */
-    size_t capacity;    /* Rows of KV in memory. */
-    size_t fixed_bytes; /* Memory besides weights and KV: the state and scratch. */
-    size_t least_batch; /* Smaller calls of forward are much slower per token. */
-    size_t best_batch;  /* Larger calls of forward are no faster per token. */
+    qw_weight_home *home; /* Where the weights must be loaded; NULL for the host. */
+    size_t device_bytes;  /* With a home: what weights, KV and fixed_bytes may take there. */
+    size_t length;        /* Rows of KV in use. */
+    size_t capacity;      /* Rows of KV in memory. */
+    size_t fixed_bytes;   /* Memory besides weights and KV: the state and scratch. */
+    size_t least_batch;   /* Smaller calls of forward are much slower per token. */
+    size_t best_batch;    /* Larger calls of forward are no faster per token. */
 };
 
-/* Both borrow their arguments until close. */
+/* All borrow their arguments until close. The weights need only be planned, and must be loaded
+ * before the first token. */
 
 /* Plain f32 loops on one thread: the oracle for every other back end. */
 QW_MUST_USE qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err);
@@ -62,3 +80,11 @@ QW_MUST_USE qw_status qw_reference_open(const qw_weights *weights, qw_backend **
  * Results depend on neither the number of threads nor how tokens are split over calls. */
 QW_MUST_USE qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                                   qw_backend **out, qw_error *err);
+
+extern const bool qw_cuda_is_built;
+
+/* The first NVIDIA GPU. `limit_bytes` caps its memory, unless it is 0. QW_NOT_FOUND means that
+ * there is none to use, and any other failure that there is one. The results of forward do not
+ * depend on how tokens are split over calls. */
+QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
+                                   qw_backend **out, qw_error *err);

@@ -26,6 +26,11 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "file formats are read 
 typedef int32_t qw_token;
 #define QW_NO_TOKEN ((qw_token)-1)
 
+typedef struct {
+    qw_token token;
+    float value;
+} qw_scored;
+
 /* Borrowed bytes. Not NUL-terminated, and may hold NUL. */
 typedef struct {
     const char *data;

@@ -29,6 +29,13 @@ size_t qw_memory_limit(const qw_options *options) {
 static qw_status open_backend(qw_runtime *rt, const qw_options *options, qw_error *err) {
     if (options->backend == QW_BACKEND_REFERENCE)
         return qw_reference_open(rt->weights, &rt->backend, err);
+    bool insists = options->backend == QW_BACKEND_CUDA;
+    if (insists || (options->backend == QW_BACKEND_AUTO && qw_cuda_is_built && !options->kernels)) {
+        qw_status st =
+            qw_cuda_open(rt->weights, rt->pool, options->memory_limit, &rt->backend, err);
+        if (st == QW_OK || insists) return st;
+        (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
+    }
     return qw_cpu_open(rt->weights, rt->pool, options->kernels, &rt->backend, err);
 }
 
@@ -65,10 +72,15 @@ static qw_status plan_memory(const qw_runtime *rt, const qw_options *options, si
         .token_bytes = qw_shape_kv_row_bytes(shape) + KEY_BYTES_PER_TOKEN,
         .system_root = "",
     };
+    if (rt->backend->home)
+        *budget = (qw_budget){.limit_bytes = rt->backend->device_bytes,
+                              .fixed_bytes = rt->weights->bytes + rt->backend->fixed_bytes,
+                              .token_bytes = qw_shape_kv_row_bytes(shape)};
+    bool could_shrink = rt->weights->quantize != QW_QUANTIZE_4 && !rt->weights->prequantized;
     qw_status st = qw_budget_fit(budget, wanted, err);
     if (st != QW_OK)
         qw_error_prefix(err, "%s does not fit%s", rt->files.name,
-                        rt->weights->quantize == QW_QUANTIZE_4 ? "" : " (--quantize 4 takes less)");
+                        could_shrink ? " (--quantize 4 takes less)" : "");
     else if (budget->memory_bound)
         qw_warn("the context is %zu tokens and not %zu, because the memory limit is %s",
                 budget->context, wanted, qw_format_bytes(budget->limit_bytes).text);
@@ -147,9 +159,10 @@ static qw_sampling default_sampling(const qw_options *o, qw_sampling model) {
 }
 
 static qw_status check_options(qw_runtime *rt, const qw_options *options, qw_error *err) {
-    if (options->backend == QW_BACKEND_CUDA || options->backend == QW_BACKEND_MLX)
-        return QW_FAIL(err, QW_UNSUPPORTED, "this build has no %s back end; use --backend cpu",
-                       options->backend == QW_BACKEND_CUDA ? "CUDA" : "MLX");
+    if (options->backend == QW_BACKEND_MLX)
+        return QW_FAIL(err, QW_UNSUPPORTED, "this build has no MLX back end; use --backend cpu");
+    if (options->backend == QW_BACKEND_CUDA && !qw_cuda_is_built)
+        return qw_cuda_open(NULL, NULL, 0, &rt->backend, err); /* Says so before any download. */
     for (size_t i = 0; i < options->drop_lines.count; i++) {
         qw_status st = qw_noise_add(&rt->noise, options->drop_lines.items[i], err);
         if (st == QW_OK) continue;
@@ -182,6 +195,22 @@ static void start_chat(qw_runtime *rt, const qw_options *options, qw_digest name
     });
 }
 
+static void log_loading(const qw_runtime *rt, const qw_options *options, double seconds,
+                        size_t context) {
+    const qw_weights *w = rt->weights;
+    const qw_backend *b = rt->backend;
+    if (w->prequantized && options->quantize > QW_QUANTIZE_NONE)
+        qw_log("--quantize has no effect: these weights are quantised already");
+    char *where = b->device_name
+                      ? qw_format("CUDA on the %s", b->device_name)
+                      : qw_format("%s kernels on %zu threads", b->name, qw_pool_threads(rt->pool));
+    qw_log("loaded %s in %.1f s: %s of weights %s%s, %s, a context of %zu tokens", rt->files.name,
+           seconds, qw_format_bytes(w->bytes).text,
+           w->prequantized ? "as stored" : "at --quantize ",
+           w->prequantized ? "" : qw_quantize_name(w->quantize), where, context);
+    free(where);
+}
+
 qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *options,
                           qw_observer observer, qw_progress progress, qw_error *err) {
     *rt = (qw_runtime){0};
@@ -201,13 +230,13 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *o
         .idle_seconds = IDLE_SECONDS,
     };
     QW_TRY(plan_memory(rt, options, engine.policy.interval, &engine.budget, err));
-    QW_TRY(qw_weights_load(rt->weights, rt->files.source, NULL, rt->pool, progress, err));
-    qw_log("loaded %s in %.1f s: %s of weights at --quantize %s, %s kernels on %zu threads, a "
-           "context of %zu tokens",
-           rt->files.name, qw_now() - start, qw_format_bytes(rt->weights->bytes).text,
-           qw_quantize_name(rt->weights->quantize), rt->backend->name, qw_pool_threads(rt->pool),
-           engine.budget.context);
+    QW_TRY(
+        qw_weights_load(rt->weights, rt->files.source, rt->backend->home, rt->pool, progress, err));
+    log_loading(rt, options, qw_now() - start, engine.budget.context);
     qw_digest namespace_id = namespace_of(rt, engine.policy.kv_bits);
+    rt->files.source->close(rt->files.source);
+    rt->files.source = NULL;
+    qw_heap_trim();
     if (!options->cache_disabled) open_store(rt, options, namespace_id, engine.policy.interval);
     engine.store = rt->store;
     engine.key_seed = namespace_id.words[0];

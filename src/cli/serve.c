@@ -10,7 +10,8 @@
 static const char USAGE[] =
     "Usage: qwarm serve [MODEL] [FLAGS]\n"
     "\n"
-    "MODEL is a hub name, a folder or random:SHAPE. The default is Qwen/Qwen3.5-0.8B.\n"
+    "MODEL is a hub name (OWNER/NAME, or OWNER/NAME:QUANT for GGUF), a folder, a GGUF file or\n"
+    "random:SHAPE[:LAYERS]. The default is Qwen/Qwen3.5-0.8B.\n"
     "SIGINT or SIGTERM saves the live conversation and exits.\n"
     "\n"
     "  qwarm serve Qwen/Qwen3.5-4B --port 8080\n"

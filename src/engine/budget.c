@@ -45,7 +45,7 @@ qw_status qw_budget_admit(const qw_budget *budget, size_t tokens, size_t held_to
                          qw_format_bytes(budget->limit_bytes).text);
         return overflow(tokens, budget->context, why.message, err);
     }
-    if (tokens <= held_tokens) return QW_OK;
+    if (tokens <= held_tokens || !budget->system_root) return QW_OK;
     size_t needed = (tokens - held_tokens) * budget->token_bytes;
     size_t available = qw_machine_memory_now(budget->system_root).available_bytes;
     if (needed <= available) return QW_OK;

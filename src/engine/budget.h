@@ -6,9 +6,10 @@ typedef struct {
     size_t limit_bytes;
     size_t fixed_bytes; /* All that does not grow with the sequence. */
     size_t token_bytes;
-    size_t context;          /* The longest sequence that is served. */
-    bool memory_bound;       /* Memory set `context`, not the model or the user. */
-    const char *system_root; /* See qw_machine_memory_now. */
+    size_t context;    /* The longest sequence that is served. */
+    bool memory_bound; /* Memory set `context`, not the model or the user. */
+    const char
+        *system_root; /* See qw_machine_memory_now. NULL if KV is not in the host's memory. */
 } qw_budget;
 
 /* Tokens between checkpoints: as many as take the bytes of one snapshot, and at least 2,048. */

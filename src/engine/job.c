@@ -216,12 +216,23 @@ static size_t chunk_tokens(const qw_job *job, const qw_runner *runner) {
     return due > length ? qw_min(count, due - length) : count;
 }
 
-static qw_status emit_token(qw_job *job, qw_runner *runner, qw_error *err) {
+/* After a step there is a shortlist, and the row is only fetched if that does not settle it. */
+static qw_status sample_next(qw_job *job, qw_runner *runner, const qw_shortlist *list,
+                             qw_sample *out, qw_error *err) {
+    qw_backend *backend = runner->live.backend;
+    qw_steering steering = job->request.steer(job->request.context);
+    if (list && qw_sampler_next_among(&job->sampler, &runner->logits, list, steering, out))
+        return QW_OK;
+    if (list) backend->ops->step_logits(backend, runner->logits.values);
+    return qw_sampler_next(&job->sampler, &runner->logits, steering, out, err);
+}
+
+static qw_status emit_token(qw_job *job, qw_runner *runner, const qw_shortlist *list,
+                            qw_error *err) {
     qw_outcome *outcome = &job->outcome;
     qw_live *live = &runner->live;
-    qw_steering steering = job->request.steer(job->request.context);
     qw_sample sample;
-    qw_status st = qw_sampler_next(&job->sampler, &runner->logits, steering, &sample, err);
+    qw_status st = sample_next(job, runner, list, &sample, err);
     if (st != QW_OK) {
         qw_live_reset(live); /* Nothing of it may reach the disk. */
         return st;
@@ -269,13 +280,19 @@ static qw_status advance(qw_job *job, qw_runner *runner, qw_error *err) {
     double start = qw_now();
     QW_TRY(make_room(runner, qw_live_length(live) + count, err));
     bool samples = reaches_end && job->request.max_tokens > 0;
-    QW_TRY(is_scoring(job) ? feed_and_score(job, runner, count, err)
-                           : qw_live_feed(live, job->key.tokens.items + job->fed, count,
-                                          samples ? QW_LOGITS_LAST : QW_LOGITS_NONE,
-                                          runner->logits.values, err));
+    bool steps = decoding && live->backend->ops->step;
+    const qw_token *tokens = job->key.tokens.items + job->fed;
+    qw_shortlist list;
+    if (steps)
+        QW_TRY(qw_live_step(live, *tokens, &list, err));
+    else if (is_scoring(job))
+        QW_TRY(feed_and_score(job, runner, count, err));
+    else
+        QW_TRY(qw_live_feed(live, tokens, count, samples ? QW_LOGITS_LAST : QW_LOGITS_NONE,
+                            runner->logits.values, err));
     job->fed += count;
     job->ended = reaches_end;
-    if (samples) QW_TRY(emit_token(job, runner, err));
+    if (samples) QW_TRY(emit_token(job, runner, steps ? &list : NULL, err));
     if (!job->ended) save_if_due(job, live);
     double seconds = qw_now() - start;
     if (decoding) {

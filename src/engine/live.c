@@ -25,14 +25,22 @@ void qw_live_reset(qw_live *live) {
     live->continued = false;
 }
 
-qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t count, qw_logits want,
-                       float *logits, qw_error *err) {
-    qw_status st = live->backend->ops->forward(live->backend, tokens, count, want, logits, err);
+static qw_status note_feeding(qw_live *live, const qw_token *tokens, size_t count, qw_status st) {
     if (st == QW_OK)
         qw_key_append(&live->key, tokens, count);
     else
         qw_live_reset(live);
     return st;
+}
+
+qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t count, qw_logits want,
+                       float *logits, qw_error *err) {
+    qw_backend *b = live->backend;
+    return note_feeding(live, tokens, count, b->ops->forward(b, tokens, count, want, logits, err));
+}
+
+qw_status qw_live_step(qw_live *live, qw_token token, qw_shortlist *out, qw_error *err) {
+    return note_feeding(live, &token, 1, live->backend->ops->step(live->backend, token, out, err));
 }
 
 void qw_live_export_state(const qw_live *live, void *state) {

@@ -52,6 +52,8 @@ void qw_live_reset(qw_live *live);
 /* The back end must have room. A failure leaves the sequence empty. */
 QW_MUST_USE qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t count,
                                    qw_logits want, float *logits, qw_error *err);
+/* Likewise for a generated token, on a back end that has steps. */
+QW_MUST_USE qw_status qw_live_step(qw_live *live, qw_token token, qw_shortlist *out, qw_error *err);
 void qw_live_export_state(const qw_live *live, void *state);
 void qw_live_take_undo(qw_live *live);
 void qw_live_undo(qw_live *live);

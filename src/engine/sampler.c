@@ -54,26 +54,34 @@ static float log_sum_exp(const float *values, size_t size) {
     return best.value + (float)log(sum);
 }
 
+static float penalized(const qw_sampling *s, float value, float times_seen) {
+    value = value > 0 ? value / s->repetition_penalty : value * s->repetition_penalty;
+    return value - s->presence_penalty - s->frequency_penalty * times_seen;
+}
+
 static void penalize(qw_sampler *sampler, float *values) {
-    const qw_sampling *s = &sampler->settings;
     QW_RESERVE(&sampler->unpenalized, sampler->seen.count);
     for (size_t i = 0; i < sampler->seen.count; i++) {
         qw_scored seen = sampler->seen.items[i];
-        float value = sampler->unpenalized.items[i] = values[seen.token];
-        value = value > 0 ? value / s->repetition_penalty : value * s->repetition_penalty;
-        values[seen.token] = value - s->presence_penalty - s->frequency_penalty * seen.value;
+        sampler->unpenalized.items[i] = values[seen.token];
+        values[seen.token] = penalized(&sampler->settings, values[seen.token], seen.value);
     }
+}
+
+/* Counts the token, and returns its place in `seen`. */
+static size_t count_token(qw_sampler *sampler, qw_token token) {
+    size_t at = 0;
+    while (at < sampler->seen.count && sampler->seen.items[at].token != token) at++;
+    if (at == sampler->seen.count) QW_PUSH(&sampler->seen, (qw_scored){token, 0});
+    sampler->seen.items[at].value++;
+    return at;
 }
 
 /* Counts the token, and returns its logit from before the penalties. */
 static float remember(qw_sampler *sampler, const float *values, qw_token token) {
-    for (size_t i = 0; i < sampler->seen.count; i++) {
-        if (sampler->seen.items[i].token != token) continue;
-        sampler->seen.items[i].value++;
-        return sampler->unpenalized.items[i];
-    }
-    QW_PUSH(&sampler->seen, (qw_scored){token, 1});
-    return values[token];
+    size_t known = sampler->seen.count;
+    size_t at = count_token(sampler, token);
+    return at < known ? sampler->unpenalized.items[at] : values[token];
 }
 
 /* Sets the candidates to the tokens within top-k, with weights relative to the best one's. They are
@@ -175,6 +183,84 @@ qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row, qw_steer
     }
     float logit = token == QW_NO_TOKEN ? NAN : remember(sampler, row->values, token);
     return choose(token, logit - normalizer, out, err);
+}
+
+/* A shortlist as a row of its own, in the order of the ids so that ties fall alike. */
+typedef struct {
+    qw_scored items[QW_MAX_SHORTLIST];
+    float values[QW_MAX_SHORTLIST];
+    size_t count;
+    float floor; /* Every token that is missing has less. */
+} short_row;
+
+static int by_token(const void *a, const void *b) {
+    return ((const qw_scored *)a)->token - ((const qw_scored *)b)->token;
+}
+
+/* NULL if the token is missing. */
+static float *value_in(short_row *row, qw_token token) {
+    const qw_scored *found =
+        bsearch(&(qw_scored){token, 0}, row->items, row->count, sizeof *found, by_token);
+    return found ? &row->values[found - row->items] : NULL;
+}
+
+static void shorten(const qw_logit_row *row, const qw_shortlist *list, short_row *out) {
+    out->count = 0;
+    out->floor = INFINITY;
+    for (const qw_scored *item = list->best; item < list->best + list->count; item++) {
+        out->floor = fminf(out->floor, item->value);
+        if ((size_t)item->token < row->usable) out->items[out->count++] = *item;
+    }
+    qsort(out->items, out->count, sizeof *out->items, by_token);
+    for (size_t i = 0; i < out->count; i++) out->values[i] = out->items[i].value;
+    for (size_t i = 0; i < row->holes.count; i++) {
+        float *hole = value_in(out, row->holes.items[i]);
+        if (hole) *hole = -INFINITY;
+    }
+}
+
+/* Applies the penalties and the ban, and says whether top-k is still certain to lie in the row. */
+static bool holds_the_draw(const qw_sampler *sampler, short_row *row, qw_token banned) {
+    const qw_sampling *s = &sampler->settings;
+    size_t k = s->temperature == 0 ? 1 : s->top_k;
+    bool may_raise =
+        s->repetition_penalty < 1 || s->presence_penalty < 0 || s->frequency_penalty < 0;
+    if (k == 0 || may_raise) return false;
+    for (size_t i = 0; i < sampler->seen.count; i++) {
+        float *value = value_in(row, sampler->seen.items[i].token);
+        if (value) *value = penalized(s, *value, sampler->seen.items[i].value);
+    }
+    float *value = value_in(row, banned);
+    if (value) *value = -INFINITY;
+    size_t certain = 0;
+    for (size_t i = 0; i < row->count; i++) certain += row->values[i] >= row->floor;
+    return certain >= k;
+}
+
+bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const qw_shortlist *list,
+                           qw_steering steering, qw_sample *out) {
+    if (!isfinite(list->normalizer)) return false;
+    *out = (qw_sample){0};
+    short_row few;
+    shorten(row, list, &few);
+    size_t top_count = sampler->logprobs ? sampler->top_logprobs : 0;
+    if (top_count) out->top_count = select_best(few.values, few.count, top_count, out->top);
+    if (out->top_count < top_count) return false;
+    for (qw_scored *top = out->top; top < out->top + top_count; top++)
+        *top = (qw_scored){few.items[top->token].token, top->value - list->normalizer};
+    if (steering.forced != QW_NO_TOKEN) {
+        const float *value = value_in(&few, steering.forced);
+        if (sampler->logprobs && (!value || !isfinite(*value))) return false;
+        out->chosen = (qw_scored){steering.forced, value ? *value : 0};
+    } else {
+        if (!holds_the_draw(sampler, &few, steering.banned)) return false;
+        qw_token drawn = draw(sampler, &(qw_logit_row){few.values, few.count, few.count});
+        if (drawn == QW_NO_TOKEN) return false;
+        out->chosen = few.items[drawn];
+    }
+    if (sampler->logprobs) out->chosen.value -= list->normalizer;
+    count_token(sampler, out->chosen.token);
+    return true;
 }
 
 void qw_sampler_free(qw_sampler *sampler) {

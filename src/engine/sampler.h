@@ -1,6 +1,6 @@
 /* sampler.h: from a row of logits to a token. */
 #pragma once
-#include "base/memory.h"
+#include "backend/backend.h"
 
 enum { QW_MAX_TOP_LOGPROBS = 20 };
 
@@ -13,11 +13,6 @@ typedef struct {
     float top_p, min_p;
     uint64_t seed;
 } qw_sampling;
-
-typedef struct {
-    qw_token token;
-    float value;
-} qw_scored;
 
 /* Log-probabilities are the model's own, before any setting. */
 typedef struct {
@@ -51,6 +46,11 @@ typedef struct {
 /* These two change the row, and fail if it is not finite. */
 QW_MUST_USE qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row,
                                       qw_steering steering, qw_sample *out, qw_error *err);
+/* The same draw from a shortlist, where `row` gives only the ids that have a token. False if the
+ * rest of the row could matter; nothing has changed then. */
+QW_MUST_USE bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row,
+                                       const qw_shortlist *list, qw_steering steering,
+                                       qw_sample *out);
 /* The log-probabilities of a token that is given, such as one of the prompt. */
 QW_MUST_USE qw_status qw_score_token(const qw_logit_row *row, qw_token token, size_t top_count,
                                      qw_sample *out, qw_error *err);

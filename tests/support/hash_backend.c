@@ -1,6 +1,7 @@
 #include "support/hash_backend.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -38,6 +39,26 @@ static qw_status forward(qw_backend *b, const qw_token *tokens, size_t count, qw
     atomic_fetch_add(&h->fed, count);
     if (atomic_load(&h->token_us)) usleep((useconds_t)(count * atomic_load(&h->token_us)));
     return QW_OK;
+}
+
+/* The shortlist has the logits above a level that the row itself decides. */
+static qw_status step(qw_backend *b, qw_token token, qw_shortlist *out, qw_error *err) {
+    float *logits = ((hash_backend *)b)->step_logits;
+    QW_TRY(forward(b, &token, 1, QW_LOGITS_LAST, logits, err));
+    float top = logits[0];
+    double total = 0;
+    out->count = 0;
+    for (size_t i = 0; i < HASH_VOCAB; i++) {
+        top = fmaxf(top, logits[i]);
+        if (logits[i] > logits[0]) out->best[out->count++] = (qw_scored){(qw_token)i, logits[i]};
+    }
+    for (size_t i = 0; i < HASH_VOCAB; i++) total += (double)expf(logits[i] - top);
+    out->normalizer = top + (float)log(total);
+    return QW_OK;
+}
+
+static void step_logits(qw_backend *b, float *logits) {
+    memcpy(logits, ((hash_backend *)b)->step_logits, HASH_VOCAB * sizeof *logits);
 }
 
 static void release(qw_backend *b, size_t length) {
@@ -89,6 +110,8 @@ hash_backend *hash_backend_open(void) {
     static const qw_backend_ops OPS = {
         .reserve = reserve,
         .forward = forward,
+        .step = step,
+        .step_logits = step_logits,
         .export_kv = export_kv,
         .import_kv = import_kv,
         .cut = cut,

@@ -17,6 +17,7 @@ typedef struct {
     uint64_t salt;        /* Stands for rounding: other salts write other bits. */
     atomic_uint token_us; /* How long a token takes. */
     atomic_size_t fed;    /* Tokens so far. */
+    float step_logits[HASH_VOCAB];
 } hash_backend;
 
 hash_backend *hash_backend_open(void);

@@ -10,6 +10,10 @@ enum {
     MANY_TOKENS = QW_CPU_EXPERT_BATCH + 70,
 };
 
+/* In place of a set of kernels. */
+#define CUDA "cuda"
+enum { SKIPPED = 77 }; /* As an exit status. */
+
 typedef enum {
     HYBRID,
     LLAMA,
@@ -38,6 +42,7 @@ static inline qw_shape shape_of(model_kind kind) {
                       .active_experts = SIZES[kind].active_experts,
                       .expert_ffn = SIZES[kind].expert_ffn,
                       .vocab = VOCAB,
+                      .context = 262144,
                       .heads = SIZES[kind].heads,
                       .kv_heads = SIZES[kind].kv_heads,
                       .head_dim = SIZES[kind].head_dim,
@@ -54,7 +59,8 @@ static inline qw_shape shape_of(model_kind kind) {
 
 typedef struct {
     qw_weights *weights;
-    qw_pool *pools[2]; /* Of one thread and of three. */
+    QW_ARRAY(qw_weights *) mirrors; /* Views of copies on the GPU. */
+    qw_pool *pools[2];              /* Of one thread and of three. */
     qw_token tokens[MANY_TOKENS];
 } model;
 
@@ -66,9 +72,8 @@ static inline void skew_router(const qw_matrix *router) {
 }
 
 /* Takes over the source. */
-static inline model load_from(model_kind kind, qw_source *source, qw_quantize quantize) {
+static inline model load_shape(qw_shape shape, qw_source *source, qw_quantize quantize) {
     qw_error err;
-    qw_shape shape = shape_of(kind);
     model m = {0};
     CHECK_OK(qw_shape_check(&shape, &err));
     CHECK_OK(qw_pool_create(1, &m.pools[0], &err));
@@ -76,10 +81,15 @@ static inline model load_from(model_kind kind, qw_source *source, qw_quantize qu
     CHECK_OK(qw_weights_plan(&shape, source, quantize, &m.weights, &err));
     CHECK_OK(qw_weights_load(m.weights, source, NULL, m.pools[1], (qw_progress){0}, &err));
     source->close(source);
-    for (size_t i = 0; kind == EXPERTS && i < shape.layers; i++)
-        skew_router(&m.weights->layers[i].experts.router);
     uint64_t seed = 1;
     for (size_t i = 0; i < MANY_TOKENS; i++) m.tokens[i] = (qw_token)random_below(&seed, VOCAB);
+    return m;
+}
+
+static inline model load_from(model_kind kind, qw_source *source, qw_quantize quantize) {
+    model m = load_shape(shape_of(kind), source, quantize);
+    for (size_t i = 0; kind == EXPERTS && i < m.weights->shape.layers; i++)
+        skew_router(&m.weights->layers[i].experts.router);
     return m;
 }
 
@@ -92,17 +102,67 @@ static inline model load_packed(uint64_t seed, const qw_layout *layouts, size_t 
 }
 
 static inline void unload(model *m) {
+    for (size_t i = 0; i < m->mirrors.count; i++) qw_weights_free(m->mirrors.items[i]);
+    free((void *)m->mirrors.items);
     qw_weights_free(m->weights);
     qw_pool_destroy(m->pools[0]);
     qw_pool_destroy(m->pools[1]);
 }
 
+static inline bool is_cuda(const char *kernels) {
+    return kernels && strcmp(kernels, CUDA) == 0;
+}
+
+/* Plans with the layouts that the host's weights have. */
+typedef struct {
+    qw_source base;
+    const qw_slot *next;
+} mirror_source;
+
+static inline qw_status find_in_mirror(qw_source *source, qw_tensor *tensor, qw_error *err) {
+    const qw_slot *slot = ((mirror_source *)source)->next++;
+    tensor->stored = slot->matrix ? slot->matrix->layout : slot->tensor.stored;
+    return QW_OK;
+}
+
+/* The GPU gets the very bytes of the host's weights, with whatever a test has changed in them. */
+static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_error *err) {
+    const qw_weights *host = m->weights;
+    mirror_source source = {{.find = find_in_mirror}, host->slots.items};
+    qw_weights *w = NULL;
+    QW_TRY(qw_weights_plan(&host->shape, &source.base, QW_QUANTIZE_NONE, &w, err));
+    QW_PUSH(&m->mirrors, w);
+    QW_TRY(qw_cuda_open(w, m->pools[pool], 0, out, err));
+    qw_weight_home *home = (*out)->home;
+    CHECK(w->bytes == host->bytes && w->bytes <= QW_PIECE_BYTES);
+    memcpy(home->stage(home), host->block.data, w->bytes);
+    for (const qw_slot *slot = w->slots.items; slot < w->slots.items + w->slots.count; slot++) {
+        if (slot->matrix) slot->matrix->data = home->base + slot->offset;
+        if (slot->vector) *slot->vector = (const float *)(home->base + slot->offset);
+    }
+    if (w->shape.tied) w->head = w->embedding;
+    return home->send(home, 0, w->bytes, err);
+}
+
+/* Says why, if so. */
+static inline bool lacks_gpu(void) {
+    qw_error err;
+    model m = load(HYBRID, QW_QUANTIZE_NONE);
+    qw_backend *gpu = NULL;
+    bool lacks = open_gpu(&m, 0, &gpu, &err) == QW_NOT_FOUND;
+    if (lacks) print_message("skipped: %s\n", err.message);
+    if (gpu) gpu->ops->close(gpu);
+    unload(&m);
+    return lacks;
+}
+
 /* `kernels` NULL is the reference. */
-static inline qw_backend *open_backend(const model *m, const char *kernels, size_t pool) {
+static inline qw_backend *open_backend(model *m, const char *kernels, size_t pool) {
     qw_error err;
     qw_backend *b = NULL;
-    CHECK_OK(kernels ? qw_cpu_open(m->weights, m->pools[pool], kernels, &b, &err)
-                     : qw_reference_open(m->weights, &b, &err));
+    CHECK_OK(is_cuda(kernels) ? open_gpu(m, pool, &b, &err)
+             : kernels        ? qw_cpu_open(m->weights, m->pools[pool], kernels, &b, &err)
+                              : qw_reference_open(m->weights, &b, &err));
     return b;
 }
 
@@ -127,6 +187,36 @@ static inline void check_near(const float *got, const float *want, size_t rows,
         squares += pow((double)(got[i] - want[i]), 2);
     }
     CHECK_NEAR(sqrt(squares / (double)(rows * VOCAB)), 0, rms_tolerance);
+}
+
+/* Logits have a deviation of 2. Between floats, only KV's rounding can differ. The reference also
+ * keeps activations in f32, where the CPU's integer kernels round them to 8 bits, and a GPU rounds
+ * them and the weights to binary16. */
+#define FLOAT_TOLERANCE 1e-3
+#define INTEGER_TOLERANCE 0.1
+#define GPU_TOLERANCE 0.015
+
+/* Rounded activations flip close choices of experts, which puts a token far off: about one in five
+ * at 8 bits, and one in a hundred on a GPU. There only most tokens must agree; the tests of
+ * batching compare all of them. */
+static inline void check_logits(const model *m, const char *kernels, const float *got,
+                                const float *want, size_t rows) {
+    const qw_weights *w = m->weights;
+    bool integer = qw_coding_is_integer(w->head.layout.coding) || w->prequantized;
+    bool gpu = is_cuda(kernels);
+    double tolerance = gpu ? GPU_TOLERANCE : integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
+    if ((!integer && !gpu) || w->shape.experts == w->shape.active_experts) {
+        check_near(got, want, rows, tolerance);
+        return;
+    }
+    size_t far = 0;
+    for (size_t row = 0; row < rows; row++, got += VOCAB, want += VOCAB) {
+        double squares = 0;
+        for (size_t i = 0; i < VOCAB; i++) squares += pow((double)(got[i] - want[i]), 2);
+        CHECK(isfinite(squares));
+        far += sqrt(squares / VOCAB) > tolerance;
+    }
+    if ((gpu ? 5 : 2) * far >= rows) FAIL("%zu of %zu tokens disagree", far, rows);
 }
 
 static inline void check_same(const float *got, const float *want, size_t rows) {

@@ -2,38 +2,15 @@
  */
 #include "support/small_models.h"
 
-/* Logits have a deviation of 2. Between floats, only KV's rounding can differ; the reference also
- * keeps activations in f32 where integer kernels round them to 8 bits. */
-#define FLOAT_TOLERANCE 1e-3
-#define INTEGER_TOLERANCE 0.1
-
-/* Rounded activations flip close choices of experts, which puts about one token in five far off.
- * There only most tokens must agree; the tests of batching compare all of them. */
-static void check_logits(const model *m, const float *got, const float *want, size_t rows) {
-    bool integer = qw_coding_is_integer(m->weights->head.layout.coding) || m->weights->prequantized;
-    if (!integer || !m->weights->shape.experts) {
-        check_near(got, want, rows, integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE);
-        return;
-    }
-    size_t near = 0;
-    for (size_t row = 0; row < rows; row++, got += VOCAB, want += VOCAB) {
-        double squares = 0;
-        for (size_t i = 0; i < VOCAB; i++) squares += pow((double)(got[i] - want[i]), 2);
-        CHECK(isfinite(squares));
-        near += sqrt(squares / VOCAB) <= INTEGER_TOLERANCE;
-    }
-    if (2 * near <= rows) FAIL("only %zu of %zu tokens agree", near, rows);
-}
-
-/* Takes over the model. `only` is a set of kernels, or NULL for each one here. */
+/* Takes over the model. `only` is a set of kernels, or NULL for each of the CPU's here. */
 static void check_against_reference(model m, const char *only, size_t tokens) {
     qw_backend *reference = open_backend(&m, NULL, 0);
     float *want = feed(reference, &m, 0, tokens, tokens);
-    for (size_t i = 0; qw_kernels_available(i); i++) {
-        if (only && strcmp(only, qw_kernels_available(i)->name) != 0) continue;
-        qw_backend *b = open_backend(&m, qw_kernels_available(i)->name, 1);
+    for (size_t i = 0; only ? i == 0 : qw_kernels_available(i) != NULL; i++) {
+        const char *kernels = only ? only : qw_kernels_available(i)->name;
+        qw_backend *b = open_backend(&m, kernels, 1);
         float *got = feed(b, &m, 0, tokens, tokens);
-        check_logits(&m, got, want, tokens);
+        check_logits(&m, kernels, got, want, tokens);
         free(got);
         b->ops->close(b);
     }
@@ -44,15 +21,15 @@ static void check_against_reference(model m, const char *only, size_t tokens) {
 
 static void dense_models_agree_with_the_reference(void **state) {
     for (model_kind kind = HYBRID; kind <= LLAMA; kind++) {
-        check_against_reference(load(kind, QW_QUANTIZE_NONE), NULL, TOKENS);
-        check_against_reference(load(kind, QW_QUANTIZE_8), NULL, 40);
-        check_against_reference(load(kind, QW_QUANTIZE_4), NULL, 40);
+        check_against_reference(load(kind, QW_QUANTIZE_NONE), *state, TOKENS);
+        check_against_reference(load(kind, QW_QUANTIZE_8), *state, 40);
+        check_against_reference(load(kind, QW_QUANTIZE_4), *state, 40);
     }
 }
 
 static void experts_agree_with_the_reference(void **state) {
-    check_against_reference(load(EXPERTS, QW_QUANTIZE_NONE), NULL, MANY_TOKENS);
-    check_against_reference(load(EXPERTS, QW_QUANTIZE_4), NULL, 100);
+    check_against_reference(load(EXPERTS, QW_QUANTIZE_NONE), *state, MANY_TOKENS);
+    check_against_reference(load(EXPERTS, QW_QUANTIZE_4), *state, 100);
 }
 
 static void every_layout_agrees_with_the_reference(void **state) {
@@ -62,7 +39,7 @@ static void every_layout_agrees_with_the_reference(void **state) {
             const qw_matrix *matrix = m.weights->slots.items[i].matrix;
             CHECK(!matrix || qw_layout_equal(matrix->layout, *l));
         }
-        check_against_reference(m, NULL, 7);
+        check_against_reference(m, *state, 7);
     }
 }
 
@@ -114,7 +91,7 @@ static void batching_and_threads_change_no_bit(void **state) {
 static void batching_changes_no_bit_of_uneven_experts(void **state) {
     qw_error err;
     model m = load(EXPERTS, QW_QUANTIZE_4);
-    qw_backend *b = open_backend(&m, *state, 0);
+    qw_backend *b = open_backend(&m, qw_kernels_available(0)->name, 0);
     CHECK_OK(b->ops->reserve(b, TOKENS, &err));
     CHECK_OK(b->ops->forward(b, m.tokens, TOKENS, QW_LOGITS_NONE, NULL, &err));
     const qw_routing *routing = &((qw_cpu *)b)->routing;
@@ -171,7 +148,7 @@ static void check_restore(model m, const char *kernels, size_t saved) {
     float *got = feed(restored, &m, saved, saved + MORE, 1);
     float *across = feed(reference, &m, saved, saved + MORE, 1);
     check_same(got, want, MORE);
-    check_logits(&m, across, want, MORE);
+    check_logits(&m, kernels, across, want, MORE);
     free(want);
     free(got);
     free(across);
@@ -212,7 +189,7 @@ static void attends_across_many_pages(void **state) {
         CHECK(b->capacity == 0);
         b->ops->close(b);
     }
-    check_near(logits[1], logits[0], 2, FLOAT_TOLERANCE);
+    check_logits(&m, *state, logits[1], logits[0], 2);
     check_same(logits[1], logits[2], MORE);
     for (size_t i = 0; i < 3; i++) free(logits[i]);
     free(rows);
@@ -242,15 +219,23 @@ static int run_briefly_on(const char *kernels) {
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-/* With an argument, only the brief tests run, on that set of kernels. */
-int main(int argc, char **argv) {
-    if (argc > 1) return run_briefly_on(argv[1]);
-    const struct CMUnitTest once[] = {
-        cmocka_unit_test(dense_models_agree_with_the_reference),
-        cmocka_unit_test(experts_agree_with_the_reference),
-        cmocka_unit_test(every_layout_agrees_with_the_reference),
+/* The reference is slow, so with NULL it runs once for all of the CPU's sets. */
+static int compare_on(const char *kernels) {
+    void *name = (void *)kernels;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(dense_models_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(experts_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(every_layout_agrees_with_the_reference, name),
     };
-    int failed = cmocka_run_group_tests(once, NULL, NULL);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+/* With "cuda" every test runs on the GPU, and with a set of kernels the brief ones run on that. */
+int main(int argc, char **argv) {
+    if (argc > 1 && is_cuda(argv[1]))
+        return lacks_gpu() ? SKIPPED : compare_on(CUDA) + run_briefly_on(CUDA) + run_on(CUDA);
+    if (argc > 1) return run_briefly_on(argv[1]);
+    int failed = compare_on(NULL);
     for (size_t i = 0; qw_kernels_available(i); i++) {
         failed += run_briefly_on(qw_kernels_available(i)->name);
         failed += run_on(qw_kernels_available(i)->name);

@@ -95,11 +95,84 @@ static void logits_that_are_not_finite_are_an_error(void **state) {
     }
 }
 
+enum { WIDE = 200 };
+
+/* Coarse values, so that there are ties. The list has those above a random level. */
+static void draw_row(uint64_t *seed, float *logits, qw_shortlist *list) {
+    float level = 3 * random_unit(seed);
+    double total = 0;
+    list->count = 0;
+    for (size_t i = WIDE; i-- > 0;) {
+        logits[i] = roundf(16 * random_unit(seed)) / 4;
+        total += exp((double)logits[i]);
+        if (logits[i] > level) list->best[list->count++] = (qw_scored){(qw_token)i, logits[i]};
+    }
+    list->normalizer = (float)log(total);
+}
+
+static qw_sampler draw_sampler(uint64_t *seed) {
+    static const float PENALTIES[] = {0, 0, 0, 0.4F, 1.5F, 6, -0.5F};
+    qw_sampler s = {.settings = {.seed = qw_random_next(seed)}, .logprobs = random_below(seed, 2)};
+    s.top_logprobs = random_below(seed, QW_MAX_TOP_LOGPROBS + 1);
+    s.settings.repetition_penalty = 1 + PENALTIES[random_below(seed, QW_COUNT(PENALTIES))];
+    s.settings.presence_penalty = PENALTIES[random_below(seed, QW_COUNT(PENALTIES))];
+    s.settings.frequency_penalty = PENALTIES[random_below(seed, QW_COUNT(PENALTIES))];
+    s.settings.temperature = (float)random_below(seed, 4) * 0.6F;
+    s.settings.top_k = random_below(seed, 5) * 10;
+    s.settings.top_p = random_below(seed, 2) ? 1 : 0.8F;
+    s.settings.min_p = random_below(seed, 2) ? 0 : 0.2F;
+    return s;
+}
+
+static void check_same_sample(const qw_sample *got, const qw_sample *want, bool logprobs) {
+    CHECK(got->chosen.token == want->chosen.token && got->top_count == want->top_count);
+    if (logprobs) CHECK_NEAR(got->chosen.value, want->chosen.value, 1e-5);
+    for (size_t i = 0; i < got->top_count; i++) {
+        CHECK(got->top[i].token == want->top[i].token);
+        CHECK_NEAR(got->top[i].value, want->top[i].value, 1e-5);
+    }
+}
+
+static void a_shortlist_gives_the_rows_own_draw_or_declines(void **state) {
+    enum { REPLIES = 300, LENGTH = 60 };
+    qw_token holes[] = {7, 90};
+    qw_error err;
+    uint64_t seed = 1;
+    size_t decided = 0;
+    for (size_t reply = 0; reply < REPLIES; reply++) {
+        qw_sampler whole = draw_sampler(&seed);
+        qw_sampler listed = whole;
+        for (size_t i = 0; i < LENGTH; i++) {
+            float logits[2][WIDE];
+            qw_shortlist list;
+            draw_row(&seed, logits[0], &list);
+            memcpy(logits[1], logits[0], sizeof logits[0]);
+            qw_logit_row row = {logits[0], WIDE, WIDE - 20, {holes, QW_COUNT(holes)}};
+            qw_steering steering = FREE;
+            if (i % 5 == 0) steering.forced = 10 + (qw_token)random_below(&seed, 70);
+            if (i % 3 == 0) steering.banned = (qw_token)random_below(&seed, WIDE);
+            qw_sample got;
+            qw_sample want;
+            CHECK_OK(qw_sampler_next(&whole, &row, steering, &want, &err));
+            row.values = logits[1];
+            if (qw_sampler_next_among(&listed, &row, &list, steering, &got))
+                decided++;
+            else
+                CHECK_OK(qw_sampler_next(&listed, &row, steering, &got, &err));
+            check_same_sample(&got, &want, whole.logprobs);
+        }
+        qw_sampler_free(&whole);
+        qw_sampler_free(&listed);
+    }
+    CHECK(decided > REPLIES * LENGTH / 3 && decided < REPLIES * LENGTH * 3 / 4);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_setting_gives_its_distribution),
         cmocka_unit_test(penalties_look_back_over_the_reply),
         cmocka_unit_test(logprobs_are_the_models_own),
+        cmocka_unit_test(a_shortlist_gives_the_rows_own_draw_or_declines),
         cmocka_unit_test(logits_that_are_not_finite_are_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,0 +1,157 @@
+/* Times the CUDA back end alone, on random weights, beside the card's measured limits.
+ * Usage: bench_cuda SHAPE [DEPTH...]. Prints a row of a Markdown table for each depth. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/backend.h"
+#include "base/clock.h"
+#include "base/machine.h"
+#include "card.h"
+#include "model/random.h"
+
+enum { PREFILL_TOKENS = 8192, DECODE_TOKENS = 256, ROUNDS = 3 };
+
+typedef struct {
+    const qw_weights *weights;
+    qw_backend *backend;
+    double read_rate, flop_rate;
+    qw_token tokens[PREFILL_TOKENS];
+    float *logits;
+    uint64_t seed;
+} bench;
+
+/* What the model asks of the tensor cores, per token. */
+static double prefill_flops(const qw_weights *w, size_t depth) {
+    const qw_shape *s = &w->shape;
+    double weights = 0;
+    for (size_t i = 0; i < w->slots.count; i++) {
+        const qw_tensor *t = &w->slots.items[i].tensor;
+        size_t rows = t->experts ? t->rows / t->experts * s->active_experts : t->rows;
+        if (t->kind <= QW_TENSOR_ROUTER) weights += (double)(rows * t->cols);
+    }
+    size_t positions = depth + PREFILL_TOKENS / 2;
+    return 2 * weights +
+           (double)(4 * qw_shape_attention_layers(s) * s->heads * s->head_dim * positions);
+}
+
+/* The state is read and written. */
+static double decode_bytes(const qw_weights *w, size_t depth) {
+    return (double)(w->decode_bytes + 2 * qw_shape_state_bytes(&w->shape) +
+                    (depth + DECODE_TOKENS / 2) * qw_shape_kv_row_bytes(&w->shape));
+}
+
+static qw_status prefill(bench *b, size_t count, qw_error *err) {
+    for (size_t i = 0; i < count; i++)
+        b->tokens[i] = (qw_token)(qw_random_next(&b->seed) % b->weights->shape.vocab);
+    return b->backend->ops->forward(b->backend, b->tokens, count, QW_LOGITS_LAST, b->logits, err);
+}
+
+/* The tokens are random, so that the experts keep changing. */
+static qw_status decode(bench *b, size_t count, qw_error *err) {
+    qw_shortlist list;
+    for (size_t i = 0; i < count; i++) {
+        QW_TRY(b->backend->ops->step(b->backend, b->tokens[i], &list, err));
+        if (!isfinite(list.normalizer))
+            return QW_FAIL(err, QW_CORRUPT, "the logits are not finite");
+    }
+    return QW_OK;
+}
+
+static qw_status median_rate(bench *b, qw_status (*work)(bench *, size_t, qw_error *), size_t depth,
+                             size_t count, double *rate, qw_error *err) {
+    double rates[ROUNDS];
+    for (size_t round = 0; round < ROUNDS; round++) {
+        b->backend->ops->cut(b->backend, depth);
+        double start = qw_now();
+        QW_TRY(work(b, count, err));
+        rates[round] = (double)count / (qw_now() - start);
+    }
+    *rate = fmax(fmin(rates[0], rates[1]), fmin(fmax(rates[0], rates[1]), rates[2]));
+    return QW_OK;
+}
+
+/* Depth is built from copies of real rows, which takes no time and attends the same. */
+static qw_status reach(bench *b, size_t depth, qw_error *err) {
+    qw_backend *gpu = b->backend;
+    QW_TRY(gpu->ops->reserve(gpu, depth + PREFILL_TOKENS, err));
+    gpu->ops->cut(gpu, 0);
+    QW_TRY(prefill(b, PREFILL_TOKENS, err));
+    void *rows = qw_alloc(PREFILL_TOKENS, qw_shape_kv_row_bytes(gpu->shape));
+    gpu->ops->export_kv(gpu, 0, PREFILL_TOKENS, rows);
+    while (gpu->length < depth) gpu->ops->import_kv(gpu, PREFILL_TOKENS, rows);
+    free(rows);
+    return QW_OK;
+}
+
+static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err) {
+    double prefilled = 0;
+    double decoded = 0;
+    if (depth + PREFILL_TOKENS > b->weights->shape.context)
+        return QW_FAIL(err, QW_INVALID, "a depth of %zu leaves no room for %d tokens", depth,
+                       PREFILL_TOKENS);
+    QW_TRY(reach(b, depth, err));
+    if (getenv("PROFILE")) {
+        b->backend->ops->cut(b->backend, depth);
+        QW_TRY(prefill(b, (size_t)atoi(getenv("PROFILE")), err));
+        return decode(b, 1, err);
+    }
+    QW_TRY(median_rate(b, prefill, depth, PREFILL_TOKENS, &prefilled, err));
+    QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &decoded, err));
+    printf("| %s | %zu | %.0f | %.0f%% | %.0f | %.0f%% |\n", name, depth, prefilled,
+           100 * prefilled * prefill_flops(b->weights, depth) / b->flop_rate, decoded,
+           100 * decoded * decode_bytes(b->weights, depth) / b->read_rate);
+    /*SWEEP*/
+    char *sweep = getenv("SWEEP") && depth == 0 ? qw_strdup(getenv("SWEEP")) : NULL;
+    for (char *item = sweep ? strtok(sweep, " ") : NULL; item; item = strtok(NULL, " ")) {
+        putenv(item);
+        setenv("RECAPTURE", "1", 1);
+        QW_TRY(decode(b, 1, err));
+        unsetenv("RECAPTURE");
+        QW_TRY(median_rate(b, decode, depth, 40, &decoded, err));
+        printf("%s:%.0f ", item, decoded);
+    }
+    if (sweep) puts("");
+    /*END*/
+    return QW_OK;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) {
+        fputs("usage: bench_cuda SHAPE [DEPTH...]\n", stderr);
+        return 2;
+    }
+    bench b = {0};
+    if (!getenv("PROFILE"))
+        b = (bench){.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
+    qw_source *source = NULL;
+    qw_weights *weights = NULL;
+    qw_pool *pool = NULL;
+    qw_shape shape;
+    qw_error err;
+    double start = qw_now();
+    qw_status st = qw_random_model(argv[1], &shape, &source, &err);
+    if (st == QW_OK) st = qw_pool_create(qw_machine_cores(), &pool, &err);
+    if (st == QW_OK) st = qw_weights_plan(&shape, source, QW_QUANTIZE_4, &weights, &err);
+    if (st == QW_OK) st = qw_cuda_open(weights, pool, 0, &b.backend, &err);
+    if (st == QW_OK)
+        st = qw_weights_load(weights, source, b.backend->home, pool, (qw_progress){0}, &err);
+    if (st == QW_OK) {
+        b.weights = weights;
+        b.logits = qw_alloc(shape.vocab, sizeof *b.logits);
+        printf(
+            "%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n"
+            "| shape | depth | prefill | of the limit | decode | of the limit |\n|-|-|-|-|-|-|\n",
+            b.backend->device_name, b.read_rate / 1e9, b.flop_rate / 1e12,
+            (double)weights->bytes / 1e9, qw_now() - start);
+    }
+    for (int i = 2; i < (argc > 2 ? argc : 3) && st == QW_OK; i++)
+        st = measure(&b, argv[1], i < argc ? strtoul(argv[i], NULL, 10) : 0, &err);
+    if (st != QW_OK) fprintf(stderr, "bench_cuda: %s\n", err.message);
+    free(b.logits);
+    if (b.backend) b.backend->ops->close(b.backend);
+    qw_weights_free(weights);
+    qw_pool_destroy(pool);
+    if (source) source->close(source);
+    return st == QW_OK ? 0 : 1;
+}

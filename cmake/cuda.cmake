@@ -1,0 +1,51 @@
+# The CUDA back end. Its runtime is linked statically and finds the driver when it is first used, so
+# the program starts on any machine.
+option(QWARM_CUDA "Build the CUDA back end" OFF)
+set(QWARM_CUDA_ARCHS "80;86;89;90a;120" CACHE STRING
+  "Compute capabilities to compile for; the first also goes in as PTX, for all other GPUs")
+
+if(NOT QWARM_CUDA)
+  target_sources(qwarm_core PRIVATE src/backend/cuda/absent.c)
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_STANDARD 17)
+enable_language(CXX CUDA)
+find_package(CUDAToolkit 12.4 REQUIRED)
+
+set(cuda_flags -O3 -lineinfo --threads=0)
+if(QWARM_WERROR)
+  list(APPEND cuda_flags --Werror=all-warnings)
+endif()
+string(REPLACE " " ";" archs "${QWARM_CUDA_ARCHS}")
+if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+  list(REMOVE_ITEM archs 120)
+endif()
+foreach(arch ${archs})
+  list(APPEND cuda_flags -gencode=arch=compute_${arch},code=sm_${arch})
+endforeach()
+list(GET archs 0 oldest)
+list(APPEND cuda_flags -gencode=arch=compute_${oldest},code=compute_${oldest})
+
+# The directory's options are the C compiler's, so these targets start afresh.
+function(cuda_options target)
+  set_target_properties(${target} PROPERTIES COMPILE_OPTIONS "")
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-std=c++20;-O2;-g;-fno-exceptions;-Wall;-Wshadow;-Wconversion>"
+    "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${QWARM_WERROR}>>:-Werror>")
+endfunction()
+
+set(cuda_sources
+  attention.cu attention_rows.cu delta_batch.cu delta_step.cu gemm.cu gemv.cu residual.cu
+  routing.cu shortlist.cu
+  batch.cpp buffers.cpp open.cpp ops.cpp step.cpp transfer.cpp)
+list(TRANSFORM cuda_sources PREPEND src/backend/cuda/)
+add_library(qwarm_cuda STATIC ${cuda_sources})
+cuda_options(qwarm_cuda)
+target_link_libraries(qwarm_cuda PUBLIC qwarm_core CUDA::cudart_static)
+target_link_libraries(qwarm_core PUBLIC qwarm_cuda)
+
+if(QWARM_TESTS AND TARGET CUDA::cublas)
+  add_subdirectory(bench/cuda)
+endif()

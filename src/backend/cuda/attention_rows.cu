@@ -1,0 +1,134 @@
+/* Before and after attention's products: placing queries, keys and values, and merging segments. */
+#include "backend/cuda/attention.cuh"
+
+namespace qw {
+namespace {
+
+constexpr int WARPS = 4;
+constexpr float LOG2_E = 1.44269504F;
+
+/* Cosine and sine. Whole turns overflow away, so the angle is as exact at any position. */
+DEVICE float2 rotation_of(const Attention &a, int position, int pair, int pairs) {
+    float2 out = {};
+    if (pair < pairs) sincospif(float(int(a.turns[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
+    return out;
+}
+
+/* A warp per token and head, of the queries, the keys and then the values. */
+template <Path PATH> __global__ void place_kernel(const Attention a) {
+    __shared__ alignas(16) float heads[WARPS][QW_MAX_HEAD_DIM];
+    allow_next_kernel();
+    int token = blockIdx.x;
+    int head = blockIdx.y * WARPS + warp_id();
+    if (head >= a.heads + 2 * a.kv_heads) return;
+    int dim = a.head_dim;
+    int position = a.cursor->position + token;
+    bool is_query = head < a.heads;
+    bool is_value = head >= a.heads + a.kv_heads;
+    int group = a.heads / a.kv_heads;
+    qw_half *out = is_query ? a.queries + ((size_t(head / group) * a.tokens + token) * group + head % group) * dim
+                            : key_at(a, position, head - a.heads);
+    auto *in = static_cast<const typename Projected<PATH>::Type *>(a.projected) + size_t(token) * a.stride +
+               (head + (a.gated ? min(head, a.heads) : 0)) * dim;
+    const float *norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
+    float *row = heads[threadIdx.x / 32];
+    float4 values[QW_MAX_HEAD_DIM / 128];
+    float4 weights[QW_MAX_HEAD_DIM / 128];
+#pragma unroll
+    for (int i = 0, at = 4 * lane_id(); i < QW_MAX_HEAD_DIM / 128; i++, at += 128)
+        weights[i] = norm && at < dim ? load4(norm + at) : float4{1, 1, 1, 1};
+    int pairs = is_value ? 0 : a.rotary_dim / 2;
+    float2 rotation = rotation_of(a, position, lane_id(), pairs);
+    asm volatile("" ::"f"(rotation.x), "f"(rotation.y), "l"(out)); /* Have these ready by then. */
+    await_previous_kernel();
+    float squares = 0;
+#pragma unroll
+    for (int i = 0, at = 4 * lane_id(); i < QW_MAX_HEAD_DIM / 128; i++, at += 128) {
+        values[i] = at < dim ? load4(in + at) : float4{};
+        squares += dot(values[i], values[i]);
+    }
+    float scale = norm ? rsqrtf(lane_sum(squares) / float(dim) + a.eps) : 1;
+    if (is_query) scale *= LOG2_E * rsqrtf(float(dim));
+#pragma unroll
+    for (int i = 0; i < QW_MAX_HEAD_DIM / 128; i++)
+        store4(row + 128 * i + 4 * lane_id(), values[i] * scale * weights[i]);
+    __syncwarp();
+#pragma unroll 1
+    for (int j = lane_id(); j < pairs; j += 32) {
+        float first = row[j];
+        row[j] = first * rotation.x - row[j + pairs] * rotation.y;
+        row[j + pairs] = row[j + pairs] * rotation.x + first * rotation.y;
+        rotation = rotation_of(a, position, j + 32, pairs);
+    }
+    __syncwarp();
+    for (int at = 4 * lane_id(); at < dim; at += 128) store4(out + at, load4(row + at));
+}
+
+struct Merged {
+    float4 sums;
+    float top, total;
+
+    DEVICE void add(const Merged &part) {
+        float best = fmaxf(top, part.top);
+        float old_share = exp2f(top - best);
+        float new_share = exp2f(part.top - best);
+        *this = {sums * old_share + part.sums * new_share, best, total * old_share + part.total * new_share};
+    }
+};
+
+/* Threads are [row][way][quad]. A step has few rows and many segments, which it takes in 8 ways. */
+template <Path PATH> struct Merging {
+    static constexpr int WAYS = PATH == Path::STEP ? 8 : 1;
+    static constexpr int ROWS = PATH == Path::STEP ? 1 : 4;
+};
+
+template <Path PATH> __global__ void merge_kernel(const Wave w) {
+    constexpr int WAYS = Merging<PATH>::WAYS;
+    const Attention &a = w.a;
+    allow_next_kernel();
+    int row = blockIdx.x * Merging<PATH>::ROWS + threadIdx.z;
+    if (row >= w.rows()) return;
+    int token = w.first_token + row / w.group();
+    int head = blockIdx.y * w.group() + row % w.group();
+    int position = a.cursor->position + token;
+    int segments = position / w.segment_keys(position) + 1;
+    int col = 4 * threadIdx.x;
+    await_previous_kernel();
+    auto *gates = static_cast<const typename Projected<PATH>::Type *>(a.projected) + size_t(token) * a.stride;
+    float4 gate = a.gated ? load4(gates + (2 * head + 1) * a.head_dim + col) : float4{};
+    Merged all = {{}, -1e30F, 0};
+#pragma unroll 9
+    for (int segment = threadIdx.y; segment < segments; segment += WAYS) {
+        size_t part = w.part(segment, blockIdx.y, row);
+        float2 softmax = *w.softmax(part);
+        all.add({load4(w.sums(part) + col), softmax.x, softmax.y});
+    }
+    if constexpr (WAYS > 1) {
+        __shared__ Merged ways[WAYS][QW_MAX_HEAD_DIM / 4];
+        ways[threadIdx.y][threadIdx.x] = all;
+        __syncthreads();
+        if (threadIdx.y > 0) return;
+        for (int way = 1; way < min(WAYS, segments); way++) all.add(ways[way][threadIdx.x]);
+    }
+    float4 out = all.sums * (1 / all.total);
+    store_inputs<PATH>(a.out + size_t(token) * a.heads * a.head_dim, head * a.head_dim + col,
+                       a.gated ? out * sigmoid(gate) : out);
+}
+
+template <Path PATH> void merge(const Launch &launch, const Wave &w) {
+    start(launch, merge_kernel<PATH>, dim3(div_up(w.rows(), Merging<PATH>::ROWS), w.a.kv_heads),
+          dim3(w.a.head_dim / 4, Merging<PATH>::WAYS, Merging<PATH>::ROWS), 0, w);
+}
+
+} // namespace
+
+void launch_placing(const Launch &launch, const Attention &a) {
+    start(launch, launch.path == Path::STEP ? place_kernel<Path::STEP> : place_kernel<Path::BATCH>,
+          dim3(a.tokens, div_up(a.heads + 2 * a.kv_heads, WARPS)), 32 * WARPS, 0, a);
+}
+
+void launch_merging(const Launch &launch, const Wave &w) {
+    (launch.path == Path::STEP ? merge<Path::STEP> : merge<Path::BATCH>)(launch, w);
+}
+
+} // namespace qw

@@ -1,0 +1,168 @@
+/* device.cuh: small things that all kernels use. */
+#pragma once
+#include <cuda_fp16.h>
+
+#include "backend/cuda/kernels.h"
+
+#define DEVICE __device__ __forceinline__
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HAS_WARPGROUPS 1
+#else
+#define HAS_WARPGROUPS 0
+#endif
+
+namespace qw {
+
+constexpr unsigned ALL_LANES = ~0U;
+
+__host__ DEVICE constexpr int div_up(int n, int step) {
+    return (n + step - 1) / step;
+}
+
+template <class... Params, class... Args>
+void start(const Launch &launch, void (*kernel)(Params...), dim3 grid, dim3 block, int shared_bytes,
+           const Args &...args) {
+    cudaFuncAttributes attributes = {};
+    if (shared_bytes > 0 && !cudaFuncGetAttributes(&attributes, kernel))
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             launch.device->shared_bytes - int(attributes.sharedSizeBytes));
+    /* Kernels only share a multiprocessor if they divide its memory alike. */
+    if (launch.path == Path::STEP)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+    cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid,          block,    size_t(shared_bytes),
+                                 launch.stream, &overlap, launch.overlap ? 1U : 0U};
+    cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+/* In a step, a kernel may start once every block of the one before has allowed it, and must not
+ * touch what that one writes, or write what it reads, until it has waited. */
+DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE int lane_id() {
+    return threadIdx.x % 32;
+}
+
+/* Through a shuffle, which tells the compiler that it is the same in every lane. */
+DEVICE int warp_id() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+}
+
+/* Over the lanes that differ in bits `from` up to, but without, `to`. */
+DEVICE float lane_sum(float value, int from = 1, int to = 32) {
+#pragma unroll
+    for (int bit = from; bit < to; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+    return value;
+}
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(fminf(-x, 80)));
+}
+
+DEVICE float silu(float x) {
+    return x * sigmoid(x);
+}
+
+DEVICE float4 operator*(float4 a, float b) {
+    return {a.x * b, a.y * b, a.z * b, a.w * b};
+}
+
+DEVICE float4 operator*(float4 a, float4 b) {
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+DEVICE float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+DEVICE float dot(float4 a, float4 b) {
+    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+
+DEVICE float4 sigmoid(float4 x) {
+    return {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)};
+}
+
+template <class To, class From> DEVICE To bits_as(From value) {
+    static_assert(sizeof(To) == sizeof(From));
+    To out;
+    memcpy(&out, &value, sizeof out);
+    return out;
+}
+
+/* Two binary16. Saturates instead of overflowing; NaN stays NaN. */
+DEVICE unsigned pack(float low, float high) {
+    unsigned out;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
+    return out;
+}
+
+DEVICE float2 unpack(unsigned halves) {
+    return __half22float2(bits_as<half2>(halves));
+}
+
+DEVICE float load1(const float *at) {
+    return *at;
+}
+
+DEVICE float load1(const qw_half *at) {
+    return __half2float(bits_as<half>(*at));
+}
+
+DEVICE float4 load4(const float *at) {
+    return *reinterpret_cast<const float4 *>(at);
+}
+
+DEVICE float4 load4(const qw_half *at) {
+    uint2 halves = *reinterpret_cast<const uint2 *>(at);
+    float2 low = unpack(halves.x);
+    float2 high = unpack(halves.y);
+    return {low.x, low.y, high.x, high.y};
+}
+
+DEVICE void store4(float *at, float4 value) {
+    *reinterpret_cast<float4 *>(at) = value;
+}
+
+DEVICE void store4(qw_half *at, float4 value) {
+    *reinterpret_cast<uint2 *>(at) = {pack(value.x, value.y), pack(value.z, value.w)};
+}
+
+/* The inputs of a product, in the order of unpack.cuh's fragments. A quad of weights unpacks to the
+ * pairs (0, 2) and (1, 3). In a step each lane then reads its own 16 columns. In a batch the tensor
+ * core reads them: quad s of span t is at 16 s + 2 t, and its second pair 8 further. */
+template <Path PATH> DEVICE void store_inputs(qw_half *row, int col, float4 quad) {
+    if constexpr (PATH == Path::STEP) {
+        store4(row + col, {quad.x, quad.z, quad.y, quad.w});
+    } else {
+        auto *at = reinterpret_cast<unsigned *>(row + (col & ~63)) + col % 16 * 2 + col % 64 / 16;
+        at[0] = pack(quad.x, quad.z);
+        at[4] = pack(quad.y, quad.w);
+    }
+}
+
+DEVICE void store_step_input(qw_half *row, int col, float value) {
+    row[(col & ~3) | (col & 1) << 1 | (col & 2) >> 1] = qw_half(pack(value, 0));
+}
+
+/* What the first products of a layer write. */
+template <Path PATH> struct Projected {
+    using Type = qw_half;
+};
+template <> struct Projected<Path::STEP> {
+    using Type = float;
+};
+
+} // namespace qw

@@ -1,0 +1,244 @@
+/* The products of a batch, dense or grouped by expert, straight from the packed weights.
+ *
+ * A block stays on its multiprocessor and works through items of 256 weight rows by up to 128
+ * tokens. Four warps copy the raw bytes of the next units into a ring, across items; eight unpack
+ * them in registers as the A operand, with the tokens as B. Weights are the wide side because they
+ * are the cheap one to fetch. Each output is summed over the columns in order by one thread. */
+#include <algorithm>
+
+#include "backend/cuda/ring.cuh"
+#include "backend/cuda/tensor_core.cuh"
+#include "backend/cuda/unpack.cuh"
+
+namespace qw {
+namespace {
+
+constexpr int CONSUMER_WARPS = 8; /* Each has a tile in either half of an item. */
+constexpr int TOKEN_PANELS = HAS_WARPGROUPS ? 2 : 1;
+constexpr int TOKENS = 64 * TOKEN_PANELS;
+/* Items go through this many runs of tokens for one block of rows, so both stay in the cache. */
+constexpr int BAND_RUNS = 8;
+
+/* A slot has the tokens' panels, then a unit of each tile: its two groups, then their headers. */
+struct Half {
+    Tiles matrix;
+    int first_tile; /* Of an item's. */
+    int out_col;
+    int offset, stride;
+    int code_bytes, header_bytes;
+};
+
+struct Plan {
+    Gemm gemm;
+    Half halves[2];
+    int item_tiles, row_blocks;
+    int slots, slot_bytes;
+};
+
+struct Item {
+    ExpertRun run;
+    int tile;
+};
+
+template <class Body> DEVICE void for_each_item(const Plan &plan, Body body) {
+    const Gemm &g = plan.gemm;
+    int runs = g.runs ? *g.run_count : div_up(g.rows, TOKENS);
+    for (int index = blockIdx.x; index < runs * plan.row_blocks; index += gridDim.x) {
+        int band = index / (BAND_RUNS * plan.row_blocks) * BAND_RUNS;
+        int width = min(BAND_RUNS, runs - band);
+        int within = index - band * plan.row_blocks;
+        int run = band + within % width;
+        body(Item{g.runs ? g.runs[run] : ExpertRun{0, run * TOKENS, min(TOKENS, g.rows - run * TOKENS)},
+                  within / width * plan.item_tiles});
+    }
+}
+
+/* Eight threads copy one tile's unit. */
+DEVICE void copy_unit(const Half &half, const uint8_t *tile, int unit, unsigned to) {
+    const Tiles &m = half.matrix;
+    int block = unit * UNIT_COLS >> m.block_shift;
+    unsigned group_bytes = half.code_bytes / 2;
+    unsigned between = m.block_shift == 5 ? m.header_bytes : 0; /* Each group is a block. */
+    const uint8_t *codes = tile + ((block + 1) * m.header_bytes + unit * half.code_bytes);
+    const uint8_t *header = tile + block * m.block_bytes;
+#pragma unroll 4
+    for (unsigned at = threadIdx.x % 8 * 16; at < half.code_bytes; at += 128)
+        copy_async(to + spread(at), codes + (at + (at >= group_bytes ? between : 0)));
+#pragma unroll 1
+    for (unsigned at = threadIdx.x % 8 * 16; at < half.header_bytes; at += 128)
+        copy_async(to + half.code_bytes + at, header + (at + (at >= m.header_bytes ? group_bytes : 0)));
+}
+
+DEVICE void produce(const Plan &plan, Ring &ring, const Item &item) {
+    const Gemm &g = plan.gemm;
+    int thread = threadIdx.x % PRODUCERS;
+    const Half half = plan.halves[thread / 64];
+    int tile = item.tile + half.first_tile + thread / 8 % 8;
+    const uint8_t *weights =
+        half.matrix.data + (size_t(item.run.expert) * half.matrix.tiles + tile) * half.matrix.tile_bytes;
+    unsigned chunks[TOKENS / 16];
+#pragma unroll
+    for (int i = 0; i < TOKENS / 16; i++) {
+        int row = item.run.first + min(16 * i + thread / 8, item.run.count - 1);
+        chunks[i] = (g.gather ? g.gather[row] : row) * g.first.units * 8 + thread % 8;
+    }
+    for (int unit = 0; unit < g.first.units; unit++) {
+        unsigned slot = ring.memory + ring.slot * plan.slot_bytes;
+        ring.await_empty();
+        if (tile < half.matrix.tiles)
+            copy_unit(half, weights, unit, slot + half.offset + thread / 8 % 8 * half.stride);
+#pragma unroll
+        for (int i = 0; i < TOKENS / 16; i++)
+            if (16 * i < item.run.count)
+                copy_async(slot + panel_offset(thread / 8, thread % 8) + i * 16 * 128,
+                           reinterpret_cast<const uint4 *>(g.input) + unit * 8 + chunks[i]);
+        ring.publish();
+    }
+}
+
+/* The rows of a lane, among the 8 tiles of a half. */
+struct Rows {
+    int tile, pair;
+};
+
+/* SwiGLU writes the next product's inputs, where a quad of each of four tiles lie together. */
+DEVICE Rows rows_of_lane(Output output) {
+    int warp = threadIdx.x / 32;
+    int g = lane_id() / 4;
+    return output == Output::SWIGLU ? Rows{warp / 4 * 4 + g / 2, warp % 4 * 2 + g % 2} : Rows{warp, g};
+}
+
+DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fragment (&a)[4]) {
+    const Tiles &m = half.matrix;
+    unsigned base = slot + half.offset + rows.tile * half.stride;
+    int span = lane_id() % 4;
+    SharedBytes<false> header = {base + half.code_bytes, span / 2 * (half.header_bytes - m.header_bytes)};
+    with_coding(m.coding, [&](auto coding) {
+        using C = decltype(coding);
+        unpack_span<C>(m, SharedBytes<true>{base, unsigned(span / 2 * C::GROUP_BYTES)}, header,
+                       unit * UNIT_COLS + span * 16, rows.pair, a);
+    });
+}
+
+template <int PANELS>
+DEVICE void store(const Plan &plan, const Item &item, Rows rows, Sums (&sums)[2][PANELS]) {
+    const Gemm &g = plan.gemm;
+    int first = lane_id() % 4 * 2;
+    int left = item.run.count - first;
+    size_t start = size_t(item.run.first + first) * g.out_stride + item.tile * QW_TILE_ROWS;
+    auto each_token = [&](const Half &half, auto body) {
+        int count = item.tile + half.first_tile + rows.tile < half.matrix.tiles ? left : 0;
+#pragma unroll
+        for (int i = 0; i < 16 * PANELS; i++) {
+            int token = i / 2 * 8 + i % 2;
+            body(i / 16, i % 16 / 2 * 4 + i % 2, token * g.out_stride, token < count);
+        }
+    };
+    if (g.output == Output::SWIGLU) {
+        bool odd = rows.pair % 2;
+        qw_half *out = static_cast<qw_half *>(g.out) + start + threadIdx.x / 32 * 16 + odd * 8 + rows.tile % 4 * 2;
+        each_token(plan.halves[0], [&](int panel, int at, int offset, bool valid) {
+            const Sums &gate = sums[0][panel];
+            const Sums &up = sums[1][panel];
+            unsigned mine = pack(silu(gate[at]) * up[at], silu(gate[at + 2]) * up[at + 2]);
+            unsigned inputs = __byte_perm(mine, __shfl_xor_sync(ALL_LANES, mine, 4), odd ? 0x3276 : 0x5410);
+            if (valid) *reinterpret_cast<unsigned *>(out + offset) = inputs;
+        });
+        return;
+    }
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+        const Half &half = plan.halves[h];
+        size_t col = start + half.out_col + rows.tile * QW_TILE_ROWS + 2 * rows.pair;
+        if (g.output == Output::FLOATS)
+            each_token(half, [&](int panel, int at, int offset, bool valid) {
+                float2 both = {sums[h][panel][at], sums[h][panel][at + 2]};
+                if (valid) *reinterpret_cast<float2 *>(static_cast<float *>(g.out) + col + offset) = both;
+            });
+        else
+            each_token(half, [&](int panel, int at, int offset, bool valid) {
+                unsigned both = pack(sums[h][panel][at] * g.scale, sums[h][panel][at + 2] * g.scale);
+                if (valid) *reinterpret_cast<unsigned *>(static_cast<qw_half *>(g.out) + col + offset) = both;
+            });
+    }
+}
+
+/* One half is unpacked while the tensor cores multiply the other. */
+template <int PANELS> DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
+    Rows rows = rows_of_lane(plan.gemm.output);
+    Sums sums[2][PANELS];
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; i++) clear(sums[i % 2][i / 2]);
+    int previous = 0;
+#pragma unroll 1
+    for (int unit = 0; unit < plan.gemm.first.units; unit++) {
+        unsigned slot = ring.memory + ring.slot * plan.slot_bytes;
+        ring.await_full();
+        admit_async();
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            Fragment a[4];
+            unpack_unit(plan.halves[h], slot, rows, unit, a);
+            begin_products();
+#pragma unroll
+            for (int i = 0; i < 4 * PANELS; i++)
+                multiply<false>(sums[h][i % PANELS], a[i / PANELS], slot + i % PANELS * PANEL_BYTES, i / PANELS);
+            commit_products();
+            await_products<1>();
+            if (HAS_WARPGROUPS && h == 0 && unit > 0) ring.release(previous);
+        }
+        if (!HAS_WARPGROUPS) ring.release(ring.slot);
+        previous = ring.slot;
+        ring.advance();
+    }
+    await_products<0>();
+    if (HAS_WARPGROUPS) ring.release(previous);
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; i++) pin(sums[i % 2][i / 2]);
+    store<PANELS>(plan, item, rows, sums);
+}
+
+__global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS, 1) void gemm_kernel(const __grid_constant__ Plan plan) {
+    Ring ring(plan.slots, CONSUMER_WARPS);
+    if (warp_id() >= CONSUMER_WARPS) {
+        become_producer();
+        for_each_item(plan, [&](const Item &item) { produce(plan, ring, item); });
+        await_copies();
+    } else {
+        become_consumer();
+        for_each_item(plan, [&](const Item &item) {
+            if (TOKEN_PANELS == 1 || __any_sync(ALL_LANES, item.run.count > 64))
+                consume<TOKEN_PANELS>(plan, ring, item);
+            else
+                consume<1>(plan, ring, item);
+        });
+    }
+}
+
+} // namespace
+
+void launch_gemm(const Launch &launch, const Gemm &g) {
+    bool paired = g.second.data != nullptr;
+    int tokens = gemm_tokens(*launch.device);
+    Plan plan = {.gemm = g, .item_tiles = CONSUMER_WARPS * (paired ? 1 : 2)};
+    int offset = tokens * 128;
+    for (int h = 0; h < 2; h++) {
+        const Tiles &m = paired && h ? g.second : g.first;
+        int code_bytes = 2 * int(qw_group_bytes(m.coding));
+        int header_bytes = int(m.header_bytes) * (m.block_shift == 5 ? 2 : 1);
+        /* The 16 more bytes keep neighbouring tiles in different banks. */
+        int stride = code_bytes + header_bytes + 16;
+        int first_tile = paired ? 0 : h * CONSUMER_WARPS;
+        int out_col = paired ? h * g.first.tiles * QW_TILE_ROWS : first_tile * QW_TILE_ROWS;
+        plan.halves[h] = {m, first_tile, out_col, offset, stride, code_bytes, header_bytes};
+        offset += CONSUMER_WARPS * stride;
+    }
+    plan.row_blocks = div_up(g.first.tiles, plan.item_tiles);
+    plan.slot_bytes = div_up(offset, 1024) * 1024;
+    plan.slots = std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / plan.slot_bytes);
+    int items = plan.row_blocks * (g.runs ? g.rows : div_up(g.rows, tokens));
+    start(launch, gemm_kernel, std::min(items, launch.device->multiprocessors),
+          32 * CONSUMER_WARPS + PRODUCERS, launch.device->shared_bytes, plan);
+}
+
+} // namespace qw

@@ -1,0 +1,277 @@
+/* The products of a step, all in one kernel so that its code stays in the instruction cache.
+ *
+ * A block makes 16 outputs. They are a sum of terms (one matrix, a gate and an up matrix, or the
+ * experts), and each term's columns are split over warps. A warp streams its weights through a ring
+ * of its own in shared memory, and fills that before it waits for the kernel before: the memory
+ * stays busy from one phase to the next. */
+#include <algorithm>
+
+#include "backend/cuda/knob.h"
+#include "backend/cuda/slab.cuh"
+#include "backend/cuda/top_experts.cuh"
+
+namespace qw {
+namespace {
+
+constexpr bool TRACING = false;
+constexpr int MAX_WARPS = 18;
+
+struct Term {
+    const Tiles *matrix;
+    const uint8_t *tile;
+    const qw_half *input;
+    int first, end; /* Units. */
+    float share;
+};
+
+struct Shared {
+    Choice choices[QW_MAX_ACTIVE_EXPERTS + 1]; /* The shared expert, then the routed ones. */
+    float4 early[96];                          /* What the first warp will need to finish. */
+};
+
+__host__ DEVICE int terms_of(const GemvPart &part, int active) {
+    if (part.finish == Finish::SWIGLU) return 2;
+    return part.finish == Finish::RESIDUAL && part.routed ? 1 + active : 1;
+}
+
+DEVICE void mark(const Gemv &g, int which) {
+    unsigned long long t;
+    if (!TRACING || !g.trace || threadIdx.x || blockIdx.x >= 2048) return;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory");
+    g.trace[blockIdx.x * 4 + which] = t;
+}
+
+/* The scores are there even before a RESIDUAL kernel has waited: the kernel before it waited for
+ * them before it let this one start. */
+DEVICE void route(const Router &router, int wanted, bool with_shares, Shared &shared) {
+    if (threadIdx.x < 32) {
+        float gate = __ldcg(router.scores + router.gate_col);
+        Choice choice = choose_experts(router.scores, router.experts, wanted);
+        if (with_shares) choice.share = share_of(choice, wanted);
+        if (threadIdx.x < wanted) shared.choices[1 + threadIdx.x] = choice;
+        if (with_shares && threadIdx.x == 0) shared.choices[0] = {0, sigmoid(gate)};
+    }
+    __syncthreads();
+}
+
+/* For small numbers, without the long way of an integer division. */
+DEVICE int quotient(int n, int divisor) {
+    return int(__fdividef(float(n) + 0.5F, float(divisor)));
+}
+
+DEVICE Term find_term(const Gemv &g, const GemvPart &part, int block, Shared &shared) {
+    int splits = quotient(blockDim.x / 32, terms_of(part, g.router.active));
+    int index = __shfl_sync(ALL_LANES, quotient(threadIdx.x / 32, splits), 0);
+    int split = warp_id() - index * splits;
+    int units = index ? part.second_units : part.first_units;
+    Term term = {index ? &part.second : &part.first, nullptr, g.stream.input, 0, 0, 1};
+    term.first = min(split * units, term.matrix->units);
+    term.end = min(term.first + units, term.matrix->units);
+    if (part.finish == Finish::RESIDUAL)
+        term.input = index ? g.expert_input + (index - 1) * part.second.units * UNIT_COLS : g.input;
+    int tile = block;
+    if (part.routed) {
+        bool expanding = part.finish == Finish::SWIGLU;
+        int slot = expanding ? quotient(block, part.first.tiles) : 0;
+        if (expanding) {
+            await_previous_kernel();
+            mark(g, 1);
+        }
+        route(g.router, expanding ? slot + 1 : g.router.active, !expanding, shared);
+        Choice choice = shared.choices[expanding ? slot + 1 : index];
+        tile += (__shfl_sync(ALL_LANES, choice.expert, 0) - slot) * part.second.tiles;
+        if (!expanding) term.share = choice.share;
+    }
+    term.tile = term.matrix->data + size_t(tile) * term.matrix->tile_bytes;
+    return term;
+}
+
+/* What a thread asks for the moment that the kernel before has ended. Once the next kernel asks for
+ * its weights, these would queue behind them. */
+struct Opening {
+    const qw_half *input;
+    int sectors; /* Of the warp's input, from this lane's on. */
+    const float *early;
+    int early_quads; /* Likewise; 0 in all but the first warp. */
+    unsigned sink;
+
+    /* The first warp will need the rows' residuals and norms, or the sums of squares. */
+    DEVICE Opening(const Stream &s, const GemvPart &part, int block, const Term &term, Shared &shared) {
+        int lane = lane_id();
+        bool adds = part.finish == Finish::RESIDUAL;
+        input = term.input + term.first * UNIT_COLS + 16 * lane;
+        sectors = (term.end - term.first) * 4 - lane;
+        early = adds ? (lane & 4 ? s.norm : s.residual) + block * QW_TILE_ROWS + lane % 4 * 4 : s.squares + 4 * lane;
+        early_quads = threadIdx.x >= 32 ? 0 : (adds ? 8 : s.width / 64) - lane;
+        sink = shared_address(shared.early + lane);
+        if (threadIdx.x < 32) shared.early[lane] = shared.early[32 + lane] = {};
+    }
+
+    unsigned long long *traced;
+    DEVICE void run() const {
+        await_previous_kernel();
+        if (TRACING && traced) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); __stcg(traced, t); }
+#pragma unroll
+        for (int i = 0; i < 3; i++)
+            if (32 * i < sectors) touch(input + 512 * i, sink + 1024);
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if (32 * i < early_quads) copy_async(sink + 512 * i, early + 128 * i);
+        allow_next_kernel();
+    }
+};
+
+template <class C, class S>
+DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring, const Opening &opening) {
+    using R = Round<C, S>;
+    /* Through a shuffle, or the compiler would read the thread's id again in every round. */
+    R round(*term.matrix, block_shift, term.input, __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
+    opening.run();
+    float2 total = {0, 0};
+#pragma unroll 1
+    for (int slab = term.first; slab < term.end; slab += R::SLAB_UNITS) {
+        unsigned bytes = ring.await();
+        int count = min(R::SLAB_UNITS, term.end - slab);
+#pragma unroll 1
+        for (int unit = 0; unit < (R::UNITS == R::SLAB_UNITS ? 1 : count); unit += R::UNITS)
+            round.add_to(total, bytes, slab, unit, count);
+        ring.refill();
+    }
+    return {lane_sum(total.x, 1, 4), lane_sum(total.y, 1, 4)};
+}
+
+DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening &opening) {
+    const Tiles &m = *term.matrix;
+    if (m.coding == QW_INT4 && m.scaling == QW_AFFINE_BF16 && m.block_shift == 6)
+        return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>>(term, 6, ring, opening);
+    float2 sums;
+    with_coding(m.coding, [&](auto coding) {
+        with_scaling<decltype(coding)>(m.scaling, [&](auto scaling) {
+            sums = multiply_term<decltype(coding), decltype(scaling)>(term, m.block_shift, ring, opening);
+        });
+    });
+    return sums;
+}
+
+/* Each warp has left its sums at the start of its ring. Lanes 0 to 15 sum the first half of the warps
+ * for their rows, and the others the rest. */
+DEVICE float sum_warps(unsigned sums, int ring_bytes) {
+    int warps = blockDim.x / 32;
+    int count = lane_id() < 16 ? warps / 2 : warps - warps / 2;
+    sums += lane_id() % 16 * 4 + (lane_id() < 16 ? 0 : warps / 2 * ring_bytes);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < MAX_WARPS / 2; i++)
+        if (i < count) sum += __uint_as_float(SharedBytes<false>{sums, 0}.get<unsigned>(i * ring_bytes));
+    return sum;
+}
+
+DEVICE float inverse_norm(const Stream &stream, const Shared &shared) {
+    float4 sums = shared.early[lane_id()] + shared.early[32 + lane_id()];
+#pragma unroll 1
+    for (int i = 256 + 4 * lane_id(); i < stream.width / 16; i += 128) sums = sums + load4(stream.squares + i);
+    float squares = lane_sum(sums.x + sums.y + sums.z + sums.w);
+    return rsqrtf(__fdividef(squares, float(stream.width)) + stream.eps) / HEADROOM;
+}
+
+DEVICE void finish(const Gemv &g, const GemvPart &part, const Shared &shared, int block, float first, float scale) {
+    int row = block * QW_TILE_ROWS + lane_id() % 16;
+    bool writes = lane_id() < QW_TILE_ROWS;
+    float second = __shfl_xor_sync(ALL_LANES, first, 16);
+    if (part.finish == Finish::RESIDUAL) {
+        const float *early = &shared.early->x + lane_id() % 16;
+        float value = early[0] + (first + second);
+        if (writes) g.stream.residual[row] = value;
+        if (writes) store_step_input(g.stream.input, row, value * early[16] * HEADROOM);
+        float squares = lane_sum(value * value, 1, 16);
+        if (lane_id() == 0) g.stream.squares[block] = squares;
+    } else if (writes && part.finish == Finish::STORE) {
+        static_cast<float *>(part.out)[row] = (first + second) * scale;
+    } else if (writes) {
+        store_step_input(static_cast<qw_half *>(part.out), row, silu(first * scale) * second * scale);
+    }
+}
+
+/* With fewer registers it spills, which costs more than the warps that it would make room for. */
+__global__ __maxnreg__(72) void gemv_kernel(const __grid_constant__ Gemv g) {
+    __shared__ Shared shared;
+    extern __shared__ uint4 dynamic_shared[];
+    mark(g, 0);
+    int index = 0;
+    while (blockIdx.x >= g.parts[index].end_block) index++;
+    const GemvPart &part = g.parts[index];
+    int block = blockIdx.x - (index ? g.parts[index - 1].end_block : 0);
+    if (g.ahead_bytes && part.routed) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
+    SlabRing ring(shared_address(dynamic_shared) + warp_id() * g.ring_bytes);
+    Term term = find_term(g, part, block, shared);
+    ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
+    if (g.ahead_bytes && !part.routed) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
+
+    Opening opening(g.stream, part, block, term, shared);
+    opening.traced = TRACING && g.trace && !threadIdx.x && blockIdx.x < 2048 && (!part.routed || part.finish == Finish::RESIDUAL) ? g.trace + blockIdx.x * 4 + 1 : nullptr;
+    float2 sums = multiply_term(term, ring, opening);
+    mark(g, 2);
+    unsigned own_sums = ring.barriers + SlabRing::BARRIER_BYTES;
+    if (lane_id() % 4 == 0)
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(own_sums + 2 * lane_id()), "f"(sums.x * term.share),
+                     "f"(sums.y * term.share)
+                     : "memory");
+    await_copies();
+    float scale = threadIdx.x < 32 && part.finish != Finish::RESIDUAL ? inverse_norm(g.stream, shared) : 1;
+    __syncthreads();
+    if (threadIdx.x < 32) finish(g, part, shared, block, sum_warps(own_sums, g.ring_bytes), scale);
+    mark(g, 3);
+}
+
+int slabs_of(const Tiles &m) {
+    return div_up(m.units, slab_units(m.coding));
+}
+
+/* A kernel takes half of a multiprocessor's warps and shared memory: the rest is for the next. */
+int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
+    int room = device.multiprocessors * (g.parts[0].finish == Finish::RESIDUAL ? knob("WARPS_R", 20) : g.parts[0].routed ? knob("WARPS_G", 20) : knob("WARPS", 20));
+    int slabs = slabs_of(g.parts[0].first);
+    int splits = std::clamp(room / (blocks * terms), 1, std::min(slabs, std::max(1, knob("MAXW", MAX_WARPS) / terms)));
+    int warps = terms * div_up(slabs, div_up(slabs, splits));
+    return g.parts[0].finish == Finish::RESIDUAL ? warps : warps + warps % 2;
+}
+
+/* Sets the parts' units per warp, and returns the size of a warp's ring. */
+int split_parts(const Device &device, Gemv &g, int blocks, int warps) {
+    int slab = 0;
+    int whole = 0;
+    for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
+        int ways = warps / terms_of(*part, g.router.active);
+        for (auto [m, units] : {std::pair{&part->first, &part->first_units}, {&part->second, &part->second_units}}) {
+            if (!m->data) continue;
+            int slabs = div_up(slabs_of(*m), ways);
+            *units = slabs * slab_units(m->coding);
+            slab = std::max(slab, slab_bytes(*m));
+            whole = std::max(whole, std::min(slabs, SlabRing::MAX_SLOTS) * slab_bytes(*m));
+        }
+    }
+    int overhead = 1024 + int(sizeof(Shared));
+    int fair = (device.shared_bytes * (g.parts[0].finish == Finish::RESIDUAL ? knob("SHARE_R", 35) : g.parts[0].routed ? knob("SHARE_G", 35) : knob("SHARE", 35)) / 100 * std::min(device.multiprocessors, blocks) / blocks - overhead) / warps;
+    int most = (device.shared_bytes - overhead) / warps - SlabRing::BARRIER_BYTES;
+    int slots = std::min(std::max(2, (fair + slab / 2) / slab), most / slab);
+    return std::min(slots * slab, whole) + SlabRing::BARRIER_BYTES;
+}
+
+} // namespace
+
+void launch_gemv(const Launch &launch, Gemv g) {
+    int blocks = 0;
+    int terms = 1;
+    for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
+        bool per_expert = part->routed && part->finish == Finish::SWIGLU;
+        part->end_block = blocks += part->first.tiles * (per_expert ? g.router.active : 1);
+        terms = std::max(terms, terms_of(*part, g.router.active));
+    }
+    int warps = choose_warps(*launch.device, g, blocks, terms);
+    g.ring_bytes = split_parts(*launch.device, g, blocks, warps);
+    g.trace = trace_slot(blocks, warps);
+    g.ahead_bytes = g.ahead_bytes / size_t(blocks) & ~size_t{15};
+    start(launch, gemv_kernel, blocks, 32 * warps, warps * g.ring_bytes, g);
+}
+
+} // namespace qw

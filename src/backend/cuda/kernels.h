@@ -1,0 +1,264 @@
+/* kernels.h: what the host launches. Launches are asynchronous, and their errors are left for
+ * cudaGetLastError. No kernel uses float atomics, and every sum has one order.
+ *
+ * There are two paths. A batch goes through tensor-core matrix products, and a token's bits do not
+ * depend on the other tokens of its batch. A step is one generated token, in kernels that overlap.
+ *
+ * The inputs of products are binary16, and shuffled within each 64 columns so that they meet the
+ * weights as those come out of a tile: see store_inputs. */
+#pragma once
+#include <cuda_runtime_api.h>
+
+extern "C" {
+#include "model/weights.h"
+}
+
+namespace qw {
+
+constexpr int UNIT_COLS = 64;    /* A warp unpacks 16 rows by this many columns at once. */
+constexpr int PAGE_TOKENS = 1024; /* Of KV. */
+constexpr int CONV_SLOTS = 4;
+
+/* Sums of the residual stream can outgrow binary16, so they are held at this share of their size. */
+constexpr float HEADROOM = 1.0F / 16;
+
+enum class Path { BATCH, STEP };
+
+struct Device {
+    int multiprocessors;
+    int shared_bytes; /* The most that one block can have. */
+    bool warpgroups;  /* The loaded code has Hopper's wgmma. */
+    bool overlaps;    /* It can start a kernel before the one before has ended. */
+};
+
+struct Launch {
+    const Device *device;
+    cudaStream_t stream;
+    Path path;
+    bool overlap;
+};
+
+/* Fills in what depends on which of the compiled architectures the driver chose. */
+cudaError_t probe_code(Device *device);
+
+/* Where a pass starts. It lies in device memory, so that one graph serves every step. */
+struct Cursor {
+    int token; /* Of a step. */
+    int position;
+    int unsettled; /* The last step's updates of the state are still pending. */
+    int conv_slot; /* Token i's raw inputs go to slot (conv_slot + i) % 4. */
+};
+
+/* A qw_matrix, or each of a stack of experts, with the sizes that kernels need worked out. */
+struct Tiles {
+    const uint8_t *data;
+    qw_coding coding;
+    qw_scaling scaling;
+    int tiles, units;
+    int block_shift; /* log2 of the columns. */
+    unsigned header_bytes, block_bytes, tile_bytes;
+};
+
+inline Tiles tiles_of(const qw_matrix &m, size_t experts = 1) {
+    return {m.data,
+            m.layout.coding,
+            m.layout.scaling,
+            int(qw_matrix_tiles(&m) / experts),
+            int(m.cols / UNIT_COLS),
+            __builtin_ctz(m.layout.block_cols),
+            unsigned(qw_header_bytes(m.layout.scaling)),
+            unsigned(qw_block_bytes(m.layout)),
+            unsigned(qw_matrix_tile_bytes(&m))};
+}
+
+/* --- gemv.cu: the products of a step --- */
+
+/* The residual stream, and the next product's input. That is left unnormalised, because no block
+ * knows the whole sum of squares: the product scales its result instead. */
+struct Stream {
+    float *residual;
+    qw_half *input;  /* residual * norm * HEADROOM */
+    float *squares;  /* Per 16 columns. */
+    const float *norm;
+    int width;
+    float eps;
+};
+
+/* A row of router scores; the shared expert's gate follows at gate_col. */
+struct Router {
+    const float *scores;
+    int experts, active, gate_col;
+};
+
+enum class Finish {
+    STORE,    /* floats = first * the stream's input */
+    SWIGLU,   /* inputs = silu(first * ...) * (second * ...); if routed, once per active expert. */
+    RESIDUAL, /* stream += first * input; if routed, gated, and plus the experts of `second`. */
+};
+
+struct GemvPart {
+    Finish finish;
+    Tiles first, second;
+    bool routed;
+    void *out;
+    int end_block, first_units, second_units; /* Set by launch_gemv; units are per warp. */
+};
+
+struct Gemv {
+    GemvPart parts[4];
+    int count;
+    Stream stream;
+    const qw_half *input, *expert_input; /* For RESIDUAL. */
+    Router router;
+    unsigned long long *trace;
+    /* Later weights, to fetch into the second-level cache while this kernel waits. */
+    const uint8_t *ahead;
+    size_t ahead_bytes;
+    int ring_bytes; /* Set by launch_gemv. */
+};
+
+void launch_gemv(const Launch &launch, Gemv gemv);
+
+/* --- gemm.cu: the products of a batch --- */
+
+/* Up to gemm_tokens() consecutive rows that go to one expert. */
+struct ExpertRun {
+    int expert, first, count;
+};
+
+enum class Output { HALVES, FLOATS, SWIGLU };
+
+struct Gemm {
+    Tiles first, second; /* The second is optional, and no larger. Unless the output is SWIGLU, its
+                          * results follow the first's tiles. */
+    const qw_half *input;
+    int rows;
+    Output output;
+    void *out;
+    int out_stride;
+    float scale;
+    /* For experts: */
+    const ExpertRun *runs;
+    const int *run_count;
+    const int *gather; /* The input row of each row, or NULL. */
+};
+
+inline int gemm_tokens(const Device &device) {
+    return device.warpgroups ? 128 : 64;
+}
+
+void launch_gemm(const Launch &launch, const Gemm &gemm);
+
+/* --- routing.cu: a batch's tokens, sorted by expert --- */
+
+struct Route {
+    int expert, row;
+    float share;
+};
+
+struct Routing {
+    Router router;
+    int stride; /* Of the scores. */
+    int tokens;
+    Route *routes; /* [token][active] */
+    int *counts;   /* [expert]; zero before and after. */
+    int *starts;   /* [expert] */
+    int *gather;   /* [row] */
+    ExpertRun *runs;
+    int *run_count;
+};
+
+void launch_routing(const Launch &launch, const Routing &routing);
+
+/* --- residual.cu --- */
+
+void launch_embed_batch(const Launch &launch, const Tiles &embedding, const qw_token *tokens,
+                        int count, float *residual);
+/* Also copies the cursor from the host's memory. */
+void launch_embed_step(const Launch &launch, const Tiles &embedding, const Cursor *from, Cursor *to,
+                       const Stream &stream);
+
+/* residual += update, and the experts' outputs if routed; input = the normalised residual. */
+struct Update {
+    Stream stream;
+    int tokens;
+    const qw_half *update; /* At HEADROOM, or NULL. */
+    const qw_half *expert_updates;
+    Routing routing;
+};
+
+void launch_update(const Launch &launch, const Update &update);
+
+/* --- attention.cu, attention_rows.cu --- */
+
+struct Attention {
+    const Cursor *cursor;
+    int tokens, heads, kv_heads, head_dim, rotary_dim;
+    bool gated;
+    float eps;
+    const float *query_norm, *key_norm;
+    const uint64_t *turns; /* Per rotary pair and position, in units of 2^-64. */
+
+    const void *projected; /* [token][queries | keys | values]: floats in a step, else halves. */
+    int stride;
+    qw_half *queries; /* [KV head][token][head][dim] */
+    qw_half *const *pages; /* Each [position][row], with rows as backend.h exports them. */
+    int row_halves, layer_offset;
+
+    float *parts; /* Room for part_rows * (head_dim + 2). */
+    size_t part_rows;
+    qw_half *out;
+};
+
+/* `length` counts this pass's tokens too. A step ignores it. */
+void launch_attention(const Launch &launch, const Attention &attention, size_t length);
+
+/* The least part_rows that serves any position below `context`. */
+size_t attention_part_rows(const Device &device, const qw_shape &shape, size_t context);
+
+/* --- delta_batch.cu, delta_step.cu --- */
+
+/* A step does not update the state, which would hold up the next kernel. It leaves the update (a
+ * key, a change of values and a decay) to the next step, which applies it while it waits. */
+constexpr int PENDING_FLOATS = 2 * QW_DELTA_DIM + 4;
+
+struct DeltaNet {
+    const Cursor *cursor;
+    int tokens, key_heads, value_heads;
+    bool cycles_key_heads;
+    float eps;
+    const float *conv, *decay, *dt_bias, *norm;
+
+    const void *projected; /* [token][channels | z | a | b]: floats in a step, else halves. */
+    int stride, z_col, a_col, b_col;
+    float *state;   /* As exported. */
+    float *history; /* [CONV_SLOTS][channel] */
+    float *pending; /* [value head][PENDING_FLOATS] */
+    qw_half *out;
+
+    /* A batch's scratch. */
+    float *keys;     /* [token][queries | keys] */
+    qw_half *values; /* [token][value head][128] */
+    float *gates;    /* [token][value head][decay, beta] */
+};
+
+void launch_delta_batch(const Launch &launch, const DeltaNet &delta);
+void launch_delta_step(const Launch &launch, const DeltaNet &delta);
+/* Applies the pending updates of `heads` heads, exactly as the next step would have. */
+void launch_settling(const Launch &launch, float *state, const float *pending, int heads);
+
+/* --- shortlist.cu --- */
+
+constexpr int SHORTLIST_PARTS = 256;
+constexpr int SHORTLIST_DEPTH = 4;
+
+/* Of the ids that are equal modulo SHORTLIST_PARTS. */
+struct alignas(16) ShortlistPart {
+    float values[SHORTLIST_DEPTH]; /* The best, in order. */
+    int ids[SHORTLIST_DEPTH - 1];
+    float total; /* Of exp(value - values[0]) over all of them. */
+};
+
+void launch_shortlist(const Launch &launch, const float *logits, int vocab, ShortlistPart *parts);
+
+} // namespace qw

@@ -1,0 +1,153 @@
+/* Finding a GPU, and fitting a model into it. */
+#include <math.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/cuda/gpu.h"
+
+extern "C" {
+#include "base/units.h"
+}
+
+namespace qw {
+namespace {
+
+/* At 8,192 an expert of 256 sees 256 tokens, and its products stop waiting for memory. */
+constexpr size_t MAX_BATCH = 8192;
+constexpr size_t MIN_BATCH = 256;
+/* The driver takes more later: kernels load at their first use, and the step's graph is built. */
+constexpr size_t DRIVER_RESERVE_BYTES = 128 * QW_MIB;
+/* What its context is taken to have cost, against a limit that the user gave. */
+constexpr size_t CONTEXT_BYTES = 640 * QW_MIB;
+
+qw_status find_device(cudaDeviceProp *about, qw_error *err) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0) return QW_FAIL(err, QW_NOT_FOUND, "there is no NVIDIA driver on this machine");
+    if (driver / 1000 < CUDART_VERSION / 1000)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "the NVIDIA driver is too old: it has CUDA %d.%d, and this build needs %d.0",
+                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error == cudaErrorNoDevice) return QW_FAIL(err, QW_NOT_FOUND, "the NVIDIA driver sees no GPU");
+    CUDA_TRY(error);
+    CUDA_TRY(cudaGetDeviceProperties(about, 0));
+    if (about->major >= 8) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "the %s has compute capability %d.%d, and qwarm needs 8.0",
+                   about->name, about->major, about->minor);
+}
+
+/* The largest batch whose buffers take at most a quarter of what the weights leave. */
+qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *err) {
+    qw_backend &base = gpu.base;
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+    base.device_bytes = qw_min(free_bytes + CONTEXT_BYTES, limit_bytes ? limit_bytes : SIZE_MAX);
+    size_t taken = gpu.weights->bytes + CONTEXT_BYTES + DRIVER_RESERVE_BYTES;
+    size_t spare = base.device_bytes - qw_min(taken, base.device_bytes);
+    base.best_batch = MAX_BATCH;
+    while (base.best_batch > MIN_BATCH && lay_out(gpu, base.best_batch, nullptr) > spare / 4)
+        base.best_batch /= 2;
+    base.least_batch = qw_min(base.best_batch, MAX_BATCH / 4);
+    /* KV comes in whole pages. */
+    base.fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES + lay_out(gpu, base.best_batch, nullptr) +
+                       PAGE_TOKENS * qw_shape_kv_row_bytes(base.shape);
+    size_t needed = gpu.weights->bytes + base.fixed_bytes;
+    if (needed <= base.device_bytes) return QW_OK;
+    if (base.device_bytes == limit_bytes)
+        return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the limit is %s",
+                       qw_format_bytes(needed).text, qw_format_bytes(limit_bytes).text);
+    return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s free of %s",
+                   qw_format_bytes(needed - CONTEXT_BYTES).text, card, qw_format_bytes(free_bytes).text,
+                   qw_format_bytes(total_bytes).text);
+}
+
+Gpu &gpu_of(qw_weight_home *home) {
+    return *reinterpret_cast<Gpu *>(reinterpret_cast<char *>(home) - offsetof(Gpu, home));
+}
+
+void *stage_weights(qw_weight_home *home) {
+    return gpu_of(home).transfer.stage();
+}
+
+qw_status send_weights(qw_weight_home *home, size_t offset, size_t bytes, qw_error *err) {
+    CUDA_TRY(gpu_of(home).transfer.send(const_cast<uint8_t *>(home->base) + offset, bytes));
+    return QW_OK;
+}
+
+cudaError_t upload_turns(Gpu &gpu) {
+    const qw_shape &s = *gpu.base.shape;
+    uint64_t turns[QW_MAX_HEAD_DIM / 2];
+    size_t pairs = s.rotary_dim / 2;
+    for (size_t j = 0; j < pairs; j++)
+        turns[j] = uint64_t(pow(double(s.rope_theta), -double(j) / double(pairs)) / (2 * M_PI) * 0x1p64);
+    return gpu.transfer.upload(gpu.buffers.turns, turns, pairs * sizeof *turns);
+}
+
+qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
+    cudaDeviceProp about;
+    QW_TRY(find_device(&about, err));
+    snprintf(gpu.name, sizeof gpu.name, "%s", about.name);
+    gpu.device = {about.multiProcessorCount, int(about.sharedMemPerBlockOptin)};
+    CUDA_TRY(probe_code(&gpu.device));
+    gpu.columns = columns_of(*gpu.base.shape);
+    QW_TRY(plan_memory(gpu, about.name, limit_bytes, err));
+
+    CUDA_TRY(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking));
+    gpu.transfer = {gpu.stream, pool};
+    CUDA_TRY(gpu.transfer.open());
+    CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.mailbox), sizeof *gpu.mailbox));
+    void *weights = nullptr;
+    CUDA_TRY(cudaMalloc(&weights, gpu.weights->bytes));
+    gpu.home = {static_cast<uint8_t *>(weights), stage_weights, send_weights};
+    size_t bytes = lay_out(gpu, gpu.base.best_batch, nullptr);
+    CUDA_TRY(cudaMalloc(&gpu.block, bytes));
+    CUDA_TRY(cudaMemsetAsync(gpu.block, 0, bytes, gpu.stream));
+    lay_out(gpu, gpu.base.best_batch, gpu.block);
+    CUDA_TRY(upload_turns(gpu));
+    return QW_OK;
+}
+
+} // namespace
+
+qw_status cuda_failure(cudaError_t error, qw_error *err) {
+    cudaGetLastError(); /* Clears it, if the device can go on. */
+    return QW_FAIL(err, error == cudaErrorMemoryAllocation ? QW_NO_MEMORY : QW_IO, "the GPU failed: %s",
+                   cudaGetErrorString(error));
+}
+
+void close_gpu(qw_backend *backend) {
+    Gpu *gpu = reinterpret_cast<Gpu *>(backend);
+    if (gpu->stream) {
+        cudaStreamSynchronize(gpu->stream);
+        backend->ops->release(backend, 0);
+        if (gpu->step_graph) cudaGraphExecDestroy(gpu->step_graph);
+        cudaFree(gpu->block);
+        cudaFree(const_cast<uint8_t *>(gpu->home.base));
+        cudaFreeHost(gpu->mailbox);
+        gpu->transfer.close();
+        cudaStreamDestroy(gpu->stream);
+    }
+    free(gpu->pages);
+    free(gpu);
+}
+
+} // namespace qw
+
+const bool qw_cuda_is_built = true;
+
+qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes, qw_backend **out,
+                       qw_error *err) {
+    auto *gpu = static_cast<qw::Gpu *>(qw_alloc(1, sizeof(qw::Gpu)));
+    gpu->base = {.ops = &qw::GPU_OPS, .name = "cuda", .device_name = gpu->name, .shape = &weights->shape, .home = &gpu->home};
+    gpu->weights = weights;
+    gpu->pages = static_cast<qw_half **>(
+        qw_alloc(qw_div_up(weights->shape.context, qw::PAGE_TOKENS), sizeof *gpu->pages));
+    qw_status st = qw::prepare(*gpu, pool, limit_bytes, err);
+    *out = st == QW_OK ? &gpu->base : nullptr;
+    if (st != QW_OK) qw::close_gpu(&gpu->base);
+    return st;
+}

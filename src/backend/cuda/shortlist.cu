@@ -1,0 +1,65 @@
+/* Reduces a row of logits to its best few and its normaliser, so that a step ships 8 KB and not the
+ * row. Ids are dealt out in turn, because the likely tokens of a real vocabulary are neighbours. */
+#include "backend/cuda/device.cuh"
+
+namespace qw {
+namespace {
+
+constexpr int THREADS = 256;
+
+struct Best {
+    float value;
+    int id;
+};
+
+DEVICE bool is_better(Best a, Best b) {
+    return a.value > b.value || (a.value == b.value && a.id < b.id);
+}
+
+DEVICE Best best_of_lanes(Best best, int lanes) {
+    for (int bit = 1; bit < lanes; bit *= 2) {
+        Best other = {__shfl_xor_sync(ALL_LANES, best.value, bit), __shfl_xor_sync(ALL_LANES, best.id, bit)};
+        if (is_better(other, best)) best = other;
+    }
+    return best;
+}
+
+__global__ void shortlist_kernel(const float *logits, int vocab, ShortlistPart *parts) {
+    __shared__ Best warp_best[SHORTLIST_DEPTH][THREADS / 32];
+    __shared__ float warp_totals[THREADS / 32];
+    await_previous_kernel();
+    int first = threadIdx.x * SHORTLIST_PARTS + blockIdx.x;
+    ShortlistPart part;
+    Best last = {INFINITY, -1};
+#pragma unroll
+    for (int rank = 0; rank < SHORTLIST_DEPTH; rank++) {
+        Best best = {-INFINITY, vocab};
+#pragma unroll 4
+        for (int id = first; id < vocab; id += THREADS * SHORTLIST_PARTS) {
+            Best next = {logits[id], id};
+            if (is_better(last, next) && is_better(next, best)) best = next;
+        }
+        best = best_of_lanes(best, 32);
+        if (lane_id() == 0) warp_best[rank][threadIdx.x / 32] = best;
+        __syncthreads();
+        last = best_of_lanes(warp_best[rank][lane_id() % (THREADS / 32)], THREADS / 32);
+        part.values[rank] = last.value;
+        if (rank < SHORTLIST_DEPTH - 1) part.ids[rank] = last.id;
+    }
+    float total = 0;
+    for (int id = first; id < vocab; id += THREADS * SHORTLIST_PARTS)
+        total += __expf(logits[id] - part.values[0]);
+    total = lane_sum(total);
+    if (lane_id() == 0) warp_totals[threadIdx.x / 32] = total;
+    __syncthreads();
+    part.total = lane_sum(warp_totals[lane_id() % (THREADS / 32)], 1, THREADS / 32);
+    if (threadIdx.x == 0) parts[blockIdx.x] = part;
+}
+
+} // namespace
+
+void launch_shortlist(const Launch &launch, const float *logits, int vocab, ShortlistPart *parts) {
+    start(launch, shortlist_kernel, SHORTLIST_PARTS, THREADS, 0, logits, vocab, parts);
+}
+
+} // namespace qw

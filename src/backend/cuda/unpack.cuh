@@ -1,0 +1,290 @@
+/* unpack.cuh: from layout.h's tiles to tensor-core fragments, for every layout.
+ *
+ * A warp takes a unit of 16 rows by 64 columns. Lane 4 g + t has rows 2 g and 2 g + 1 and span t,
+ * which is 16 columns, so it needs one scale and offset per row whatever the scaling. Its four quads
+ * are the four k-steps of a 16 by 16 A operand, whose rows g and g + 8 are the lane's two. */
+#pragma once
+#include "backend/cuda/device.cuh"
+
+namespace qw {
+
+template <qw_coding CODING> struct Coding {
+    static constexpr qw_coding ID = CODING;
+    static constexpr bool INTEGER = CODING >= QW_INT2;
+    static constexpr int BITS = CODING == QW_F32                        ? 32
+                                : CODING <= QW_BF16                     ? 16
+                                : CODING == QW_FP8 || CODING == QW_INT8 ? 8
+                                : CODING == QW_TABLE4                   ? 4
+                                                                        : 2 + CODING - QW_INT2;
+    static constexpr int LOW_BITS = BITS >= 8 ? BITS : BITS >= 4 ? 4 : 2;
+    static constexpr int HIGH_BITS = BITS - LOW_BITS;
+    static constexpr int GROUP_BYTES = 64 * BITS;
+};
+
+template <class Body> DEVICE void with_coding(qw_coding coding, Body body) {
+    if (coding == QW_INT4) return body(Coding<QW_INT4>{});
+    switch (coding) {
+    case QW_F32: return body(Coding<QW_F32>{});
+    case QW_F16: return body(Coding<QW_F16>{});
+    case QW_BF16: return body(Coding<QW_BF16>{});
+    case QW_FP8: return body(Coding<QW_FP8>{});
+    case QW_INT2: return body(Coding<QW_INT2>{});
+    case QW_INT3: return body(Coding<QW_INT3>{});
+    case QW_INT5: return body(Coding<QW_INT5>{});
+    case QW_INT6: return body(Coding<QW_INT6>{});
+    case QW_INT8: return body(Coding<QW_INT8>{});
+    default: return body(Coding<QW_TABLE4>{});
+    }
+}
+
+struct GlobalBytes {
+    const uint8_t *base;
+
+    DEVICE GlobalBytes from(unsigned offset) const {
+        return {base + offset};
+    }
+
+    template <class T> DEVICE T get(int offset) const {
+        return *reinterpret_cast<const T *>(base + offset);
+    }
+};
+
+/* The spans of 4-bit codes are 128 bytes apart, and would all meet in the same banks. */
+DEVICE unsigned spread(unsigned offset) {
+    return offset ^ (offset >> 2 & 96);
+}
+
+template <bool SPREAD> struct SharedBytes {
+    unsigned base, start;
+
+    DEVICE SharedBytes from(unsigned offset) const {
+        return {base, start + offset};
+    }
+
+    template <class T> DEVICE T get(int offset) const {
+        unsigned at = base + (SPREAD ? spread(start + offset) : start + offset);
+        T out;
+        if constexpr (sizeof(T) == 8)
+            asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(out.x), "=r"(out.y) : "r"(at));
+        else if constexpr (sizeof(T) == 4)
+            asm volatile("ld.shared.u32 %0, [%1];" : "=r"(out) : "r"(at));
+        else
+            asm volatile("ld.shared.u16 %0, [%1];" : "=h"(out) : "r"(at));
+        return out;
+    }
+};
+
+/* Of a lane's two rows: weight = scale * (code - centre) + offset. */
+struct Span {
+    float2 scale, offset;
+};
+
+DEVICE float2 floats_from_bf16(unsigned pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+DEVICE half2 halves_from(float2 pair) {
+    return bits_as<half2>(pack(pair.x, pair.y));
+}
+
+/* A byte in the low bits of 2^23 is converted by a subtraction. */
+DEVICE float2 times_bytes(float2 pair, unsigned bytes, float bias) {
+    return {pair.x * (__uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7440)) - (0x1p23F + bias)),
+            pair.y * (__uint_as_float(__byte_perm(bytes, 0x4b000000, 0x7441)) - (0x1p23F + bias))};
+}
+
+/* `col` is the span's in its block, and `pair` the lane's g. */
+template <qw_scaling SCALING, class Bytes> DEVICE Span load_span(Bytes header, int col, int pair) {
+    constexpr bool AFFINE = SCALING == QW_NESTED_AFFINE_32 || SCALING == QW_NESTED_AFFINE_16 ||
+                            (SCALING >= QW_AFFINE_F16 && SCALING <= QW_AFFINE_F32);
+    if constexpr (SCALING == QW_UNSCALED) {
+        return {{1, 1}, {0, 0}};
+    } else if constexpr (SCALING == QW_SCALED_F32 || SCALING == QW_AFFINE_F32) {
+        Bytes rows = header.from(8 * pair);
+        return {bits_as<float2>(rows.template get<uint2>(0)),
+                AFFINE ? bits_as<float2>(rows.template get<uint2>(64)) : float2{}};
+    } else {
+        Bytes rows = header.from(4 * pair);
+        unsigned scales = rows.template get<unsigned>(0);
+        unsigned offsets = AFFINE ? rows.template get<unsigned>(32) : 0;
+        if (SCALING == QW_AFFINE_BF16) return {floats_from_bf16(scales), floats_from_bf16(offsets)};
+        Span s = {unpack(scales), AFFINE ? unpack(offsets) : float2{}};
+        if (SCALING < QW_NESTED_CENTRED_32) return s;
+        rows = header.from(unsigned(qw_factors_offset(SCALING, unsigned(col))) + 2 * pair);
+        unsigned factors = rows.template get<uint16_t>(0);
+        if (SCALING == QW_NESTED_AFFINE_16)
+            return {times_bytes(s.scale, factors & 0x0f0f, 0), times_bytes(s.offset, factors >> 4 & 0x0f0f, 0)};
+        if (AFFINE) s.offset = times_bytes(s.offset, rows.template get<uint16_t>(16) ^ 0x8080, 128);
+        return {times_bytes(s.scale, factors ^ 0x8080, 128), s.offset};
+    }
+}
+
+/* A coding with a scaling. */
+template <class C, qw_scaling SCALING> struct Scaled {
+    static constexpr qw_scaling ID = SCALING;
+    static constexpr bool CENTRED = SCALING == QW_CENTRED || SCALING == QW_NESTED_CENTRED_32 || SCALING == QW_NESTED_CENTRED_16;
+    static constexpr int CENTRE = !CENTRED ? 0 : C::ID == QW_TABLE4 ? 128 : 1 << (C::BITS - 1);
+};
+
+/* The pairs are those of qw_all_layouts, and every width of MLX's with each of its float types. */
+template <class C, class Body> DEVICE void with_scaling(qw_scaling scaling, Body body) {
+    constexpr qw_coding ID = C::ID;
+    constexpr qw_scaling NESTED = ID == QW_INT2                     ? QW_NESTED_AFFINE_16
+                                  : ID == QW_INT3 || ID == QW_INT6 ? QW_NESTED_CENTRED_16
+                                  : ID == QW_TABLE4                ? QW_NESTED_CENTRED_32
+                                                                   : QW_NESTED_AFFINE_32;
+    if constexpr (!C::INTEGER) {
+        body(Scaled<C, ID == QW_FP8 ? QW_SCALED_F32 : QW_UNSCALED>{});
+    } else if constexpr (ID == QW_TABLE4) {
+        scaling == NESTED ? body(Scaled<C, NESTED>{}) : body(Scaled<C, QW_CENTRED>{});
+    } else {
+        if (scaling == QW_AFFINE_BF16) return body(Scaled<C, QW_AFFINE_BF16>{});
+        if constexpr (ID != QW_INT8)
+            if (scaling == NESTED) return body(Scaled<C, NESTED>{});
+        if constexpr (ID >= QW_INT4)
+            if (scaling == QW_CENTRED) return body(Scaled<C, QW_CENTRED>{});
+        scaling == QW_AFFINE_F16 ? body(Scaled<C, QW_AFFINE_F16>{}) : body(Scaled<C, QW_AFFINE_F32>{});
+    }
+}
+
+/* A lane's share of a unit, as it lies in memory. */
+template <class C> struct Codes {
+    static constexpr int LINES = C::LOW_BITS / 2;
+    uint2 words[C::INTEGER ? LINES + (C::HIGH_BITS > 0) : 16];
+
+    /* Of the lane's first bytes in its group. `side` is the span's half of the group. */
+    static DEVICE unsigned start(int side, int pair) {
+        return C::INTEGER ? side * LINES * 64 + 8 * pair : (side * 128 + pair) * C::BITS / 4;
+    }
+
+    template <class Bytes> DEVICE void load(Bytes first, int side) {
+        if constexpr (C::INTEGER) {
+#pragma unroll
+            for (int i = 0; i < LINES; i++) words[i] = first.template get<uint2>(i * 64);
+            if constexpr (C::HIGH_BITS > 0)
+                words[LINES] = first.from((C::LOW_BITS + side * (C::HIGH_BITS / 2 - LINES)) * 64).template get<uint2>(0);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                if constexpr (C::BITS == 32) words[i] = first.template get<uint2>(i * 64);
+                if constexpr (C::BITS == 16) words[i].x = first.template get<unsigned>(i * 32);
+                if constexpr (C::BITS == 8) words[i].x = first.template get<uint16_t>(i * 16);
+            }
+        }
+    }
+
+    DEVICE unsigned word(int index, int row) const {
+        return row ? words[index].y : words[index].x;
+    }
+
+    /* Four nibbles, side by side, as the bytes of QW_CODE_TABLE. */
+    static DEVICE unsigned look_up(unsigned nibbles) {
+        constexpr uint8_t T[] = {QW_CODE_TABLE};
+        auto entry = [&](int i) { return T[i] | T[i + 1] << 8 | T[i + 2] << 16 | unsigned(T[i + 3]) << 24; };
+        return __byte_perm(__byte_perm(entry(0), entry(4), nibbles & 0x7777),
+                           __byte_perm(entry(8), entry(12), nibbles & 0x7777),
+                           0x3210 | (nibbles & 0x8888) >> 1);
+    }
+
+    /* A byte per code. */
+    DEVICE unsigned quad(int step, int row, int side) const {
+        constexpr int LOW = C::LOW_BITS;
+        constexpr int HIGH = C::HIGH_BITS;
+        unsigned line = word(step * LOW / 8, row);
+        if constexpr (C::ID == QW_TABLE4)
+            return __byte_perm(look_up(line), look_up(line >> 16), step % 2 ? 0x7531 : 0x6420);
+        unsigned codes = line >> step * LOW % 8 & ((1U << LOW) - 1) * 0x01010101;
+        if constexpr (HIGH > 0) {
+            unsigned top = word(LINES, row) >> (HIGH == 1 ? 4 * side : 0);
+            int shift = LOW - step * HIGH;
+            top = shift >= 0 ? top << shift : top >> -shift;
+            codes |= top & (((1U << HIGH) - 1) << LOW) * 0x01010101;
+        }
+        return codes;
+    }
+
+    /* Columns `first` and `first + 2` of a quad, in the low bits of two halves, with `exponent`'s bits
+     * above them. A high nibble of INT4 stays where it is, so odd steps are 16 times too large. */
+    DEVICE unsigned pair_of(int step, int row, int first, int side, unsigned exponent) const {
+        if constexpr (C::ID != QW_INT4)
+            return __byte_perm(quad(step, row, side), exponent, first ? 0x5351 : 0x5250);
+        unsigned bits = word(step / 2, row) >> 8 * first;
+        unsigned mask = step % 2 ? 0x00f000f0 : 0x000f000f;
+        if (exponent == 0) return bits & mask;
+        asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(exponent));
+        return bits;
+    }
+
+    /* Both rows of a column of floats; FP8 over 256. */
+    DEVICE unsigned column(int col) const {
+        unsigned raw = words[col].x;
+        if constexpr (C::ID == QW_F32) return bits_as<unsigned>(halves_from(bits_as<float2>(words[col])));
+        if constexpr (C::ID == QW_BF16) return bits_as<unsigned>(halves_from(floats_from_bf16(raw)));
+        if constexpr (C::ID == QW_F16) return raw;
+        unsigned high = __byte_perm(raw, 0, 0x1404);
+        return (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+    }
+
+    /* What a raw fragment must be multiplied by to give the codes. */
+    static constexpr float RAW_UNIT = C::INTEGER ? 0x1p24F : C::ID == QW_FP8 ? 256 : 1;
+
+    /* Unscaled. Integers are left as subnormals, which tensor cores take as they are. */
+    DEVICE void raw_fragment(int step, int side, unsigned (&a)[4]) const {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if constexpr (C::INTEGER)
+                a[i] = pair_of(step, i % 2, i / 2, side, 0);
+            else
+                a[i] = __byte_perm(column(4 * step + i / 2), column(4 * step + i / 2 + 2), i % 2 ? 0x7632 : 0x5410);
+        }
+    }
+
+    /* The weights themselves, rounded to binary16. That has a step of 1 from 1,024 on, and of 1/16
+     * from 64 on, so one subtraction converts a code. */
+    DEVICE void fragments(int side, Span span, int centre, unsigned (&a)[4][4]) const {
+        half2 scale = halves_from(C::INTEGER ? span.scale : float2{span.scale.x * RAW_UNIT, span.scale.y * RAW_UNIT});
+        half2 offset = halves_from(span.offset);
+#pragma unroll
+        for (int step = 0; step < 4; step++) {
+            bool shifted = C::ID == QW_INT4 && step % 2;
+            unsigned exponent = shifted ? 0x54005400 : 0x64006400;
+            half2 zero = bits_as<half2>(exponent + centre * (shifted ? 0x100010 : 0x10001));
+            if constexpr (!C::INTEGER) raw_fragment(step, side, a[step]);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                half2 times = i % 2 ? __high2half2(scale) : __low2half2(scale);
+                half2 plus = i % 2 ? __high2half2(offset) : __low2half2(offset);
+                if constexpr (C::INTEGER)
+                    a[step][i] = bits_as<unsigned>(__hfma2(
+                        __hsub2(bits_as<half2>(pair_of(step, i % 2, i / 2, side, exponent)), zero), times, plus));
+                if constexpr (C::ID == QW_FP8) a[step][i] = bits_as<unsigned>(bits_as<half2>(a[step][i]) * times);
+            }
+        }
+    }
+};
+
+/* A lane's weights of one unit, from its group and the header of its block. */
+template <class C, class Group, class Header>
+DEVICE void unpack_span(const Tiles &m, Group group, Header header, int col, int pair, unsigned (&a)[4][4]) {
+    int side = lane_id() % 2;
+    Codes<C> codes;
+    Span span = {};
+    codes.load(group.from(Codes<C>::start(side, pair)), side);
+    int centre = 0;
+    with_scaling<C>(m.scaling, [&](auto scaling) {
+        centre = scaling.CENTRE;
+        span = load_span<scaling.ID>(header, col & ((1 << m.block_shift) - 1), pair);
+    });
+    codes.fragments(side, span, centre, a);
+}
+
+/* Where a column's group, and its block's header, start in a tile. */
+template <class C> DEVICE unsigned group_offset(const Tiles &m, unsigned col) {
+    return ((col >> m.block_shift) + 1) * m.header_bytes + col / QW_GROUP_COLS * C::GROUP_BYTES;
+}
+
+DEVICE unsigned header_offset(const Tiles &m, unsigned col) {
+    return (col >> m.block_shift) * m.block_bytes;
+}
+
+} // namespace qw

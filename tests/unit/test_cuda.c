@@ -1,0 +1,224 @@
+/* What test_backend leaves open on a GPU: steps, the released head counts, depths past a segment,
+ * and the limits of memory. It ends with status 77 where there is no GPU. */
+#include "support/small_models.h"
+
+static const qw_layout MLX_4_BITS = {QW_INT4, QW_AFFINE_BF16, 64};
+
+static void check_shortlist(const qw_shortlist *list, const float *logits, size_t vocab) {
+    float lowest = INFINITY;
+    for (size_t i = 0; i < list->count; i++) {
+        CHECK(logits[list->best[i].token] == list->best[i].value);
+        lowest = fminf(lowest, list->best[i].value);
+    }
+    size_t as_good = 0;
+    double total = 0;
+    for (size_t i = 0; i < vocab; i++) {
+        as_good += logits[i] >= lowest;
+        total += exp((double)logits[i]);
+    }
+    CHECK(list->count > 0 && as_good == list->count);
+    CHECK_NEAR(list->normalizer, log(total), 1e-4);
+}
+
+/* The logits of tokens [first, end), a step each. The caller frees them. */
+static float *take_steps(qw_backend *b, const model *m, size_t first, size_t end) {
+    qw_error err;
+    size_t vocab = b->shape->vocab;
+    float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
+    CHECK_OK(b->ops->reserve(b, b->length + end - first, &err));
+    for (size_t at = first; at < end; at++) {
+        qw_shortlist list;
+        CHECK_OK(b->ops->step(b, m->tokens[at], &list, &err));
+        b->ops->step_logits(b, logits + (at - first) * vocab);
+        check_shortlist(&list, logits + (at - first) * vocab, vocab);
+    }
+    return logits;
+}
+
+static void fill_kv(qw_backend *b, size_t depth) {
+    qw_error err;
+    size_t count = depth * qw_shape_kv_row_bytes(b->shape) / sizeof(qw_half);
+    qw_half *rows = qw_alloc(count, sizeof *rows);
+    uint64_t seed = 5;
+    for (size_t i = 0; i < count; i++) rows[i] = qw_half_from_float(2 * random_unit(&seed));
+    CHECK_OK(b->ops->reserve(b, depth, &err));
+    b->ops->import_kv(b, depth, rows);
+    free(rows);
+}
+
+/* Takes over the model. From `depth` on: steps, a batch, and steps again, `count` tokens each. */
+static void check_both_paths(model m, size_t depth, size_t count) {
+    qw_backend *reference = open_backend(&m, NULL, 0);
+    qw_backend *gpu = open_backend(&m, CUDA, 1);
+    fill_kv(reference, depth);
+    fill_kv(gpu, depth);
+    float *want = feed(reference, &m, 0, 3 * count, count);
+    float *got = qw_alloc(3 * count * VOCAB, sizeof *got);
+    for (size_t at = 0; at < 3 * count; at += count) {
+        float *part = at == count ? feed(gpu, &m, at, at + count, count)
+                                  : take_steps(gpu, &m, at, at + count);
+        memcpy(got + at * VOCAB, part, count * VOCAB * sizeof *got);
+        free(part);
+    }
+    check_logits(&m, CUDA, got, want, 3 * count);
+    free(got);
+    free(want);
+    gpu->ops->close(gpu);
+    reference->ops->close(reference);
+    unload(&m);
+}
+
+static void steps_agree_with_the_reference(void **state) {
+    for (model_kind kind = HYBRID; kind <= WIDE_EXPERTS; kind++)
+        check_both_paths(load(kind, kind % 2 ? QW_QUANTIZE_NONE : QW_QUANTIZE_4), 0, 25);
+}
+
+static void steps_agree_in_every_layout(void **state) {
+    static const qw_scaling TYPES[] = {QW_AFFINE_F16, QW_AFFINE_BF16, QW_AFFINE_F32};
+    qw_shape shape = shape_of(WIDE_EXPERTS);
+    shape.layers = 1;
+    shape.hidden = 1280; /* A warp's ring goes round, and the last warp has less to do. */
+    shape.experts = shape.active_experts;
+    for (size_t i = 0; i < qw_all_layouts_count; i++)
+        check_both_paths(
+            load_shape(shape, qw_random_packed_source(i, &qw_all_layouts[i], 1), QW_QUANTIZE_NONE),
+            0, 1);
+    shape.hidden = 384; /* Half a slab is left over. */
+    for (qw_coding coding = QW_INT2; coding <= QW_INT8; coding++)
+        for (size_t i = 0; i < QW_COUNT(TYPES); i++) {
+            qw_layout layout = {coding, TYPES[i], 32U << (coding + i) % 3};
+            check_both_paths(
+                load_shape(shape, qw_random_packed_source(i, &layout, 1), QW_QUANTIZE_NONE), 0, 1);
+        }
+    for (uint64_t seed = 0; seed < 6; seed++)
+        check_both_paths(load_packed(seed, qw_all_layouts, qw_all_layouts_count), 0, 2);
+}
+
+/* One layer of each kind, with a released model's heads and experts and little else. */
+static model load_released(const char *name) {
+    qw_error err;
+    qw_shape shape;
+    qw_source *unused = NULL;
+    CHECK_OK(qw_random_model(name, &shape, &unused, &err));
+    unused->close(unused);
+    shape.layers = 2;
+    shape.hidden = shape.ffn = 64;
+    shape.expert_ffn = shape.experts ? 64 : 0;
+    shape.vocab = VOCAB;
+    qw_shape_set_period(&shape, 2);
+    return load_shape(shape, qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
+}
+
+static void released_head_counts_agree(void **state) {
+    static const char *const NAMES[] = {"0.8B",      "9B",        "27B",      "35B-A3B",
+                                        "122B-A10B", "397B-A17B", "2.4T-A95B"};
+    for (size_t i = 0; i < QW_COUNT(NAMES); i++) check_both_paths(load_released(NAMES[i]), 0, 11);
+}
+
+static void attention_agrees_past_64k(void **state) {
+    check_both_paths(load_released("122B-A10B"), 65534, 1);
+    check_both_paths(load(HYBRID, QW_QUANTIZE_NONE), 65530, 4);
+    check_both_paths(load(LLAMA, QW_QUANTIZE_NONE), 16380, 3);
+    check_both_paths(load(HYBRID, QW_QUANTIZE_NONE), 262141, 1);
+}
+
+/* The long call needs two passes, and several waves of attention in each. */
+static void long_batches_equal_short_ones(void **state) {
+    enum { DEPTH = 28000, COUNT = 9000 };
+    qw_error err;
+    model m = load_released("35B-A3B");
+    qw_token *tokens = qw_alloc(COUNT, sizeof *tokens);
+    for (size_t i = 0; i < COUNT; i++) tokens[i] = m.tokens[i * i % MANY_TOKENS];
+    float *logits[2];
+    for (size_t i = 0; i < 2; i++) {
+        qw_backend *gpu = open_backend(&m, CUDA, 1);
+        size_t batch = i ? 450 : COUNT;
+        logits[i] = qw_alloc((size_t)COUNT * VOCAB, sizeof(float));
+        fill_kv(gpu, DEPTH);
+        CHECK_OK(gpu->ops->reserve(gpu, DEPTH + COUNT, &err));
+        for (size_t at = 0; at < COUNT; at += batch)
+            CHECK_OK(gpu->ops->forward(gpu, tokens + at, batch, QW_LOGITS_ALL,
+                                       logits[i] + at * VOCAB, &err));
+        gpu->ops->close(gpu);
+    }
+    check_same(logits[0], logits[1], COUNT);
+    free(logits[0]);
+    free(logits[1]);
+    free(tokens);
+    unload(&m);
+}
+
+/* One sequence is never interrupted; the other is saved after each step, and moves to another GPU
+ * back end whose history is in other slots. */
+static void a_restore_between_steps_changes_no_bit(void **state) {
+    enum { PROMPT = 130, STEPS = 9 };
+    model m = load_released("122B-A10B");
+    qw_backend *steady = open_backend(&m, CUDA, 1);
+    qw_backend *pair[] = {open_backend(&m, CUDA, 1), open_backend(&m, CUDA, 0)};
+    free(feed(steady, &m, 0, PROMPT, PROMPT));
+    free(feed(pair[0], &m, 0, PROMPT, 47));
+    free(take_steps(pair[1], &m, 0, 3));
+    float *want = take_steps(steady, &m, PROMPT, PROMPT + STEPS);
+    for (size_t i = 0; i < STEPS; i++) {
+        copy_sequence(pair[(i + 1) % 2], pair[i % 2]);
+        float *got = take_steps(pair[(i + 1) % 2], &m, PROMPT + i, PROMPT + i + 1);
+        check_same(got, want + i * VOCAB, 1);
+        free(got);
+    }
+    free(want);
+    steady->ops->close(steady);
+    for (size_t i = 0; i < 2; i++) pair[i]->ops->close(pair[i]);
+    unload(&m);
+}
+
+static void a_shortlist_covers_the_usual_settings(void **state) {
+    qw_error err;
+    qw_shape shape = shape_of(HYBRID);
+    shape.vocab = 248320;
+    model m = load_shape(shape, qw_random_packed_source(1, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
+    qw_backend *gpu = open_backend(&m, CUDA, 1);
+    free(take_steps(gpu, &m, 0, 5));
+    qw_shortlist list;
+    CHECK_OK(gpu->ops->step(gpu, 0, &list, &err));
+    CHECK(list.count >= 40);
+    gpu->ops->close(gpu);
+    unload(&m);
+}
+
+static void too_little_memory_is_refused_with_figures(void **state) {
+    static const struct {
+        const char *name, *figures;
+        size_t limit;
+    } CASES[] = {{"122B-A10B", "GiB of GPU memory, and the limit is 24.0 GiB", 24 * QW_GIB},
+                 {"2.4T-A95B", "GiB free of", 0}};
+    for (size_t i = 0; i < QW_COUNT(CASES); i++) {
+        qw_error err;
+        qw_shape shape;
+        qw_source *source = NULL;
+        qw_weights *weights = NULL;
+        qw_backend *gpu = NULL;
+        CHECK_OK(qw_random_model(CASES[i].name, &shape, &source, &err));
+        CHECK_OK(qw_weights_plan(&shape, source, QW_QUANTIZE_AUTO, &weights, &err));
+        CHECK(qw_cuda_open(weights, NULL, CASES[i].limit, &gpu, &err) == QW_NO_MEMORY && !gpu);
+        if (!strstr(err.message, CASES[i].figures)) FAIL("%s", err.message);
+        qw_weights_free(weights);
+        source->close(source);
+    }
+}
+
+/* An argument chooses tests by a pattern. */
+int main(int argc, char **argv) {
+    if (lacks_gpu()) return SKIPPED;
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(steps_agree_with_the_reference),
+        cmocka_unit_test(steps_agree_in_every_layout),
+        cmocka_unit_test(released_head_counts_agree),
+        cmocka_unit_test(attention_agrees_past_64k),
+        cmocka_unit_test(long_batches_equal_short_ones),
+        cmocka_unit_test(a_restore_between_steps_changes_no_bit),
+        cmocka_unit_test(a_shortlist_covers_the_usual_settings),
+        cmocka_unit_test(too_little_memory_is_refused_with_figures),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
