@@ -20,6 +20,7 @@ qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_error *err) 
 qw_chat *qw_chat_create(const qw_chat_config *config) {
     qw_chat *chat = qw_alloc(1, sizeof *chat);
     chat->config = *config;
+    chat->memo = qw_prompt_memo_create();
     chat->recall.store = config->store;
     chat->recall.namespace_id = config->namespace_id;
     pthread_mutex_init(&chat->recall.lock, NULL);
@@ -35,6 +36,7 @@ void qw_chat_free(qw_chat *chat) {
     if (!chat) return;
     pthread_mutex_destroy(&chat->watch.lock);
     pthread_mutex_destroy(&chat->recall.lock);
+    qw_prompt_memo_free(chat->memo);
     free(chat);
 }
 
@@ -121,7 +123,7 @@ qw_status qw_chat_check_size(const qw_chat *chat, size_t bytes, qw_error *err) {
 
 qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, qw_error *err) {
     QW_TRY(qw_chat_check_size(chat, prompt->text.size, err));
-    qw_status st = qw_prompt_tokenize(prompt, qw_chat_token_limit(chat), err);
+    qw_status st = qw_prompt_tokenize(prompt, chat->memo, qw_chat_token_limit(chat), err);
     if (st != QW_OVERFLOW) return st;
     return qw_budget_admit(qw_engine_budget(chat->config.engine), prompt->tokens.count, 0, err);
 }

@@ -30,6 +30,7 @@ typedef struct {
 
 typedef struct {
     qw_chat_config config;
+    qw_prompt_memo *memo;
     qw_recall recall;
     qw_change_watch watch;
     atomic_bool warned_of_tools;
