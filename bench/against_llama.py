@@ -70,7 +70,9 @@ def run_qwarm(args: argparse.Namespace, row: Row) -> Json:
 
 def qwarm_flags(args: argparse.Namespace) -> list[str]:
     threads = ["--threads", str(args.threads)] if args.threads else []
-    return ["--backend", "cpu", *threads] + (["--cpu-kernels", args.cpu_kernels] if args.cpu_kernels else [])
+    return ["--backend", "cpu", *threads] + (
+        ["--cpu-kernels", args.cpu_kernels] if args.cpu_kernels else []
+    )
 
 
 def run_llama(
@@ -210,7 +212,9 @@ def main() -> None:
             memory.append(memory_line(args, row))
     print(f"\nTokens a second on {row.ours[0]['threads']} threads, with {row.ours[0]['kernels']}.")
     if memory:
-        print("\n| shape | types | tokens | file, MiB | KV and state | limit | no store | with it |")
+        print(
+            "\n| shape | types | tokens | file, MiB | KV and state | limit | no store | with it |"
+        )
         print("|" + "-|" * 8, *memory, sep="\n")
 
 

@@ -43,7 +43,7 @@ def drop_from_page_cache(cache: Path) -> None:
 
 
 def plain_read_ms(cache: Path) -> tuple[float, int]:
-    """For what a restore of the newest checkpoint reads: the faster of direct and buffered reads."""
+    """Of the files that the newest checkpoint needs: the faster of direct and buffered reads."""
     files = checkpoint_files(cache)
     newest = max((f for f in files if f.suffix != ".seg"), key=lambda f: f.stat().st_mtime_ns)
     files = [f for f in files if f.suffix == ".seg"] + [newest]
@@ -70,14 +70,17 @@ def follow_up(cache: Path) -> None:
         print(f"cold: {timings['prompt_n']} tokens in {ms / 1000:.1f} s")
 
         def turn() -> tuple[float, Json]:
-            messages.extend([say("assistant", "Noted."), say("user", server.filler(35, len(messages)))])
+            messages.extend(
+                [say("assistant", "Noted."), say("user", server.filler(45, len(messages)))]
+            )
             return first_token(server, messages)
 
         turns = [turn() for _ in range(7)]
         live = statistics.median(ms for ms, _ in turns)
         print(
             f"live: {turns[-1][1]['prompt_n']} more tokens in {live:.0f} ms "
-            f"(median; {min(ms for ms, _ in turns):.0f} to {max(ms for ms, _ in turns):.0f})"
+            f"(median; {min(ms for ms, _ in turns):.0f} to {max(ms for ms, _ in turns):.0f}), "
+            f"{statistics.median(t['prompt_ms'] for _, t in turns):.0f} of them in prefill"
         )
         for _ in range(ROUNDS):
             server.restart()
@@ -86,8 +89,9 @@ def follow_up(cache: Path) -> None:
             ms, timings = turn()
             print(
                 f"after a restart: {timings['prompt_n']} tokens in {ms:.0f} ms, "
-                f"{timings['restore_ms']:.0f} of them restoring; plain reads of {size / 1e9:.2f} GB "
-                f"take {plain:.0f} ms; the restart adds {(ms - live) / plain:.2f} times that"
+                f"{timings['restore_ms']:.0f} of them restoring; plain reads of "
+                f"{size / 1e9:.2f} GB take {plain:.0f} ms; "
+                f"the restart adds {(ms - live) / plain:.2f} times that"
             )
 
 

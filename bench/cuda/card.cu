@@ -13,7 +13,8 @@ constexpr int THREADS = 512;
 __global__ void fill(half *values, size_t count) {
     for (size_t i = blockIdx.x * THREADS + threadIdx.x; i < count; i += BLOCKS * THREADS) {
         size_t bits = i * 0x9e3779b97f4a7c15U;
-        values[i] = __float2half(float(int(((bits ^ bits >> 31) * 0xbf58476d1ce4e5b9U) >> 32)) * 0x1p-33F);
+        values[i] =
+            __float2half(float(int(((bits ^ bits >> 31) * 0xbf58476d1ce4e5b9U) >> 32)) * 0x1p-33F);
     }
 }
 
@@ -68,9 +69,9 @@ double flops_per_second() {
     double seconds = time_rounds(3 * N * N, 200, [&](half *data) {
         float one = 1;
         float zero = 0;
-        failed |= cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, N, N, N, &one, data, CUDA_R_16F, N, data + N * N,
-                               CUDA_R_16F, N, &zero, data + 2 * N * N, CUDA_R_16F, N, CUBLAS_COMPUTE_32F,
-                               CUBLAS_GEMM_DEFAULT) != CUBLAS_STATUS_SUCCESS;
+        failed |= cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, N, N, N, &one, data, CUDA_R_16F, N,
+                               data + N * N, CUDA_R_16F, N, &zero, data + 2 * N * N, CUDA_R_16F, N,
+                               CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT) != CUBLAS_STATUS_SUCCESS;
     });
     cublasDestroy(blas);
     return failed ? 0 : 2.0 * N * N * N / seconds;

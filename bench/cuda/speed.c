@@ -91,28 +91,11 @@ static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err
         return QW_FAIL(err, QW_INVALID, "a depth of %zu leaves no room for %d tokens", depth,
                        PREFILL_TOKENS);
     QW_TRY(reach(b, depth, err));
-    if (getenv("PROFILE")) {
-        b->backend->ops->cut(b->backend, depth);
-        QW_TRY(prefill(b, (size_t)atoi(getenv("PROFILE")), err));
-        return decode(b, 1, err);
-    }
     QW_TRY(median_rate(b, prefill, depth, PREFILL_TOKENS, &prefilled, err));
     QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &decoded, err));
     printf("| %s | %zu | %.0f | %.0f%% | %.0f | %.0f%% |\n", name, depth, prefilled,
            100 * prefilled * prefill_flops(b->weights, depth) / b->flop_rate, decoded,
            100 * decoded * decode_bytes(b->weights, depth) / b->read_rate);
-    /*SWEEP*/
-    char *sweep = getenv("SWEEP") && depth == 0 ? qw_strdup(getenv("SWEEP")) : NULL;
-    for (char *item = sweep ? strtok(sweep, " ") : NULL; item; item = strtok(NULL, " ")) {
-        putenv(item);
-        setenv("RECAPTURE", "1", 1);
-        QW_TRY(decode(b, 1, err));
-        unsetenv("RECAPTURE");
-        QW_TRY(median_rate(b, decode, depth, 40, &decoded, err));
-        printf("%s:%.0f ", item, decoded);
-    }
-    if (sweep) puts("");
-    /*END*/
     return QW_OK;
 }
 
@@ -121,9 +104,7 @@ int main(int argc, char **argv) {
         fputs("usage: bench_cuda SHAPE [DEPTH...]\n", stderr);
         return 2;
     }
-    bench b = {0};
-    if (!getenv("PROFILE"))
-        b = (bench){.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
+    bench b = {.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
     qw_source *source = NULL;
     qw_weights *weights = NULL;
     qw_pool *pool = NULL;

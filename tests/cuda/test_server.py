@@ -1,5 +1,6 @@
 """A build with CUDA, as a user meets it: with a GPU, and without one."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -42,7 +43,8 @@ def test_an_old_driver_is_named_with_both_versions(tmp_path):
     source = Path(__file__).with_name("old_driver.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", source], check=True)
     flags = ("--backend", "cuda", "--port", 0)
-    done = run("serve", "random:tiny", *flags, env={"LD_LIBRARY_PATH": str(tmp_path)})
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
+    done = run("serve", "random:tiny", *flags, env={"LD_LIBRARY_PATH": path})
     assert done.returncode == 1
     assert "the NVIDIA driver is too old: it has CUDA 11.4, and this build needs 1" in done.stderr
 

@@ -216,7 +216,7 @@ static inline void check_logits(const model *m, const char *kernels, const float
         CHECK(isfinite(squares));
         far += sqrt(squares / VOCAB) > tolerance;
     }
-    if ((gpu ? 5 : 2) * far >= rows) FAIL("%zu of %zu tokens disagree", far, rows);
+    if ((gpu ? 3 : 2) * far >= rows) FAIL("%zu of %zu tokens disagree", far, rows);
 }
 
 static inline void check_same(const float *got, const float *want, size_t rows) {

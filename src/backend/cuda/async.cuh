@@ -59,14 +59,15 @@ DEVICE void arrive_after_copies(unsigned barrier) {
  * and 32 without. */
 DEVICE void copy_run(unsigned to, const uint8_t *from, int bytes, unsigned barrier) {
 #if HAS_BULK_COPIES
-    asm volatile("{ .reg .b64 policy; .reg .pred one;\n"
-                     "createpolicy.fractional.L2::evict_first.b64 policy;\n"
-                     "elect.sync _|one, 0xffffffff;\n"
-                     "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
-                     "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                     "[%0], [%1], %2, [%3], policy; }" ::"r"(to),
-                     "l"(from), "r"(bytes), "r"(barrier)
-                     : "memory");
+    asm volatile(
+        "{ .reg .b64 policy; .reg .pred one;\n"
+        "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "elect.sync _|one, 0xffffffff;\n"
+        "@one mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\n"
+        "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], policy; }" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
 #else
     for (int at = 16 * lane_id(); at < bytes; at += 512) copy_async(to + at, from + at);
     arrive_after_copies(barrier);

@@ -1,6 +1,6 @@
 /* Attention on tensor cores. All the query heads of a KV head are rows of the same tiles, so keys
- * and values are read once for them. Four warps copy those into a ring; each other four take 64 rows
- * through scores, softmax and values, and one's softmax overlaps the other's products. */
+ * and values are read once for them. Four warps copy those into a ring; each other four take 64
+ * rows through scores, softmax and values, and one's softmax overlaps the other's products. */
 #include "backend/cuda/attention.cuh"
 
 #include <algorithm>
@@ -21,7 +21,8 @@ struct Block {
 };
 
 /* 64 rows of DIM, as DIM / 64 panels. Rows from `valid` on become zero. */
-template <int DIM> DEVICE void copy_tile(unsigned to, const qw_half *from, size_t stride, int valid) {
+template <int DIM>
+DEVICE void copy_tile(unsigned to, const qw_half *from, size_t stride, int valid) {
     constexpr int CHUNKS = DIM / 8;
     int thread = threadIdx.x % PRODUCERS;
     int chunk = thread % CHUNKS;
@@ -30,7 +31,8 @@ template <int DIM> DEVICE void copy_tile(unsigned to, const qw_half *from, size_
 #pragma unroll
     for (int i = 0; i < 64; i += PRODUCERS / CHUNKS) {
         int row = i + thread / CHUNKS;
-        copy_async(to + panel_offset(row, chunk % 8), from + unsigned(min(row, valid - 1) * int(stride)), row < valid);
+        copy_async(to + panel_offset(row, chunk % 8),
+                   from + unsigned(min(row, valid - 1) * int(stride)), row < valid);
     }
 }
 
@@ -40,7 +42,8 @@ template <int DIM> DEVICE void produce(const Wave &w, const Block &b, Ring &ring
     for (int team = 0; team < b.teams; team++) {
         int row = b.first_row + 64 * team;
         size_t first = (size_t(b.kv_head) * a.tokens + w.first_token) * w.group() + row;
-        copy_tile<DIM>(ring.memory + team * TILE_BYTES, a.queries + first * DIM, DIM, w.rows() - row);
+        copy_tile<DIM>(ring.memory + team * TILE_BYTES, a.queries + first * DIM, DIM,
+                       w.rows() - row);
     }
     for (int key = b.first_key; key < b.end_key; key += KEY_TILE) {
         const qw_half *keys = key_at(a, key, b.kv_head);
@@ -59,9 +62,11 @@ template <int DIM> DEVICE void produce(const Wave &w, const Block &b, Ring &ring
 template <int DIM> DEVICE void warm_keys(const Attention &a, const Block &b) {
     constexpr int LINES = DIM / 64;
     const qw_half *keys = key_at(a, b.first_key, b.kv_head);
-    for (int i = threadIdx.x; i < min(KEY_TILE, b.end_key - b.first_key) * 2 * LINES; i += blockDim.x)
+    for (int i = threadIdx.x; i < min(KEY_TILE, b.end_key - b.first_key) * 2 * LINES;
+         i += blockDim.x)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(keys + i / (2 * LINES) * a.row_halves +
-                                                      i / LINES % 2 * a.kv_heads * DIM + i % LINES * 64));
+                                                      i / LINES % 2 * a.kv_heads * DIM +
+                                                      i % LINES * 64));
 }
 
 DEVICE float exp2_fast(float x) {
@@ -141,13 +146,15 @@ template <int DIM> DEVICE void consume(const Wave &w, const Block &b, Ring &ring
         take_tile<DIM>(ring, [&](unsigned keys) {
 #pragma unroll
             for (int i = 0; i < DIM / 16; i++)
-                multiply_panels(scores, queries + i / 4 * PANEL_BYTES, keys + i / 4 * PANEL_BYTES, i % 4);
+                multiply_panels(scores, queries + i / 4 * PANEL_BYTES, keys + i / 4 * PANEL_BYTES,
+                                i % 4);
         });
         pin(scores);
         if (key + KEY_TILE - 1 > seen_by_all) {
 #pragma unroll
             for (int i = 0; i < 32; i++)
-                if (key + i / 4 * 8 + lane_id() % 4 * 2 + i % 2 > last_key[i / 2 % 2]) scores[i] = -INFINITY;
+                if (key + i / 4 * 8 + lane_id() % 4 * 2 + i % 2 > last_key[i / 2 % 2])
+                    scores[i] = -INFINITY;
         }
         Fragment weights[4];
         s.weigh(scores, weights);
@@ -168,7 +175,8 @@ template <int DIM> DEVICE void consume(const Wave &w, const Block &b, Ring &ring
 }
 
 template <int DIM>
-__global__ __launch_bounds__(128 * TEAMS + PRODUCERS, 1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
+__global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
+                             1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
     allow_next_kernel();
     /* The latest tokens have the most to read, so they start first. */
     Block b = {int(blockIdx.y), int(gridDim.x - 1 - blockIdx.x) * 64 * TEAMS};
@@ -200,7 +208,8 @@ int step_segments(const Device &device, int kv_heads) {
 void launch_wave(const Launch &launch, const Wave &w) {
     int teams = launch.device->warpgroups ? 2 : 1;
     int tile_bytes = w.a.head_dim / 64 * PANEL_BYTES;
-    int slots = std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / tile_bytes - teams);
+    int slots =
+        std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / tile_bytes - teams);
     auto kernel = w.a.head_dim == 256   ? attend_kernel<256>
                   : w.a.head_dim == 128 ? attend_kernel<128>
                                         : attend_kernel<64>;

@@ -9,7 +9,7 @@
 namespace qw {
 
 constexpr int KEY_TILE = 64;
-constexpr int BATCH_SEGMENT_KEYS = 16384;
+constexpr int BATCH_SEGMENT_KEYS = 8192;
 
 /* As many of a pass's tokens as have room for their parts. A row is a token's query to one head. */
 struct Wave {

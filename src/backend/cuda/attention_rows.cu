@@ -5,12 +5,12 @@ namespace qw {
 namespace {
 
 constexpr int WARPS = 4;
-constexpr float LOG2_E = 1.44269504F;
 
 /* Cosine and sine. Whole turns overflow away, so the angle is as exact at any position. */
 DEVICE float2 rotation_of(const Attention &a, int position, int pair, int pairs) {
     float2 out = {};
-    if (pair < pairs) sincospif(float(int(a.turns[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
+    if (pair < pairs)
+        sincospif(float(int(a.turns[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
     return out;
 }
 
@@ -26,10 +26,12 @@ template <Path PATH> __global__ void place_kernel(const Attention a) {
     bool is_query = head < a.heads;
     bool is_value = head >= a.heads + a.kv_heads;
     int group = a.heads / a.kv_heads;
-    qw_half *out = is_query ? a.queries + ((size_t(head / group) * a.tokens + token) * group + head % group) * dim
-                            : key_at(a, position, head - a.heads);
-    auto *in = static_cast<const typename Projected<PATH>::Type *>(a.projected) + size_t(token) * a.stride +
-               (head + (a.gated ? min(head, a.heads) : 0)) * dim;
+    qw_half *out =
+        is_query
+            ? a.queries + ((size_t(head / group) * a.tokens + token) * group + head % group) * dim
+            : key_at(a, position, head - a.heads);
+    auto *in = static_cast<const typename Projected<PATH>::Type *>(a.projected) +
+               size_t(token) * a.stride + (head + (a.gated ? min(head, a.heads) : 0)) * dim;
     const float *norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
     float *row = heads[threadIdx.x / 32];
     float4 values[QW_MAX_HEAD_DIM / 128];
@@ -72,7 +74,8 @@ struct Merged {
         float best = fmaxf(top, part.top);
         float old_share = exp2f(top - best);
         float new_share = exp2f(part.top - best);
-        *this = {sums * old_share + part.sums * new_share, best, total * old_share + part.total * new_share};
+        *this = {sums * old_share + part.sums * new_share, best,
+                 total * old_share + part.total * new_share};
     }
 };
 
@@ -94,7 +97,8 @@ template <Path PATH> __global__ void merge_kernel(const Wave w) {
     int segments = position / w.segment_keys(position) + 1;
     int col = 4 * threadIdx.x;
     await_previous_kernel();
-    auto *gates = static_cast<const typename Projected<PATH>::Type *>(a.projected) + size_t(token) * a.stride;
+    auto *gates =
+        static_cast<const typename Projected<PATH>::Type *>(a.projected) + size_t(token) * a.stride;
     float4 gate = a.gated ? load4(gates + (2 * head + 1) * a.head_dim + col) : float4{};
     Merged all = {{}, -1e30F, 0};
 #pragma unroll 9

@@ -1,4 +1,6 @@
 /* A batch's way through the layers. */
+#include <initializer_list>
+
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -15,14 +17,30 @@ struct Pass {
     Launch launch;
     int tokens;
 
-    Gemm product(const qw_matrix &m, const qw_half *input, Output output, void *out, size_t stride) const {
-        return {.first = tiles_of(m), .input = input, .rows = tokens, .output = output, .out = out,
-                .out_stride = int(stride), .scale = 1};
+    Gemm product(const qw_matrix &m, const qw_half *input, Output output, void *out,
+                 size_t stride) const {
+        return {.first = tiles_of(m),
+                .input = input,
+                .rows = tokens,
+                .output = output,
+                .out = out,
+                .out_stride = int(stride),
+                .scale = 1};
     }
 
-    void run_pair(Gemm g, const qw_matrix &second) const {
+    static Gemm paired(Gemm g, const qw_matrix &second) {
         g.second = tiles_of(second);
-        launch_gemm(launch, g);
+        return g;
+    }
+
+    /* Products that need nothing of each other. A few tokens' would each leave most of the GPU
+     * idle. */
+    void side_by_side(std::initializer_list<Gemm> products) const {
+        Launch next = launch;
+        for (const Gemm &g : products) {
+            launch_gemm(next, g);
+            next.overlap = gpu.device.overlaps;
+        }
     }
 
     Gemm projection(const qw_matrix &m, int col) const {
@@ -30,10 +48,10 @@ struct Pass {
                        size_t(gpu.columns.projected));
     }
 
-    void project_back(const qw_matrix &m) const {
+    Gemm projection_back(const qw_matrix &m) const {
         Gemm g = product(m, b.mixed, Output::HALVES, b.update, shape.hidden);
         g.scale = HEADROOM;
-        launch_gemm(launch, g);
+        return g;
     }
 
     void update(const qw_half *by, const qw_half *experts, const float *norm) const {
@@ -41,40 +59,60 @@ struct Pass {
     }
 
     void attention(const qw_attention_weights &w, size_t index) const {
-        launch_gemm(launch, projection(w.query, 0));
-        run_pair(projection(w.key, gpu.columns.key), w.value);
-        launch_attention(launch, attention_of(gpu, w, index, size_t(tokens)), gpu.base.length + size_t(tokens));
-        project_back(w.out);
+        side_by_side({projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
+        launch_attention(launch, attention_of(gpu, w, index, size_t(tokens)),
+                         gpu.base.length + size_t(tokens));
+        launch_gemm(launch, projection_back(w.out));
     }
 
     void delta_net(const qw_delta_weights &w, size_t index) const {
-        launch_gemm(launch, projection(w.qkv, 0));
-        launch_gemm(launch, projection(w.z, gpu.columns.z));
-        run_pair(projection(w.a, gpu.columns.a), w.b);
+        side_by_side({projection(w.qkv, 0), projection(w.z, gpu.columns.z),
+                      paired(projection(w.a, gpu.columns.a), w.b)});
         launch_delta_batch(launch, delta_net_of(gpu, w, index, size_t(tokens)));
-        project_back(w.out);
+        launch_gemm(launch, projection_back(w.out));
     }
 
-    void experts(const qw_expert_weights &w) const {
+    /* `expand` and `contract` are the shared expert's. */
+    void mixture(const qw_expert_weights &w, const Gemm &expand, const Gemm &contract) const {
         Routing r = b.routing;
         r.tokens = tokens;
-        run_pair(product(w.router, b.input, Output::FLOATS, b.scores, size_t(r.stride)), w.shared_gate);
+        side_by_side(
+            {expand, paired(product(w.router, b.input, Output::FLOATS, b.scores, size_t(r.stride)),
+                            w.shared_gate)});
         launch_routing(launch, r);
         int rows = tokens * r.router.active;
-        launch_gemm(launch, {.first = tiles_of(w.gate, shape.experts), .second = tiles_of(w.up, shape.experts),
-                             .input = b.input, .rows = rows, .output = Output::SWIGLU, .out = b.expert_hidden,
-                             .out_stride = int(shape.expert_ffn), .runs = r.runs, .run_count = r.run_count,
+        launch_gemm(launch, {.first = tiles_of(w.gate, shape.experts),
+                             .second = tiles_of(w.up, shape.experts),
+                             .input = b.input,
+                             .rows = rows,
+                             .output = Output::SWIGLU,
+                             .out = b.expert_hidden,
+                             .out_stride = int(shape.expert_ffn),
+                             .runs = r.runs,
+                             .run_count = r.run_count,
                              .gather = r.gather});
-        launch_gemm(launch, {.first = tiles_of(w.down, shape.experts), .input = b.expert_hidden, .rows = rows,
-                             .output = Output::HALVES, .out = b.expert_updates, .out_stride = int(shape.hidden),
-                             .scale = HEADROOM, .runs = r.runs, .run_count = r.run_count});
+        side_by_side({{.first = tiles_of(w.down, shape.experts),
+                       .input = b.expert_hidden,
+                       .rows = rows,
+                       .output = Output::HALVES,
+                       .out = b.expert_updates,
+                       .out_stride = int(shape.hidden),
+                       .scale = HEADROOM,
+                       .runs = r.runs,
+                       .run_count = r.run_count},
+                      contract});
     }
 
     void feed_forward(const qw_layer &layer, const float *next_norm) const {
         update(b.update, nullptr, layer.ffn_norm);
-        run_pair(product(layer.gate, b.input, Output::SWIGLU, b.mixed, shape.ffn), layer.up);
-        project_back(layer.down);
-        if (shape.experts) experts(layer.experts);
+        Gemm expand =
+            paired(product(layer.gate, b.input, Output::SWIGLU, b.mixed, shape.ffn), layer.up);
+        if (shape.experts) {
+            mixture(layer.experts, expand, projection_back(layer.down));
+        } else {
+            launch_gemm(launch, expand);
+            launch_gemm(launch, projection_back(layer.down));
+        }
         update(b.update, shape.experts ? b.expert_updates : nullptr, next_norm);
     }
 };
@@ -84,22 +122,25 @@ struct Pass {
 void enqueue_batch(const Gpu &gpu, size_t tokens, bool needs_output) {
     const qw_weights &w = *gpu.weights;
     Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), int(tokens)};
-    launch_embed_batch(pass.launch, tiles_of(w.embedding), gpu.buffers.tokens, pass.tokens, gpu.buffers.residual);
+    launch_embed_batch(pass.launch, tiles_of(w.embedding), gpu.buffers.tokens, pass.tokens,
+                       gpu.buffers.residual);
     pass.update(nullptr, nullptr, w.layers[0].mixer_norm);
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         if (w.shape.attends[i])
             pass.attention(w.layers[i].attention, attended++);
         else
             pass.delta_net(w.layers[i].delta, i - attended);
-        if (needs_output || i + 1 < w.shape.layers) pass.feed_forward(w.layers[i], norm_after(w, i));
+        if (needs_output || i + 1 < w.shape.layers)
+            pass.feed_forward(w.layers[i], norm_after(w, i));
     }
 }
 
 void enqueue_head(const Gpu &gpu, size_t first, size_t count) {
     const qw_weights &w = *gpu.weights;
     Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), int(count)};
-    launch_gemm(pass.launch, pass.product(w.head, gpu.buffers.input + first * w.shape.hidden, Output::FLOATS,
-                                          gpu.buffers.logits, size_t(gpu.columns.logits)));
+    launch_gemm(pass.launch,
+                pass.product(w.head, gpu.buffers.input + first * w.shape.hidden, Output::FLOATS,
+                             gpu.buffers.logits, size_t(gpu.columns.logits)));
 }
 
 } // namespace qw

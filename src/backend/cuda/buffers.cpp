@@ -89,7 +89,8 @@ size_t lay_out(Gpu &gpu, size_t batch, void *block) {
     c.carve(b.logits, LOGIT_ROWS * size_t(gpu.columns.logits));
     c.carve(b.input, batch * s.hidden);
     c.carve(b.update, batch * s.hidden);
-    c.carve(b.mixed, batch * qw_max(s.ffn, qw_max(s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM)));
+    c.carve(b.mixed,
+            batch * qw_max(s.ffn, qw_max(s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM)));
     if (s.experts) lay_out_routing(gpu, batch, c);
     return lay_out_overlapping(gpu, batch, c);
 }

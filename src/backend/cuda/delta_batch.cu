@@ -38,7 +38,8 @@ __global__ void convolve_kernel(const DeltaNet d) {
     float4 taps[QW_CONV_WIDTH];
     float4 inputs[QW_CONV_HISTORY + RUN_TOKENS];
 #pragma unroll
-    for (int j = 0; j < QW_CONV_WIDTH; j++) taps[j] = load4(d.conv + j * channel_heads(d) * DIM + channel);
+    for (int j = 0; j < QW_CONV_WIDTH; j++)
+        taps[j] = load4(d.conv + j * channel_heads(d) * DIM + channel);
 #pragma unroll
     for (int i = 0; i < QW_CONV_HISTORY + RUN_TOKENS; i++) {
         int token = min(first + i - QW_CONV_HISTORY, d.tokens - 1);
@@ -57,7 +58,8 @@ __global__ void convolve_kernel(const DeltaNet d) {
             store4(d.values + (token * d.value_heads + value_head) * DIM + 4 * lane_id(), y);
         else
             store4(d.keys + token * 2 * d.key_heads * DIM + channel,
-                   nearest_tf32(y * (rsqrtf(sum_of_squares(y) + KEY_EPS) * (head < d.key_heads ? QUERY_SCALE : 1))));
+                   nearest_tf32(y * (rsqrtf(sum_of_squares(y) + KEY_EPS) *
+                                     (head < d.key_heads ? QUERY_SCALE : 1))));
     }
     int token = first + lane_id();
     if (value_head < 0 || lane_id() >= RUN_TOKENS || token >= d.tokens) return;
@@ -69,10 +71,10 @@ __global__ void convolve_kernel(const DeltaNet d) {
 constexpr int SCAN_COLS = 16 * WARPS;
 constexpr int LANE_KEYS = DIM / 4;
 
-/* One more token than a run has, because the last one looks ahead. The padding puts a query and the
- * next key in different banks. */
+/* Two more tokens than a run has, because the last one looks ahead. The padding puts a query and
+ * the next key in different banks. */
 struct ScanRun {
-    alignas(16) float keys[RUN_TOKENS + 1][2][DIM + 16]; /* The query, then the key. */
+    alignas(16) float keys[RUN_TOKENS + 2][2][DIM + 16]; /* The query, then the key. */
     alignas(16) qw_half values[RUN_TOKENS][SCAN_COLS];
     float2 gates[RUN_TOKENS];
 };
@@ -93,19 +95,21 @@ DEVICE void fetch_run(const DeltaNet &d, const float *keys, int first, ScanRun &
     int token = min(first + t, d.tokens - 1);
     copy_async(shared_address(run.values[t] + col), scan_values(d, token) + col);
     if (col == 0)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(run.gates + t)),
-                     "l"(d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2));
+        asm volatile(
+            "cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(run.gates + t)),
+            "l"(d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2));
 }
 
-/* A warp's 16 columns of a head's state. Lane 4 g + t has columns 2 g and 2 g + 1 of the keys in quad
- * t of every 16. The state is updated in f32, and is as it stands an A operand in TF32: the tensor
- * core reads it with a query and a key at once, and sums across the lanes. */
+/* A warp's 16 columns of a head's state. Lane 4 g + t has columns 2 g and 2 g + 1 of the keys in
+ * quad t of every 16. The state is updated in f32, and is as it stands an A operand in TF32: the
+ * tensor core reads it with a query and a key at once, and sums across the lanes. */
 struct Strip {
     float2 cells[LANE_KEYS];
 
     static DEVICE void load_keys(const float *row, float (&out)[LANE_KEYS]) {
 #pragma unroll
-        for (int i = 0; i < LANE_KEYS; i += 4) store4(out + i, load4(row + 4 * i + lane_id() % 4 * 4));
+        for (int i = 0; i < LANE_KEYS; i += 4)
+            store4(out + i, load4(row + 4 * i + lane_id() % 4 * 4));
     }
 
     /* Lanes with an even g bring the key, and the others the query. The result has what those two
@@ -115,7 +119,8 @@ struct Strip {
 #pragma unroll
         for (int i = 0; i < LANE_KEYS; i += 2) {
             float4 &s = sums[i / 2 % 4];
-            asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+            asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, "
+                "%7}, "
                 "{%8, %9}, {%0, %1, %2, %3};"
                 : "+f"(s.x), "+f"(s.y), "+f"(s.z), "+f"(s.w)
                 : "r"(__float_as_uint(cells[i].x)), "r"(__float_as_uint(cells[i].y)),
@@ -133,11 +138,15 @@ struct Strip {
         alignas(16) float probe[LANE_KEYS];
         load_keys(run.keys[0][1], key);
         float4 known = recall(key);
+        load_keys(run.keys[brings_key][brings_key], probe);
+        float2 next_gates = run.gates[0];
+        unsigned next_value = reinterpret_cast<const unsigned *>(run.values[0])[pair];
 #pragma unroll 4
         for (int t = 0; t < count; t++, out += out_stride) {
-            float2 gates = run.gates[t];
-            float2 value = unpack(reinterpret_cast<const unsigned *>(run.values[t])[pair]);
-            load_keys(run.keys[t + brings_key][brings_key], probe);
+            float2 gates = next_gates;
+            float2 value = unpack(next_value);
+            next_gates = run.gates[(t + 1) % RUN_TOKENS];
+            next_value = reinterpret_cast<const unsigned *>(run.values[(t + 1) % RUN_TOKENS])[pair];
             float2 change = {__fmul_rn(gates.y, fmaf(-gates.x, known.x, value.x)),
                              __fmul_rn(gates.y, fmaf(-gates.x, known.z, value.y))};
 #pragma unroll
@@ -146,18 +155,25 @@ struct Strip {
                             fmaf(key[i], change.y, __fmul_rn(gates.x, cells[i].y))};
             load_keys(run.keys[t + 1][1], key);
             known = recall(probe);
-            if (lane_id() % 4 == 0) __stcg(reinterpret_cast<unsigned *>(out), pack(known.y, known.w));
+            load_keys(run.keys[t + 1 + brings_key][brings_key], probe);
+            /* Four lanes write the same, which spares a branch. */
+            __stcg(reinterpret_cast<unsigned *>(out), pack(known.y, known.w));
         }
     }
 };
 
 /* A block per half of a head. Its outputs replace the values. */
-__global__ __launch_bounds__(32 * WARPS) void scan_kernel(const DeltaNet d) {
+__global__ __launch_bounds__(32 * WARPS, 1) void scan_kernel(const DeltaNet d) {
     __shared__ ScanRun runs[2];
     int col = threadIdx.x / 4 * 2;
-    float *state = d.state + (blockIdx.y * DIM + lane_id() % 4 * 4) * DIM + blockIdx.x * SCAN_COLS + col;
-    auto cell = [&](int i) { return reinterpret_cast<float2 *>(state + (i / 4 * 16 + i % 4) * DIM); };
-    const float *keys = d.keys + (threadIdx.x / 32 % 2 * d.key_heads + key_head_of(d, blockIdx.y)) * DIM + 4 * lane_id();
+    float *state =
+        d.state + (blockIdx.y * DIM + lane_id() % 4 * 4) * DIM + blockIdx.x * SCAN_COLS + col;
+    auto cell = [&](int i) {
+        return reinterpret_cast<float2 *>(state + (i / 4 * 16 + i % 4) * DIM);
+    };
+    const float *keys = d.keys +
+                        (threadIdx.x / 32 % 2 * d.key_heads + key_head_of(d, blockIdx.y)) * DIM +
+                        4 * lane_id();
     Strip strip;
     fetch_run(d, keys, 0, runs[0]);
 #pragma unroll
@@ -166,7 +182,8 @@ __global__ __launch_bounds__(32 * WARPS) void scan_kernel(const DeltaNet d) {
         await_copies();
         __syncthreads();
         if (first + RUN_TOKENS < d.tokens) fetch_run(d, keys, first + RUN_TOKENS, runs[turn ^ 1]);
-        strip.advance(runs[turn], min(RUN_TOKENS, d.tokens - first), scan_values(d, first) + col, d.value_heads * DIM);
+        strip.advance(runs[turn], min(RUN_TOKENS, d.tokens - first), scan_values(d, first) + col,
+                      d.value_heads * DIM);
     }
 #pragma unroll
     for (int i = 0; i < LANE_KEYS; i++) *cell(i) = strip.cells[i];
@@ -192,7 +209,8 @@ __global__ void finish_kernel(const DeltaNet d) {
 } // namespace
 
 void launch_delta_batch(const Launch &launch, const DeltaNet &d) {
-    start(launch, convolve_kernel, dim3(div_up(channel_heads(d), WARPS), div_up(d.tokens, RUN_TOKENS)), 32 * WARPS, 0, d);
+    start(launch, convolve_kernel,
+          dim3(div_up(channel_heads(d), WARPS), div_up(d.tokens, RUN_TOKENS)), 32 * WARPS, 0, d);
     start(launch, scan_kernel, dim3(DIM / SCAN_COLS, d.value_heads), 32 * WARPS, 0, d);
     start(launch, finish_kernel, d.tokens, 512, 0, d);
 }

@@ -8,15 +8,17 @@ constexpr int STEP_WARPS = 16;
 constexpr int STEP_KEYS = DIM / STEP_WARPS; /* Per warp; a lane has four columns of each. */
 
 struct StepShared {
-    alignas(16) float inputs[3][DIM]; /* Query, key, value. */
+    alignas(16) float inputs[3][DIM];               /* Query, key, value. */
     alignas(16) float recalled[2][STEP_WARPS][DIM]; /* By the query and by the key. */
     alignas(16) float squares[4];
 };
 
 /* Loads this thread's cells of a head, and writes them back if there was an update to apply. */
-DEVICE void load_cells(float *state, const float *pending, bool unsettled, float4 (&cells)[STEP_KEYS]) {
+DEVICE void load_cells(float *state, const float *pending, bool unsettled,
+                       float4 (&cells)[STEP_KEYS]) {
     int first_key = threadIdx.x / 32 * STEP_KEYS;
-    auto *at = reinterpret_cast<float4 *>(state + (size_t(blockIdx.x) * DIM + first_key) * DIM) + lane_id();
+    auto *at = reinterpret_cast<float4 *>(state + (size_t(blockIdx.x) * DIM + first_key) * DIM) +
+               lane_id();
     pending += blockIdx.x * PENDING_FLOATS;
 #pragma unroll
     for (int i = 0; i < STEP_KEYS; i++) cells[i] = __ldcs(at + i * DIM / 4);
@@ -45,7 +47,8 @@ struct Convolution {
     DEVICE Convolution(const DeltaNet &d, int head) : earlier(0) {
         int kind = min(threadIdx.x / DIM, 2);
         int channels = channel_heads(d) * DIM;
-        channel = (kind * d.key_heads + (kind == 2 ? head : key_head_of(d, head))) * DIM + threadIdx.x % DIM;
+        channel = (kind * d.key_heads + (kind == 2 ? head : key_head_of(d, head))) * DIM +
+                  threadIdx.x % DIM;
 #pragma unroll
         for (int j = 0; j < QW_CONV_HISTORY; j++)
             earlier += d.conv[j * channels + channel] * history_of(d, j - QW_CONV_HISTORY)[channel];
@@ -74,14 +77,16 @@ __global__ __launch_bounds__(32 * STEP_WARPS, 2) void step_kernel(const DeltaNet
     float raw = row[conv.channel];
     float z = row[d.z_col + head * DIM + col];
     float2 gates = gates_of(row[d.a_col + head] + dt_bias, row[d.b_col + head], decay);
-    if (threadIdx.x < 3 * DIM) s.inputs[threadIdx.x / DIM][col] = silu(conv.earlier + conv.tap * raw);
+    if (threadIdx.x < 3 * DIM)
+        s.inputs[threadIdx.x / DIM][col] = silu(conv.earlier + conv.tap * raw);
     if (threadIdx.x < 3 * DIM && conv.slot) *conv.slot = raw;
     __syncthreads();
 #pragma unroll
     for (int kind = 0; kind < 2; kind++) {
         float4 sum = {};
 #pragma unroll
-        for (int i = 0; i < STEP_KEYS; i++) sum = sum + cells[i] * s.inputs[kind][warp * STEP_KEYS + i];
+        for (int i = 0; i < STEP_KEYS; i++)
+            sum = sum + cells[i] * s.inputs[kind][warp * STEP_KEYS + i];
         store4(s.recalled[kind][warp] + 4 * lane_id(), sum);
     }
     __syncthreads();

@@ -15,6 +15,7 @@
 namespace qw {
 
 constexpr unsigned ALL_LANES = ~0U;
+constexpr float LOG2_E = 1.44269504F;
 
 __host__ DEVICE constexpr int div_up(int n, int step) {
     return (n + step - 1) / step;
@@ -29,7 +30,8 @@ void start(const Launch &launch, void (*kernel)(Params...), dim3 grid, dim3 bloc
                              launch.device->shared_bytes - int(attributes.sharedSizeBytes));
     /* Kernels only share a multiprocessor if they divide its memory alike. */
     if (launch.path == Path::STEP)
-        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared);
     cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {grid,          block,    size_t(shared_bytes),
@@ -68,7 +70,11 @@ DEVICE float lane_sum(float value, int from = 1, int to = 32) {
 }
 
 DEVICE float sigmoid(float x) {
-    return __fdividef(1, 1 + __expf(fminf(-x, 80)));
+    float out;
+    asm("{ ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0; }"
+        : "=f"(out)
+        : "f"(x * -LOG2_E));
+    return out;
 }
 
 DEVICE float silu(float x) {
@@ -158,11 +164,7 @@ DEVICE void store_step_input(qw_half *row, int col, float value) {
 }
 
 /* What the first products of a layer write. */
-template <Path PATH> struct Projected {
-    using Type = qw_half;
-};
-template <> struct Projected<Path::STEP> {
-    using Type = float;
-};
+template <Path PATH> struct Projected { using Type = qw_half; };
+template <> struct Projected<Path::STEP> { using Type = float; };
 
 } // namespace qw

@@ -24,8 +24,20 @@ struct Half {
     Tiles matrix;
     int first_tile; /* Of an item's. */
     int out_col;
-    int offset, stride;
-    int code_bytes, header_bytes;
+    int offset;
+
+    __host__ DEVICE int code_bytes() const {
+        return 2 * int(qw_group_bytes(matrix.coding));
+    }
+
+    __host__ DEVICE int header_bytes() const {
+        return int(matrix.header_bytes) * (matrix.block_shift == 5 ? 2 : 1);
+    }
+
+    /* The 16 more bytes keep neighbouring tiles in different banks. */
+    __host__ DEVICE int stride() const {
+        return code_bytes() + header_bytes() + 16;
+    }
 };
 
 struct Plan {
@@ -33,6 +45,33 @@ struct Plan {
     Half halves[2];
     int item_tiles, row_blocks;
     int slots, slot_bytes;
+};
+
+/* Unpacking bounds this kernel, so the layouts that hold most weights get versions of their own. */
+struct AnyLayout {
+    static DEVICE const Half &half(const Plan &plan, int index) {
+        return plan.halves[index];
+    }
+};
+
+template <qw_coding CODING, qw_scaling SCALING, int BLOCK_SHIFT> struct KnownLayout {
+    static bool fits(const Plan &plan) {
+        return std::all_of(plan.halves, plan.halves + 2, [](const Half &h) {
+            return h.matrix.coding == CODING && h.matrix.scaling == SCALING &&
+                   h.matrix.block_shift == BLOCK_SHIFT;
+        });
+    }
+
+    static DEVICE Half half(const Plan &plan, int index) {
+        Half h = plan.halves[index];
+        h.matrix.coding = CODING;
+        h.matrix.scaling = SCALING;
+        h.matrix.block_shift = BLOCK_SHIFT;
+        h.matrix.header_bytes = qw_header_bytes(SCALING);
+        h.matrix.block_bytes = qw_block_bytes({CODING, SCALING, 1U << BLOCK_SHIFT});
+        h.offset = TOKENS * 128 + index * CONSUMER_WARPS * h.stride();
+        return h;
+    }
 };
 
 struct Item {
@@ -48,7 +87,8 @@ template <class Body> DEVICE void for_each_item(const Plan &plan, Body body) {
         int width = min(BAND_RUNS, runs - band);
         int within = index - band * plan.row_blocks;
         int run = band + within % width;
-        body(Item{g.runs ? g.runs[run] : ExpertRun{0, run * TOKENS, min(TOKENS, g.rows - run * TOKENS)},
+        body(Item{g.runs ? g.runs[run]
+                         : ExpertRun{0, run * TOKENS, min(TOKENS, g.rows - run * TOKENS)},
                   within / width * plan.item_tiles});
     }
 }
@@ -57,25 +97,31 @@ template <class Body> DEVICE void for_each_item(const Plan &plan, Body body) {
 DEVICE void copy_unit(const Half &half, const uint8_t *tile, int unit, unsigned to) {
     const Tiles &m = half.matrix;
     int block = unit * UNIT_COLS >> m.block_shift;
-    unsigned group_bytes = half.code_bytes / 2;
+    unsigned group_bytes = half.code_bytes() / 2;
     unsigned between = m.block_shift == 5 ? m.header_bytes : 0; /* Each group is a block. */
-    const uint8_t *codes = tile + ((block + 1) * m.header_bytes + unit * half.code_bytes);
+    const uint8_t *codes = tile + ((block + 1) * m.header_bytes + unit * half.code_bytes());
     const uint8_t *header = tile + block * m.block_bytes;
 #pragma unroll 4
-    for (unsigned at = threadIdx.x % 8 * 16; at < half.code_bytes; at += 128)
+    for (unsigned line = 0; line < half.code_bytes(); line += 128) {
+        unsigned at = line + threadIdx.x % 8 * 16;
         copy_async(to + spread(at), codes + (at + (at >= group_bytes ? between : 0)));
-#pragma unroll 1
-    for (unsigned at = threadIdx.x % 8 * 16; at < half.header_bytes; at += 128)
-        copy_async(to + half.code_bytes + at, header + (at + (at >= m.header_bytes ? group_bytes : 0)));
+    }
+    for (unsigned line = 0; line < half.header_bytes(); line += 128) {
+        unsigned at = line + threadIdx.x % 8 * 16;
+        if (at < half.header_bytes())
+            copy_async(to + half.code_bytes() + at,
+                       header + (at + (at >= m.header_bytes ? group_bytes : 0)));
+    }
 }
 
-DEVICE void produce(const Plan &plan, Ring &ring, const Item &item) {
+template <class Layout> DEVICE void produce(const Plan &plan, Ring &ring, const Item &item) {
     const Gemm &g = plan.gemm;
     int thread = threadIdx.x % PRODUCERS;
-    const Half half = plan.halves[thread / 64];
+    const Half half = Layout::half(plan, thread / 64);
     int tile = item.tile + half.first_tile + thread / 8 % 8;
     const uint8_t *weights =
-        half.matrix.data + (size_t(item.run.expert) * half.matrix.tiles + tile) * half.matrix.tile_bytes;
+        half.matrix.data +
+        (size_t(item.run.expert) * half.matrix.tiles + tile) * half.matrix.tile_bytes;
     unsigned chunks[TOKENS / 16];
 #pragma unroll
     for (int i = 0; i < TOKENS / 16; i++) {
@@ -86,7 +132,7 @@ DEVICE void produce(const Plan &plan, Ring &ring, const Item &item) {
         unsigned slot = ring.memory + ring.slot * plan.slot_bytes;
         ring.await_empty();
         if (tile < half.matrix.tiles)
-            copy_unit(half, weights, unit, slot + half.offset + thread / 8 % 8 * half.stride);
+            copy_unit(half, weights, unit, slot + half.offset + thread / 8 % 8 * half.stride());
 #pragma unroll
         for (int i = 0; i < TOKENS / 16; i++)
             if (16 * i < item.run.count)
@@ -105,14 +151,16 @@ struct Rows {
 DEVICE Rows rows_of_lane(Output output) {
     int warp = threadIdx.x / 32;
     int g = lane_id() / 4;
-    return output == Output::SWIGLU ? Rows{warp / 4 * 4 + g / 2, warp % 4 * 2 + g % 2} : Rows{warp, g};
+    return output == Output::SWIGLU ? Rows{warp / 4 * 4 + g / 2, warp % 4 * 2 + g % 2}
+                                    : Rows{warp, g};
 }
 
 DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fragment (&a)[4]) {
     const Tiles &m = half.matrix;
-    unsigned base = slot + half.offset + rows.tile * half.stride;
+    unsigned base = slot + half.offset + rows.tile * half.stride();
     int span = lane_id() % 4;
-    SharedBytes<false> header = {base + half.code_bytes, span / 2 * (half.header_bytes - m.header_bytes)};
+    SharedBytes<false> header = {base + half.code_bytes(),
+                                 span / 2 * (half.header_bytes() - m.header_bytes)};
     with_coding(m.coding, [&](auto coding) {
         using C = decltype(coding);
         unpack_span<C>(m, SharedBytes<true>{base, unsigned(span / 2 * C::GROUP_BYTES)}, header,
@@ -120,51 +168,74 @@ DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fr
     });
 }
 
+/* As predicates: the compiler would branch around each store. */
+DEVICE void store_if(bool valid, char *at, unsigned word) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(unsigned(valid)),
+        "l"(at), "r"(word));
+}
+
+DEVICE void store_if(bool valid, char *at, float2 pair) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+            unsigned(valid)),
+        "l"(at), "f"(pair.x), "f"(pair.y));
+}
+
+/* Stores result(panel, index among its sums) at column `col` of each of the lane's tokens. */
+template <class Element, int PANELS, class Result>
+DEVICE void store_tokens(const Gemm &g, const Item &item, bool has_tile, int col, Result result) {
+    int first = lane_id() % 4 * 2;
+    int count = has_tile ? item.run.count - first : 0;
+    unsigned stride = g.out_stride * sizeof(Element);
+    char *out = static_cast<char *>(g.out) + size_t(item.run.first + first) * stride +
+                (item.tile * QW_TILE_ROWS + col) * sizeof(Element);
+#pragma unroll
+    for (int i = 0; i < 16 * PANELS; i++) {
+        int token = i / 2 * 8 + i % 2;
+        store_if(token < count, out + size_t(token) * stride,
+                 result(i / 16, i % 16 / 2 * 4 + i % 2));
+    }
+}
+
 template <int PANELS>
 DEVICE void store(const Plan &plan, const Item &item, Rows rows, Sums (&sums)[2][PANELS]) {
     const Gemm &g = plan.gemm;
-    int first = lane_id() % 4 * 2;
-    int left = item.run.count - first;
-    size_t start = size_t(item.run.first + first) * g.out_stride + item.tile * QW_TILE_ROWS;
-    auto each_token = [&](const Half &half, auto body) {
-        int count = item.tile + half.first_tile + rows.tile < half.matrix.tiles ? left : 0;
-#pragma unroll
-        for (int i = 0; i < 16 * PANELS; i++) {
-            int token = i / 2 * 8 + i % 2;
-            body(i / 16, i % 16 / 2 * 4 + i % 2, token * g.out_stride, token < count);
-        }
+    auto has_tile = [&](const Half &half) {
+        return item.tile + half.first_tile + rows.tile < half.matrix.tiles;
     };
     if (g.output == Output::SWIGLU) {
         bool odd = rows.pair % 2;
-        qw_half *out = static_cast<qw_half *>(g.out) + start + threadIdx.x / 32 * 16 + odd * 8 + rows.tile % 4 * 2;
-        each_token(plan.halves[0], [&](int panel, int at, int offset, bool valid) {
-            const Sums &gate = sums[0][panel];
-            const Sums &up = sums[1][panel];
-            unsigned mine = pack(silu(gate[at]) * up[at], silu(gate[at + 2]) * up[at + 2]);
-            unsigned inputs = __byte_perm(mine, __shfl_xor_sync(ALL_LANES, mine, 4), odd ? 0x3276 : 0x5410);
-            if (valid) *reinterpret_cast<unsigned *>(out + offset) = inputs;
-        });
-        return;
+        unsigned selector = odd ? 0x3276 : 0x5410;
+        int col = threadIdx.x / 32 * 16 + odd * 8 + rows.tile % 4 * 2;
+        return store_tokens<qw_half, PANELS>(
+            g, item, has_tile(plan.halves[0]), col, [&](int panel, int at) {
+                const Sums &gate = sums[0][panel];
+                const Sums &up = sums[1][panel];
+                unsigned mine = pack(silu(gate[at]) * up[at], silu(gate[at + 2]) * up[at + 2]);
+                return __byte_perm(mine, __shfl_xor_sync(ALL_LANES, mine, 4), selector);
+            });
     }
+    float scale = g.scale;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-        const Half &half = plan.halves[h];
-        size_t col = start + half.out_col + rows.tile * QW_TILE_ROWS + 2 * rows.pair;
+        int col = plan.halves[h].out_col + rows.tile * QW_TILE_ROWS + 2 * rows.pair;
         if (g.output == Output::FLOATS)
-            each_token(half, [&](int panel, int at, int offset, bool valid) {
-                float2 both = {sums[h][panel][at], sums[h][panel][at + 2]};
-                if (valid) *reinterpret_cast<float2 *>(static_cast<float *>(g.out) + col + offset) = both;
-            });
+            store_tokens<float, PANELS>(
+                g, item, has_tile(plan.halves[h]), col, [&](int panel, int at) {
+                    return float2{sums[h][panel][at], sums[h][panel][at + 2]};
+                });
         else
-            each_token(half, [&](int panel, int at, int offset, bool valid) {
-                unsigned both = pack(sums[h][panel][at] * g.scale, sums[h][panel][at + 2] * g.scale);
-                if (valid) *reinterpret_cast<unsigned *>(static_cast<qw_half *>(g.out) + col + offset) = both;
-            });
+            store_tokens<qw_half, PANELS>(
+                g, item, has_tile(plan.halves[h]), col, [&](int panel, int at) {
+                    return pack(sums[h][panel][at] * scale, sums[h][panel][at + 2] * scale);
+                });
     }
 }
 
 /* One half is unpacked while the tensor cores multiply the other. */
-template <int PANELS> DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
+template <class Layout, int PANELS>
+DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
     Rows rows = rows_of_lane(plan.gemm.output);
     Sums sums[2][PANELS];
 #pragma unroll
@@ -178,11 +249,12 @@ template <int PANELS> DEVICE void consume(const Plan &plan, Ring &ring, const It
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             Fragment a[4];
-            unpack_unit(plan.halves[h], slot, rows, unit, a);
+            unpack_unit(Layout::half(plan, h), slot, rows, unit, a);
             begin_products();
 #pragma unroll
             for (int i = 0; i < 4 * PANELS; i++)
-                multiply<false>(sums[h][i % PANELS], a[i / PANELS], slot + i % PANELS * PANEL_BYTES, i / PANELS);
+                multiply<false>(sums[h][i % PANELS], a[i / PANELS], slot + i % PANELS * PANEL_BYTES,
+                                i / PANELS);
             commit_products();
             await_products<1>();
             if (HAS_WARPGROUPS && h == 0 && unit > 0) ring.release(previous);
@@ -198,21 +270,32 @@ template <int PANELS> DEVICE void consume(const Plan &plan, Ring &ring, const It
     store<PANELS>(plan, item, rows, sums);
 }
 
-__global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS, 1) void gemm_kernel(const __grid_constant__ Plan plan) {
+template <class Layout>
+__global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS,
+                             1) void gemm_kernel(const __grid_constant__ Plan plan) {
+    allow_next_kernel();
     Ring ring(plan.slots, CONSUMER_WARPS);
     if (warp_id() >= CONSUMER_WARPS) {
         become_producer();
-        for_each_item(plan, [&](const Item &item) { produce(plan, ring, item); });
+        for_each_item(plan, [&](const Item &item) { produce<Layout>(plan, ring, item); });
         await_copies();
+        /* Whatever waits for this kernel then also waits for one that it ran beside. */
+        await_previous_kernel();
     } else {
         become_consumer();
         for_each_item(plan, [&](const Item &item) {
             if (TOKEN_PANELS == 1 || __any_sync(ALL_LANES, item.run.count > 64))
-                consume<TOKEN_PANELS>(plan, ring, item);
+                consume<Layout, TOKEN_PANELS>(plan, ring, item);
             else
-                consume<1>(plan, ring, item);
+                consume<Layout, 1>(plan, ring, item);
         });
     }
+}
+
+template <class... Layouts> auto choose_kernel(const Plan &plan) {
+    auto kernel = gemm_kernel<AnyLayout>;
+    ((kernel = Layouts::fits(plan) ? gemm_kernel<Layouts> : kernel), ...);
+    return kernel;
 }
 
 } // namespace
@@ -224,20 +307,20 @@ void launch_gemm(const Launch &launch, const Gemm &g) {
     int offset = tokens * 128;
     for (int h = 0; h < 2; h++) {
         const Tiles &m = paired && h ? g.second : g.first;
-        int code_bytes = 2 * int(qw_group_bytes(m.coding));
-        int header_bytes = int(m.header_bytes) * (m.block_shift == 5 ? 2 : 1);
-        /* The 16 more bytes keep neighbouring tiles in different banks. */
-        int stride = code_bytes + header_bytes + 16;
         int first_tile = paired ? 0 : h * CONSUMER_WARPS;
         int out_col = paired ? h * g.first.tiles * QW_TILE_ROWS : first_tile * QW_TILE_ROWS;
-        plan.halves[h] = {m, first_tile, out_col, offset, stride, code_bytes, header_bytes};
-        offset += CONSUMER_WARPS * stride;
+        plan.halves[h] = {m, first_tile, out_col, offset};
+        offset += CONSUMER_WARPS * plan.halves[h].stride();
     }
     plan.row_blocks = div_up(g.first.tiles, plan.item_tiles);
     plan.slot_bytes = div_up(offset, 1024) * 1024;
     plan.slots = std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / plan.slot_bytes);
     int items = plan.row_blocks * (g.runs ? g.rows : div_up(g.rows, tokens));
-    start(launch, gemm_kernel, std::min(items, launch.device->multiprocessors),
+    auto kernel =
+        choose_kernel<KnownLayout<QW_INT4, QW_AFFINE_BF16, 6>, KnownLayout<QW_INT4, QW_CENTRED, 5>,
+                      KnownLayout<QW_INT4, QW_NESTED_AFFINE_32, 8>,
+                      KnownLayout<QW_INT8, QW_CENTRED, 5>>(plan);
+    start(launch, kernel, std::min(items, launch.device->multiprocessors),
           32 * CONSUMER_WARPS + PRODUCERS, launch.device->shared_bytes, plan);
 }
 

@@ -1,4 +1,4 @@
-/* The products of a step, all in one kernel so that its code stays in the instruction cache.
+/* The products of a step.
  *
  * A block makes 16 outputs. They are a sum of terms (one matrix, a gate and an up matrix, or the
  * experts), and each term's columns are split over warps. A warp streams its weights through a ring
@@ -6,15 +6,17 @@
  * stays busy from one phase to the next. */
 #include <algorithm>
 
-#include "backend/cuda/knob.h"
 #include "backend/cuda/slab.cuh"
 #include "backend/cuda/top_experts.cuh"
 
 namespace qw {
 namespace {
 
-constexpr bool TRACING = false;
-constexpr int MAX_WARPS = 18;
+constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
+
+/* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. */
+constexpr int RESIDENT_WARPS = 20;
+constexpr int SHARED_PERCENT = 35;
 
 struct Term {
     const Tiles *matrix;
@@ -26,19 +28,12 @@ struct Term {
 
 struct Shared {
     Choice choices[QW_MAX_ACTIVE_EXPERTS + 1]; /* The shared expert, then the routed ones. */
-    float4 early[96];                          /* What the first warp will need to finish. */
+    float4 early[64];                          /* What the first warp will need to finish. */
 };
 
 __host__ DEVICE int terms_of(const GemvPart &part, int active) {
     if (part.finish == Finish::SWIGLU) return 2;
     return part.finish == Finish::RESIDUAL && part.routed ? 1 + active : 1;
-}
-
-DEVICE void mark(const Gemv &g, int which) {
-    unsigned long long t;
-    if (!TRACING || !g.trace || threadIdx.x || blockIdx.x >= 2048) return;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory");
-    g.trace[blockIdx.x * 4 + which] = t;
 }
 
 /* The scores are there even before a RESIDUAL kernel has waited: the kernel before it waited for
@@ -73,10 +68,7 @@ DEVICE Term find_term(const Gemv &g, const GemvPart &part, int block, Shared &sh
     if (part.routed) {
         bool expanding = part.finish == Finish::SWIGLU;
         int slot = expanding ? quotient(block, part.first.tiles) : 0;
-        if (expanding) {
-            await_previous_kernel();
-            mark(g, 1);
-        }
+        if (expanding) await_previous_kernel();
         route(g.router, expanding ? slot + 1 : g.router.active, !expanding, shared);
         Choice choice = shared.choices[expanding ? slot + 1 : index];
         tile += (__shfl_sync(ALL_LANES, choice.expert, 0) - slot) * part.second.tiles;
@@ -93,39 +85,42 @@ struct Opening {
     int sectors; /* Of the warp's input, from this lane's on. */
     const float *early;
     int early_quads; /* Likewise; 0 in all but the first warp. */
-    unsigned sink;
+    unsigned early_slot, sink;
 
     /* The first warp will need the rows' residuals and norms, or the sums of squares. */
-    DEVICE Opening(const Stream &s, const GemvPart &part, int block, const Term &term, Shared &shared) {
+    DEVICE Opening(const Stream &s, const GemvPart &part, int block, const Term &term,
+                   const SlabRing &ring, Shared &shared) {
         int lane = lane_id();
         bool adds = part.finish == Finish::RESIDUAL;
         input = term.input + term.first * UNIT_COLS + 16 * lane;
         sectors = (term.end - term.first) * 4 - lane;
-        early = adds ? (lane & 4 ? s.norm : s.residual) + block * QW_TILE_ROWS + lane % 4 * 4 : s.squares + 4 * lane;
+        early = adds ? (lane & 4 ? s.norm : s.residual) + block * QW_TILE_ROWS + lane % 4 * 4
+                     : s.squares + 4 * lane;
         early_quads = threadIdx.x >= 32 ? 0 : (adds ? 8 : s.width / 64) - lane;
-        sink = shared_address(shared.early + lane);
+        early_slot = shared_address(shared.early + lane);
+        sink = ring.barriers + SlabRing::SINK_OFFSET + 4 * lane;
         if (threadIdx.x < 32) shared.early[lane] = shared.early[32 + lane] = {};
     }
 
-    unsigned long long *traced;
     DEVICE void run() const {
         await_previous_kernel();
-        if (TRACING && traced) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); __stcg(traced, t); }
 #pragma unroll
         for (int i = 0; i < 3; i++)
-            if (32 * i < sectors) touch(input + 512 * i, sink + 1024);
+            if (32 * i < sectors) touch(input + 512 * i, sink + 4 * 32 * i);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            if (32 * i < early_quads) copy_async(sink + 512 * i, early + 128 * i);
+            if (32 * i < early_quads) copy_async(early_slot + 512 * i, early + 128 * i);
         allow_next_kernel();
     }
 };
 
 template <class C, class S>
-DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring, const Opening &opening) {
+DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring,
+                            const Opening &opening) {
     using R = Round<C, S>;
     /* Through a shuffle, or the compiler would read the thread's id again in every round. */
-    R round(*term.matrix, block_shift, term.input, __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
+    R round(*term.matrix, block_shift, term.input,
+            __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
     opening.run();
     float2 total = {0, 0};
 #pragma unroll 1
@@ -140,21 +135,33 @@ DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring, c
     return {lane_sum(total.x, 1, 4), lane_sum(total.y, 1, 4)};
 }
 
+/* Knowing only the flagship's layout makes the kernel shorter, and leaves it fewer registers. */
+enum class Layouts { MLX_4_BITS, ALL };
+
+Layouts layouts_for(const Tiles &m) {
+    if (m.coding == QW_INT4 && m.scaling == QW_AFFINE_BF16 && m.block_shift == 6)
+        return Layouts::MLX_4_BITS;
+    return Layouts::ALL;
+}
+
+template <Layouts LAYOUTS>
 DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening &opening) {
     const Tiles &m = *term.matrix;
-    if (m.coding == QW_INT4 && m.scaling == QW_AFFINE_BF16 && m.block_shift == 6)
-        return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>>(term, 6, ring, opening);
+    if constexpr (LAYOUTS == Layouts::MLX_4_BITS)
+        return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>>(
+            term, 6, ring, opening);
     float2 sums;
     with_coding(m.coding, [&](auto coding) {
         with_scaling<decltype(coding)>(m.scaling, [&](auto scaling) {
-            sums = multiply_term<decltype(coding), decltype(scaling)>(term, m.block_shift, ring, opening);
+            sums = multiply_term<decltype(coding), decltype(scaling)>(term, m.block_shift, ring,
+                                                                      opening);
         });
     });
     return sums;
 }
 
-/* Each warp has left its sums at the start of its ring. Lanes 0 to 15 sum the first half of the warps
- * for their rows, and the others the rest. */
+/* Each warp has left its sums at the start of its ring. Lanes 0 to 15 sum the first half of the
+ * warps for their rows, and the others the rest. */
 DEVICE float sum_warps(unsigned sums, int ring_bytes) {
     int warps = blockDim.x / 32;
     int count = lane_id() < 16 ? warps / 2 : warps - warps / 2;
@@ -162,19 +169,22 @@ DEVICE float sum_warps(unsigned sums, int ring_bytes) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < MAX_WARPS / 2; i++)
-        if (i < count) sum += __uint_as_float(SharedBytes<false>{sums, 0}.get<unsigned>(i * ring_bytes));
+        if (i < count)
+            sum += __uint_as_float(SharedBytes<false>{sums, 0}.get<unsigned>(i * ring_bytes));
     return sum;
 }
 
 DEVICE float inverse_norm(const Stream &stream, const Shared &shared) {
     float4 sums = shared.early[lane_id()] + shared.early[32 + lane_id()];
 #pragma unroll 1
-    for (int i = 256 + 4 * lane_id(); i < stream.width / 16; i += 128) sums = sums + load4(stream.squares + i);
+    for (int i = 256 + 4 * lane_id(); i < stream.width / 16; i += 128)
+        sums = sums + load4(stream.squares + i);
     float squares = lane_sum(sums.x + sums.y + sums.z + sums.w);
     return rsqrtf(__fdividef(squares, float(stream.width)) + stream.eps) / HEADROOM;
 }
 
-DEVICE void finish(const Gemv &g, const GemvPart &part, const Shared &shared, int block, float first, float scale) {
+DEVICE void finish(const Gemv &g, const GemvPart &part, const Shared &shared, int block,
+                   float first, float scale) {
     int row = block * QW_TILE_ROWS + lane_id() % 16;
     bool writes = lane_id() < QW_TILE_ROWS;
     float second = __shfl_xor_sync(ALL_LANES, first, 16);
@@ -188,50 +198,49 @@ DEVICE void finish(const Gemv &g, const GemvPart &part, const Shared &shared, in
     } else if (writes && part.finish == Finish::STORE) {
         static_cast<float *>(part.out)[row] = (first + second) * scale;
     } else if (writes) {
-        store_step_input(static_cast<qw_half *>(part.out), row, silu(first * scale) * second * scale);
+        store_step_input(static_cast<qw_half *>(part.out), row,
+                         silu(first * scale) * second * scale);
     }
 }
 
 /* With fewer registers it spills, which costs more than the warps that it would make room for. */
-__global__ __maxnreg__(72) void gemv_kernel(const __grid_constant__ Gemv g) {
+template <Layouts LAYOUTS>
+__global__
+__maxnreg__(LAYOUTS == Layouts::ALL ? 72 : 64) void gemv_kernel(const __grid_constant__ Gemv g) {
     __shared__ Shared shared;
     extern __shared__ uint4 dynamic_shared[];
-    mark(g, 0);
     int index = 0;
     while (blockIdx.x >= g.parts[index].end_block) index++;
     const GemvPart &part = g.parts[index];
     int block = blockIdx.x - (index ? g.parts[index - 1].end_block : 0);
-    if (g.ahead_bytes && part.routed) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
+    if (g.ahead_bytes) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
     SlabRing ring(shared_address(dynamic_shared) + warp_id() * g.ring_bytes);
     Term term = find_term(g, part, block, shared);
     ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
-    if (g.ahead_bytes && !part.routed) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
 
-    Opening opening(g.stream, part, block, term, shared);
-    opening.traced = TRACING && g.trace && !threadIdx.x && blockIdx.x < 2048 && (!part.routed || part.finish == Finish::RESIDUAL) ? g.trace + blockIdx.x * 4 + 1 : nullptr;
-    float2 sums = multiply_term(term, ring, opening);
-    mark(g, 2);
-    unsigned own_sums = ring.barriers + SlabRing::BARRIER_BYTES;
+    float2 sums =
+        multiply_term<LAYOUTS>(term, ring, Opening(g.stream, part, block, term, ring, shared));
+    unsigned own_sums = ring.barriers + SlabRing::HEAD_BYTES;
     if (lane_id() % 4 == 0)
-        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(own_sums + 2 * lane_id()), "f"(sums.x * term.share),
-                     "f"(sums.y * term.share)
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(own_sums + 2 * lane_id()),
+                     "f"(sums.x * term.share), "f"(sums.y * term.share)
                      : "memory");
     await_copies();
-    float scale = threadIdx.x < 32 && part.finish != Finish::RESIDUAL ? inverse_norm(g.stream, shared) : 1;
+    float scale =
+        threadIdx.x < 32 && part.finish != Finish::RESIDUAL ? inverse_norm(g.stream, shared) : 1;
     __syncthreads();
     if (threadIdx.x < 32) finish(g, part, shared, block, sum_warps(own_sums, g.ring_bytes), scale);
-    mark(g, 3);
 }
 
 int slabs_of(const Tiles &m) {
     return div_up(m.units, slab_units(m.coding));
 }
 
-/* A kernel takes half of a multiprocessor's warps and shared memory: the rest is for the next. */
 int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
-    int room = device.multiprocessors * (g.parts[0].finish == Finish::RESIDUAL ? knob("WARPS_R", 20) : g.parts[0].routed ? knob("WARPS_G", 20) : knob("WARPS", 20));
+    int room = device.multiprocessors * RESIDENT_WARPS;
     int slabs = slabs_of(g.parts[0].first);
-    int splits = std::clamp(room / (blocks * terms), 1, std::min(slabs, std::max(1, knob("MAXW", MAX_WARPS) / terms)));
+    int splits =
+        std::clamp(room / (blocks * terms), 1, std::min(slabs, std::max(1, MAX_WARPS / terms)));
     int warps = terms * div_up(slabs, div_up(slabs, splits));
     return g.parts[0].finish == Finish::RESIDUAL ? warps : warps + warps % 2;
 }
@@ -242,7 +251,8 @@ int split_parts(const Device &device, Gemv &g, int blocks, int warps) {
     int whole = 0;
     for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
         int ways = warps / terms_of(*part, g.router.active);
-        for (auto [m, units] : {std::pair{&part->first, &part->first_units}, {&part->second, &part->second_units}}) {
+        for (auto [m, units] :
+             {std::pair{&part->first, &part->first_units}, {&part->second, &part->second_units}}) {
             if (!m->data) continue;
             int slabs = div_up(slabs_of(*m), ways);
             *units = slabs * slab_units(m->coding);
@@ -251,10 +261,13 @@ int split_parts(const Device &device, Gemv &g, int blocks, int warps) {
         }
     }
     int overhead = 1024 + int(sizeof(Shared));
-    int fair = (device.shared_bytes * (g.parts[0].finish == Finish::RESIDUAL ? knob("SHARE_R", 35) : g.parts[0].routed ? knob("SHARE_G", 35) : knob("SHARE", 35)) / 100 * std::min(device.multiprocessors, blocks) / blocks - overhead) / warps;
-    int most = (device.shared_bytes - overhead) / warps - SlabRing::BARRIER_BYTES;
+    int fair = (device.shared_bytes * SHARED_PERCENT / 100 *
+                    std::min(device.multiprocessors, blocks) / blocks -
+                overhead) /
+               warps;
+    int most = (device.shared_bytes - overhead) / warps - SlabRing::HEAD_BYTES;
     int slots = std::min(std::max(2, (fair + slab / 2) / slab), most / slab);
-    return std::min(slots * slab, whole) + SlabRing::BARRIER_BYTES;
+    return std::min(slots * slab, whole) + SlabRing::HEAD_BYTES;
 }
 
 } // namespace
@@ -262,16 +275,20 @@ int split_parts(const Device &device, Gemv &g, int blocks, int warps) {
 void launch_gemv(const Launch &launch, Gemv g) {
     int blocks = 0;
     int terms = 1;
+    Layouts layouts = Layouts::MLX_4_BITS;
     for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
         bool per_expert = part->routed && part->finish == Finish::SWIGLU;
         part->end_block = blocks += part->first.tiles * (per_expert ? g.router.active : 1);
         terms = std::max(terms, terms_of(*part, g.router.active));
+        layouts = std::max({layouts, layouts_for(part->first),
+                            layouts_for(part->second.data ? part->second : part->first)});
     }
     int warps = choose_warps(*launch.device, g, blocks, terms);
     g.ring_bytes = split_parts(*launch.device, g, blocks, warps);
-    g.trace = trace_slot(blocks, warps);
     g.ahead_bytes = g.ahead_bytes / size_t(blocks) & ~size_t{15};
-    start(launch, gemv_kernel, blocks, 32 * warps, warps * g.ring_bytes, g);
+    start(launch,
+          layouts == Layouts::ALL ? gemv_kernel<Layouts::ALL> : gemv_kernel<Layouts::MLX_4_BITS>,
+          blocks, 32 * warps, warps * g.ring_bytes, g);
 }
 
 } // namespace qw

@@ -19,10 +19,10 @@ constexpr size_t LOGIT_ROWS = 32; /* Per pass over the head, when every token is
 
 /* Where a layer's first products put their results, side by side in a row. */
 struct Columns {
-    int key, value;     /* After the queries. */
-    int z, a, b;        /* After the convolved channels. */
-    int projected;      /* The wider of those two rows. */
-    int gate, scores;   /* The shared expert's gate, after the router's scores; their row. */
+    int key, value;   /* After the queries. */
+    int z, a, b;      /* After the convolved channels. */
+    int projected;    /* The wider of those two rows. */
+    int gate, scores; /* The shared expert's gate, after the router's scores; their row. */
     int logits;
 };
 
@@ -68,7 +68,8 @@ struct Gpu {
     void *block;
     Buffers buffers;
     Mailbox *mailbox;
-    qw_half **pages; /* The host's copy of buffers.pages. */
+    qw_half **pages;     /* The host's copy of buffers.pages. */
+    size_t *first_pages; /* Per page: the first of its allocation. */
     int conv_slot;
     bool unsettled;
     cudaGraphExec_t step_graph; /* Captured at the first step, when the weights are in place. */

@@ -15,11 +15,12 @@ extern "C" {
 
 namespace qw {
 
-constexpr int UNIT_COLS = 64;    /* A warp unpacks 16 rows by this many columns at once. */
+constexpr int UNIT_COLS = 64;     /* A warp unpacks 16 rows by this many columns at once. */
 constexpr int PAGE_TOKENS = 1024; /* Of KV. */
 constexpr int CONV_SLOTS = 4;
 
-/* Sums of the residual stream can outgrow binary16, so they are held at this share of their size. */
+/* Sums of the residual stream can outgrow binary16, so they are held at this share of their size.
+ */
 constexpr float HEADROOM = 1.0F / 16;
 
 enum class Path { BATCH, STEP };
@@ -77,8 +78,8 @@ inline Tiles tiles_of(const qw_matrix &m, size_t experts = 1) {
  * knows the whole sum of squares: the product scales its result instead. */
 struct Stream {
     float *residual;
-    qw_half *input;  /* residual * norm * HEADROOM */
-    float *squares;  /* Per 16 columns. */
+    qw_half *input; /* residual * norm * HEADROOM */
+    float *squares; /* Per 16 columns. */
     const float *norm;
     int width;
     float eps;
@@ -110,7 +111,6 @@ struct Gemv {
     Stream stream;
     const qw_half *input, *expert_input; /* For RESIDUAL. */
     Router router;
-    unsigned long long *trace;
     /* Later weights, to fetch into the second-level cache while this kernel waits. */
     const uint8_t *ahead;
     size_t ahead_bytes;
@@ -147,6 +147,7 @@ inline int gemm_tokens(const Device &device) {
     return device.warpgroups ? 128 : 64;
 }
 
+/* With launch.overlap it runs beside the product before it, and must not depend on that. */
 void launch_gemm(const Launch &launch, const Gemm &gemm);
 
 /* --- routing.cu: a batch's tokens, sorted by expert --- */
@@ -201,7 +202,7 @@ struct Attention {
 
     const void *projected; /* [token][queries | keys | values]: floats in a step, else halves. */
     int stride;
-    qw_half *queries; /* [KV head][token][head][dim] */
+    qw_half *queries;      /* [KV head][token][head][dim] */
     qw_half *const *pages; /* Each [position][row], with rows as backend.h exports them. */
     int row_halves, layer_offset;
 

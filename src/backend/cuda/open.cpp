@@ -31,7 +31,8 @@ qw_status find_device(cudaDeviceProp *about, qw_error *err) {
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
-    if (error == cudaErrorNoDevice) return QW_FAIL(err, QW_NOT_FOUND, "the NVIDIA driver sees no GPU");
+    if (error == cudaErrorNoDevice)
+        return QW_FAIL(err, QW_NOT_FOUND, "the NVIDIA driver sees no GPU");
     CUDA_TRY(error);
     CUDA_TRY(cudaGetDeviceProperties(about, 0));
     if (about->major >= 8) return QW_OK;
@@ -53,16 +54,18 @@ qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *
         base.best_batch /= 2;
     base.least_batch = qw_min(base.best_batch, MAX_BATCH / 4);
     /* KV comes in whole pages. */
-    base.fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES + lay_out(gpu, base.best_batch, nullptr) +
+    base.fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES +
+                       lay_out(gpu, base.best_batch, nullptr) +
                        PAGE_TOKENS * qw_shape_kv_row_bytes(base.shape);
     size_t needed = gpu.weights->bytes + base.fixed_bytes;
     if (needed <= base.device_bytes) return QW_OK;
     if (base.device_bytes == limit_bytes)
         return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the limit is %s",
                        qw_format_bytes(needed).text, qw_format_bytes(limit_bytes).text);
-    return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s free of %s",
-                   qw_format_bytes(needed - CONTEXT_BYTES).text, card, qw_format_bytes(free_bytes).text,
-                   qw_format_bytes(total_bytes).text);
+    return QW_FAIL(err, QW_NO_MEMORY,
+                   "the model needs %s of GPU memory, and the %s has %s free of %s",
+                   qw_format_bytes(needed - CONTEXT_BYTES).text, card,
+                   qw_format_bytes(free_bytes).text, qw_format_bytes(total_bytes).text);
 }
 
 Gpu &gpu_of(qw_weight_home *home) {
@@ -83,7 +86,8 @@ cudaError_t upload_turns(Gpu &gpu) {
     uint64_t turns[QW_MAX_HEAD_DIM / 2];
     size_t pairs = s.rotary_dim / 2;
     for (size_t j = 0; j < pairs; j++)
-        turns[j] = uint64_t(pow(double(s.rope_theta), -double(j) / double(pairs)) / (2 * M_PI) * 0x1p64);
+        turns[j] =
+            uint64_t(pow(double(s.rope_theta), -double(j) / double(pairs)) / (2 * M_PI) * 0x1p64);
     return gpu.transfer.upload(gpu.buffers.turns, turns, pairs * sizeof *turns);
 }
 
@@ -115,8 +119,8 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
 
 qw_status cuda_failure(cudaError_t error, qw_error *err) {
     cudaGetLastError(); /* Clears it, if the device can go on. */
-    return QW_FAIL(err, error == cudaErrorMemoryAllocation ? QW_NO_MEMORY : QW_IO, "the GPU failed: %s",
-                   cudaGetErrorString(error));
+    return QW_FAIL(err, error == cudaErrorMemoryAllocation ? QW_NO_MEMORY : QW_IO,
+                   "the GPU failed: %s", cudaGetErrorString(error));
 }
 
 void close_gpu(qw_backend *backend) {
@@ -131,6 +135,7 @@ void close_gpu(qw_backend *backend) {
         gpu->transfer.close();
         cudaStreamDestroy(gpu->stream);
     }
+    free(gpu->first_pages);
     free(gpu->pages);
     free(gpu);
 }
@@ -139,13 +144,18 @@ void close_gpu(qw_backend *backend) {
 
 const bool qw_cuda_is_built = true;
 
-qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes, qw_backend **out,
-                       qw_error *err) {
+qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
+                       qw_backend **out, qw_error *err) {
     auto *gpu = static_cast<qw::Gpu *>(qw_alloc(1, sizeof(qw::Gpu)));
-    gpu->base = {.ops = &qw::GPU_OPS, .name = "cuda", .device_name = gpu->name, .shape = &weights->shape, .home = &gpu->home};
+    gpu->base = {.ops = &qw::GPU_OPS,
+                 .name = "cuda",
+                 .device_name = gpu->name,
+                 .shape = &weights->shape,
+                 .home = &gpu->home};
     gpu->weights = weights;
-    gpu->pages = static_cast<qw_half **>(
-        qw_alloc(qw_div_up(weights->shape.context, qw::PAGE_TOKENS), sizeof *gpu->pages));
+    size_t pages = qw_div_up(weights->shape.context, qw::PAGE_TOKENS);
+    gpu->pages = static_cast<qw_half **>(qw_alloc(pages, sizeof *gpu->pages));
+    gpu->first_pages = static_cast<size_t *>(qw_alloc(pages, sizeof *gpu->first_pages));
     qw_status st = qw::prepare(*gpu, pool, limit_bytes, err);
     *out = st == QW_OK ? &gpu->base : nullptr;
     if (st != QW_OK) qw::close_gpu(&gpu->base);

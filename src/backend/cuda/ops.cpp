@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/knob.h"
 
 extern "C" {
 #include "base/log.h"
@@ -31,7 +30,8 @@ Cursor cursor_of(const Gpu &gpu, qw_token token) {
 /* Before anything but a step touches the state. */
 void settle(Gpu &gpu) {
     if (!gpu.unsettled) return;
-    launch_settling({&gpu.device, gpu.stream, Path::BATCH, false}, gpu.buffers.state, gpu.buffers.pending,
+    launch_settling({&gpu.device, gpu.stream, Path::BATCH, false}, gpu.buffers.state,
+                    gpu.buffers.pending,
                     int(qw_shape_delta_layers(gpu.base.shape) * gpu.base.shape->value_heads));
     must(cudaGetLastError());
     gpu.unsettled = false;
@@ -48,7 +48,8 @@ qw_status score(Gpu &gpu, size_t first, size_t end, float *logits, qw_error *err
         size_t count = qw_min(LOGIT_ROWS, end - first);
         enqueue_head(gpu, first, count);
         for (size_t i = 0; i < count; i++, logits += vocab)
-            CUDA_TRY(gpu.transfer.download(logits, gpu.buffers.logits + i * size_t(gpu.columns.logits),
+            CUDA_TRY(gpu.transfer.download(logits,
+                                           gpu.buffers.logits + i * size_t(gpu.columns.logits),
                                            vocab * sizeof *logits));
     }
     return QW_OK;
@@ -68,7 +69,8 @@ qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_
         enqueue_batch(gpu, batch, score_last || want == QW_LOGITS_ALL);
         advance(gpu, batch);
         if (score_last) QW_TRY(score(gpu, batch - 1, batch, logits, err));
-        if (want == QW_LOGITS_ALL) QW_TRY(score(gpu, 0, batch, logits + done * backend->shape->vocab, err));
+        if (want == QW_LOGITS_ALL)
+            QW_TRY(score(gpu, 0, batch, logits + done * backend->shape->vocab, err));
         CUDA_TRY(cudaGetLastError());
     }
     CUDA_TRY(cudaStreamSynchronize(gpu.stream));
@@ -77,7 +79,6 @@ qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_
 
 qw_status capture_step(Gpu &gpu, qw_error *err) {
     cudaGraph_t graph = nullptr;
-    trace_begin();
     CUDA_TRY(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal));
     enqueue_step(gpu);
     cudaError_t launching = cudaGetLastError();
@@ -111,12 +112,10 @@ void gather_shortlist(const ShortlistPart *parts, qw_shortlist *out) {
 qw_status step(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err) {
     Gpu &gpu = gpu_of(backend);
     assert(backend->length < backend->capacity);
-    if (!gpu.step_graph || getenv("RECAPTURE")) QW_TRY(capture_step(gpu, err));
+    if (!gpu.step_graph) QW_TRY(capture_step(gpu, err));
     gpu.mailbox->cursor = cursor_of(gpu, token);
     CUDA_TRY(cudaGraphLaunch(gpu.step_graph, gpu.stream));
     CUDA_TRY(cudaStreamSynchronize(gpu.stream));
-    static int steps;
-    if (knob("TRACE", 0) && ++steps % 121 == 100) trace_print();
     advance(gpu, 1);
     gpu.unsettled = true;
     gather_shortlist(gpu.mailbox->parts, out);
@@ -128,27 +127,41 @@ void step_logits(qw_backend *backend, float *logits) {
     must(gpu.transfer.download(logits, gpu.buffers.logits, backend->shape->vocab * sizeof *logits));
 }
 
+/* All the new pages are one allocation: a restore would otherwise wait for a hundred. */
 qw_status reserve(qw_backend *backend, size_t length, qw_error *err) {
     Gpu &gpu = gpu_of(backend);
     assert(length <= qw_round_up(backend->shape->context, PAGE_TOKENS));
-    size_t bytes = qw_max(PAGE_TOKENS * qw_shape_kv_row_bytes(backend->shape), 1);
-    for (; backend->capacity < length; backend->capacity += PAGE_TOKENS) {
-        size_t index = backend->capacity / PAGE_TOKENS;
-        cudaError_t error = cudaMalloc(reinterpret_cast<void **>(&gpu.pages[index]), bytes);
-        if (error == cudaErrorMemoryAllocation) {
-            cudaGetLastError();
-            return QW_FAIL(err, QW_NO_MEMORY, "the GPU has no room for %s more of KV",
-                           qw_format_bytes((length - backend->capacity) * bytes / PAGE_TOKENS).text);
-        }
-        CUDA_TRY(error);
-        must(gpu.transfer.upload(gpu.buffers.pages + index, &gpu.pages[index], sizeof *gpu.pages));
+    if (length <= backend->capacity) return QW_OK;
+    size_t first = backend->capacity / PAGE_TOKENS;
+    size_t count = qw_div_up(length, PAGE_TOKENS) - first;
+    size_t page_halves = PAGE_TOKENS * qw_shape_kv_row_bytes(backend->shape) / sizeof(qw_half);
+    size_t bytes = qw_max(count * page_halves, 1) * sizeof(qw_half);
+    void *block = nullptr;
+    cudaError_t error = cudaMalloc(&block, bytes);
+    if (error == cudaErrorMemoryAllocation) {
+        cudaGetLastError();
+        return QW_FAIL(err, QW_NO_MEMORY, "the GPU has no room for %s more of KV",
+                       qw_format_bytes(bytes).text);
     }
+    CUDA_TRY(error);
+    for (size_t i = 0; i < count; i++) {
+        gpu.pages[first + i] = static_cast<qw_half *>(block) + i * page_halves;
+        gpu.first_pages[first + i] = first;
+    }
+    must(gpu.transfer.upload(gpu.buffers.pages + first, gpu.pages + first,
+                             count * sizeof *gpu.pages));
+    backend->capacity += count * PAGE_TOKENS;
     return QW_OK;
 }
 
 void release(qw_backend *backend, size_t length) {
-    for (; backend->capacity >= length + PAGE_TOKENS; backend->capacity -= PAGE_TOKENS)
-        cudaFree(gpu_of(backend).pages[backend->capacity / PAGE_TOKENS - 1]);
+    Gpu &gpu = gpu_of(backend);
+    while (backend->capacity > 0) {
+        size_t first = gpu.first_pages[backend->capacity / PAGE_TOKENS - 1];
+        if (first * PAGE_TOKENS < length) break;
+        cudaFree(gpu.pages[first]);
+        backend->capacity = first * PAGE_TOKENS;
+    }
 }
 
 /* Calls copy(on the device, offset on the host, bytes) for each run of rows within a page. */
@@ -156,7 +169,8 @@ template <class Copy> void for_kv(Gpu &gpu, size_t first, size_t count, Copy cop
     size_t row_bytes = qw_shape_kv_row_bytes(gpu.base.shape);
     for (size_t at = first, rows = 0; at < first + count; at += rows) {
         rows = qw_min(first + count - at, PAGE_TOKENS - at % PAGE_TOKENS);
-        must(copy(reinterpret_cast<char *>(gpu.pages[at / PAGE_TOKENS]) + at % PAGE_TOKENS * row_bytes,
+        must(copy(reinterpret_cast<char *>(gpu.pages[at / PAGE_TOKENS]) +
+                      at % PAGE_TOKENS * row_bytes,
                   (at - first) * row_bytes, rows * row_bytes));
     }
 }
@@ -184,7 +198,8 @@ auto download_to(qw_backend *backend, void *host) {
 
 auto upload_from(qw_backend *backend, const void *host) {
     return [=](void *device, size_t offset, size_t bytes) {
-        return gpu_of(backend).transfer.upload(device, static_cast<const char *>(host) + offset, bytes);
+        return gpu_of(backend).transfer.upload(device, static_cast<const char *>(host) + offset,
+                                               bytes);
     };
 }
 

@@ -14,7 +14,8 @@ template <class Take> DEVICE void embed_unit(const Tiles &m, int token, int unit
     unsigned a[4][4];
     with_coding(m.coding, [&](auto coding) {
         using C = decltype(coding);
-        unpack_span<C>(m, tile.from(group_offset<C>(m, col)), tile.from(header_offset(m, col)), col, pair, a);
+        unpack_span<C>(m, tile.from(group_offset<C>(m, col)), tile.from(header_offset(m, col)), col,
+                       pair, a);
     });
     float4 quads[4];
 #pragma unroll
@@ -43,7 +44,8 @@ __global__ void embed_kernel(const Tiles m, const qw_token *tokens, const Cursor
                 int at = col + 4 * i;
                 store4(s.residual + size_t(blockIdx.x) * m.units * UNIT_COLS + at, quads[i]);
                 squares += dot(quads[i], quads[i]);
-                if (to) store_inputs<Path::STEP>(s.input, at, quads[i] * load4(s.norm + at) * HEADROOM);
+                if (to)
+                    store_inputs<Path::STEP>(s.input, at, quads[i] * load4(s.norm + at) * HEADROOM);
             }
             if (to) s.squares[col / 16] = squares;
         });
@@ -67,7 +69,8 @@ __global__ void update_kernel(const Update u) {
             float4 sum = load4(u.update + token * s.width + col) * share;
 #pragma unroll 8
             for (int i = 0; i < active; i++)
-                sum = sum + load4(u.expert_updates + size_t(routes[i].row) * s.width + col) * routes[i].share;
+                sum = sum + load4(u.expert_updates + size_t(routes[i].row) * s.width + col) *
+                                routes[i].share;
             value = value + sum * (1 / HEADROOM);
             store4(residual + col, value);
         }

@@ -11,24 +11,28 @@ constexpr int THREADS = 256;
 __global__ void choose_kernel(const Routing r) {
     int token = blockIdx.x * (THREADS / 32) + warp_id();
     if (token >= r.tokens) return;
-    Choice c = choose_experts(r.router.scores + size_t(token) * r.stride, r.router.experts, r.router.active);
+    Choice c = choose_experts(r.router.scores + size_t(token) * r.stride, r.router.experts,
+                              r.router.active);
     c.share = share_of(c, r.router.active);
     if (lane_id() < r.router.active)
-        r.routes[token * r.router.active + lane_id()] = {c.expert, atomicAdd(r.counts + c.expert, 1), c.share};
+        r.routes[token * r.router.active + lane_id()] = {
+            c.expert, atomicAdd(r.counts + c.expert, 1), c.share};
 }
 
 /* A thread per expert. */
 __global__ void plan_kernel(const Routing r, int run_tokens) {
-    __shared__ int counts[QW_MAX_EXPERTS];
+    __shared__ int2 sizes[QW_MAX_EXPERTS]; /* In rows and in runs. */
     int expert = threadIdx.x;
-    int count = counts[expert] = r.counts[expert];
+    int count = r.counts[expert];
+    sizes[expert] = {count, div_up(count, run_tokens)};
     r.counts[expert] = 0;
     __syncthreads();
     int row = 0;
     int run = 0;
+#pragma unroll 16
     for (int before = 0; before < expert; before++) {
-        row += counts[before];
-        run += div_up(counts[before], run_tokens);
+        row += sizes[before].x;
+        run += sizes[before].y;
     }
     r.starts[expert] = row;
     for (int done = 0; done < count; done += run_tokens)

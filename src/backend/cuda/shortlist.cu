@@ -18,7 +18,8 @@ DEVICE bool is_better(Best a, Best b) {
 
 DEVICE Best best_of_lanes(Best best, int lanes) {
     for (int bit = 1; bit < lanes; bit *= 2) {
-        Best other = {__shfl_xor_sync(ALL_LANES, best.value, bit), __shfl_xor_sync(ALL_LANES, best.id, bit)};
+        Best other = {__shfl_xor_sync(ALL_LANES, best.value, bit),
+                      __shfl_xor_sync(ALL_LANES, best.id, bit)};
         if (is_better(other, best)) best = other;
     }
     return best;

@@ -1,10 +1,12 @@
 /* A step's way through the layers: six kernels for a DeltaNet layer with experts, eight with
  * attention. */
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/knob.h"
 
 namespace qw {
 namespace {
+
+/* More delays the experts' own weights. */
+constexpr size_t AHEAD_BYTES = 8 * QW_MIB;
 
 struct Step {
     const Gpu &gpu;
@@ -13,7 +15,9 @@ struct Step {
     Launch launch;
 
     Gemv gemv(const float *next_norm = nullptr) const {
-        return {.stream = stream_of(gpu, next_norm), .input = b.mixed, .expert_input = b.expert_hidden,
+        return {.stream = stream_of(gpu, next_norm),
+                .input = b.mixed,
+                .expert_input = b.expert_hidden,
                 .router = b.routing.router};
     }
 
@@ -22,13 +26,16 @@ struct Step {
     }
 
     static void store(Gemv &g, const qw_matrix &m, void *row, int col) {
-        add(g, {.finish = Finish::STORE, .first = tiles_of(m), .out = static_cast<float *>(row) + col});
+        add(g, {.finish = Finish::STORE,
+                .first = tiles_of(m),
+                .out = static_cast<float *>(row) + col});
     }
 
     void run(const Gemv &g) {
         launch_gemv(launch, g);
-        /* The first product waits for the embedding in full, so every later kernel sees the cursor. */
-        launch.overlap = gpu.device.overlaps && knob("PDL", 1);
+        /* The first product waits for the embedding in full, so every later kernel sees the cursor.
+         */
+        launch.overlap = gpu.device.overlaps;
     }
 
     void project_back(const qw_matrix &m, const float *next_norm) {
@@ -62,29 +69,30 @@ struct Step {
 
     /* Until the routing is known the memory has nothing to fetch for this layer. The next layer's
      * first matrices follow its norm. */
-    void look_ahead(Gemv &g, const float *next_norm, size_t offset, size_t bytes) const {
-        size_t left = size_t(gpu.home.base + gpu.weights->bytes - reinterpret_cast<const uint8_t *>(next_norm));
-        g.ahead = reinterpret_cast<const uint8_t *>(next_norm) + qw_min(offset, left);
-        g.ahead_bytes = qw_min(bytes, left - qw_min(offset, left));
+    void look_ahead(Gemv &g, const float *next_norm) const {
+        g.ahead = reinterpret_cast<const uint8_t *>(next_norm);
+        g.ahead_bytes = qw_min(AHEAD_BYTES, size_t(gpu.home.base + gpu.weights->bytes - g.ahead));
     }
 
     /* The shared expert needs no routing, so it keeps the memory busy beside the router. */
     void feed_forward(const qw_layer &layer, const float *next_norm) {
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();
-        add(g, {.finish = Finish::SWIGLU, .first = tiles_of(layer.gate), .second = tiles_of(layer.up), .out = b.mixed});
+        add(g, {.finish = Finish::SWIGLU,
+                .first = tiles_of(layer.gate),
+                .second = tiles_of(layer.up),
+                .out = b.mixed});
         if (!shape.experts) {
             run(g);
             return project_back(layer.down, next_norm);
         }
         store(g, w.router, b.scores, 0);
         store(g, w.shared_gate, b.scores, gpu.columns.gate);
-        size_t early = size_t(knob("EARLY", 0)) * QW_MIB;
-        look_ahead(g, next_norm, 0, early);
         run(g);
         g = gemv();
-        add(g, {Finish::SWIGLU, tiles_of(w.gate, shape.experts), tiles_of(w.up, shape.experts), true, b.expert_hidden});
-        look_ahead(g, next_norm, early, size_t(knob("AHEAD", 8)) * QW_MIB);
+        add(g, {Finish::SWIGLU, tiles_of(w.gate, shape.experts), tiles_of(w.up, shape.experts),
+                true, b.expert_hidden});
+        look_ahead(g, next_norm);
         run(g);
         g = gemv(next_norm);
         add(g, {Finish::RESIDUAL, tiles_of(layer.down), tiles_of(w.down, shape.experts), true});

@@ -12,8 +12,8 @@ namespace qw {
 
 constexpr int PANEL_BYTES = 64 * 128;
 
-/* Lane 4 g + t has, for each j, columns 8 j + 2 t and the next: of row g at 4 j, and of row g + 8 at
- * 4 j + 2. */
+/* Lane 4 g + t has, for each j, columns 8 j + 2 t and the next: of row g at 4 j, and of row g + 8
+ * at 4 j + 2. */
 using Sums = float[32];
 using Fragment = unsigned[4];
 
@@ -42,7 +42,8 @@ DEVICE void mma(float *sums, const Fragment &a, unsigned b0, unsigned b1) {
 
 /* The 128-byte swizzle, with 1,024 bytes from one eight rows to the next. */
 DEVICE uint64_t describe(unsigned panel, int offset) {
-    return uint64_t{1} << 62 | uint64_t{64} << 32 | (((panel & 0x3ffff) >> 4 | 64 << 16) + (offset >> 4));
+    return uint64_t{1} << 62 | uint64_t{64} << 32 |
+           (((panel & 0x3ffff) >> 4 | 64 << 16) + (offset >> 4));
 }
 
 /* The panel's rows are B's columns; or its 16-row steps, if TRANSPOSED. */
@@ -104,9 +105,9 @@ template <bool TRANSPOSED> DEVICE void multiply(Sums &d, const Fragment &a, unsi
     for (int j = 0; j < 4; j++) {
         Fragment f;
         load_matrices<TRANSPOSED>(
-            f, b + (TRANSPOSED
-                        ? panel_offset(16 * step + lane % 16, 2 * j + lane / 16)
-                        : panel_offset(16 * j + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2)));
+            f, b + (TRANSPOSED ? panel_offset(16 * step + lane % 16, 2 * j + lane / 16)
+                               : panel_offset(16 * j + lane / 16 * 8 + lane % 8,
+                                              2 * step + lane / 8 % 2)));
         mma(d + 8 * j, a, f[0], f[1]);
         mma(d + 8 * j + 4, a, f[2], f[3]);
     }
@@ -119,18 +120,12 @@ DEVICE void multiply_panels(Sums &d, unsigned a, unsigned b, int step) {
     multiply<false>(d, f, b, step);
 }
 
-DEVICE void pin(Sums &) {
-}
-DEVICE void begin_products() {
-}
-DEVICE void commit_products() {
-}
-template <int PENDING> DEVICE void await_products() {
-}
-DEVICE void become_producer() {
-}
-DEVICE void become_consumer() {
-}
+DEVICE void pin(Sums &) {}
+DEVICE void begin_products() {}
+DEVICE void commit_products() {}
+template <int PENDING> DEVICE void await_products() {}
+DEVICE void become_producer() {}
+DEVICE void become_consumer() {}
 
 #endif
 

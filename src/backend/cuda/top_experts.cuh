@@ -11,8 +11,8 @@ struct Choice {
 
 /* Lane i gets the i-th best of the `wanted` best, with its score in place of a share.
  *
- * A score's last 9 bits give way to the expert's id, which makes a round one reduction. What is left
- * is finer than the binary16 inputs that the score came from. */
+ * A score's last 9 bits give way to the expert's id, which makes a round one reduction. What is
+ * left is finer than the binary16 inputs that the score came from. */
 template <int PER_LANE> DEVICE Choice choose_among(const float *scores, int experts, int wanted) {
     constexpr unsigned ID_MASK = QW_MAX_EXPERTS - 1;
     unsigned keys[PER_LANE];

@@ -8,8 +8,8 @@ namespace qw {
 namespace {
 
 /* Short enough that a layer's state is pipelined too. */
-constexpr size_t LEG_BYTES = 4 * QW_MIB;
-constexpr size_t TASK_BYTES = 256 * QW_KIB;
+constexpr size_t LEG_BYTES = 2 * QW_MIB;
+constexpr size_t TASK_BYTES = 64 * QW_KIB;
 
 struct Copy {
     char *to;
@@ -31,8 +31,11 @@ void copy(qw_pool *pool, Copy c) {
 
 cudaError_t Transfer::open() {
     for (int i = 0; i < 2; i++) {
-        if (cudaError_t error = cudaMallocHost(reinterpret_cast<void **>(&buffers[i]), QW_PIECE_BYTES)) return error;
-        if (cudaError_t error = cudaEventCreateWithFlags(&idle[i], cudaEventDisableTiming)) return error;
+        if (cudaError_t error =
+                cudaMallocHost(reinterpret_cast<void **>(&buffers[i]), QW_PIECE_BYTES))
+            return error;
+        if (cudaError_t error = cudaEventCreateWithFlags(&idle[i], cudaEventDisableTiming))
+            return error;
     }
     return cudaSuccess;
 }
@@ -51,7 +54,8 @@ void *Transfer::stage() {
 }
 
 cudaError_t Transfer::send(void *to, size_t bytes) {
-    if (cudaError_t error = cudaMemcpyAsync(to, buffers[turn], bytes, cudaMemcpyHostToDevice, stream))
+    if (cudaError_t error =
+            cudaMemcpyAsync(to, buffers[turn], bytes, cudaMemcpyHostToDevice, stream))
         return error;
     return cudaEventRecord(idle[turn], stream);
 }
@@ -70,13 +74,15 @@ cudaError_t Transfer::download(void *to, const void *from, size_t bytes) {
     auto size = [&](size_t leg) { return qw_min(LEG_BYTES, bytes - leg * LEG_BYTES); };
     for (size_t leg = 0; leg <= legs; leg++) {
         if (leg < legs) {
-            cudaError_t error = cudaMemcpyAsync(buffers[leg % 2], static_cast<const char *>(from) + leg * LEG_BYTES,
-                                                size(leg), cudaMemcpyDeviceToHost, stream);
+            cudaError_t error =
+                cudaMemcpyAsync(buffers[leg % 2], static_cast<const char *>(from) + leg * LEG_BYTES,
+                                size(leg), cudaMemcpyDeviceToHost, stream);
             if (error || (error = cudaEventRecord(idle[leg % 2], stream))) return error;
         }
         if (leg == 0) continue;
         if (cudaError_t error = cudaEventSynchronize(idle[(leg - 1) % 2])) return error;
-        copy(pool, {static_cast<char *>(to) + (leg - 1) * LEG_BYTES, buffers[(leg - 1) % 2], size(leg - 1)});
+        copy(pool, {static_cast<char *>(to) + (leg - 1) * LEG_BYTES, buffers[(leg - 1) % 2],
+                    size(leg - 1)});
     }
     return cudaSuccess;
 }

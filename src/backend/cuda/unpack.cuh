@@ -1,8 +1,8 @@
 /* unpack.cuh: from layout.h's tiles to tensor-core fragments, for every layout.
  *
  * A warp takes a unit of 16 rows by 64 columns. Lane 4 g + t has rows 2 g and 2 g + 1 and span t,
- * which is 16 columns, so it needs one scale and offset per row whatever the scaling. Its four quads
- * are the four k-steps of a 16 by 16 A operand, whose rows g and g + 8 are the lane's two. */
+ * which is 16 columns, so it needs one scale and offset per row whatever the scaling. Its four
+ * quads are the four k-steps of a 16 by 16 A operand, whose rows g and g + 8 are the lane's two. */
 #pragma once
 #include "backend/cuda/device.cuh"
 
@@ -113,7 +113,8 @@ template <qw_scaling SCALING, class Bytes> DEVICE Span load_span(Bytes header, i
         rows = header.from(unsigned(qw_factors_offset(SCALING, unsigned(col))) + 2 * pair);
         unsigned factors = rows.template get<uint16_t>(0);
         if (SCALING == QW_NESTED_AFFINE_16)
-            return {times_bytes(s.scale, factors & 0x0f0f, 0), times_bytes(s.offset, factors >> 4 & 0x0f0f, 0)};
+            return {times_bytes(s.scale, factors & 0x0f0f, 0),
+                    times_bytes(s.offset, factors >> 4 & 0x0f0f, 0)};
         if (AFFINE) s.offset = times_bytes(s.offset, rows.template get<uint16_t>(16) ^ 0x8080, 128);
         return {times_bytes(s.scale, factors ^ 0x8080, 128), s.offset};
     }
@@ -122,19 +123,20 @@ template <qw_scaling SCALING, class Bytes> DEVICE Span load_span(Bytes header, i
 /* A coding with a scaling. */
 template <class C, qw_scaling SCALING> struct Scaled {
     static constexpr qw_scaling ID = SCALING;
-    static constexpr bool CENTRED = SCALING == QW_CENTRED || SCALING == QW_NESTED_CENTRED_32 || SCALING == QW_NESTED_CENTRED_16;
+    static constexpr bool CENTRED =
+        SCALING == QW_CENTRED || SCALING == QW_NESTED_CENTRED_32 || SCALING == QW_NESTED_CENTRED_16;
     static constexpr int CENTRE = !CENTRED ? 0 : C::ID == QW_TABLE4 ? 128 : 1 << (C::BITS - 1);
 };
 
 /* The pairs are those of qw_all_layouts, and every width of MLX's with each of its float types. */
 template <class C, class Body> DEVICE void with_scaling(qw_scaling scaling, Body body) {
     constexpr qw_coding ID = C::ID;
-    constexpr qw_scaling NESTED = ID == QW_INT2                     ? QW_NESTED_AFFINE_16
+    constexpr qw_scaling NESTED = ID == QW_INT2                    ? QW_NESTED_AFFINE_16
                                   : ID == QW_INT3 || ID == QW_INT6 ? QW_NESTED_CENTRED_16
                                   : ID == QW_TABLE4                ? QW_NESTED_CENTRED_32
                                                                    : QW_NESTED_AFFINE_32;
     if constexpr (!C::INTEGER) {
-        body(Scaled<C, ID == QW_FP8 ? QW_SCALED_F32 : QW_UNSCALED>{});
+        body(Scaled < C, ID == QW_FP8 ? QW_SCALED_F32 : QW_UNSCALED > {});
     } else if constexpr (ID == QW_TABLE4) {
         scaling == NESTED ? body(Scaled<C, NESTED>{}) : body(Scaled<C, QW_CENTRED>{});
     } else {
@@ -143,7 +145,8 @@ template <class C, class Body> DEVICE void with_scaling(qw_scaling scaling, Body
             if (scaling == NESTED) return body(Scaled<C, NESTED>{});
         if constexpr (ID >= QW_INT4)
             if (scaling == QW_CENTRED) return body(Scaled<C, QW_CENTRED>{});
-        scaling == QW_AFFINE_F16 ? body(Scaled<C, QW_AFFINE_F16>{}) : body(Scaled<C, QW_AFFINE_F32>{});
+        scaling == QW_AFFINE_F16 ? body(Scaled<C, QW_AFFINE_F16>{})
+                                 : body(Scaled<C, QW_AFFINE_F32>{});
     }
 }
 
@@ -162,7 +165,8 @@ template <class C> struct Codes {
 #pragma unroll
             for (int i = 0; i < LINES; i++) words[i] = first.template get<uint2>(i * 64);
             if constexpr (C::HIGH_BITS > 0)
-                words[LINES] = first.from((C::LOW_BITS + side * (C::HIGH_BITS / 2 - LINES)) * 64).template get<uint2>(0);
+                words[LINES] = first.from((C::LOW_BITS + side * (C::HIGH_BITS / 2 - LINES)) * 64)
+                                   .template get<uint2>(0);
         } else {
 #pragma unroll
             for (int i = 0; i < 16; i++) {
@@ -180,7 +184,9 @@ template <class C> struct Codes {
     /* Four nibbles, side by side, as the bytes of QW_CODE_TABLE. */
     static DEVICE unsigned look_up(unsigned nibbles) {
         constexpr uint8_t T[] = {QW_CODE_TABLE};
-        auto entry = [&](int i) { return T[i] | T[i + 1] << 8 | T[i + 2] << 16 | unsigned(T[i + 3]) << 24; };
+        auto entry = [&](int i) {
+            return T[i] | T[i + 1] << 8 | T[i + 2] << 16 | unsigned(T[i + 3]) << 24;
+        };
         return __byte_perm(__byte_perm(entry(0), entry(4), nibbles & 0x7777),
                            __byte_perm(entry(8), entry(12), nibbles & 0x7777),
                            0x3210 | (nibbles & 0x8888) >> 1);
@@ -203,8 +209,9 @@ template <class C> struct Codes {
         return codes;
     }
 
-    /* Columns `first` and `first + 2` of a quad, in the low bits of two halves, with `exponent`'s bits
-     * above them. A high nibble of INT4 stays where it is, so odd steps are 16 times too large. */
+    /* Columns `first` and `first + 2` of a quad, in the low bits of two halves, with `exponent`'s
+     * bits above them. A high nibble of INT4 stays where it is, so odd steps are 16 times too
+     * large. */
     DEVICE unsigned pair_of(int step, int row, int first, int side, unsigned exponent) const {
         if constexpr (C::ID != QW_INT4)
             return __byte_perm(quad(step, row, side), exponent, first ? 0x5351 : 0x5250);
@@ -218,8 +225,10 @@ template <class C> struct Codes {
     /* Both rows of a column of floats; FP8 over 256. */
     DEVICE unsigned column(int col) const {
         unsigned raw = words[col].x;
-        if constexpr (C::ID == QW_F32) return bits_as<unsigned>(halves_from(bits_as<float2>(words[col])));
-        if constexpr (C::ID == QW_BF16) return bits_as<unsigned>(halves_from(floats_from_bf16(raw)));
+        if constexpr (C::ID == QW_F32)
+            return bits_as<unsigned>(halves_from(bits_as<float2>(words[col])));
+        if constexpr (C::ID == QW_BF16)
+            return bits_as<unsigned>(halves_from(floats_from_bf16(raw)));
         if constexpr (C::ID == QW_F16) return raw;
         unsigned high = __byte_perm(raw, 0, 0x1404);
         return (high & 0x80008000) | (high >> 1 & 0x3f803f80);
@@ -235,14 +244,16 @@ template <class C> struct Codes {
             if constexpr (C::INTEGER)
                 a[i] = pair_of(step, i % 2, i / 2, side, 0);
             else
-                a[i] = __byte_perm(column(4 * step + i / 2), column(4 * step + i / 2 + 2), i % 2 ? 0x7632 : 0x5410);
+                a[i] = __byte_perm(column(4 * step + i / 2), column(4 * step + i / 2 + 2),
+                                   i % 2 ? 0x7632 : 0x5410);
         }
     }
 
     /* The weights themselves, rounded to binary16. That has a step of 1 from 1,024 on, and of 1/16
      * from 64 on, so one subtraction converts a code. */
     DEVICE void fragments(int side, Span span, int centre, unsigned (&a)[4][4]) const {
-        half2 scale = halves_from(C::INTEGER ? span.scale : float2{span.scale.x * RAW_UNIT, span.scale.y * RAW_UNIT});
+        half2 scale = halves_from(
+            C::INTEGER ? span.scale : float2{span.scale.x * RAW_UNIT, span.scale.y * RAW_UNIT});
         half2 offset = halves_from(span.offset);
 #pragma unroll
         for (int step = 0; step < 4; step++) {
@@ -256,8 +267,10 @@ template <class C> struct Codes {
                 half2 plus = i % 2 ? __high2half2(offset) : __low2half2(offset);
                 if constexpr (C::INTEGER)
                     a[step][i] = bits_as<unsigned>(__hfma2(
-                        __hsub2(bits_as<half2>(pair_of(step, i % 2, i / 2, side, exponent)), zero), times, plus));
-                if constexpr (C::ID == QW_FP8) a[step][i] = bits_as<unsigned>(bits_as<half2>(a[step][i]) * times);
+                        __hsub2(bits_as<half2>(pair_of(step, i % 2, i / 2, side, exponent)), zero),
+                        times, plus));
+                if constexpr (C::ID == QW_FP8)
+                    a[step][i] = bits_as<unsigned>(bits_as<half2>(a[step][i]) * times);
             }
         }
     }
@@ -265,7 +278,8 @@ template <class C> struct Codes {
 
 /* A lane's weights of one unit, from its group and the header of its block. */
 template <class C, class Group, class Header>
-DEVICE void unpack_span(const Tiles &m, Group group, Header header, int col, int pair, unsigned (&a)[4][4]) {
+DEVICE void unpack_span(const Tiles &m, Group group, Header header, int col, int pair,
+                        unsigned (&a)[4][4]) {
     int side = lane_id() % 2;
     Codes<C> codes;
     Span span = {};
