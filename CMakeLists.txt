@@ -36,12 +36,13 @@ add_library(qwarm_core STATIC
   src/base/buffer.c src/base/clock.c src/base/error.c src/base/file.c src/base/fs.c src/base/log.c
   src/base/machine.c src/base/memory.c src/base/pool.c src/base/units.c
   src/model/load.c src/model/matrix.c src/model/quantize.c src/model/random.c
-  src/model/random_shapes.c src/model/shape.c src/model/weights.c
+  src/model/random_shapes.c src/model/shape.c src/model/untile.c src/model/weights.c
   src/backend/reference.c)
 include(cmake/cpu.cmake)
 target_include_directories(qwarm_core PUBLIC src)
 target_link_libraries(qwarm_core PUBLIC Threads::Threads m)
 include(cmake/cuda.cmake)
+include(cmake/mlx.cmake)
 
 if(QWARM_CORE_ONLY)
   if(QWARM_TESTS)

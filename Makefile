@@ -11,14 +11,22 @@ X86_FILES = $(wildcard src/backend/cpu/avx*.c src/backend/cpu/amx.c)
 ON_ARM := $(filter arm64 aarch64,$(shell uname -m))
 HOST_FILES = $(filter-out $(if $(ON_ARM),$(X86_FILES),$(ARM_FILES)) $(GPU_ONLY_FILES),\
 	$(filter %.c,$(C_FILES)))
-GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/test_cuda.c tests/cuda/old_driver.c
+GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/test_cuda.c tests/cuda/old_driver.c \
+	bench/mlx_graph.c tests/unit/test_mlx.c
 
 # A plain `make` includes CUDA where there is a GPU to use it, and compiles for that GPU alone.
 export PATH := $(PATH):/usr/local/cuda/bin
 GPUS := $(sort $(subst 90,90a,$(subst .,,$(filter 8.% 9.% 10.% 11.% 12.%,\
 	$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null)))))
 HAS_NVCC := $(shell PATH="$(PATH)" sh -c 'command -v nvcc')
-NATIVE = $(if $(and $(GPUS),$(HAS_NVCC)),-DQWARM_CUDA=ON -DQWARM_CUDA_ARCHS="$(GPUS)",-DQWARM_CUDA=OFF)
+NATIVE_CUDA = $(if $(and $(GPUS),$(HAS_NVCC)),-DQWARM_CUDA=ON -DQWARM_CUDA_ARCHS="$(GPUS)",-DQWARM_CUDA=OFF)
+
+# It includes MLX on Apple Silicon. MLX comes from Apple's wheel, so that its version is the one
+# that the tests ran on. $(MLX_WHEEL) is a file that says where that was installed.
+ON_MAC := $(findstring Darwin arm64,$(shell uname -sm))
+MLX_WHEEL := build/mlx/root
+WITH_MLX = $(NATIVE_CUDA) -DQWARM_MLX=$(if $(ON_MAC),ON,BESIDE) -DMLX_ROOT="$$(cat $(MLX_WHEEL))"
+NATIVE = $(if $(ON_MAC),$(WITH_MLX),$(NATIVE_CUDA) -DQWARM_MLX=OFF)
 
 # $(call compile,FOLDER,CMAKE FLAGS,TARGET)
 define compile
@@ -26,10 +34,11 @@ define compile
 	@MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 endef
 
-.PHONY: all cuda test-cuda gpu-check run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
+.PHONY: all cuda test-cuda gpu-check mlx mlx-tools test-mlx mac-check \
+	run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
 	bench-tools test-tools install clean
 
-all:
+all: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build
 	$(if $(GPUS),$(if $(HAS_NVCC),,@echo "Building without CUDA: 'make cuda' says what it needs."))
 	$(call compile,build,$(NATIVE),qwarm)
@@ -51,6 +60,34 @@ GPU_PROGRAMS := qwarm test_backend test_cuda bench_cuda
 gpu-check: test-cuda
 	scripts/gpu-check build/cuda
 
+# build/mlx/qwarm, with or without a Mac.
+mlx: $(MLX_WHEEL)
+	@scripts/install-packages build
+	$(call compile,build,$(WITH_MLX),mlx_qwarm)
+
+mlx-tools: $(MLX_WHEEL) $(VENV)/ready
+	@scripts/install-packages build test
+	$(call compile,build,$(WITH_MLX) -DQWARM_TESTS=ON,$(MLX_PROGRAMS))
+MLX_PROGRAMS := mlx_qwarm mlx_test_backend mlx_test_mlx mlx_bench_graph
+
+# On MLX's CPU device, and then on its GPU if there is one; 77 says that there is none.
+test-mlx: mlx-tools
+	build/mlx/test_backend mlx
+	build/mlx/test_mlx
+	build/mlx/test_backend mlx-gpu || [ $$? = 77 ]
+	QWARM_BINARY=$(CURDIR)/build/mlx/qwarm $(VENV)/bin/pytest tests/mlx
+
+# On a Mac: checks the GPU's numbers, and prints its speeds beside qMLX's.
+mac-check: test-mlx
+	PYTHONPATH=tests QWARM_BINARY=$(CURDIR)/build/mlx/qwarm $(VENV)/bin/python bench/mac_check.py \
+		$(if $(MODEL),"$(MODEL)") $(ARGS)
+
+$(MLX_WHEEL): tests/requirements.txt
+	@scripts/install-packages python
+	$(PYTHON) -m venv --clear build/mlx/venv
+	build/mlx/venv/bin/pip install --quiet "$$(grep '^mlx' $<)"
+	@root=$$(build/mlx/venv/bin/python -m mlx --cmake-dir) && echo "$$root" > $@
+
 run: all
 	build/qwarm serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
@@ -58,9 +95,9 @@ demo: all
 	@scripts/install-packages python
 	@PYTHONPATH=tests $(PYTHON) scripts/demo.py
 
-test: test-unit test-e2e
+test: test-unit test-e2e $(if $(ON_MAC),test-mlx)
 
-test-tools:
+test-tools: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build python test
 	$(call compile,build,$(NATIVE) -DQWARM_TESTS=ON,all)
 
@@ -69,8 +106,9 @@ bench-tools: test-tools $(VENV)/ready
 test-unit: test-tools
 	cd build && ctest --parallel $(JOBS) --output-on-failure
 
+# These expect the CPU's rounding; test-mlx is for a Mac's GPU.
 test-e2e: test-tools $(VENV)/ready
-	$(VENV)/bin/pytest
+	$(if $(ON_MAC),QWARM_BACKEND=cpu )$(VENV)/bin/pytest
 
 # On x86 Linux: the NEON kernels, on three emulated processors. An Arm machine has `make test`.
 test-arm:

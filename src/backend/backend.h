@@ -16,7 +16,7 @@ typedef enum {
     QW_LOGITS_ALL,  /* [token][vocab] */
 } qw_logits;
 
-enum { QW_MAX_SHORTLIST = 768 };
+enum { QW_MAX_SHORTLIST = 768, QW_MAX_DRAFT = 32 };
 
 /* The best of a row of logits, in no order. Every other logit is lower than all of these. */
 typedef struct {
@@ -38,6 +38,12 @@ typedef struct {
      * fed. */
     qw_status (*step)(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err);
     void (*step_logits)(qw_backend *backend, float *logits);
+    /* Optional, for drafts: computes logits [token][vocab] for 1 to QW_MAX_DRAFT tokens, and leaves
+     * the sequence and its exports as they were. commit then appends the first `count` of them. Any
+     * other call that changes the sequence or its room drops the draft. */
+    qw_status (*verify)(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
+                        qw_error *err);
+    qw_status (*commit)(qw_backend *backend, size_t count, qw_error *err);
 
     void (*export_kv)(qw_backend *backend, size_t first, size_t count, void *rows);
     /* Appends rows. The state is then stale until it is imported. */
@@ -68,6 +74,9 @@ struct qw_backend {
     size_t fixed_bytes;   /* Memory besides weights and KV: the state and scratch. */
     size_t least_batch;   /* Smaller calls of forward are much slower per token. */
     size_t best_batch;    /* Larger calls of forward are no faster per token. */
+
+    bool shares_memory;       /* The home's memory is part of the host's. */
+    const char *limit_advice; /* How a user can raise device_bytes, or NULL. */
 };
 
 /* All borrow their arguments until close. The weights need only be planned, and must be loaded
@@ -88,3 +97,17 @@ extern const bool qw_cuda_is_built;
  * depend on how tokens are split over calls. */
 QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
                                    qw_backend **out, qw_error *err);
+
+extern const bool qw_mlx_is_built;
+
+typedef enum {
+    QW_MLX_GPU,       /* Computes in the float type of most of the weights. */
+    QW_MLX_CPU,       /* Computes in f32. */
+    QW_MLX_REHEARSAL, /* For tests: the GPU's types, fused kernels and check, on the CPU device. */
+} qw_mlx_device;
+
+/* Apple's MLX. Its buffers are sized for `limit_bytes`, unless that is 0. QW_NOT_FOUND means that
+ * there is no such device, and QW_UNSUPPORTED that MLX cannot hold the weights exactly. Rounding
+ * depends on how tokens are split over calls. A failed pass leaves the sequence empty. */
+QW_MUST_USE qw_status qw_mlx_open(const qw_weights *weights, qw_pool *pool, qw_mlx_device device,
+                                  size_t limit_bytes, qw_backend **out, qw_error *err);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 #ifdef __APPLE__
+#include <mach/mach.h>
 #include <sys/sysctl.h>
 #endif
 
@@ -84,11 +85,29 @@ static void lower_memory_v1(const char *dir, void *memory) {
                      read_number(dir, "memory.stat", "\ntotal_inactive_file ", 0));
 }
 
+/* For a system without /proc. */
+static size_t unused_bytes(size_t physical) {
+#ifdef __APPLE__
+    vm_statistics64_data_t pages;
+    mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+    mach_port_t host = mach_host_self();
+    kern_return_t result = host_statistics64(host, HOST_VM_INFO64, (host_info64_t)&pages, &count);
+    mach_port_deallocate(mach_task_self(), host);
+    if (result != KERN_SUCCESS) return physical;
+    /* Programs' own pages are left out: macOS compresses or swaps those of idle ones on demand. */
+    size_t pinned = (size_t)pages.wire_count + pages.compressor_page_count;
+    return physical - qw_min(physical, pinned * (size_t)sysconf(_SC_PAGESIZE));
+#else
+    return physical;
+#endif
+}
+
 qw_machine_memory qw_machine_memory_now(const char *root) {
     size_t physical = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
     qw_machine_memory memory = {
         read_number(root, "proc/meminfo", "\nMemTotal:", physical / QW_KIB) * QW_KIB,
-        read_number(root, "proc/meminfo", "\nMemAvailable:", physical / QW_KIB) * QW_KIB,
+        read_number(root, "proc/meminfo", "\nMemAvailable:", unused_bytes(physical) / QW_KIB) *
+            QW_KIB,
     };
     visit_cgroups(root, "", lower_memory_v2, &memory);
     visit_cgroups(root, "memory", lower_memory_v1, &memory);
@@ -99,7 +118,8 @@ qw_machine_memory qw_machine_memory_now(const char *root) {
 size_t qw_machine_cores(void) {
     int cores = 0;
     size_t size = sizeof cores;
-    if (sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, NULL, 0) == 0) return cores;
+    if (sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, NULL, 0) == 0 && cores > 0)
+        return (size_t)cores;
     return (size_t)sysconf(_SC_NPROCESSORS_ONLN);
 }
 #else

@@ -52,7 +52,7 @@ const qw_flag QW_SERVER_FLAGS[] = {
 };
 
 const qw_flag QW_MODEL_FLAGS[] = {
-    {FLAG("backend", CHOICE, backend), "auto|cpu|cuda|mlx|reference", "auto is cuda if the model fits a GPU, else cpu"},
+    {FLAG("backend", CHOICE, backend), "auto|cpu|cuda|mlx|reference", "auto is cuda or mlx if the model suits a GPU, else cpu"},
     {FLAG("cpu-kernels", TEXT, kernels), "avx512|amx|avx2|i8mm|dotprod|neon|portable", "(the first that this processor has)"},
     {FLAG("threads", COUNT, threads), "N", "(the cores that qwarm may use)", 1, 1024},
     {FLAG("quantize", CHOICE, quantize), "auto|none|8|4", "auto is 8 bits below 3B parameters, else 4"},

@@ -26,13 +26,25 @@ size_t qw_memory_limit(const qw_options *options) {
     return options->memory_limit ? qw_min(options->memory_limit, machine) : machine;
 }
 
+/* MLX's CPU device is far slower than our own kernels, so only a user who insists gets it. */
+static qw_status open_mlx(qw_runtime *rt, const qw_options *options, qw_error *err) {
+    size_t limit = qw_memory_limit(options);
+    qw_status st = qw_mlx_open(rt->weights, rt->pool, QW_MLX_GPU, limit, &rt->backend, err);
+    if (st != QW_NOT_FOUND || options->backend != QW_BACKEND_MLX) return st;
+    qw_warn("%s; its CPU device is much slower than --backend cpu", err->message);
+    return qw_mlx_open(rt->weights, rt->pool, QW_MLX_CPU, limit, &rt->backend, err);
+}
+
 static qw_status open_backend(qw_runtime *rt, const qw_options *options, qw_error *err) {
     if (options->backend == QW_BACKEND_REFERENCE)
         return qw_reference_open(rt->weights, &rt->backend, err);
-    bool insists = options->backend == QW_BACKEND_CUDA;
-    if (insists || (options->backend == QW_BACKEND_AUTO && qw_cuda_is_built && !options->kernels)) {
+    bool insists = options->backend == QW_BACKEND_CUDA || options->backend == QW_BACKEND_MLX;
+    bool chooses = options->backend == QW_BACKEND_AUTO && !options->kernels;
+    if (insists || (chooses && (qw_cuda_is_built || qw_mlx_is_built))) {
+        bool cuda = insists ? options->backend == QW_BACKEND_CUDA : qw_cuda_is_built;
         qw_status st =
-            qw_cuda_open(rt->weights, rt->pool, options->memory_limit, &rt->backend, err);
+            cuda ? qw_cuda_open(rt->weights, rt->pool, options->memory_limit, &rt->backend, err)
+                 : open_mlx(rt, options, err);
         if (st == QW_OK || insists) return st;
         (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
     }
@@ -54,6 +66,25 @@ static size_t queue_bytes(const qw_shape *shape, size_t interval) {
     return qw_queue_bytes(shape, qw_min(interval, shape->context));
 }
 
+static size_t tokens_within(const qw_budget *budget) {
+    size_t spare = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
+    return spare / qw_max(budget->token_bytes, 1);
+}
+
+/* Replaces the host's budget by the device's, if that is what binds. Then returns how to raise it,
+ * where there is a way. */
+static const char *apply_device_limit(const qw_runtime *rt, qw_budget *budget) {
+    const qw_backend *b = rt->backend;
+    qw_budget device = {.limit_bytes = b->device_bytes,
+                        .fixed_bytes = rt->weights->bytes + b->fixed_bytes,
+                        .token_bytes = qw_max(qw_shape_kv_row_bytes(b->shape), 1),
+                        .system_root = b->shares_memory ? budget->system_root : NULL};
+    if (!b->home || (b->shares_memory && tokens_within(budget) <= tokens_within(&device)))
+        return NULL;
+    *budget = device;
+    return b->limit_advice;
+}
+
 static qw_status plan_memory(const qw_runtime *rt, const qw_options *options, size_t interval,
                              qw_budget *budget, qw_error *err) {
     const qw_shape *shape = &rt->weights->shape;
@@ -72,10 +103,7 @@ static qw_status plan_memory(const qw_runtime *rt, const qw_options *options, si
         .token_bytes = qw_shape_kv_row_bytes(shape) + KEY_BYTES_PER_TOKEN,
         .system_root = "",
     };
-    if (rt->backend->home)
-        *budget = (qw_budget){.limit_bytes = rt->backend->device_bytes,
-                              .fixed_bytes = rt->weights->bytes + rt->backend->fixed_bytes,
-                              .token_bytes = qw_shape_kv_row_bytes(shape)};
+    const char *advice = apply_device_limit(rt, budget);
     bool could_shrink = rt->weights->quantize != QW_QUANTIZE_4 && !rt->weights->prequantized;
     qw_status st = qw_budget_fit(budget, wanted, err);
     if (st != QW_OK)
@@ -84,6 +112,7 @@ static qw_status plan_memory(const qw_runtime *rt, const qw_options *options, si
     else if (budget->memory_bound)
         qw_warn("the context is %zu tokens and not %zu, because the memory limit is %s",
                 budget->context, wanted, qw_format_bytes(budget->limit_bytes).text);
+    if (advice && (st != QW_OK || budget->memory_bound)) qw_warn("%s", advice);
     return st;
 }
 
@@ -159,8 +188,8 @@ static qw_sampling default_sampling(const qw_options *o, qw_sampling model) {
 }
 
 static qw_status check_options(qw_runtime *rt, const qw_options *options, qw_error *err) {
-    if (options->backend == QW_BACKEND_MLX)
-        return QW_FAIL(err, QW_UNSUPPORTED, "this build has no MLX back end; use --backend cpu");
+    if (options->backend == QW_BACKEND_MLX && !qw_mlx_is_built)
+        return qw_mlx_open(NULL, NULL, QW_MLX_GPU, 0, &rt->backend, err);
     if (options->backend == QW_BACKEND_CUDA && !qw_cuda_is_built)
         return qw_cuda_open(NULL, NULL, 0, &rt->backend, err); /* Says so before any download. */
     for (size_t i = 0; i < options->drop_lines.count; i++) {
@@ -201,9 +230,10 @@ static void log_loading(const qw_runtime *rt, const qw_options *options, double 
     const qw_backend *b = rt->backend;
     if (w->prequantized && options->quantize > QW_QUANTIZE_NONE)
         qw_log("--quantize has no effect: these weights are quantised already");
-    char *where = b->device_name
-                      ? qw_format("CUDA on the %s", b->device_name)
-                      : qw_format("%s kernels on %zu threads", b->name, qw_pool_threads(rt->pool));
+    char *where =
+        b->device_name
+            ? qw_format("%s on the %s", strcmp(b->name, "mlx") ? "CUDA" : "MLX", b->device_name)
+            : qw_format("%s kernels on %zu threads", b->name, qw_pool_threads(rt->pool));
     qw_log("loaded %s in %.1f s: %s of weights %s%s, %s, a context of %zu tokens", rt->files.name,
            seconds, qw_format_bytes(w->bytes).text,
            w->prequantized ? "as stored" : "at --quantize ",

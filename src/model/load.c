@@ -119,11 +119,12 @@ qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_home
     const uint8_t *base = home ? home->base : weights->block.data;
     for (size_t i = 0; i < weights->slots.count; i++) {
         const qw_slot *slot = &weights->slots.items[i];
+        const uint8_t *data = base ? base + slot->offset : NULL;
         if (slot->matrix) {
-            slot->matrix->data = base + slot->offset;
+            slot->matrix->data = data;
             QW_TRY(load_matrix(&l, slot, err));
         } else {
-            *slot->vector = (const float *)(base + slot->offset);
+            *slot->vector = (const float *)data;
             QW_TRY(load_vector(&l, slot, err));
         }
     }

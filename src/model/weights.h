@@ -71,7 +71,9 @@ QW_MUST_USE qw_status qw_weights_plan(const qw_shape *shape, qw_source *source,
  * time, so the host never holds the model. */
 typedef struct qw_weight_home qw_weight_home;
 struct qw_weight_home {
-    const uint8_t *base; /* Of the planned `bytes`, aligned to 256. */
+    /* Of the planned `bytes`, aligned to 256. NULL if the home keeps them in a form of its own:
+     * the views then hold no data. Pieces come in order, and are whole tiles or a whole vector. */
+    const uint8_t *base;
     /* QW_PIECE_BYTES of host memory for the next piece. */
     void *(*stage)(qw_weight_home *home);
     /* Starts to copy that piece to base + offset. */

@@ -2,6 +2,7 @@
 #pragma once
 #include "backend/cpu/cpu.h"
 #include "model/random.h"
+#include "model/untile.h"
 #include "support/check.h"
 
 enum {
@@ -12,6 +13,9 @@ enum {
 
 /* In place of a set of kernels. */
 #define CUDA "cuda"
+#define MLX "mlx" /* On its CPU device. */
+#define MLX_GPU "mlx-gpu"
+#define MLX_REHEARSAL "mlx-rehearsal"
 enum { SKIPPED = 77 }; /* As an exit status. */
 
 typedef enum {
@@ -113,6 +117,19 @@ static inline bool is_cuda(const char *kernels) {
     return kernels && strcmp(kernels, CUDA) == 0;
 }
 
+static inline bool is_mlx(const char *kernels) {
+    return kernels && strncmp(kernels, MLX, strlen(MLX)) == 0;
+}
+
+static inline qw_mlx_device mlx_device(const char *kernels) {
+    if (strcmp(kernels, MLX_GPU) == 0) return QW_MLX_GPU;
+    return strcmp(kernels, MLX) == 0 ? QW_MLX_CPU : QW_MLX_REHEARSAL;
+}
+
+static inline bool holds_layout(const char *kernels, qw_layout layout) {
+    return !is_mlx(kernels) || !qw_untile_obstacle(layout);
+}
+
 /* Plans with the layouts that the host's weights have. */
 typedef struct {
     qw_source base;
@@ -125,18 +142,22 @@ static inline qw_status find_in_mirror(qw_source *source, qw_tensor *tensor, qw_
     return QW_OK;
 }
 
-/* The GPU gets the very bytes of the host's weights, with whatever a test has changed in them. */
-static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_error *err) {
+/* The device gets the very bytes of the host's weights, with whatever a test has changed in them.
+ */
+static inline qw_status open_device(model *m, const char *kernels, size_t pool, qw_backend **out,
+                                    qw_error *err) {
     const qw_weights *host = m->weights;
     mirror_source source = {{.find = find_in_mirror}, host->slots.items};
     qw_weights *w = NULL;
     QW_TRY(qw_weights_plan(&host->shape, &source.base, QW_QUANTIZE_NONE, &w, err));
     QW_PUSH(&m->mirrors, w);
-    QW_TRY(qw_cuda_open(w, m->pools[pool], 0, out, err));
+    QW_TRY(is_mlx(kernels) ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
+                           : qw_cuda_open(w, m->pools[pool], 0, out, err));
     qw_weight_home *home = (*out)->home;
     CHECK(w->bytes == host->bytes && w->bytes <= QW_PIECE_BYTES);
     memcpy(home->stage(home), host->block.data, w->bytes);
-    for (const qw_slot *slot = w->slots.items; slot < w->slots.items + w->slots.count; slot++) {
+    for (size_t i = 0; home->base && i < w->slots.count; i++) {
+        const qw_slot *slot = &w->slots.items[i];
         if (slot->matrix) slot->matrix->data = home->base + slot->offset;
         if (slot->vector) *slot->vector = (const float *)(home->base + slot->offset);
     }
@@ -144,25 +165,33 @@ static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_err
     return home->send(home, 0, w->bytes, err);
 }
 
+static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_error *err) {
+    return open_device(m, CUDA, pool, out, err);
+}
+
 /* Says why, if so. */
-static inline bool lacks_gpu(void) {
+static inline bool lacks_device(const char *kernels) {
     qw_error err;
     model m = load(HYBRID, QW_QUANTIZE_NONE);
     qw_backend *gpu = NULL;
-    bool lacks = open_gpu(&m, 0, &gpu, &err) == QW_NOT_FOUND;
+    bool lacks = open_device(&m, kernels, 0, &gpu, &err) == QW_NOT_FOUND;
     if (lacks) print_message("skipped: %s\n", err.message);
     if (gpu) gpu->ops->close(gpu);
     unload(&m);
     return lacks;
 }
 
+static inline bool lacks_gpu(void) {
+    return lacks_device(CUDA);
+}
+
 /* `kernels` NULL is the reference. */
 static inline qw_backend *open_backend(model *m, const char *kernels, size_t pool) {
     qw_error err;
     qw_backend *b = NULL;
-    CHECK_OK(is_cuda(kernels) ? open_gpu(m, pool, &b, &err)
-             : kernels        ? qw_cpu_open(m->weights, m->pools[pool], kernels, &b, &err)
-                              : qw_reference_open(m->weights, &b, &err));
+    CHECK_OK(is_cuda(kernels) || is_mlx(kernels) ? open_device(m, kernels, pool, &b, &err)
+             : kernels ? qw_cpu_open(m->weights, m->pools[pool], kernels, &b, &err)
+                       : qw_reference_open(m->weights, &b, &err));
     return b;
 }
 
@@ -195,6 +224,10 @@ static inline void check_near(const float *got, const float *want, size_t rows,
 #define FLOAT_TOLERANCE 1e-3
 #define INTEGER_TOLERANCE 0.1
 #define GPU_TOLERANCE 0.015
+/* On a GPU, MLX keeps activations in the weights' type: at worst bf16, with 8 bits. The rehearsal
+ * also sums in it. */
+#define BF16_TOLERANCE 0.2
+#define REHEARSAL_TOLERANCE 0.5
 
 /* Rounded activations flip close choices of experts, which puts a token far off: about one in five
  * at 8 bits, and one in a hundred on a GPU. There only most tokens must agree; the tests of
@@ -205,7 +238,13 @@ static inline void check_logits(const model *m, const char *kernels, const float
     bool integer = qw_coding_is_integer(w->head.layout.coding) || w->prequantized;
     bool gpu = is_cuda(kernels);
     double tolerance = gpu ? GPU_TOLERANCE : integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
-    if ((!integer && !gpu) || w->shape.experts == w->shape.active_experts) {
+    if (is_mlx(kernels)) {
+        static const double TOLERANCES[] = {[QW_MLX_GPU] = BF16_TOLERANCE,
+                                            [QW_MLX_CPU] = FLOAT_TOLERANCE,
+                                            [QW_MLX_REHEARSAL] = REHEARSAL_TOLERANCE};
+        tolerance = TOLERANCES[mlx_device(kernels)];
+    }
+    if (tolerance <= FLOAT_TOLERANCE || w->shape.experts == w->shape.active_experts) {
         check_near(got, want, rows, tolerance);
         return;
     }
@@ -221,6 +260,15 @@ static inline void check_logits(const model *m, const char *kernels, const float
 
 static inline void check_same(const float *got, const float *want, size_t rows) {
     for (size_t i = 0; i < rows * VOCAB; i++) CHECK(got[i] == want[i]);
+}
+
+/* For two ways to split the same tokens over calls. MLX chooses its kernels by their number. */
+static inline void check_split(const model *m, const char *kernels, const float *got,
+                               const float *want, size_t rows) {
+    if (is_mlx(kernels))
+        check_logits(m, kernels, got, want, rows);
+    else
+        check_same(got, want, rows);
 }
 
 static inline void copy_sequence(qw_backend *to, qw_backend *from) {

@@ -34,6 +34,7 @@ static void experts_agree_with_the_reference(void **state) {
 
 static void every_layout_agrees_with_the_reference(void **state) {
     for (const qw_layout *l = qw_all_layouts; l < qw_all_layouts + qw_all_layouts_count; l++) {
+        if (!holds_layout(*state, *l)) continue;
         model m = load_packed(1, l, 1);
         for (size_t i = 0; i < m.weights->slots.count; i++) {
             const qw_matrix *matrix = m.weights->slots.items[i].matrix;
@@ -75,7 +76,7 @@ static void check_invariance(model m, const char *kernels, size_t tokens) {
         b->ops->cut(b, 0);
         b->ops->reset_state(b);
         float *got = feed(b, &m, 0, tokens, BATCHES[i]);
-        check_same(got, want, tokens);
+        check_split(&m, kernels, got, want, tokens);
         free(got);
     }
     free(want);
@@ -110,11 +111,16 @@ static bool same_inputs(const qw_matrix *a, const qw_matrix *b) {
 }
 
 /* The first seed where floats meet integers both within an expert and between two layers'. */
-static model load_mixed(void) {
+static model load_mixed(const char *kernels) {
     qw_error err;
+    qw_layout layouts[32];
+    size_t count = 0;
+    CHECK(qw_all_layouts_count <= QW_COUNT(layouts));
+    for (size_t i = 0; i < qw_all_layouts_count; i++)
+        if (holds_layout(kernels, qw_all_layouts[i])) layouts[count++] = qw_all_layouts[i];
     qw_shape shape = shape_of(WIDE_EXPERTS);
     for (uint64_t seed = 0; seed < 1000; seed++) {
-        qw_source *source = qw_random_packed_source(seed, qw_all_layouts, qw_all_layouts_count);
+        qw_source *source = qw_random_packed_source(seed, layouts, count);
         qw_weights *w = NULL;
         CHECK_OK(qw_weights_plan(&shape, source, QW_QUANTIZE_NONE, &w, &err));
         const qw_expert_weights *first = &w->layers[0].experts;
@@ -128,8 +134,8 @@ static model load_mixed(void) {
 }
 
 static void mixed_layouts_agree_and_ignore_batching(void **state) {
-    check_against_reference(load_mixed(), *state, 10);
-    check_invariance(load_mixed(), *state, 18);
+    check_against_reference(load_mixed(*state), *state, 10);
+    check_invariance(load_mixed(*state), *state, 18);
 }
 
 /* Takes over the model. The sequence goes through the reference, so that both export one layout. */
@@ -165,7 +171,7 @@ static void a_restore_changes_no_bit(void **state) {
 }
 
 static void a_restore_of_mixed_layouts_changes_no_bit(void **state) {
-    check_restore(load_mixed(), *state, 5);
+    check_restore(load_mixed(*state), *state, 5);
 }
 
 /* Deep enough that decoding spreads pages over more than one wave. */
@@ -190,7 +196,7 @@ static void attends_across_many_pages(void **state) {
         b->ops->close(b);
     }
     check_logits(&m, *state, logits[1], logits[0], 2);
-    check_same(logits[1], logits[2], MORE);
+    check_split(&m, *state, logits[1], logits[2], MORE);
     for (size_t i = 0; i < 3; i++) free(logits[i]);
     free(rows);
     unload(&m);
@@ -230,10 +236,13 @@ static int compare_on(const char *kernels) {
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-/* With "cuda" every test runs on the GPU, and with a set of kernels the brief ones run on that. */
+/* With "cuda", "mlx" or "mlx-gpu" every test runs on that device; on MLX, those of batching allow
+ * for rounding. With a set of kernels the brief ones run on that. */
 int main(int argc, char **argv) {
-    if (argc > 1 && is_cuda(argv[1]))
-        return lacks_gpu() ? SKIPPED : compare_on(CUDA) + run_briefly_on(CUDA) + run_on(CUDA);
+    if (argc > 1 && (is_cuda(argv[1]) || is_mlx(argv[1]))) {
+        if (lacks_device(argv[1])) return SKIPPED;
+        return compare_on(argv[1]) + run_briefly_on(argv[1]) + run_on(argv[1]);
+    }
     if (argc > 1) return run_briefly_on(argv[1]);
     int failed = compare_on(NULL);
     for (size_t i = 0; qw_kernels_available(i); i++) {

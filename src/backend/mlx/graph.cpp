@@ -1,0 +1,299 @@
+#include "backend/mlx/graph.h"
+
+#include <mlx/compile.h>
+#include <mlx/fast.h>
+#include <mlx/transforms.h>
+
+#include <cmath>
+#include <numeric>
+
+namespace qw::mlx {
+namespace {
+
+/* The reference adds 1e-6 to a sum of squares, and an RMS norm adds to their mean. */
+constexpr float DELTA_EPS = 1e-6F / float(QW_DELTA_DIM);
+
+/* Elementwise formulas. Each works in f32, and rounds once. */
+
+array wide(const array &x) {
+    return mx::astype(x, mx::float32);
+}
+
+array silu(const array &x) {
+    return x * mx::sigmoid(x);
+}
+
+/* gate, value */
+Arrays swiglu_formula(const Arrays &in) {
+    return {mx::astype(silu(wide(in[0])) * wide(in[1]), in[0].dtype())};
+}
+
+/* gate, value */
+Arrays sigmoid_gate_formula(const Arrays &in) {
+    return {mx::astype(mx::sigmoid(wide(in[0])) * wide(in[1]), in[0].dtype())};
+}
+
+/* Four inputs, four taps. */
+Arrays convolve_formula(const Arrays &in) {
+    array sum = wide(in[0]) * in[QW_CONV_WIDTH];
+    for (size_t j = 1; j < QW_CONV_WIDTH; j++) sum = sum + wide(in[j]) * in[QW_CONV_WIDTH + j];
+    return {mx::astype(silu(sum), in[0].dtype())};
+}
+
+/* From a, b, -exp(A_log) and dt_bias: the decay and the write strength, which Metal's kernels take
+ * as f32. */
+Arrays delta_gates_formula(const Arrays &in) {
+    array rate = mx::logaddexp(wide(in[0]) + in[3], array(0.0F));
+    return {mx::exp(in[2] * rate), mx::sigmoid(wide(in[1]))};
+}
+
+/* residual, routed experts, shared expert, its gate */
+Arrays add_mixture_formula(const Arrays &in) {
+    array shared = wide(in[2]) * mx::sigmoid(wide(in[3]));
+    return {mx::astype(wide(in[0]) + wide(in[1]) + shared, in[0].dtype())};
+}
+
+auto formula(Arrays (*plain)(const Arrays &), bool fuses) {
+    return fuses ? mx::compile(plain, /*shapeless=*/true) : std::function(plain);
+}
+
+array cut(const array &x, size_t axis, int first, int end) {
+    mx::Shape starts(x.ndim(), 0);
+    mx::Shape ends = x.shape();
+    starts[axis] = first;
+    ends[axis] = end;
+    return mx::slice(x, std::move(starts), std::move(ends));
+}
+
+array constant(float value, mx::Dtype type) {
+    return array(std::vector<float>(QW_DELTA_DIM, value).data(), {QW_DELTA_DIM}, type);
+}
+
+array counting(size_t count) {
+    array out = allocate({1, int(count)}, mx::uint32);
+    std::iota(out.data<uint32_t>(), out.data<uint32_t>() + count, 0U);
+    return out;
+}
+
+/* The convolution's history after `count` of the new inputs. */
+Arrays history_after(const Arrays &window, int count) {
+    Arrays history;
+    for (int at = count; at < count + QW_CONV_HISTORY; at++) {
+        int row = at - QW_CONV_HISTORY;
+        if (row < 0)
+            history.push_back(window[size_t(at)]);
+        else if (window.back().shape(0) == 1)
+            history.push_back(window.back());
+        else /* A slice would keep the inputs of all tokens alive, and a gather copies. */
+            history.push_back(mx::take(window.back(), array({row}), 0));
+    }
+    return history;
+}
+
+} // namespace
+
+Graph::Graph(const Tensors &tensors, GraphSettings chosen)
+    : held(tensors), s(tensors.plan.shape), settings(chosen),
+      swiglu(formula(swiglu_formula, chosen.fuses)),
+      sigmoid_gate(formula(sigmoid_gate_formula, chosen.fuses)),
+      convolve(formula(convolve_formula, chosen.fuses)),
+      delta_gates(formula(delta_gates_formula, chosen.fuses)),
+      add_mixture(formula(add_mixture_formula, chosen.fuses)),
+      query_factors(constant(1 / float(QW_DELTA_DIM), tensors.type())),
+      key_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
+      first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))) {}
+
+array Graph::norm(const array &x, const float *const &factors) const {
+    return mx::fast::rms_norm(x, held[factors], s.norm_eps);
+}
+
+array Graph::times(const qw_matrix &view, const array &x) const {
+    const Matrix &m = held[view];
+    return mx::astype(m.scales ? mx::quantized_matmul(x, m.values, *m.scales, m.offsets,
+                                                      /*transpose=*/true, m.group_cols, m.bits)
+                               : mx::matmul(x, mx::transpose(m.values)),
+                      x.dtype());
+}
+
+/* Without `rows`, row i of x goes to experts[i], and those are sorted: Metal's fast case. */
+array Graph::times_experts(const qw_matrix &view, const array &x, const std::optional<array> &rows,
+                           const array &experts) const {
+    const Matrix &m = held[view];
+    return mx::astype(m.scales
+                          ? mx::gather_qmm(x, m.values, *m.scales, m.offsets, rows, experts,
+                                           /*transpose=*/true, m.group_cols, m.bits, "affine",
+                                           std::nullopt, /*sorted_indices=*/!rows)
+                          : mx::gather_mm(x, mx::swapaxes(m.values, 1, 2), rows, experts, !rows),
+                      x.dtype());
+}
+
+array Graph::embed(const array &tokens) const {
+    const Matrix &m = held[held.plan.embedding];
+    array rows = mx::take(m.values, tokens, 0);
+    if (m.scales)
+        rows = mx::dequantize(rows, mx::take(*m.scales, tokens, 0), mx::take(*m.offsets, tokens, 0),
+                              m.group_cols, m.bits);
+    return mx::astype(rows, held.type());
+}
+
+/* From [1][token][head][dim] to [1][head][token][dim], rotated. */
+array Graph::place_heads(const array &x, const float *const &factors, int position) const {
+    array heads = mx::swapaxes(s.family == QW_FAMILY_QWEN ? norm(x, factors) : x, 1, 2);
+    if (s.rotary_dim == 0) return heads;
+    return mx::fast::rope(heads, int(s.rotary_dim), /*traditional=*/false, s.rope_theta, 1,
+                          position);
+}
+
+/* Where MLX has no fused kernel it holds every score, so the queries go in blocks, one by one. */
+array Graph::attend(const array &queries, const array &keys, const array &values,
+                    int position) const {
+    int count = queries.shape(2);
+    size_t query_bytes = s.heads * size_t(position + count) * queries.itemsize();
+    int block = int(qw_min(qw_max(settings.score_bytes / query_bytes, 1), size_t(count)));
+    Arrays blocks;
+    for (int first = 0; first < count; first += block) {
+        int end = std::min(first + block, count);
+        blocks.push_back(mx::fast::scaled_dot_product_attention(
+            cut(queries, 2, first, end), cut(keys, 2, 0, position + end),
+            cut(values, 2, 0, position + end), 1 / std::sqrt(float(s.head_dim)),
+            /*window_size=*/-1, end - first > 1 ? "causal" : ""));
+        if (block < count) mx::eval(blocks.back());
+    }
+    return mx::concatenate(std::move(blocks), 2);
+}
+
+array Graph::attention(const qw_attention_weights &w, array *kv, const array &x,
+                       int position) const {
+    int count = x.shape(0);
+    int dim = int(s.head_dim);
+    mx::Shape kv_shape = {1, count, int(s.kv_heads), dim};
+    array both = mx::reshape(times(w.query, x), {1, count, int(s.heads), -1});
+    array queries = place_heads(cut(both, 3, 0, dim), w.query_norm, position);
+    array rows[] = {place_heads(mx::reshape(times(w.key, x), kv_shape), w.key_norm, position),
+                    mx::swapaxes(mx::reshape(times(w.value, x), kv_shape), 1, 2)};
+    for (size_t i = 0; i < 2; i++)
+        kv[i] =
+            mx::slice_update(kv[i], mx::astype(rows[i], mx::float16), mx::Shape{0, 0, position, 0},
+                             mx::Shape{1, int(s.kv_heads), position + count, dim});
+    array mixed = attend(mx::astype(queries, settings.attention_type), kv[0], kv[1], position);
+    mixed = mx::swapaxes(mixed, 1, 2);
+    mixed = s.family == QW_FAMILY_QWEN ? sigmoid_gate({cut(both, 3, dim, 2 * dim), mixed})[0]
+                                       : mx::astype(mixed, x.dtype());
+    return times(w.out, mx::reshape(mixed, {count, -1}));
+}
+
+/* Gives a token's value heads this shape. If key heads cycle, it also takes the heads as `outer`
+ * runs and interleaves those, which leads to MLX's order or back from it. */
+array Graph::regroup(const array &x, size_t outer, mx::Shape shape) const {
+    if (!s.cycles_key_heads) return mx::reshape(x, std::move(shape));
+    array runs = mx::reshape(x, {shape[1], int(outer), int(s.value_heads / outer), -1});
+    return mx::reshape(mx::swapaxes(runs, 1, 2), std::move(shape));
+}
+
+DeltaInputs Graph::delta_inputs(const qw_delta_weights &w, const Arrays &history,
+                                const array &x) const {
+    int count = x.shape(0);
+    int keys = int(s.key_heads);
+    int values = int(s.value_heads);
+    Arrays window = history;
+    window.push_back(times(w.qkv, x));
+    Arrays terms = window;
+    if (count > 1) {
+        array all = mx::concatenate(window, 0);
+        for (int j = 0; j < QW_CONV_WIDTH; j++) terms[size_t(j)] = cut(all, 0, j, j + count);
+    }
+    const Arrays &taps = held.taps(w.conv);
+    terms.insert(terms.end(), taps.begin(), taps.end());
+    Arrays qkv = mx::split(mx::reshape(convolve(terms)[0], {1, count, -1, QW_DELTA_DIM}),
+                           mx::Shape{keys, 2 * keys}, 2);
+    Arrays gates = delta_gates({times(w.a, x), times(w.b, x), held[w.decay], held[w.dt_bias]});
+    size_t runs = s.value_heads / s.key_heads;
+    return {mx::fast::rms_norm(qkv[0], query_factors, DELTA_EPS),
+            mx::fast::rms_norm(qkv[1], key_factors, DELTA_EPS),
+            regroup(qkv[2], runs, qkv[2].shape()),
+            regroup(gates[0], runs, {1, count, values}),
+            regroup(gates[1], runs, {1, count, values}),
+            std::move(window)};
+}
+
+array Graph::delta_net(const qw_delta_weights &w, DeltaState &state, const array &x,
+                       std::vector<DeltaInputs> *record) const {
+    int count = x.shape(0);
+    DeltaInputs in = delta_inputs(w, state.history, x);
+    Arrays out = mx::fast::gated_delta_update(in.queries, in.keys, in.values, in.decay, in.strength,
+                                              state.heads);
+    state = {out[1], history_after(in.window, count)};
+    if (record) record->push_back(std::move(in));
+    array mixed = regroup(norm(out[0], w.norm), s.key_heads, {1, count, -1});
+    return times(w.out, swiglu({times(w.z, x), mx::squeeze(mixed, 0)})[0]);
+}
+
+DeltaState Graph::replay(const DeltaState &before, const DeltaInputs &in, int count) {
+    auto opening = [=](const array &x) { return cut(x, 1, 0, count); };
+    Arrays out =
+        mx::fast::gated_delta_update(opening(in.queries), opening(in.keys), opening(in.values),
+                                     opening(in.decay), opening(in.strength), before.heads);
+    return {out[1], history_after(in.window, count)};
+}
+
+/* [token][active expert][hidden] */
+array Graph::run_experts(const qw_expert_weights &w, const array &x, const array &chosen) const {
+    int count = x.shape(0);
+    int active = chosen.shape(1);
+    auto run = [&](const array &rows, const std::optional<array> &in_rows,
+                   const std::optional<array> &hidden_rows, const array &experts) {
+        array hidden = swiglu({times_experts(w.gate, rows, in_rows, experts),
+                               times_experts(w.up, rows, in_rows, experts)})[0];
+        return times_experts(w.down, hidden, hidden_rows, experts);
+    };
+    array rows = mx::expand_dims(x, 1);
+    if (count == 1) return mx::squeeze(run(rows, first_row, each_row, chosen), 2);
+    array experts = mx::flatten(chosen);
+    array order = mx::argsort(experts);
+    array tokens = mx::floor_divide(order, array(active, mx::uint32));
+    array sorted = run(mx::take(rows, tokens, 0), {}, {}, mx::take(experts, order, 0));
+    return mx::reshape(mx::take(sorted, mx::argsort(order), 0), {count, active, -1});
+}
+
+array Graph::add_ffn(const qw_layer &layer, const array &residual) const {
+    array x = norm(residual, layer.ffn_norm);
+    array dense = times(layer.down, swiglu({times(layer.gate, x), times(layer.up, x)})[0]);
+    if (!s.experts) return residual + dense;
+    const qw_expert_weights &w = layer.experts;
+    int passed_over = int(s.experts - s.active_experts);
+    array scores = times(w.router, x);
+    array chosen = cut(mx::argpartition(scores, passed_over, 1), 1, passed_over, int(s.experts));
+    array shares = mx::softmax(mx::take_along_axis(scores, chosen, 1), 1, /*precise=*/true);
+    array routed = mx::matmul(mx::expand_dims(shares, 1), run_experts(w, x, chosen));
+    return add_mixture({residual, mx::squeeze(routed, 1), dense, times(w.shared_gate, x)})[0];
+}
+
+array Graph::feed(Sequence &sequence, const array &tokens, int position,
+                  std::vector<DeltaInputs> *record) const {
+    array residual = embed(tokens);
+    for (size_t i = 0, attended = 0; i < s.layers; i++) {
+        const qw_layer &layer = held.plan.layers[i];
+        array x = norm(residual, layer.mixer_norm);
+        /* What a layer keeps is evaluated at once, which frees the rest of its buffers. */
+        bool sends = tokens.size() > 1;
+        if (s.attends[i]) {
+            array *kv = &sequence.kv[2 * attended++];
+            residual = residual + attention(layer.attention, kv, x, position);
+            if (sends) mx::async_eval(kv[0], kv[1]);
+        } else {
+            DeltaState &state = sequence.states[i - attended];
+            residual = residual + delta_net(layer.delta, state, x, record);
+            if (sends)
+                mx::async_eval(state.heads, state.history[0], state.history[1], state.history[2]);
+        }
+        residual = add_ffn(layer, residual);
+    }
+    return residual;
+}
+
+array Graph::logits(const array &hidden) const {
+    const qw_weights &w = held.plan;
+    return wide(times(s.tied ? w.embedding : w.head, norm(hidden, w.final_norm)));
+}
+
+} // namespace qw::mlx

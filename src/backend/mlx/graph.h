@@ -1,0 +1,64 @@
+/* graph.h: the forward pass, as a graph of MLX's operations on the default stream. */
+#pragma once
+#include <functional>
+
+#include "backend/mlx/sequence.h"
+
+namespace qw::mlx {
+
+/* All that one pass fed to a DeltaNet layer, from which any opening of it can be replayed. */
+struct DeltaInputs {
+    array queries, keys, values, decay, strength; /* [1][token]... */
+    Arrays window; /* The convolution's history, and then its new inputs [token][channel]. */
+};
+
+struct GraphSettings {
+    bool fuses;               /* Compiles runs of elementwise operations into one kernel each. */
+    mx::Dtype attention_type; /* Of queries and scores. */
+    size_t score_bytes;       /* The most that one block of attention's scores may take. */
+};
+
+class Graph {
+  public:
+    Graph(const Tensors &tensors, GraphSettings chosen);
+
+    /* Puts `tokens` at `position` of the sequence, and returns the last layer's output
+     * [token][hidden]. One token evaluates nothing; more are sent to the device layer by layer. */
+    array feed(Sequence &sequence, const array &tokens, int position,
+               std::vector<DeltaInputs> *record = nullptr) const;
+    /* f32 [row][vocab], for rows of feed's result. */
+    array logits(const array &hidden) const;
+    /* The state after only the first `count` tokens of a recorded pass. */
+    static DeltaState replay(const DeltaState &before, const DeltaInputs &inputs, int count);
+
+  private:
+    using Formula = std::function<Arrays(const Arrays &)>;
+
+    array norm(const array &x, const float *const &factors) const;
+    array times(const qw_matrix &view, const array &x) const;
+    array times_experts(const qw_matrix &view, const array &x, const std::optional<array> &rows,
+                        const array &experts) const;
+    array embed(const array &tokens) const;
+
+    array place_heads(const array &x, const float *const &factors, int position) const;
+    array attend(const array &queries, const array &keys, const array &values, int position) const;
+    array attention(const qw_attention_weights &w, array *kv, const array &x, int position) const;
+
+    array regroup(const array &x, size_t outer, mx::Shape shape) const;
+    DeltaInputs delta_inputs(const qw_delta_weights &w, const Arrays &history,
+                             const array &x) const;
+    array delta_net(const qw_delta_weights &w, DeltaState &state, const array &x,
+                    std::vector<DeltaInputs> *record) const;
+
+    array run_experts(const qw_expert_weights &w, const array &x, const array &chosen) const;
+    array add_ffn(const qw_layer &layer, const array &residual) const;
+
+    const Tensors &held;
+    const qw_shape &s;
+    GraphSettings settings;
+    Formula swiglu, sigmoid_gate, convolve, delta_gates, add_mixture;
+    array query_factors, key_factors; /* They turn an RMS norm into DeltaNet's. */
+    array first_row, each_row;        /* [1][1] and [1][active expert]: one token's gathers. */
+};
+
+} // namespace qw::mlx

@@ -1,0 +1,153 @@
+/* Choosing MLX's device, and fitting a model into its memory. */
+#include <mlx/memory.h>
+
+#include <algorithm>
+
+#include "backend/mlx/runner.h"
+
+extern "C" {
+#include "base/units.h"
+}
+
+namespace qw::mlx {
+namespace {
+
+/* At 2,048 an expert of 256 sees 64 tokens. The CPU device gains nothing from a large batch, and
+ * builds DeltaNet's graph token by token. */
+constexpr size_t GPU_BATCH = 2048;
+constexpr size_t MIN_BATCH = 128;
+constexpr size_t MIN_SCORE_BYTES = 16 * QW_MIB;
+constexpr size_t MAX_SCORE_BYTES = QW_GIB;
+
+constexpr char WIRED_LIMIT_ADVICE[] =
+    "macOS keeps the rest from the GPU; 'sudo sysctl iogpu.wired_limit_mb=MEGABYTES' gives it more";
+
+/* MLX never frees such a stream, so there is one for each device. */
+mx::Stream stream_of(bool gpu) {
+    static const mx::Stream CPU = mx::new_thread_unsafe_stream(mx::Device::cpu);
+    if (!gpu) return CPU;
+    static const mx::Stream GPU = mx::new_thread_unsafe_stream(mx::Device::gpu);
+    return GPU;
+}
+
+template <class T> T device_fact(const Runner &r, const char *key, T otherwise) {
+    const auto &facts = mx::device_info(r.stream.device);
+    auto found = facts.find(key);
+    const T *value = found == facts.end() ? nullptr : std::get_if<T>(&found->second);
+    return value ? *value : otherwise;
+}
+
+/* An estimate of a pass's buffers: a layer's activations, the scores of attention before and after
+ * the softmax, and logits in both types. */
+size_t scratch_bytes(const Runner &r, size_t batch, size_t score_bytes) {
+    const qw_shape &s = *r.shape;
+    size_t mixer = qw_max(qw_shape_conv_channels(&s), s.heads * qw_shape_query_stride(&s));
+    size_t token_floats =
+        8 * s.hidden + 6 * mixer + 3 * s.ffn + 3 * s.active_experts * (s.hidden + s.expert_ffn);
+    return batch * token_floats * r.tensors.type().size() + 2 * score_bytes +
+           2 * LOGIT_ROWS * s.vocab * sizeof(float);
+}
+
+/* The largest batch whose buffers take at most a quarter of what the weights leave. MLX may keep as
+ * much again in its cache of freed buffers. Returns the bytes for attention's scores. */
+size_t plan_buffers(Runner &r, bool gpu, size_t limit_bytes) {
+    size_t weight_bytes = qw_max(r.tensors.bytes(), r.tensors.plan.bytes);
+    size_t spare = limit_bytes - qw_min(weight_bytes, limit_bytes);
+    size_t score_bytes = std::clamp(gpu ? spare / 32 : 0, MIN_SCORE_BYTES, MAX_SCORE_BYTES);
+    r.best_batch = gpu ? GPU_BATCH : MIN_BATCH;
+    while (r.best_batch > MIN_BATCH && scratch_bytes(r, r.best_batch, score_bytes) > spare / 4)
+        r.best_batch /= 2;
+    /* Rounding depends on where a prompt is cut, so that must not depend on the clock. */
+    r.least_batch = r.best_batch;
+    size_t scratch = scratch_bytes(r, r.best_batch, score_bytes);
+    mx::set_cache_limit(scratch);
+    /* A pass writes a new state beside the old one, and a commit may write a third. */
+    r.fixed_bytes = weight_bytes - r.tensors.plan.bytes + 2 * scratch +
+                    3 * qw_shape_state_bytes(r.shape) + KV_STEP * qw_shape_kv_row_bytes(r.shape);
+    return score_bytes;
+}
+
+void *stage_piece(qw_weight_home *home) {
+    return static_cast<Runner *>(home)->staging.data;
+}
+
+qw_status send_piece(qw_weight_home *home, size_t offset, size_t bytes, qw_error *err) {
+    Runner &r = *static_cast<Runner *>(home);
+    return guarded(r, err, [&] {
+        r.tensors.receive(r.pool, static_cast<const uint8_t *>(r.staging.data), offset, bytes);
+        if (r.tensors.complete()) qw_pages_free(&r.staging);
+    });
+}
+
+/* `narrow` is whether to compute as a GPU does. */
+qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, qw_error *err) {
+    use_stream(r.stream);
+    r.label = gpu ? device_fact<std::string>(r, "device_name", "GPU") : "CPU device";
+    r.ops = &RUNNER_OPS;
+    r.name = "mlx";
+    r.device_name = r.label.c_str();
+    r.shape = &r.tensors.plan.shape;
+    r.home = &r;
+    r.stage = stage_piece;
+    r.send = send_piece;
+    r.shares_memory = true;
+    r.device_bytes = device_fact<size_t>(r, "max_recommended_working_set_size", SIZE_MAX);
+    r.limit_advice = WIRED_LIMIT_ADVICE;
+    size_t usable = qw_min(r.device_bytes, limit_bytes ? limit_bytes : SIZE_MAX);
+    size_t score_bytes = plan_buffers(r, gpu, usable);
+    size_t needed = r.tensors.plan.bytes + r.fixed_bytes;
+    if (needed > r.device_bytes)
+        return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s: %s",
+                       qw_format_bytes(needed).text, r.device_name,
+                       qw_format_bytes(r.device_bytes).text, r.limit_advice);
+    if (r.device_bytes != SIZE_MAX) {
+        mx::set_wired_limit(usable);  /* Or macOS pages the weights out between requests. */
+        mx::set_memory_limit(usable); /* Past it, MLX waits for buffers to come free. */
+    }
+    mx::Dtype attention_type = narrow ? mx::float16 : mx::float32;
+    r.graph.emplace(r.tensors, GraphSettings{narrow, attention_type, score_bytes});
+    r.sequence.resize_kv(*r.shape, 0, 0);
+    r.sequence.reset_states(*r.shape, r.tensors.type());
+    if (narrow) r.stats.check_error = compare_devices(r, attention_type, stream_of(false));
+    return qw_pages_alloc(QW_PIECE_BYTES, &r.staging, err);
+}
+
+} // namespace
+
+qw_status failure_of_mlx(qw_error *err) {
+    try {
+        throw;
+    } catch (const std::bad_alloc &) {
+        return QW_FAIL(err, QW_NO_MEMORY, "MLX ran out of memory");
+    } catch (const std::exception &e) {
+        /* Its allocators throw plain runtime errors, and name themselves. */
+        bool memory = strstr(e.what(), "malloc]") != nullptr;
+        return QW_FAIL(err, memory ? QW_NO_MEMORY : QW_IO, "MLX failed: %s", e.what());
+    } catch (...) {
+        return QW_FAIL(err, QW_IO, "MLX failed without saying why");
+    }
+}
+
+} // namespace qw::mlx
+
+const bool qw_mlx_is_built = true;
+
+qw_status qw_mlx_open(const qw_weights *weights, qw_pool *pool, qw_mlx_device device,
+                      size_t limit_bytes, qw_backend **out, qw_error *err) {
+    using namespace qw::mlx;
+    *out = nullptr;
+    try {
+        bool gpu = device == QW_MLX_GPU;
+        bool narrow = device != QW_MLX_CPU;
+        if (gpu && !mx::is_available(mx::Device::gpu))
+            return QW_FAIL(err, QW_NOT_FOUND, "MLX sees no GPU");
+        QW_TRY(check_layouts(*weights, err));
+        qw_coding type = narrow ? commonest_float_type(*weights) : QW_F32;
+        auto runner = std::make_unique<Runner>(*weights, pool, stream_of(gpu), type);
+        QW_TRY(prepare_runner(*runner, gpu, narrow, limit_bytes, err));
+        *out = runner.release();
+        return QW_OK;
+    } catch (...) {
+        return failure_of_mlx(err);
+    }
+}

@@ -1,0 +1,125 @@
+#include "backend/mlx/sequence.h"
+
+#include <mlx/transforms.h>
+
+namespace qw::mlx {
+namespace {
+
+constexpr size_t HEAD_FLOATS = size_t(QW_DELTA_DIM) * QW_DELTA_DIM;
+
+qw_half *kv_row(array &kv, size_t head, size_t row) {
+    assert(kv.flags().row_contiguous);
+    return kv.data<qw_half>() + (head * size_t(kv.shape(2)) + row) * size_t(kv.shape(3));
+}
+
+/* Calls copy(in the array, index in the exported rows, bytes) for each head of each row. */
+template <class Copy>
+void for_kv(qw_pool *pool, Arrays &kv, size_t first, size_t count, Copy copy) {
+    run_tasks(pool, kv.size(), [&](size_t i) {
+        size_t heads = size_t(kv[i].shape(1));
+        size_t dim = size_t(kv[i].shape(3));
+        for (size_t head = 0; head < heads; head++) {
+            qw_half *held = kv_row(kv[i], head, first);
+            for (size_t row = 0; row < count; row++)
+                copy(held + row * dim, ((row * kv.size() + i) * heads + head) * dim,
+                     dim * sizeof *held);
+        }
+    });
+}
+
+/* Where MLX holds a value head. */
+size_t place_of(const qw_shape &s, size_t head) {
+    if (!s.cycles_key_heads) return head;
+    return head % s.key_heads * (s.value_heads / s.key_heads) + head / s.key_heads;
+}
+
+void transpose_head(const float *from, float *to) {
+    constexpr size_t BAND =
+        8; /* Of rows, so that each line of the cache is filled in few visits. */
+    for (size_t band = 0; band < QW_DELTA_DIM; band += BAND)
+        for (size_t j = 0; j < QW_DELTA_DIM; j++)
+            for (size_t i = band; i < band + BAND; i++)
+                to[j * QW_DELTA_DIM + i] = from[i * QW_DELTA_DIM + j];
+}
+
+array zeroed(mx::Shape shape, mx::Dtype type) {
+    array out = allocate(std::move(shape), type);
+    memset(out.data<uint8_t>(), 0, out.nbytes());
+    return out;
+}
+
+} // namespace
+
+Arrays Sequence::arrays() const {
+    Arrays all = kv;
+    for (const DeltaState &state : states) {
+        all.push_back(state.heads);
+        all.insert(all.end(), state.history.begin(), state.history.end());
+    }
+    return all;
+}
+
+void Sequence::resize_kv(const qw_shape &s, size_t capacity, size_t kept) {
+    for (size_t i = 0; i < 2 * qw_shape_attention_layers(&s); i++) {
+        /* With a spare row: MLX answers an update of a whole array with the update itself, in
+         * whatever order that has in memory. */
+        array next =
+            allocate({1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)}, mx::float16);
+        for (size_t head = 0; kept > 0 && head < s.kv_heads; head++)
+            memcpy(kv_row(next, head, 0), kv_row(kv[i], head, 0),
+                   kept * s.head_dim * sizeof(qw_half));
+        if (i < kv.size())
+            kv[i] = next;
+        else
+            kv.push_back(next);
+    }
+}
+
+void Sequence::export_kv(qw_pool *pool, size_t first, size_t count, void *rows) {
+    for_kv(pool, kv, first, count, [=](const qw_half *held, size_t at, size_t bytes) {
+        memcpy(static_cast<qw_half *>(rows) + at, held, bytes);
+    });
+}
+
+void Sequence::import_kv(qw_pool *pool, size_t first, size_t count, const void *rows) {
+    for_kv(pool, kv, first, count, [=](qw_half *held, size_t at, size_t bytes) {
+        memcpy(held, static_cast<const qw_half *>(rows) + at, bytes);
+    });
+}
+
+void Sequence::reset_states(const qw_shape &s, mx::Dtype type) {
+    states.clear();
+    if (qw_shape_delta_layers(&s) == 0) return;
+    /* Nothing writes to a state that has another owner, so all layers can start from one. */
+    array heads = zeroed({1, int(s.value_heads), QW_DELTA_DIM, QW_DELTA_DIM}, mx::float32);
+    array input = zeroed({1, int(qw_shape_conv_channels(&s))}, type);
+    states.assign(qw_shape_delta_layers(&s), {heads, Arrays(QW_CONV_HISTORY, input)});
+}
+
+void Sequence::export_state(qw_pool *pool, const qw_shape &s, size_t layer, float *out) const {
+    const DeltaState &state = states[layer];
+    array heads = mx::contiguous(state.heads);
+    array history = mx::astype(mx::concatenate(state.history, 0), mx::float32);
+    mx::eval(heads, history);
+    const float *held = heads.data<float>();
+    run_tasks(pool, s.value_heads, [&](size_t head) {
+        transpose_head(held + place_of(s, head) * HEAD_FLOATS, out + head * HEAD_FLOATS);
+    });
+    memcpy(out + s.value_heads * HEAD_FLOATS, history.data<float>(), history.nbytes());
+}
+
+void Sequence::import_state(qw_pool *pool, const qw_shape &s, size_t layer, const float *in) {
+    DeltaState &state = states[layer];
+    state.heads = allocate(state.heads.shape(), mx::float32);
+    float *held = state.heads.data<float>();
+    run_tasks(pool, s.value_heads, [&](size_t head) {
+        transpose_head(in + head * HEAD_FLOATS, held + place_of(s, head) * HEAD_FLOATS);
+    });
+    in += s.value_heads * HEAD_FLOATS;
+    for (array &input : state.history) {
+        input = array(in, input.shape(), input.dtype());
+        in += input.size();
+    }
+}
+
+} // namespace qw::mlx

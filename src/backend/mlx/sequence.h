@@ -1,0 +1,32 @@
+/* sequence.h: a sequence's KV and state as MLX's arrays. The host shares the device's memory, so it
+ * copies straight to and from them; all must be evaluated then. */
+#pragma once
+#include "backend/mlx/tensors.h"
+
+namespace qw::mlx {
+
+struct DeltaState {
+    array heads;    /* f32 [1][value head][value][key], those of one key head side by side. */
+    Arrays history; /* [3, oldest first][1][channel], in the activations' type. */
+};
+
+/* A copy shares the arrays. While one exists, MLX cannot update KV in place. */
+struct Sequence {
+    /* [attention layer][key, value], each binary16 [1][KV head][row][head_dim]. The exported type
+     * on every device, so that a restore loses nothing. */
+    Arrays kv;
+    std::vector<DeltaState> states;
+
+    Arrays arrays() const;
+
+    /* Keeps the first `kept` rows. One array at a time, so that KV is never held twice. */
+    void resize_kv(const qw_shape &shape, size_t capacity, size_t kept);
+    void export_kv(qw_pool *pool, size_t first, size_t count, void *rows);
+    void import_kv(qw_pool *pool, size_t first, size_t count, const void *rows);
+
+    void reset_states(const qw_shape &shape, mx::Dtype type);
+    void export_state(qw_pool *pool, const qw_shape &shape, size_t layer, float *out) const;
+    void import_state(qw_pool *pool, const qw_shape &shape, size_t layer, const float *in);
+};
+
+} // namespace qw::mlx

@@ -1,0 +1,120 @@
+"""A build with MLX, as a user meets it: on a Mac's GPU, and elsewhere on MLX's CPU device."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from agent import cached, logprobs, message_of, user
+from harness.formats import FORMATS
+from harness.scores import errors
+from harness.server import ROOT, SMOLLM, Server, run
+
+MLX = ("--backend", "mlx")
+
+
+def on_gpu(server):
+    assert "MLX on the" in server.log
+    return "MLX on the CPU device" not in server.log
+
+
+def test_auto_takes_mlx_only_on_a_gpu(tmp_path):
+    with Server("random:tiny", tmp_path, *MLX) as server:
+        has_gpu = on_gpu(server)
+        assert has_gpu or "its CPU device is much slower" in server.log
+        assert "differs" not in server.log
+    assert sys.platform == "darwin" or not has_gpu
+    with Server("random:tiny", tmp_path) as server:
+        assert ("MLX on the" if has_gpu else "MLX sees no GPU; using the CPU") in server.log
+        assert server.chat("Hi")["usage"]["completion_tokens"] > 0
+
+
+@pytest.mark.parametrize(("name", "why"), [("gguf_mixed", "16 columns|IQ4"), ("fp8", "is FP8")])
+def test_weights_that_mlx_cannot_hold_are_refused_or_go_to_the_cpu(name, why, tmp_path):
+    model = FORMATS[name][1](tmp_path / "model")
+    done = run("serve", model, *MLX, "--port", 0)
+    assert done.returncode == 1
+    assert "MLX cannot hold these weights exactly" in done.stderr
+    assert any(reason in done.stderr for reason in why.split("|"))
+    with Server(model, tmp_path / "cache") as server:
+        assert "; using the CPU" in server.log
+
+
+def test_a_model_beyond_the_memory_limit_is_refused_with_figures():
+    done = run("serve", "random:35B-A3B:4", *MLX, "--memory-limit", "1G", "--port", 0)
+    assert done.returncode == 1
+    assert "GiB of memory, and the limit is 1.0 GiB" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["mlx", "mlx_moe", "gguf_moe"])
+def test_files_match_mlx_lm_and_llama_cpp(name, tmp_path):
+    """The golden files were computed in f32. A GPU rounds to the file's 16 bits."""
+    program, write = FORMATS[name]
+    want = json.loads((ROOT / "tests" / "data" / "golden" / f"{name}.json").read_text())
+    with Server(write(tmp_path / "model"), tmp_path / "c", "--quantize", "none", *MLX) as server:
+        error = errors(server, want)
+        print(f"{name}, {program}: largest {error.max():.4f}, mean {error.mean():.4f}")
+        if on_gpu(server):
+            assert error.mean() < 0.3
+        else:
+            assert error.max() < 0.01
+            assert error.mean() < 0.001
+
+
+def test_a_restart_changes_no_bit(tmp_path):
+    """Two servers hold one conversation, and one of them is restarted before every turn."""
+    settings = {"logprobs": True, "temperature": 0.8, "seed": 1, "max_tokens": 12}
+    with (
+        Server("random:tiny-moe", tmp_path / "a", *MLX) as steady,
+        Server("random:tiny-moe", tmp_path / "b", *MLX) as restarted,
+    ):
+        messages = [user(steady.filler(900, 0))]
+        for turn in range(3):
+            want, got = (s.chat(messages, **settings) for s in (steady, restarted))
+            assert logprobs(got) == logprobs(want)
+            assert (cached(got) > 900) == (turn > 0)
+            messages += [message_of(want), user(steady.filler(70, turn))]
+            restarted.restart()
+
+
+@pytest.mark.parametrize(("writer", "reader"), [("mlx", "cpu"), ("cpu", "mlx")])
+def test_a_checkpoint_restores_on_the_other_back_end(writer, reader, tmp_path):
+    flags = ("--quantize", "none", "--backend")
+    settings = {"logprobs": True, "qwarm_force": {"text": "Read the file.", "finish": "length"}}
+    answers, tolerance = [], 0.01
+    for backend in (writer, reader):
+        with Server("random:tiny", tmp_path, "--allow-forced-output", *flags, backend) as server:
+            answers.append(server.chat([user(server.filler(300, 0))], **settings))
+            if backend == "mlx" and on_gpu(server):
+                tolerance = 0.3
+    want, got = (answer["choices"][0]["logprobs"]["content"] for answer in answers)
+    assert cached(answers[1]) >= 300
+    assert len(got) > 2
+    for ours, theirs in zip(got, want, strict=True):
+        assert abs(ours["logprob"] - theirs["logprob"]) < tolerance
+
+
+def test_a_shortlist_and_the_whole_row_give_one_reply(tmp_path):
+    """A penalty that could raise a logit, however slightly, makes each step fetch its row."""
+    settings = {"logprobs": True, "top_logprobs": 5, "temperature": 1, "seed": 3, "max_tokens": 32}
+    answers = []
+    for penalty in (0, -1e-12):
+        with Server("random:tiny-moe", tmp_path / str(penalty), *MLX) as server:
+            answers.append(server.chat("Hi", presence_penalty=penalty, top_k=20, **settings))
+    listed, whole = (answer["choices"][0]["logprobs"]["content"] for answer in answers)
+    for ours, theirs in zip(listed, whole, strict=True):
+        assert ours["token"] == theirs["token"]
+        assert abs(ours["logprob"] - theirs["logprob"]) < 1e-4
+
+
+def test_real_smollm2_answers(tmp_path):
+    pulled = run("pull", SMOLLM)
+    if pulled.returncode != 0:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(pulled.stderr)
+    with Server(SMOLLM, tmp_path, *MLX) as server:
+        messages = [
+            {"role": "system", "content": "Be brief."},
+            user("What is the capital of France?"),
+        ]
+        assert "Paris" in message_of(server.chat(messages))["content"]
