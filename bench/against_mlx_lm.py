@@ -21,8 +21,8 @@ from harness.models import Hybrid
 from harness.quantized import write_mlx
 from harness.server import Server
 
-DENSE = Hybrid(layers=8, hidden=512, key_heads=4, value_heads=8, ffn=1024, dtype="F16")
-MODELS = {"dense": DENSE, "moe": replace(DENSE, ffn=256, experts=16, active=4, expert_ffn=256)}
+DENSE = Hybrid(layers=8, hidden=256, heads=2, kv_heads=1, ffn=512, dtype="F16")
+MODELS = {"dense": DENSE, "moe": replace(DENSE, ffn=128, experts=16, active=4, expert_ffn=128)}
 FIRST_IDS = 256  # Every vocabulary has a token for each of these.
 
 Speeds = tuple[float, float]
@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="*", type=Path)
     parser.add_argument("--prefill", type=int, default=128)
-    parser.add_argument("--decode", type=int, default=32)
+    parser.add_argument("--decode", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -62,6 +62,12 @@ static void every_kind_agrees_in_a_batch_and_by_steps(void **state) {
         float *steps = take_steps(b, &m, PROMPT, ALL);
         check_logits(&m, *state, batch, want, PROMPT);
         check_logits(&m, *state, steps, want + (size_t)PROMPT * VOCAB, ALL - PROMPT);
+        qw_error err;
+        b->ops->cut(b, 0);
+        b->ops->reset_state(b);
+        CHECK_OK(b->ops->forward(b, m.tokens, PROMPT, QW_LOGITS_LAST, batch, &err));
+        if (kind != EXPERTS || mlx_device(*state) == QW_MLX_CPU) /* One token may flip experts. */
+            check_logits(&m, *state, batch, want + (size_t)(PROMPT - 1) * VOCAB, 1);
         double error = qw_mlx_get_stats(b).check_error;
         CHECK(mlx_device(*state) == QW_MLX_CPU ? error == 0 : error > 0 && error < 0.05);
         free(steps);
@@ -73,16 +79,18 @@ static void every_kind_agrees_in_a_batch_and_by_steps(void **state) {
     }
 }
 
-/* The steps cross a growth of KV, and the graph that each prepared for the next must not outlive a
- * restore. */
+/* The graph that a step prepared for the next must not outlive a restore. Only the original's KV
+ * has to grow on the way. */
 static void a_restore_between_steps_changes_no_bit(void **state) {
     model m = load_4_bits(CYCLED_HEADS);
     qw_backend *original = open_backend(&m, *state, 1);
     qw_backend *restored = open_backend(&m, *state, 0);
-    deepen(original, 1010);
+    deepen(original, 5 * 1024 - 14);
     free(feed(original, &m, 0, 7, 7));
     free(take_steps(original, &m, 7, 10));
-    free(take_steps(restored, &m, 50, 53));
+    qw_error err;
+    CHECK_OK(restored->ops->reserve(restored, original->capacity + 1, &err));
+    free(take_steps(restored, &m, 53, 55));
     copy_sequence(restored, original);
     float *want = take_steps(original, &m, 10, 20);
     float *got = take_steps(restored, &m, 10, 20);

@@ -65,6 +65,10 @@ array cut(const array &x, size_t axis, int first, int end) {
     return mx::slice(x, std::move(starts), std::move(ends));
 }
 
+array last_rows(const array &x, int count) {
+    return count == x.shape(0) ? x : cut(x, 0, x.shape(0) - count, x.shape(0));
+}
+
 array constant(float value, mx::Dtype type) {
     return array(std::vector<float>(QW_DELTA_DIM, value).data(), {QW_DELTA_DIM}, type);
 }
@@ -162,24 +166,26 @@ array Graph::attend(const array &queries, const array &keys, const array &values
     return mx::concatenate(std::move(blocks), 2);
 }
 
-array Graph::attention(const qw_attention_weights &w, array *kv, const array &x,
-                       int position) const {
+/* Every token leaves its key and value, and the last `wanted` attend. */
+array Graph::attention(const qw_attention_weights &w, array *kv, const array &x, int position,
+                       int wanted) const {
     int count = x.shape(0);
+    int end = position + count;
     int dim = int(s.head_dim);
     mx::Shape kv_shape = {1, count, int(s.kv_heads), dim};
-    array both = mx::reshape(times(w.query, x), {1, count, int(s.heads), -1});
-    array queries = place_heads(cut(both, 3, 0, dim), w.query_norm, position);
     array rows[] = {place_heads(mx::reshape(times(w.key, x), kv_shape), w.key_norm, position),
                     mx::swapaxes(mx::reshape(times(w.value, x), kv_shape), 1, 2)};
     for (size_t i = 0; i < 2; i++)
         kv[i] =
             mx::slice_update(kv[i], mx::astype(rows[i], mx::float16), mx::Shape{0, 0, position, 0},
-                             mx::Shape{1, int(s.kv_heads), position + count, dim});
-    array mixed = attend(mx::astype(queries, settings.attention_type), kv[0], kv[1], position);
+                             mx::Shape{1, int(s.kv_heads), end, dim});
+    array both = mx::reshape(times(w.query, last_rows(x, wanted)), {1, wanted, int(s.heads), -1});
+    array queries = place_heads(cut(both, 3, 0, dim), w.query_norm, end - wanted);
+    array mixed = attend(mx::astype(queries, settings.attention_type), kv[0], kv[1], end - wanted);
     mixed = mx::swapaxes(mixed, 1, 2);
     mixed = s.family == QW_FAMILY_QWEN ? sigmoid_gate({cut(both, 3, dim, 2 * dim), mixed})[0]
                                        : mx::astype(mixed, x.dtype());
-    return times(w.out, mx::reshape(mixed, {count, -1}));
+    return times(w.out, mx::reshape(mixed, {wanted, -1}));
 }
 
 /* Gives a token's value heads this shape. If key heads cycle, it also takes the heads as `outer`
@@ -268,21 +274,23 @@ array Graph::add_ffn(const qw_layer &layer, const array &residual) const {
     return add_mixture({residual, mx::squeeze(routed, 1), dense, times(w.shared_gate, x)})[0];
 }
 
-array Graph::feed(Sequence &sequence, const array &tokens, int position,
+array Graph::feed(Sequence &sequence, const array &tokens, int position, int wanted,
                   std::vector<DeltaInputs> *record) const {
     array residual = embed(tokens);
     for (size_t i = 0, attended = 0; i < s.layers; i++) {
         const qw_layer &layer = held.plan.layers[i];
         array x = norm(residual, layer.mixer_norm);
+        int rows = i + 1 == s.layers ? wanted : x.shape(0);
         /* What a layer keeps is evaluated at once, which frees the rest of its buffers. */
         bool sends = tokens.size() > 1;
         if (s.attends[i]) {
             array *kv = &sequence.kv[2 * attended++];
-            residual = residual + attention(layer.attention, kv, x, position);
+            residual =
+                last_rows(residual, rows) + attention(layer.attention, kv, x, position, rows);
             if (sends) mx::async_eval(kv[0], kv[1]);
         } else {
             DeltaState &state = sequence.states[i - attended];
-            residual = residual + delta_net(layer.delta, state, x, record);
+            residual = last_rows(residual + delta_net(layer.delta, state, x, record), rows);
             if (sends)
                 mx::async_eval(state.heads, state.history[0], state.history[1], state.history[2]);
         }

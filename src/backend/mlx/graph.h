@@ -23,8 +23,9 @@ class Graph {
     Graph(const Tensors &tensors, GraphSettings chosen);
 
     /* Puts `tokens` at `position` of the sequence, and returns the last layer's output
-     * [token][hidden]. One token evaluates nothing; more are sent to the device layer by layer. */
-    array feed(Sequence &sequence, const array &tokens, int position,
+     * [wanted][hidden] for the last `wanted` of them. One token evaluates nothing; more are sent to
+     * the device layer by layer. */
+    array feed(Sequence &sequence, const array &tokens, int position, int wanted,
                std::vector<DeltaInputs> *record = nullptr) const;
     /* f32 [row][vocab], for rows of feed's result. */
     array logits(const array &hidden) const;
@@ -42,7 +43,8 @@ class Graph {
 
     array place_heads(const array &x, const float *const &factors, int position) const;
     array attend(const array &queries, const array &keys, const array &values, int position) const;
-    array attention(const qw_attention_weights &w, array *kv, const array &x, int position) const;
+    array attention(const qw_attention_weights &w, array *kv, const array &x, int position,
+                    int wanted) const;
 
     array regroup(const array &x, size_t outer, mx::Shape shape) const;
     DeltaInputs delta_inputs(const qw_delta_weights &w, const Arrays &history,

@@ -106,7 +106,7 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     }
     mx::Dtype attention_type = narrow ? mx::float16 : mx::float32;
     r.graph.emplace(r.tensors, GraphSettings{narrow, attention_type, score_bytes});
-    r.sequence.resize_kv(*r.shape, 0, 0);
+    r.sequence.resize_kv(r.pool, *r.shape, 0, 0);
     r.sequence.reset_states(*r.shape, r.tensors.type());
     if (narrow) r.stats.check_error = compare_devices(r, attention_type, stream_of(false));
     return qw_pages_alloc(QW_PIECE_BYTES, &r.staging, err);

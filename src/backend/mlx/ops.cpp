@@ -46,20 +46,21 @@ template <class Fn> qw_status run_pass(Runner &r, qw_error *err, Fn fn) {
     changing(&r).sequence = {};
     r.length = r.capacity = 0;
     must(r, [&] {
-        r.sequence.resize_kv(*r.shape, 0, 0);
+        r.sequence.resize_kv(r.pool, *r.shape, 0, 0);
         r.sequence.reset_states(*r.shape, r.tensors.type());
     });
     return st;
 }
 
-array feed_tokens(Runner &r, const qw_token *tokens, size_t count,
+array feed_tokens(Runner &r, const qw_token *tokens, size_t count, size_t wanted,
                   std::vector<DeltaInputs> *record) {
     assert(r.tensors.complete() && r.length + count <= r.capacity);
-    return r.graph->feed(r.sequence, array(tokens, {int(count)}), int(r.length), record);
+    return r.graph->feed(r.sequence, array(tokens, {int(count)}), int(r.length), int(wanted),
+                         record);
 }
 
-void fetch_logits(Runner &r, const array &hidden, size_t first, size_t end, float *out) {
-    for (; first < end; first += LOGIT_ROWS) {
+void fetch_logits(Runner &r, const array &hidden, float *out) {
+    for (size_t first = 0, end = size_t(hidden.shape(0)); first < end; first += LOGIT_ROWS) {
         int stop = int(qw_min(first + LOGIT_ROWS, end));
         array rows = r.graph->logits(mx::slice(hidden, {int(first), 0}, {stop, hidden.shape(1)}));
         rows.eval();
@@ -80,11 +81,10 @@ qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_
     return run_pass(r, err, [&] {
         for (size_t done = 0, batch = 0; done < count; done += batch) {
             batch = qw_min(r.best_batch, count - done);
-            array hidden = feed_tokens(r, tokens + done, batch, nullptr);
-            if (want == QW_LOGITS_ALL)
-                fetch_logits(r, hidden, 0, batch, logits + done * r.shape->vocab);
-            if (want == QW_LOGITS_LAST && done + batch == count)
-                fetch_logits(r, hidden, batch - 1, batch, logits);
+            array hidden =
+                feed_tokens(r, tokens + done, batch, want == QW_LOGITS_ALL ? batch : 1, nullptr);
+            if (want == QW_LOGITS_ALL) fetch_logits(r, hidden, logits + done * r.shape->vocab);
+            if (want == QW_LOGITS_LAST && done + batch == count) fetch_logits(r, hidden, logits);
             finish_pass(r);
             r.length += batch;
         }
@@ -95,7 +95,7 @@ double build_step(Runner &r) {
     double start = qw_now();
     array token = allocate({1}, mx::int32);
     Sequence after = r.sequence;
-    array logits = r.graph->logits(r.graph->feed(after, token, int(r.length)));
+    array logits = r.graph->logits(r.graph->feed(after, token, int(r.length), 1));
     r.next_step = Step{token, std::move(after), logits, mx::logsumexp(logits, -1)};
     double seconds = qw_now() - start;
     r.stats.graph_seconds += seconds;
@@ -151,7 +151,7 @@ qw_status verify(qw_backend *backend, const qw_token *tokens, size_t count, floa
     assert(count > 0 && count <= QW_MAX_DRAFT);
     return run_pass(r, err, [&] {
         Draft draft = {count, r.sequence.states, {}};
-        fetch_logits(r, feed_tokens(r, tokens, count, &draft.inputs), 0, count, logits);
+        fetch_logits(r, feed_tokens(r, tokens, count, count, &draft.inputs), logits);
         finish_pass(r);
         std::swap(draft.after, r.sequence.states);
         r.draft = std::move(draft);
@@ -176,7 +176,7 @@ qw_status commit(qw_backend *backend, size_t count, qw_error *err) {
 /* After a failure, every array has at least the lesser of the two capacities. */
 qw_status resize(Runner &r, size_t capacity, qw_error *err) {
     r.capacity = qw_min(r.capacity, capacity);
-    QW_TRY(guarded(r, err, [&] { r.sequence.resize_kv(*r.shape, capacity, r.length); }));
+    QW_TRY(guarded(r, err, [&] { r.sequence.resize_kv(r.pool, *r.shape, capacity, r.length); }));
     r.capacity = capacity;
     return QW_OK;
 }

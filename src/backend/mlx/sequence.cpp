@@ -59,15 +59,19 @@ Arrays Sequence::arrays() const {
     return all;
 }
 
-void Sequence::resize_kv(const qw_shape &s, size_t capacity, size_t kept) {
+void Sequence::resize_kv(qw_pool *pool, const qw_shape &s, size_t capacity, size_t kept) {
+    constexpr size_t TASK_ROWS = 4096;
     for (size_t i = 0; i < 2 * qw_shape_attention_layers(&s); i++) {
         /* With a spare row: MLX answers an update of a whole array with the update itself, in
          * whatever order that has in memory. */
         array next =
             allocate({1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)}, mx::float16);
-        for (size_t head = 0; kept > 0 && head < s.kv_heads; head++)
-            memcpy(kv_row(next, head, 0), kv_row(kv[i], head, 0),
-                   kept * s.head_dim * sizeof(qw_half));
+        run_tasks(pool, s.kv_heads * qw_div_up(kept, TASK_ROWS), [&](size_t task) {
+            size_t head = task % s.kv_heads;
+            size_t row = task / s.kv_heads * TASK_ROWS;
+            memcpy(kv_row(next, head, row), kv_row(kv[i], head, row),
+                   qw_min(TASK_ROWS, kept - row) * s.head_dim * sizeof(qw_half));
+        });
         if (i < kv.size())
             kv[i] = next;
         else

@@ -20,7 +20,7 @@ struct Sequence {
     Arrays arrays() const;
 
     /* Keeps the first `kept` rows. One array at a time, so that KV is never held twice. */
-    void resize_kv(const qw_shape &shape, size_t capacity, size_t kept);
+    void resize_kv(qw_pool *pool, const qw_shape &shape, size_t capacity, size_t kept);
     void export_kv(qw_pool *pool, size_t first, size_t count, void *rows);
     void import_kv(qw_pool *pool, size_t first, size_t count, const void *rows);
 
