@@ -224,10 +224,8 @@ static inline void check_near(const float *got, const float *want, size_t rows,
 #define FLOAT_TOLERANCE 1e-3
 #define INTEGER_TOLERANCE 0.1
 #define GPU_TOLERANCE 0.015
-/* On a GPU, MLX keeps activations in the weights' type: at worst bf16, with 8 bits. The rehearsal
- * also sums in it. */
+/* On a GPU, MLX keeps activations in the weights' type: at worst bf16, with 8 bits. */
 #define BF16_TOLERANCE 0.2
-#define REHEARSAL_TOLERANCE 0.5
 
 /* Rounded activations flip close choices of experts, which puts a token far off: about one in five
  * at 8 bits, and one in a hundred on a GPU. There only most tokens must agree; the tests of
@@ -238,12 +236,8 @@ static inline void check_logits(const model *m, const char *kernels, const float
     bool integer = qw_coding_is_integer(w->head.layout.coding) || w->prequantized;
     bool gpu = is_cuda(kernels);
     double tolerance = gpu ? GPU_TOLERANCE : integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
-    if (is_mlx(kernels)) {
-        static const double TOLERANCES[] = {[QW_MLX_GPU] = BF16_TOLERANCE,
-                                            [QW_MLX_CPU] = FLOAT_TOLERANCE,
-                                            [QW_MLX_REHEARSAL] = REHEARSAL_TOLERANCE};
-        tolerance = TOLERANCES[mlx_device(kernels)];
-    }
+    if (is_mlx(kernels))
+        tolerance = mlx_device(kernels) == QW_MLX_CPU ? FLOAT_TOLERANCE : BF16_TOLERANCE;
     if (tolerance <= FLOAT_TOLERANCE || w->shape.experts == w->shape.active_experts) {
         check_near(got, want, rows, tolerance);
         return;

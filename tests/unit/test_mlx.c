@@ -1,4 +1,7 @@
 /* What the MLX back end promises beyond the conformance suite. */
+#include <pthread.h>
+#include <sys/resource.h>
+
 #include "backend/mlx/stats.h"
 #include "support/small_models.h"
 
@@ -99,6 +102,44 @@ static void a_restore_between_steps_changes_no_bit(void **state) {
     free(want);
     restored->ops->close(restored);
     original->ops->close(original);
+    unload(&m);
+}
+
+typedef struct {
+    qw_backend *backend;
+    qw_token token;
+    qw_status status;
+} errand;
+
+static void *step_once(void *context) {
+    errand *e = context;
+    qw_shortlist list;
+    qw_error err;
+    e->status = e->backend->ops->step(e->backend, e->token, &list, &err);
+    return NULL;
+}
+
+/* A server opens and closes on one thread and computes on another, and MLX's streams and compiled
+ * kernels belong to threads. */
+static void a_back_end_passes_between_threads(void **state) {
+    model m = load_4_bits(EXPERTS);
+    qw_backend *staying = open_backend(&m, *state, 0);
+    qw_backend *moving = open_backend(&m, *state, 1);
+    float *want = take_steps(staying, &m, 0, 4);
+    free(take_steps(moving, &m, 0, 1));
+    for (size_t at = 1; at < 3; at++) {
+        errand e = {moving, m.tokens[at], QW_IO};
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, step_once, &e) == 0);
+        pthread_join(thread, NULL);
+        CHECK(e.status == QW_OK);
+    }
+    float *got = take_steps(moving, &m, 3, 4);
+    check_same(got, want + (size_t)3 * VOCAB, 1);
+    free(got);
+    free(want);
+    moving->ops->close(moving);
+    staying->ops->close(staying);
     unload(&m);
 }
 
@@ -206,7 +247,7 @@ static void mlx_files_are_held_once_and_at_their_own_size(void **state) {
     CHECK_OK(qw_mlx_open(w, m.pools[1], QW_MLX_REHEARSAL, 0, &both[1], &err));
     qw_mlx_get_stats(both[1]);
     CHECK_OK(qw_weights_load(w, source, both[1]->home, m.pools[1], (qw_progress){0}, &err));
-    CHECK_NEAR(qw_mlx_get_stats(both[1]).peak_bytes, w->bytes, w->bytes / 50);
+    CHECK_NEAR(qw_mlx_get_stats(both[1]).peak_bytes, w->bytes, 0.02 * (double)w->bytes);
     /* In the first layer, a token's values depend on nothing but its row of the embedding. */
     qw_half rows[2][3][2][2 * 64];
     CHECK(sizeof rows[0] == qw_shape_kv_row_bytes(&shape));
@@ -221,6 +262,33 @@ static void mlx_files_are_held_once_and_at_their_own_size(void **state) {
         CHECK_NEAR(qw_half_to_float(rows[1][0][1][i]), qw_half_to_float(rows[0][0][1][i]), 0.2);
     source->close(source);
     qw_weights_free(w);
+    unload(&m);
+}
+
+/* Only Linux enforces a limit on the address space. */
+static void a_refused_growth_keeps_the_sequence(void **state) {
+#ifndef __linux__
+    skip();
+#endif
+    qw_error err;
+    model m = load_4_bits(HYBRID);
+    qw_backend *b = open_backend(&m, MLX, 1);
+    float *want = take_steps(b, &m, 0, 6);
+    b->ops->cut(b, 0);
+    b->ops->reset_state(b);
+    free(take_steps(b, &m, 0, 3));
+    struct rlimit usual;
+    CHECK(getrlimit(RLIMIT_AS, &usual) == 0);
+    CHECK(setrlimit(RLIMIT_AS,
+                    &(struct rlimit){qw_min(64 * QW_GIB, usual.rlim_max), usual.rlim_max}) == 0);
+    qw_status st = b->ops->reserve(b, (size_t)1 << 30, &err);
+    CHECK(setrlimit(RLIMIT_AS, &usual) == 0);
+    CHECK(st == QW_NO_MEMORY && b->length == 3);
+    float *got = take_steps(b, &m, 3, 6);
+    check_same(got, want + (size_t)3 * VOCAB, 3);
+    free(got);
+    free(want);
+    b->ops->close(b);
     unload(&m);
 }
 
@@ -244,6 +312,7 @@ static int run_on(const char *device) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(every_kind_agrees_in_a_batch_and_by_steps, name),
         cmocka_unit_test_prestate(a_restore_between_steps_changes_no_bit, name),
+        cmocka_unit_test_prestate(a_back_end_passes_between_threads, name),
         cmocka_unit_test_prestate(a_shortlist_holds_the_best_of_a_large_vocabulary, name),
         cmocka_unit_test_prestate(a_draft_counts_only_as_far_as_it_is_committed, name),
         cmocka_unit_test_prestate(steps_update_kv_in_place_and_release_returns_it, name),
@@ -257,8 +326,10 @@ int main(void) {
         cmocka_unit_test(a_deep_prefill_attends_in_blocks),
         cmocka_unit_test(mlx_files_are_held_once_and_at_their_own_size),
         cmocka_unit_test(inexact_layouts_are_refused_by_name),
+        /* Last, as MLX goes on counting the memory that it was refused. */
+        cmocka_unit_test(a_refused_growth_keeps_the_sequence),
     };
     CHECK(!lacks_device(MLX));
-    return cmocka_run_group_tests(tests, NULL, NULL) + run_on(MLX) + run_on(MLX_REHEARSAL) +
-           run_on(MLX_GPU);
+    int failed = run_on(MLX) + run_on(MLX_REHEARSAL) + run_on(MLX_GPU);
+    return failed + cmocka_run_group_tests(tests, NULL, NULL);
 }

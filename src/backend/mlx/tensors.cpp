@@ -32,7 +32,9 @@ void *row_of(array &rows, size_t row) {
 array allocate(mx::Shape shape, mx::Dtype type) {
     size_t bytes = type.size();
     for (int size : shape) bytes *= size_t(size);
-    return array(mx::allocator::malloc(bytes), std::move(shape), type);
+    mx::allocator::Data data = mx::allocator::malloc(bytes);
+    if (!data.buffer().ptr()) throw std::bad_alloc();
+    return array(std::move(data), std::move(shape), type);
 }
 
 qw_status check_layouts(const qw_weights &weights, qw_error *err) {
