@@ -1,5 +1,5 @@
 /* Times the CUDA back end alone, on random weights, beside the card's measured limits.
- * Usage: bench_cuda SHAPE [DEPTH...]. Prints a row of a Markdown table for each depth. */
+ * Usage: bench_cuda [--q4-k-m] SHAPE [DEPTH...]. Prints a row of a Markdown table per depth. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -99,9 +99,27 @@ static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err
     return QW_OK;
 }
 
+/* For a random source, which draws any layout: about the types of a GGUF file in Q4_K_M. */
+static qw_status find_k_quant(qw_source *source, qw_tensor *tensor, qw_error *err) {
+    const char *name = tensor->name;
+    bool delicate = strstr(name, "down_proj") || strstr(name, "v_proj") || strstr(name, "qkv");
+    bool even_layer = strtoul(name + strcspn(name, "0123456789"), NULL, 10) % 2 == 0;
+    if (tensor->kind == QW_TENSOR_ROUTER || tensor->kind >= QW_TENSOR_NORM ||
+        tensor->cols % QW_NESTED_COLS != 0)
+        tensor->stored = qw_plain_layout(QW_F32);
+    else if (tensor->kind == QW_TENSOR_HEAD || (delicate && even_layer))
+        tensor->stored = (qw_layout){QW_INT6, QW_NESTED_CENTRED_16, QW_NESTED_COLS};
+    else
+        tensor->stored = (qw_layout){QW_INT4, QW_NESTED_AFFINE_32, QW_NESTED_COLS};
+    return QW_OK;
+}
+
 int main(int argc, char **argv) {
+    bool k_quants = argc > 1 && strcmp(argv[1], "--q4-k-m") == 0;
+    argc -= k_quants;
+    argv += k_quants;
     if (argc < 2) {
-        fputs("usage: bench_cuda SHAPE [DEPTH...]\n", stderr);
+        fputs("usage: bench_cuda [--q4-k-m] SHAPE [DEPTH...]\n", stderr);
         return 2;
     }
     bench b = {.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
@@ -112,6 +130,7 @@ int main(int argc, char **argv) {
     qw_error err;
     double start = qw_now();
     qw_status st = qw_random_model(argv[1], &shape, &source, &err);
+    if (st == QW_OK && k_quants) source->find = find_k_quant;
     if (st == QW_OK) st = qw_pool_create(qw_machine_cores(), &pool, &err);
     if (st == QW_OK) st = qw_weights_plan(&shape, source, QW_QUANTIZE_4, &weights, &err);
     if (st == QW_OK) st = qw_cuda_open(weights, pool, 0, &b.backend, &err);

@@ -20,7 +20,8 @@ struct Ring {
         barriers = shared_address(dynamic_shared);
         memory = (barriers + 16 * MAX_SLOTS + 1023) & ~1023U;
         if (threadIdx.x < 2 * MAX_SLOTS)
-            init_barrier(barriers + 8 * threadIdx.x, threadIdx.x % 2 ? consumer_warps : PRODUCERS);
+            init_barrier(barriers + 8 * threadIdx.x,
+                         threadIdx.x % 2 ? 32 * consumer_warps : PRODUCERS);
         __syncthreads();
     }
 
@@ -45,10 +46,8 @@ struct Ring {
     }
 
     DEVICE void release(int done) const {
-        __syncwarp();
-        if (lane_id() == 0)
-            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barriers + 16 * done + 8)
-                         : "memory");
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barriers + 16 * done + 8)
+                     : "memory");
     }
 };
 
