@@ -106,9 +106,9 @@ bench-tools: test-tools $(VENV)/ready
 test-unit: test-tools
 	cd build && ctest --parallel $(JOBS) --output-on-failure
 
-# These expect the CPU's rounding; test-mlx is for a Mac's GPU.
+# These expect the CPU's rounding; test-cuda and test-mlx are for GPUs.
 test-e2e: test-tools $(VENV)/ready
-	$(if $(ON_MAC),QWARM_BACKEND=cpu )$(VENV)/bin/pytest
+	QWARM_BACKEND=cpu $(VENV)/bin/pytest
 
 # On x86 Linux: the NEON kernels, on three emulated processors. An Arm machine has `make test`.
 test-arm:
