@@ -37,8 +37,9 @@ static double prefill_flops(const qw_weights *w, size_t depth) {
 
 /* The state is read and written. */
 static double decode_bytes(const qw_weights *w, size_t depth) {
+    size_t positions = depth + DECODE_TOKENS / 2;
     return (double)(w->decode_bytes + 2 * qw_shape_state_bytes(&w->shape) +
-                    (depth + DECODE_TOKENS / 2) * qw_shape_kv_row_bytes(&w->shape));
+                    positions * qw_shape_kv_row_bytes(&w->shape));
 }
 
 static qw_status prefill(bench *b, size_t count, qw_error *err) {

@@ -38,6 +38,7 @@ VEC_INLINE bool is_wide(method m) {
 /* A quad's bits of one plane, moved to bit `to`. Halves are rows 0 to 7 and 8 to 15. */
 VEC_INLINE __m256i load_bits(const uint8_t *plane, size_t bits, size_t quad, size_t half,
                              size_t to) {
+    assert(bits <= 8);
     __m256i line = _mm256_loadu_si256((const __m256i *)plane + quad * bits / 8 * 2 + half);
     size_t from = quad * bits % 8;
     if (from > to) line = _mm256_srli_epi16(line, (int)(from - to));

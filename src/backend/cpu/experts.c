@@ -146,6 +146,7 @@ void qw_cpu_experts(qw_cpu *cpu, const qw_expert_weights *weights, size_t router
     qw_pool_run(cpu->pool, cpu->tokens, route_token, &l);
     sort_routes(cpu);
     size_t busy = cpu->routing.busy;
+    assert(busy > 0);
     l.task_cols = task_cols(s->expert_ffn, qw_div_up(TASKS_PER_THREAD * threads, busy));
     qw_pool_run(cpu->pool, busy * qw_div_up(s->expert_ffn, l.task_cols), expand, &l);
     l.task_cols = task_cols(s->hidden, qw_round_up(qw_div_up(s->hidden, RUN_COLS), threads));
