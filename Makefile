@@ -18,7 +18,7 @@ GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/test_cuda.c tests/cuda/old_driver
 export PATH := $(PATH):/usr/local/cuda/bin
 GPUS := $(sort $(subst 90,90a,$(subst .,,$(filter 8.% 9.% 10.% 11.% 12.%,\
 	$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null)))))
-HAS_NVCC := $(shell PATH="$(PATH)" sh -c 'command -v nvcc')
+HAS_NVCC := $(shell PATH="$(PATH)" scripts/install-packages cuda 2> /dev/null && echo yes)
 NATIVE_CUDA = $(if $(and $(GPUS),$(HAS_NVCC)),-DQWARM_CUDA=ON -DQWARM_CUDA_ARCHS="$(GPUS)",-DQWARM_CUDA=OFF)
 
 # It includes MLX on Apple Silicon. MLX comes from Apple's wheel, so that its version is the one

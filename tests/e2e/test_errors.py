@@ -100,12 +100,17 @@ def test_files_saved_on_windows_load_like_clean_ones(hybrid, templates, tmp_path
         (["random:tiny", "--ctx"], "there is no flag --ctx"),
         (["random:tiny", "--host"], "--host needs a value"),
         (["random:tiny", "--drop-line", "("], "--drop-line: '(' is no regular expression"),
-        (["random:tiny", "--backend", "cuda"], "no CUDA back end"),
         (["random:27B", "--memory-limit", "1G"], "GiB of memory, and the limit is 1.0 GiB"),
     ],
 )
 def test_a_bad_command_line_is_named(arguments, cause):
     assert cause in refusal(*arguments)
+
+
+def test_a_back_end_that_cannot_be_had_is_named(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    message = refusal("random:tiny", "--backend", "cuda")
+    assert "no CUDA back end" in message or "NVIDIA driver" in message
 
 
 def test_a_busy_port_is_named(tiny):
