@@ -18,7 +18,7 @@ from harness.server import Json, Server
 
 LARGE, SMALL = "random:122B-A10B", "random:35B-A3B"
 CUDA = ("--backend", "cuda")
-ROUNDS = 3
+ROUNDS = 7
 
 
 def say(role: str, text: str) -> Json:
