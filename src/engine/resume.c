@@ -92,6 +92,7 @@ static qw_key empty_key(const qw_live *live) {
 /* The index only compared hashes. This reads the path's tokens and compares their bytes. */
 static bool spells_goal(const qw_live *live, qw_goal goal, const qw_path *path, qw_key *stored) {
     size_t shared = shared_with(live, path);
+    qw_store_expect(live->store, path->items + shared, path->count - shared);
     qw_key_append(stored, live->key.tokens.items, shared ? path->items[shared - 1].end_token : 0);
     for (size_t i = shared; i < path->count; i++)
         if (!read_tokens(live, &path->items[i], stored)) return false;

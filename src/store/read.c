@@ -200,6 +200,24 @@ static void keep_tokens(void *context, const qw_slice *slice) {
         qw_tokens_append(s->tokens, slice->data, slice->size / sizeof(qw_token));
 }
 
+void qw_store_expect(qw_store *store, const qw_checkpoint *segments, size_t count) {
+    const qw_fs *fs = store->fs;
+    for (const qw_checkpoint *c = segments; c < segments + count; c++) {
+        char *path = qw_store_path(store, qw_store_file(c->id, QW_SEGMENT, 0).name);
+        int file = 0;
+        int failure = fs->open(fs, path, QW_OPEN_READ, &file);
+        free(path);
+        if (failure) continue; /* It may still be in the queue; if not, the read will say why. */
+        fs->prefetch(fs, file, 0,
+                     sizeof(qw_header) +
+                         qw_anchors_between(c->first_byte, c->end_byte) * sizeof(uint64_t) +
+                         (c->end_token - c->first_token) * sizeof(qw_token));
+        /* Direct reads leave the last, partial block to the page cache. */
+        fs->prefetch(fs, file, c->segment_bytes - 1, 1);
+        fs->close(fs, file);
+    }
+}
+
 qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out, qw_error *err) {
     sieve s = {.tokens = out};
     qw_status st = qw_store_stream(store, id, QW_SEGMENT, 0, QW_FIRST_PAYLOAD,

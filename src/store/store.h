@@ -78,6 +78,9 @@ void qw_store_pin(qw_store *store, const qw_digest *ids, size_t count);
 
 /* --- Reading. After a failure qw_store_find offers something else. --- */
 
+/* A hint that these segments will be read. It asks the disk for all their small parts at once. */
+void qw_store_expect(qw_store *store, const qw_checkpoint *segments, size_t count);
+
 /* Appends a checkpoint's own tokens. They are checked against the checksum, not the vocabulary. */
 QW_MUST_USE qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out,
                                            qw_error *err);
