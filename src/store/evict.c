@@ -108,6 +108,8 @@ static plan make_plan(qw_store *store) {
     for (size_t i = 0; i < p.count; i++) {
         entry *e = p.order[i];
         e->held |= e->pinned;
+        /* Rows without a snapshot are only worth something beside the nearest one above them. */
+        if (e->pinned && e->parent && !qw_node_has_snapshot(e->node)) e->parent->pinned = true;
         judge_snapshot(e);
         if (e->parent) fold_into_parent(e);
     }

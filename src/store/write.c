@@ -225,12 +225,14 @@ static qw_node *node_of(const qw_store *store, const qw_pending *pending) {
     return node && node->pending == pending ? node : NULL;
 }
 
-/* What is left to write: nothing if the checkpoint could never be matched. */
+/* What is left to write: nothing if the checkpoint could not be matched. A parent is written before
+ * its children, so one that is not on disk has failed, even if it was queued again since. */
 static size_t missing_bytes(qw_store *store, const qw_pending *pending, qw_part part,
                             uint64_t *used_ns) {
     pthread_mutex_lock(&store->lock);
     const qw_node *node = node_of(store, pending);
-    bool rooted = node && (node->about.first_token == 0 || qw_index_parent(&store->index, node));
+    const qw_node *parent = node ? qw_index_parent(&store->index, node) : NULL;
+    bool rooted = parent ? parent->on_disk[QW_SEGMENT] : node && node->about.first_token == 0;
     size_t bytes = rooted && lacks(node, part) ? qw_node_part_bytes(node, part) : 0;
     if (node) *used_ns = node->used_ns;
     pthread_mutex_unlock(&store->lock);

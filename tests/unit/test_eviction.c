@@ -124,6 +124,84 @@ static void a_conversation_larger_than_the_cap_keeps_its_start(void **state) {
     memory_fs_free(fs);
 }
 
+/* A store by itself, with one conversation's checkpoints put by hand. */
+typedef struct {
+    memory_fs *memory;
+    qw_fs fs;
+    qw_store *store;
+    qw_key key;
+    qw_checkpoint root;
+    atomic_size_t writes_begun;
+} bench;
+
+static qw_checkpoint put(bench *b, const qw_checkpoint *parent, size_t end, size_t row_bytes,
+                         size_t state_bytes) {
+    qw_draft draft = {.parent = parent,
+                      .key = &b->key,
+                      .end_token = end,
+                      .rows = {QW_TAG('R', 'O', 'W', 'S'), 1, row_bytes},
+                      .state = {state_bytes ? QW_TAG_STATE : 0, 1, state_bytes}};
+    qw_error err;
+    CHECK_OK(qw_store_prepare(b->store, &draft, &err));
+    memset(draft.rows.bytes.data, 1, row_bytes);
+    memset(draft.state.bytes.data, 2, state_bytes);
+    return qw_store_put(b->store, &draft);
+}
+
+/* The cap leaves 300 KiB for checkpoints. The root takes 200, half of it for its snapshot. */
+static void open_bench(bench *b) {
+    b->memory = memory_fs_create();
+    b->fs = b->memory->fs;
+    qw_store_config config = rig_make(b->memory).store_config;
+    config.fs = &b->fs;
+    config.limits.max_bytes = 320 * QW_KIB;
+    config.queue_bytes = QW_GIB;
+    b->store = qw_store_open(&config);
+    b->key = qw_key_make(hash_spelling(), 0);
+    qw_key_append(&b->key, (qw_token[30]){0}, 30);
+    b->root = put(b, NULL, 10, 100 * QW_KIB, 100 * QW_KIB);
+    qw_store_flush(b->store);
+}
+
+static void close_bench_with_root_intact(bench *b) {
+    qw_store_flush(b->store);
+    qw_path path = {0};
+    qw_store_find(b->store, &b->key, 0, 30, &path);
+    CHECK(path.count == 1 && qw_digest_equal(path.items[0].id, b->root.id));
+    free(path.items);
+    qw_store_close(b->store);
+    qw_key_free(&b->key);
+    memory_fs_free(b->memory);
+}
+
+static void rows_alone_do_not_displace_the_last_snapshot(void **state) {
+    bench b = {0};
+    open_bench(&b);
+    put(&b, &b.root, 20, 150 * QW_KIB, 0);
+    close_bench_with_root_intact(&b);
+}
+
+/* The writer looks at the lock file as it takes up each checkpoint. */
+static int stat_and_put_parent_again(const qw_fs *fs, const char *path, qw_file_info *out) {
+    bench *b = (bench *)((const char *)fs - offsetof(bench, fs));
+    if (strstr(path, "lock") && atomic_fetch_add(&b->writes_begun, 1) == 1)
+        put(b, &b->root, 20, 500 * QW_KIB, 0);
+    return b->memory->fs.stat(fs, path, out);
+}
+
+static void nothing_is_evicted_for_the_child_of_a_failed_write(void **state) {
+    bench b = {0};
+    open_bench(&b);
+    b.fs.stat = stat_and_put_parent_again;
+    pthread_mutex_lock(&b.memory->lock); /* Both are queued before the writer can start. */
+    qw_checkpoint parent = put(&b, &b.root, 20, 500 * QW_KIB, 0);
+    put(&b, &parent, 30, 10 * QW_KIB, 100 * QW_KIB);
+    pthread_mutex_unlock(&b.memory->lock);
+    qw_store_flush(b.store);
+    CHECK(atomic_load(&b.writes_begun) == 3 && memory_fs_count(b.memory, ".seg") == 1);
+    close_bench_with_root_intact(&b);
+}
+
 static void a_small_disk_keeps_room_to_spare(void **state) {
     memory_fs *fs = memory_fs_create();
     fs->capacity = QW_MIB;
@@ -166,6 +244,8 @@ int main(void) {
         cmocka_unit_test(snapshots_thin_out_with_distance_from_the_tip),
         cmocka_unit_test(the_cap_spans_namespaces_and_junk_goes_first),
         cmocka_unit_test(a_conversation_larger_than_the_cap_keeps_its_start),
+        cmocka_unit_test(rows_alone_do_not_displace_the_last_snapshot),
+        cmocka_unit_test(nothing_is_evicted_for_the_child_of_a_failed_write),
         cmocka_unit_test(a_small_disk_keeps_room_to_spare),
         cmocka_unit_test(notes_are_checked_and_bounded),
     };
