@@ -38,14 +38,15 @@ class Peer:
         self.mx.eval(self.model.parameters())
 
     def time(self, prompt: list[int], steps: int) -> Speeds:
-        """Its first token may wait for part of the next step. So prefill is the time to the second
-        token less two steps, which errs in its favour."""
+        """Prefill is the time to the first token, from a call that starts no further step."""
         start = time.perf_counter()
+        list(self.generate(self.mx.array(prompt), self.model, max_tokens=0))
+        self.mx.synchronize()
+        prefill = len(prompt) / (time.perf_counter() - start)
         tokens = self.generate(self.mx.array(prompt), self.model, max_tokens=steps + 2)
         times = [time.perf_counter() for _ in tokens]
         self.mx.synchronize()
-        step = (times[-1] - times[1]) / steps
-        return len(prompt) / (times[1] - start - 2 * step), 1 / step
+        return prefill, steps / (times[-1] - times[1])
 
 
 def time_server(server: Server, prompt: list[int], steps: int) -> Speeds:

@@ -105,7 +105,17 @@ Graph::Graph(const Tensors &tensors, GraphSettings chosen)
       add_mixture(formula(add_mixture_formula, chosen.fuses)),
       query_factors(constant(1 / float(QW_DELTA_DIM), tensors.type())),
       key_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
-      first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))) {}
+      first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))),
+      patterns(s.layers * PARTS) {}
+
+/* The first input has a row for each token. */
+Arrays Graph::run_part(Part part, size_t layer, const Arrays &inputs,
+                       const Formula &formula) const {
+    if (inputs[0].shape(0) > 1) return formula(inputs);
+    std::optional<Pattern> &pattern = patterns[layer * PARTS + part];
+    if (!pattern) pattern.emplace(formula, inputs);
+    return (*pattern)(inputs);
+}
 
 array Graph::norm(const array &x, const float *const &factors) const {
     return mx::fast::rms_norm(x, held[factors], s.norm_eps);
@@ -140,9 +150,25 @@ array Graph::embed(const array &tokens) const {
     return mx::astype(rows, held.type());
 }
 
-/* From [1][token][head][dim] to [1][head][token][dim], rotated. */
-array Graph::place_heads(const array &x, const float *const &factors, int position) const {
-    array heads = mx::swapaxes(s.family == QW_FAMILY_QWEN ? norm(x, factors) : x, 1, 2);
+/* From [1][token][head][dim] to [1][head][token][dim], through Qwen's norm if there are factors. */
+array Graph::split_heads(const array &x, const float *const *factors) const {
+    return mx::swapaxes(factors && s.family == QW_FAMILY_QWEN ? norm(x, *factors) : x, 1, 2);
+}
+
+/* Keys and values for every token, and queries and their gates for the last `wanted`. */
+Arrays Graph::project(const qw_layer &layer, const array &residual, int wanted) const {
+    const qw_attention_weights &w = layer.attention;
+    array x = norm(residual, layer.mixer_norm);
+    int dim = int(s.head_dim);
+    mx::Shape kv_shape = {1, x.shape(0), int(s.kv_heads), dim};
+    array values = split_heads(mx::reshape(times(w.value, x), kv_shape), nullptr);
+    array both = mx::reshape(times(w.query, last_rows(x, wanted)), {1, wanted, int(s.heads), -1});
+    return {split_heads(mx::reshape(times(w.key, x), kv_shape), &w.key_norm),
+            mx::astype(values, mx::float16), split_heads(cut(both, 3, 0, dim), &w.query_norm),
+            s.family == QW_FAMILY_QWEN ? cut(both, 3, dim, 2 * dim) : both};
+}
+
+array Graph::rotate(const array &heads, int position) const {
     if (s.rotary_dim == 0) return heads;
     return mx::fast::rope(heads, int(s.rotary_dim), /*traditional=*/false, s.rope_theta, 1,
                           position);
@@ -167,25 +193,27 @@ array Graph::attend(const array &queries, const array &keys, const array &values
 }
 
 /* Every token leaves its key and value, and the last `wanted` attend. */
-array Graph::attention(const qw_attention_weights &w, array *kv, const array &x, int position,
-                       int wanted) const {
-    int count = x.shape(0);
-    int end = position + count;
-    int dim = int(s.head_dim);
-    mx::Shape kv_shape = {1, count, int(s.kv_heads), dim};
-    array rows[] = {place_heads(mx::reshape(times(w.key, x), kv_shape), w.key_norm, position),
-                    mx::swapaxes(mx::reshape(times(w.value, x), kv_shape), 1, 2)};
+array Graph::attention_layer(size_t index, array *kv, const array &residual, int position,
+                             int wanted) const {
+    const qw_layer &layer = held.plan.layers[index];
+    int end = position + residual.shape(0);
+    Arrays heads = run_part(BEFORE_ATTENTION, index, {residual},
+                            [&](const Arrays &in) { return project(layer, in[0], wanted); });
+    heads[0] = mx::astype(rotate(heads[0], position), mx::float16);
     for (size_t i = 0; i < 2; i++)
-        kv[i] =
-            mx::slice_update(kv[i], mx::astype(rows[i], mx::float16), mx::Shape{0, 0, position, 0},
-                             mx::Shape{1, int(s.kv_heads), end, dim});
-    array both = mx::reshape(times(w.query, last_rows(x, wanted)), {1, wanted, int(s.heads), -1});
-    array queries = place_heads(cut(both, 3, 0, dim), w.query_norm, end - wanted);
-    array mixed = attend(mx::astype(queries, settings.attention_type), kv[0], kv[1], end - wanted);
-    mixed = mx::swapaxes(mixed, 1, 2);
-    mixed = s.family == QW_FAMILY_QWEN ? sigmoid_gate({cut(both, 3, dim, 2 * dim), mixed})[0]
-                                       : mx::astype(mixed, x.dtype());
-    return times(w.out, mx::reshape(mixed, {wanted, -1}));
+        kv[i] = mx::slice_update(kv[i], heads[i], mx::Shape{0, 0, position, 0},
+                                 mx::Shape{1, int(s.kv_heads), end, int(s.head_dim)});
+    array queries = mx::astype(rotate(heads[2], end - wanted), settings.attention_type);
+    auto finish = [&](const Arrays &in) -> Arrays {
+        array mixed = mx::swapaxes(in[1], 1, 2);
+        mixed = s.family == QW_FAMILY_QWEN ? sigmoid_gate({in[2], mixed})[0]
+                                           : mx::astype(mixed, in[0].dtype());
+        mixed = times(layer.attention.out, mx::reshape(mixed, {wanted, -1}));
+        return {add_ffn(layer, in[0] + mixed)};
+    };
+    array attended = attend(queries, kv[0], kv[1], end - wanted);
+    return run_part(AFTER_ATTENTION, index, {last_rows(residual, wanted), attended, heads[3]},
+                    finish)[0];
 }
 
 /* Gives a token's value heads this shape. If key heads cycle, it also takes the heads as `outer`
@@ -234,6 +262,22 @@ array Graph::delta_net(const qw_delta_weights &w, DeltaState &state, const array
     return times(w.out, swiglu({times(w.z, x), mx::squeeze(mixed, 0)})[0]);
 }
 
+array Graph::delta_layer(size_t index, DeltaState &state, const array &residual, int wanted,
+                         std::vector<DeltaInputs> *record) const {
+    const qw_layer &layer = held.plan.layers[index];
+    /* The residual, the heads and the history, in and out. */
+    auto whole = [&](const Arrays &in) -> Arrays {
+        DeltaState next = {in[1], {in[2], in[3], in[4]}};
+        array mixed = delta_net(layer.delta, next, norm(in[0], layer.mixer_norm), record);
+        return {add_ffn(layer, last_rows(in[0] + mixed, wanted)), next.heads, next.history[0],
+                next.history[1], next.history[2]};
+    };
+    Arrays in = {residual, state.heads, state.history[0], state.history[1], state.history[2]};
+    Arrays out = record ? whole(in) : run_part(DELTA_LAYER, index, in, whole);
+    state = {out[1], {out[2], out[3], out[4]}};
+    return out[0];
+}
+
 DeltaState Graph::replay(const DeltaState &before, const DeltaInputs &in, int count) {
     auto opening = [=](const array &x) { return cut(x, 1, 0, count); };
     Arrays out =
@@ -278,23 +322,19 @@ array Graph::feed(Sequence &sequence, const array &tokens, int position, int wan
                   std::vector<DeltaInputs> *record) const {
     array residual = embed(tokens);
     for (size_t i = 0, attended = 0; i < s.layers; i++) {
-        const qw_layer &layer = held.plan.layers[i];
-        array x = norm(residual, layer.mixer_norm);
-        int rows = i + 1 == s.layers ? wanted : x.shape(0);
+        int rows = i + 1 == s.layers ? wanted : residual.shape(0);
         /* What a layer keeps is evaluated at once, which frees the rest of its buffers. */
         bool sends = tokens.size() > 1;
         if (s.attends[i]) {
             array *kv = &sequence.kv[2 * attended++];
-            residual =
-                last_rows(residual, rows) + attention(layer.attention, kv, x, position, rows);
+            residual = attention_layer(i, kv, residual, position, rows);
             if (sends) mx::async_eval(kv[0], kv[1]);
         } else {
             DeltaState &state = sequence.states[i - attended];
-            residual = last_rows(residual + delta_net(layer.delta, state, x, record), rows);
+            residual = delta_layer(i, state, residual, rows, record);
             if (sends)
                 mx::async_eval(state.heads, state.history[0], state.history[1], state.history[2]);
         }
-        residual = add_ffn(layer, residual);
     }
     return residual;
 }

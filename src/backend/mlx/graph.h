@@ -1,7 +1,6 @@
 /* graph.h: the forward pass, as a graph of MLX's operations on the default stream. */
 #pragma once
-#include <functional>
-
+#include "backend/mlx/pattern.h"
 #include "backend/mlx/sequence.h"
 
 namespace qw::mlx {
@@ -33,7 +32,9 @@ class Graph {
     static DeltaState replay(const DeltaState &before, const DeltaInputs &inputs, int count);
 
   private:
-    using Formula = std::function<Arrays(const Arrays &)>;
+    /* The parts of a layer that do not depend on the position. */
+    enum Part { BEFORE_ATTENTION, AFTER_ATTENTION, DELTA_LAYER, PARTS };
+    Arrays run_part(Part part, size_t layer, const Arrays &inputs, const Formula &formula) const;
 
     array norm(const array &x, const float *const &factors) const;
     array times(const qw_matrix &view, const array &x) const;
@@ -41,16 +42,20 @@ class Graph {
                         const array &experts) const;
     array embed(const array &tokens) const;
 
-    array place_heads(const array &x, const float *const &factors, int position) const;
+    array split_heads(const array &x, const float *const *factors) const;
+    Arrays project(const qw_layer &layer, const array &residual, int wanted) const;
+    array rotate(const array &heads, int position) const;
     array attend(const array &queries, const array &keys, const array &values, int position) const;
-    array attention(const qw_attention_weights &w, array *kv, const array &x, int position,
-                    int wanted) const;
+    array attention_layer(size_t index, array *kv, const array &residual, int position,
+                          int wanted) const;
 
     array regroup(const array &x, size_t outer, mx::Shape shape) const;
     DeltaInputs delta_inputs(const qw_delta_weights &w, const Arrays &history,
                              const array &x) const;
     array delta_net(const qw_delta_weights &w, DeltaState &state, const array &x,
                     std::vector<DeltaInputs> *record) const;
+    array delta_layer(size_t index, DeltaState &state, const array &residual, int wanted,
+                      std::vector<DeltaInputs> *record) const;
 
     array run_experts(const qw_expert_weights &w, const array &x, const array &chosen) const;
     array add_ffn(const qw_layer &layer, const array &residual) const;
@@ -61,6 +66,7 @@ class Graph {
     Formula swiglu, sigmoid_gate, convolve, delta_gates, add_mixture;
     array query_factors, key_factors; /* They turn an RMS norm into DeltaNet's. */
     array first_row, each_row;        /* [1][1] and [1][active expert]: one token's gathers. */
+    mutable std::vector<std::optional<Pattern>> patterns; /* [layer][part], for one token. */
 };
 
 } // namespace qw::mlx
