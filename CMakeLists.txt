@@ -54,7 +54,8 @@ endif()
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-  libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libcurl>=7.85)
+  libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libcurl>=7.85
+  libedit)
 
 add_library(qwarm_server STATIC
   src/base/hash.c src/base/json.c src/base/summer.c src/base/utf8.c
@@ -71,13 +72,22 @@ add_library(qwarm_server STATIC
   src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c
   src/chat/chat.c src/chat/conversation.c src/chat/explain.c src/chat/parser.c src/chat/prompt.c
   src/chat/prose.c src/chat/python_json.c src/chat/recall.c src/chat/render.c src/chat/reply.c
-  src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c
-  src/api/chat_completions.c src/api/completions.c src/api/control.c src/api/exchange.c
-  src/api/failure.c src/api/fields.c src/api/guard.c src/api/http.c src/api/info.c
-  src/api/listener.c src/api/messages.c src/api/openai.c src/api/record.c src/api/responses.c
-  src/api/responses_request.c src/api/routes.c src/api/tokens.c
-  src/cli/bench.c src/cli/cache.c src/cli/flags.c src/cli/model_files.c src/cli/options.c
-  src/cli/progress.c src/cli/pull.c src/cli/replay.c src/cli/runtime.c src/cli/serve.c)
+  src/chat/report.c src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c
+  src/api/chat_completions.c src/api/completions.c src/api/control.c src/api/dashboard.c
+  src/api/exchange.c src/api/failure.c src/api/fields.c src/api/guard.c src/api/http.c
+  src/api/info.c src/api/listener.c src/api/messages.c src/api/metrics.c src/api/openai.c
+  src/api/prometheus.c src/api/record.c src/api/responses.c src/api/responses_request.c
+  src/api/routes.c src/api/status.c src/api/tokens.c
+  src/cli/agents.c src/cli/bench.c src/cli/bench_replay.c src/cli/cache.c src/cli/chart.c
+  src/cli/chat.c src/cli/client.c src/cli/commands.c src/cli/complete.c src/cli/flags.c
+  src/cli/help.c src/cli/known_models.c src/cli/launch.c src/cli/memory_plan.c
+  src/cli/model_files.c src/cli/models.c src/cli/options.c src/cli/probe.c src/cli/progress.c
+  src/cli/pull.c src/cli/replay.c src/cli/results.c src/cli/runtime.c src/cli/serve.c
+  src/cli/server.c src/cli/terminal.c)
+include(cmake/embed.cmake)
+set(dashboard index.html style.css main.js view.js chart.js chat.js)
+list(TRANSFORM dashboard PREPEND ${PROJECT_SOURCE_DIR}/src/api/dashboard/)
+embed(qwarm_server ${dashboard})
 target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)
 
 include(CheckFunctionExists)

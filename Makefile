@@ -154,7 +154,7 @@ format: $(VENV)/ready
 
 $(VENV)/ready: tests/requirements.txt
 	@scripts/install-packages python
-	$(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r $<
 	@touch $@
 

@@ -74,6 +74,7 @@ static enum MHD_Result send_response(const request *r, unsigned status, const ch
         {"Content-Type", type},
         {"Cache-Control", "no-store"},
         {"X-Content-Type-Options", "nosniff"},
+        {"Content-Security-Policy", "default-src 'self'; img-src data:; frame-ancestors 'none'"},
         {"X-Accel-Buffering", "no"},
         {"X-Request-Id", r->call.exchange ? r->call.exchange->id : NULL},
         {"Allow", status == 405 ? r->allowed_method : NULL},
@@ -91,10 +92,10 @@ static enum MHD_Result send_response(const request *r, unsigned status, const ch
 }
 
 /* The buffer must live until the request is freed. */
-static enum MHD_Result send_json(const request *r, unsigned status, const qw_buf *json) {
+static enum MHD_Result send_whole(const request *r, unsigned status, const qw_buf *body) {
     return send_response(
-        r, status, "application/json",
-        MHD_create_response_from_buffer(json->size, json->data, MHD_RESPMEM_PERSISTENT));
+        r, status, r->call.content_type ? r->call.content_type : "application/json",
+        MHD_create_response_from_buffer(body->size, body->data, MHD_RESPMEM_PERSISTENT));
 }
 
 static enum MHD_Result send_failure(request *r, const char *path, qw_failure failure) {
@@ -102,7 +103,7 @@ static enum MHD_Result send_failure(request *r, const char *path, qw_failure fai
     if (!is_probe) qw_log("refused %.100s with %u: %s", path, failure.http_status, failure.message);
     qw_buf_truncate(&r->call.out, 0);
     qw_failure_write(&r->call.out, qw_route_dialect(path), failure);
-    return send_json(r, failure.http_status, &r->call.out);
+    return send_whole(r, failure.http_status, &r->call.out);
 }
 
 /* Pumps until there is something to send, the exchange is done or the time is up. Returns false if
@@ -138,7 +139,7 @@ static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_
 static enum MHD_Result send_exchange(request *r) {
     qw_exchange *x = r->call.exchange;
     if (!x->stream && !await_output(r, HEADERS_AFTER_SECONDS)) return MHD_NO;
-    if (!x->stream && x->done) return send_json(r, x->http_status, &x->out);
+    if (!x->stream && x->done) return send_whole(r, x->http_status, &x->out);
     return send_response(r, 200, x->stream ? "text/event-stream" : "application/json",
                          MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES,
                                                            read_stream, r, NULL));
@@ -210,10 +211,10 @@ static qw_status dispatch(request *r, qw_error *err) {
 
 static enum MHD_Result answer(request *r, const char *path) {
     if (r->refusal) return send_failure(r, path, (qw_failure){r->refusal, r->why.message, false});
-    if (!r->route) return send_json(r, 204, &r->call.out);
+    if (!r->route) return send_whole(r, 204, &r->call.out);
     qw_status st = dispatch(r, &r->why);
     if (st != QW_OK) return send_failure(r, path, qw_failure_of(st, &r->why));
-    return r->call.exchange ? send_exchange(r) : send_json(r, 200, &r->call.out);
+    return r->call.exchange ? send_exchange(r) : send_whole(r, 200, &r->call.out);
 }
 
 /* The library calls this for the headers, for each piece of the body, and once more at its end. */

@@ -1,4 +1,4 @@
-/* The routes that only report. */
+/* The probes, and the model's description. */
 #include <inttypes.h>
 
 #include "api/exchange.h"
@@ -33,32 +33,4 @@ qw_status qw_route_models(qw_http_call *call, qw_error *err) {
     QW_TRY(qw_route_model(call, err));
     qw_buf_puts(&call->out, "]}");
     return QW_OK;
-}
-
-qw_status qw_route_status(qw_http_call *call, qw_error *err) {
-    const qw_chat_config *chat = &call->service->chat->config;
-    qw_engine_load load = qw_engine_get_load(chat->engine);
-    qw_buf_printf(&call->out,
-                  "{\"status\":\"%s\",\"num_running\":%zu,\"num_waiting\":%zu,\"context\":%zu",
-                  load.running + load.waiting > 0 ? "generating" : "idle", load.running,
-                  load.waiting, qw_engine_budget(chat->engine)->context);
-    qw_put_field(&call->out, "model", qw_str_of(call->service->model_name));
-    qw_put_field(&call->out, "backend", qw_str_of(call->service->backend_name));
-    qw_buf_puts(&call->out, ",\"cache\":");
-    if (chat->store)
-        qw_put_cache_stats(&call->out, chat->store);
-    else
-        qw_buf_puts(&call->out, "null");
-    qw_buf_putc(&call->out, '}');
-    return QW_OK;
-}
-
-void qw_put_cache_stats(qw_buf *out, qw_store *store) {
-    qw_store_stats s = qw_store_get_stats(store);
-    qw_buf_printf(
-        out,
-        "{\"writable\":%s,\"checkpoints\":%zu,\"held_bytes\":%zu,\"written_bytes\":%zu,"
-        "\"evicted_bytes\":%zu,\"quarantined_bytes\":%zu,\"max_bytes\":%zu,\"low_water\":%g}",
-        s.writable ? "true" : "false", s.checkpoints, s.held_bytes + s.note_bytes, s.written_bytes,
-        s.evicted_bytes, s.quarantined_bytes, s.limits.max_bytes, s.limits.low_water);
 }

@@ -21,9 +21,12 @@ static const qw_route ROUTES[] = {
     {"GET", "/readyz", qw_route_health, QW_ROUTE_OPEN},
     {"GET", "/healthz", qw_route_live, PROBE},
     {"GET", "/livez", qw_route_live, PROBE},
-    {"GET", "", qw_route_live, PROBE},
+    {"GET", "", qw_route_dashboard, PROBE},
+    {"GET", "/dashboard/*", qw_route_dashboard, PROBE},
 
     {"GET", "/v1/status", qw_route_status, 0},
+    {"GET", "/metrics", qw_route_metrics, 0},
+    {"GET", "/v1/requests", qw_route_requests, 0},
     {"POST", "/v1/requests/*/cancel", qw_route_cancel, 0},
     {"DELETE", "/v1/requests/*", qw_route_cancel, 0},
     {"POST", "/v1/cache/clear", qw_route_cache_clear, 0},

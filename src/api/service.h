@@ -1,7 +1,7 @@
 /* service.h: what the routes serve from, and one request as they see it. */
 #pragma once
+#include "api/metrics.h"
 #include "api/record.h"
-#include "chat/chat.h"
 
 #define QW_MAX_BODY_BYTES (64 * QW_MIB)
 #define QW_MAX_BODY_VALUES ((size_t)1000000)
@@ -16,6 +16,8 @@ typedef struct {
 typedef struct {
     qw_access access;
     qw_recorder *recorder; /* Or NULL. */
+    qw_metrics *metrics;
+    const char *metrics_prefix;
 
     /* Valid once `ready` is set. */
     qw_chat *chat;
@@ -31,15 +33,18 @@ typedef struct {
     qw_json *body;   /* An object, for routes that take one. A handler may take it over. */
     qw_json *trace;  /* This request as --record writes it, or NULL. Likewise. */
 
-    /* The answer: JSON, or an exchange that will produce it. */
+    /* The answer, or an exchange that will produce it. */
     qw_buf out;
+    const char *content_type; /* NULL for JSON. */
     struct qw_exchange *exchange;
 } qw_http_call;
 
 typedef qw_status qw_handler(qw_http_call *call, qw_error *err);
 
 /* info.c */
-qw_handler qw_route_live, qw_route_health, qw_route_models, qw_route_model, qw_route_status;
+qw_handler qw_route_live, qw_route_health, qw_route_models, qw_route_model;
+/* prometheus.c, dashboard.c and status.c */
+qw_handler qw_route_metrics, qw_route_dashboard, qw_route_status, qw_route_requests;
 void qw_put_cache_stats(qw_buf *out, qw_store *store);
 /* control.c */
 qw_handler qw_route_cancel, qw_route_cache_clear, qw_route_cache_limits;

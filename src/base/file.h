@@ -6,6 +6,8 @@
 /* Appends the whole file to out. QW_NOT_FOUND if it is absent. */
 QW_MUST_USE qw_status qw_file_read(const char *path, size_t max_bytes, qw_buf *out, qw_error *err);
 
+QW_MUST_USE qw_status qw_file_write(const char *path, qw_str bytes, qw_error *err);
+
 /* Whether dir/name is a regular file, after links. */
 bool qw_file_exists(const char *dir, const char *name);
 bool qw_is_dir(const char *path);

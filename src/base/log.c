@@ -3,23 +3,24 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "base/buffer.h"
+void qw_escape_controls(qw_buf *out, qw_str text, const char *kept) {
+    const unsigned char *bytes = (const unsigned char *)text.data;
+    for (size_t i = 0; i < text.size; i++) {
+        bool c1_control = bytes[i] == 0xc2 && i + 1 < text.size && (bytes[i + 1] & 0xe0) == 0x80;
+        bool c0_control = bytes[i] < 0x20 || bytes[i] == 0x7f;
+        if (c1_control)
+            qw_buf_printf(out, "\\u%04x", bytes[++i]);
+        else if (!c0_control || (bytes[i] && strchr(kept, bytes[i])))
+            qw_buf_putc(out, text.data[i]);
+        else
+            qw_buf_printf(out, bytes[i] == '\n' ? "\\n" : "\\u%04x", bytes[i]);
+    }
+}
 
 static void write_line(const char *prefix, qw_str text) {
     qw_buf line = {0};
     qw_buf_puts(&line, prefix);
-    const unsigned char *bytes = (const unsigned char *)text.data;
-    for (size_t i = 0; i < text.size; i++) {
-        bool c1_control = bytes[i] == 0xc2 && i + 1 < text.size && (bytes[i + 1] & 0xe0) == 0x80;
-        if (c1_control)
-            qw_buf_printf(&line, "\\u%04x", bytes[++i]);
-        else if (bytes[i] == '\n')
-            qw_buf_puts(&line, "\\n");
-        else if (bytes[i] < 0x20 || bytes[i] == 0x7f)
-            qw_buf_printf(&line, "\\u%04x", bytes[i]);
-        else
-            qw_buf_putc(&line, text.data[i]);
-    }
+    qw_escape_controls(&line, text, "");
     qw_buf_putc(&line, '\n');
     fwrite(line.data, 1, line.size, stderr);
     qw_buf_free(&line);

@@ -2,6 +2,12 @@
 #pragma once
 #include "base/buffer.h"
 
+#ifdef __APPLE__
+#define QW_UTF8_LOCALE "UTF-8"
+#else
+#define QW_UTF8_LOCALE "C.UTF-8"
+#endif
+
 /* The length of the longest valid prefix. */
 size_t qw_utf8_valid_prefix(qw_str text);
 

@@ -146,11 +146,7 @@ qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt, qw_reques
 
 static void on_warmed(void *context, const qw_outcome *outcome) {
     const qw_chat *chat = context;
-    if (outcome->computed_tokens > 0)
-        qw_log("AHEAD cached=%zu prefill=%zu%s", outcome->cached_tokens, outcome->computed_tokens,
-               outcome->status == QW_OK ? "" : " (overtaken)");
-    const qw_observer *observer = &chat->config.observer;
-    if (observer->ended) observer->ended(observer->context, true, outcome, NULL);
+    qw_report_publish(&(qw_report){outcome, .ahead = true}, chat->config.observer);
 }
 
 void qw_chat_warm_ahead(qw_chat *chat, qw_conversation *c, qw_str answer) {

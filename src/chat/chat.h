@@ -1,16 +1,10 @@
 /* chat.h: between the protocols and the engine. It turns a conversation into a prompt that matches
  * what was computed before as far as it can. Thread-safe once set up. */
 #pragma once
-#include "chat/explain.h"
 #include "chat/recall.h"
 #include "chat/render.h"
+#include "chat/report.h"
 #include "chat/tidy.h"
-
-/* Told of every job that ends, on the thread that concludes it. */
-typedef struct {
-    void (*ended)(void *context, bool ahead, const qw_outcome *outcome, const char *cause);
-    void *context;
-} qw_observer;
 
 typedef struct {
     /* Borrowed; they outlive the engine's last job. */

@@ -115,42 +115,35 @@ qw_explanation qw_explain(const qw_conversation *c, const qw_prompt *prompt, con
                           qw_change_watch *watch) {
     qw_explanation e = {0};
     if (!d->broke) return e;
-    qw_buf before = {0};
-    qw_buf after = {0};
-    qw_buf known = {0};
     const qw_token *at = prompt->tokens.items + d->token;
     size_t back = qw_min(d->token, LINE_TOKENS);
-    qw_tokenizer_decode(prompt->tokenizer, at - back, back, &before);
+    qw_tokenizer_decode(prompt->tokenizer, at - back, back, &e.before);
     qw_tokenizer_decode(prompt->tokenizer, at, qw_min(prompt->tokens.count - d->token, LINE_TOKENS),
-                        &after);
-    qw_tokenizer_decode(prompt->tokenizer, d->known, d->known_count, &known);
+                        &e.got);
+    qw_tokenizer_decode(prompt->tokenizer, d->known, d->known_count, &e.had);
 
     size_t region = qw_prompt_region_of(prompt, d->token);
-    e.cause = likely_cause(c, region, qw_buf_str(&known));
-    qw_buf_printf(&e.detail, "diverged at token %zu", d->token);
-    if (region == QW_REGION_TOOLS) qw_buf_puts(&e.detail, " in the tools");
+    e.cause = likely_cause(c, region, qw_buf_str(&e.had));
+    if (region == QW_REGION_TOOLS) qw_buf_puts(&e.place, "the tools");
     const qw_message *message = region < c->messages.count ? &c->messages.items[region] : NULL;
     if (message)
-        qw_buf_printf(&e.detail, " in message %zu (%s)", message->index,
-                      qw_role_name(message->role));
-    qw_buf_puts(&e.detail, ": had ");
-    put_excerpt(&e.detail, qw_buf_str(&known));
+        qw_buf_printf(&e.place, "message %zu (%s)", message->index, qw_role_name(message->role));
+    qw_buf_printf(&e.detail, "diverged at token %zu%s%s: had ", d->token,
+                  e.place.size > 0 ? " in " : "", qw_buf_str(&e.place).data);
+    put_excerpt(&e.detail, qw_buf_str(&e.had));
     qw_buf_puts(&e.detail, ", got ");
-    put_excerpt(&e.detail, qw_buf_str(&after));
+    put_excerpt(&e.detail, qw_buf_str(&e.got));
     qw_buf_printf(&e.detail, ": %s", e.cause);
 
     /* A first user message that differs before any reply is just another conversation's. */
     bool in_opening = message && !has_replies_before(c, region) &&
                       (message->role == QW_SYSTEM ||
                        (message->role == QW_USER && has_replies_before(c, SIZE_MAX)));
-    if (in_opening) advise(qw_buf_str(&before), qw_buf_str(&after), watch, &e.advice);
-    qw_buf_free(&known);
-    qw_buf_free(&after);
-    qw_buf_free(&before);
+    if (in_opening) advise(qw_buf_str(&e.before), qw_buf_str(&e.got), watch, &e.advice);
     return e;
 }
 
 void qw_explanation_free(qw_explanation *e) {
-    qw_buf_free(&e->detail);
-    qw_buf_free(&e->advice);
+    qw_buf *all[] = {&e->place, &e->before, &e->had, &e->got, &e->detail, &e->advice};
+    for (size_t i = 0; i < QW_COUNT(all); i++) qw_buf_free(all[i]);
 }

@@ -17,7 +17,10 @@ typedef struct {
 
 typedef struct {
     const char *cause; /* NULL if the match did not break. */
-    qw_buf detail;     /* The token, the message, both texts and the cause. */
+    qw_buf place;      /* Such as "message 3 (user)"; may be empty. */
+    qw_buf before;     /* The last text that both have. */
+    qw_buf had, got;   /* How the known sequence and the prompt go on. */
+    qw_buf detail;     /* The token, the place, both texts and the cause, in short. */
     qw_buf advice;     /* A --drop-line, the second time that the same line changed. */
 } qw_explanation;
 

@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/units.h"
 
 /* --- On the engine's thread --- */
 
@@ -223,50 +222,23 @@ qw_status qw_turn_start_raw(qw_chat *chat, const qw_tokens *prompt, bool exact,
     return hand_over(turn, submit(turn, exact, err), out);
 }
 
-double qw_prefill_rate(const qw_outcome *o) {
-    return o->prefill_seconds > 0 ? (double)o->computed_tokens / o->prefill_seconds : 0;
-}
-
-double qw_decode_rate(const qw_outcome *o) {
-    return o->decode_seconds > 0 ? (double)o->decode_steps / o->decode_seconds : 0;
-}
-
-static void describe(const qw_turn *turn, qw_buf *line) {
-    static const char *const ORIGINS[] = {"nothing", "live", "undo", "disk"};
-    static const char *const FINISHES[] = {"stop", "stop-string", "tool-calls", "length"};
-    const qw_outcome *o = &turn->outcome;
-    qw_buf_printf(line, "%s cached=%zu prefill=%zu generated=%zu ttft=%.3fs",
-                  o->cached_tokens > 0 ? "HIT" : "MISS", o->cached_tokens, o->computed_tokens,
-                  o->generated_tokens, o->first_token_seconds);
-    qw_buf_printf(line, " prefill_tps=%.1f decode_tps=%.1f", qw_prefill_rate(o), qw_decode_rate(o));
-    if (o->origin != QW_FROM_NOTHING) qw_buf_printf(line, " from=%s", ORIGINS[o->origin]);
-    if (o->origin == QW_FROM_DISK) qw_buf_printf(line, ":%s", qw_save_kind_name(o->save_kind));
-    if (o->restored_bytes > 0)
-        qw_buf_printf(line, " read=%.1fMiB/%.3fs", (double)o->restored_bytes / QW_MIB,
-                      o->restore_seconds);
-    if (o->queue_seconds >= 0.01) qw_buf_printf(line, " waited=%.2fs", o->queue_seconds);
-    if (o->preemptions > 0) qw_buf_printf(line, " preempted=%zu", o->preemptions);
-    const char *finish = o->status == QW_OK          ? FINISHES[turn->reply.finish]
-                         : o->status == QW_CANCELLED ? "cancelled"
-                                                     : "error";
-    qw_buf_printf(line, " finish=%s id=%s", finish, turn->id);
-    if (o->status != QW_OK && o->status != QW_CANCELLED)
-        qw_buf_printf(line, "; %s", o->error.message);
+static qw_ending ending_of(const qw_turn *turn) {
+    static_assert((int)QW_ENDED_BY_LENGTH == (int)QW_FINISH_LENGTH, "the enums start alike");
+    if (turn->outcome.status == QW_OK) return (qw_ending)turn->reply.finish;
+    return turn->outcome.status == QW_CANCELLED ? QW_ENDED_BY_CANCEL : QW_ENDED_IN_ERROR;
 }
 
 static void report(qw_turn *turn) {
     const qw_conversation none = {0};
     const qw_outcome *o = &turn->outcome;
-    qw_explanation why = qw_explain(turn->conversation ? turn->conversation : &none,
-                                    &turn->prepared.prompt, &o->divergence, &turn->chat->watch);
-    qw_buf line = {0};
-    describe(turn, &line);
-    if (why.cause) qw_buf_printf(&line, "; %s", why.detail.data);
-    qw_log("%s", line.data);
-    if (why.advice.size > 0) qw_warn("%s", why.advice.data);
-    const qw_observer *observer = &turn->chat->config.observer;
-    if (observer->ended) observer->ended(observer->context, false, o, why.cause);
-    qw_buf_free(&line);
+    const qw_prompt *prompt = &turn->prepared.prompt;
+    qw_explanation why = qw_explain(turn->conversation ? turn->conversation : &none, prompt,
+                                    &o->divergence, &turn->chat->watch);
+    qw_report report = {o, .id = turn->id, .ending = ending_of(turn), .why = &why};
+    for (size_t i = 0; i < prompt->save_points.count; i++)
+        if (prompt->save_points.items[i].kind == QW_SAVE_UNDO)
+            report.repeated = o->cached_tokens >= prompt->save_points.items[i].place.token;
+    qw_report_publish(&report, turn->chat->config.observer);
     qw_explanation_free(&why);
 }
 

@@ -68,7 +68,3 @@ void qw_turn_unlock(qw_turn *turn);
 /* Cancels the turn if it still runs, and waits for its end. */
 void qw_turn_abandon(qw_turn *turn);
 void qw_turn_close(qw_turn *turn); /* Abandons it first. Accepts NULL. */
-
-/* Tokens per second. Decoding counts the steps between the first token and the last. */
-double qw_prefill_rate(const qw_outcome *outcome);
-double qw_decode_rate(const qw_outcome *outcome);

@@ -1,3 +1,4 @@
+/* qwarm cache */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -5,30 +6,10 @@
 
 #include "base/units.h"
 #include "cli/commands.h"
-#include "cli/options.h"
 #include "cli/progress.h"
 
-static const char USAGE[] =
-    "Usage: qwarm cache list|verify|prune|clear [FLAGS]\n"
-    "\n"
-    "  list     shows every checkpoint, the most recently used last\n"
-    "  verify   checks every checksum and quarantines bad files; exits with 1 if there are any\n"
-    "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
-    "  clear    removes everything\n"
-    "\n"
-    "All four are safe beside a running server.\n";
-
-typedef struct {
-    bool json;
-} cache_options;
-
-static const qw_flag OUTPUT_FLAGS[] = {
-    {.name = "json",
-     .kind = QW_FLAG_SWITCH,
-     .offset = offsetof(cache_options, json),
-     .help = "print JSON"},
-    {0},
-};
+#define ACTIONS "list|verify|prune|clear"
+enum { LIST, VERIFY, PRUNE, CLEAR };
 
 static int least_recent_first(const void *a, const void *b) {
     uint64_t x = ((const qw_listing *)a)->used_ns;
@@ -105,32 +86,31 @@ static void put_summary(qw_buf *out, qw_store_stats before, qw_store_stats s, co
     qw_buf_putc(out, '\n');
 }
 
-static qw_status run(const char *action, const qw_options *options, bool json, qw_error *err) {
-    bool lists = strcmp(action, "list") == 0;
-    bool verifies = strcmp(action, "verify") == 0;
-    bool prunes = strcmp(action, "prune") == 0;
-    bool clears = strcmp(action, "clear") == 0;
-    if (!lists && !verifies && !prunes && !clears)
-        return QW_FAIL(err, QW_INVALID, "cache needs one of list, verify, prune and clear");
+static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
+    size_t action = 0;
+    if (arguments->count == 0) return QW_FAIL(err, QW_INVALID, "cache needs one of " ACTIONS);
+    QW_TRY(qw_choose(ACTIONS, arguments->items[0], &action, err));
+    bool json = options->json;
     char *dir = qw_options_cache_dir(options);
     qw_store *store = qw_store_open(&(qw_store_config){
         .fs = qw_fs_posix(),
         .dir = dir,
-        .mode = lists ? QW_STORE_INSPECT : QW_STORE_MAINTAIN,
+        .mode = action == LIST ? QW_STORE_INSPECT : QW_STORE_MAINTAIN,
         .limits = {options->cache_max_bytes, options->cache_low_water},
     });
     qw_store_stats before = qw_store_get_stats(store);
     qw_meter meter = {0};
     qw_buf out = {0};
     qw_buf_puts(&out, json ? "{" : "");
-    if (lists) put_list(&out, store, json);
-    if (verifies) qw_store_verify(store, qw_meter_progress(&meter));
-    if (prunes) qw_store_prune(store);
-    qw_status st = clears ? qw_store_clear(store, err) : QW_OK;
+    if (action == LIST) put_list(&out, store, json);
+    if (action == VERIFY) qw_store_verify(store, qw_meter_progress(&meter));
+    if (action == PRUNE) qw_store_prune(store);
+    qw_status st = action == CLEAR ? qw_store_clear(store, err) : QW_OK;
     qw_store_stats after = qw_store_get_stats(store);
     put_summary(&out, before, after, dir, json);
     fputs(out.data, stdout);
-    if ((verifies && after.damaged_files > 0) || (st == QW_OK && after.unreadable_files > 0))
+    if ((action == VERIFY && after.damaged_files > 0) ||
+        (st == QW_OK && after.unreadable_files > 0))
         st = QW_FAIL(err, QW_CORRUPT, "%zu files were damaged, and %zu could not be read",
                      after.damaged_files, after.unreadable_files);
     qw_buf_free(&out);
@@ -139,15 +119,21 @@ static qw_status run(const char *action, const qw_options *options, bool json, q
     return st;
 }
 
-qw_status qw_command_cache(char **argv, qw_error *err) {
-    qw_options options = qw_options_default();
-    cache_options own = {0};
-    const qw_flag_group groups[] = {
-        {"Cache folder", QW_FOLDER_FLAGS, &options}, {"Output", OUTPUT_FLAGS, &own}, {0}};
-    qw_names arguments = {0};
-    qw_status st = qw_flags_parse(&(qw_command_line){USAGE, groups, 1}, argv, &arguments, err);
-    if (st == QW_OK) st = run(arguments.count ? arguments.items[0] : "", &options, own.json, err);
-    free((void *)arguments.items);
-    qw_options_free(&options);
-    return st;
-}
+const qw_command QW_CACHE = {
+    .name = "cache",
+    .arguments = ACTIONS,
+    .max_arguments = 1,
+    .summary = "look after the checkpoints",
+    .about =
+        "  list     shows every checkpoint, the most recently used last\n"
+        "  verify   checks every checksum and quarantines bad files; exits with 1 if there are "
+        "any\n"
+        "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
+        "  clear    removes everything\n"
+        "\n"
+        "All four are safe beside a running server.",
+    .examples = "qwarm cache list\nqwarm cache prune --cache-max-bytes 20G",
+    .groups =
+        (const qw_flag_group[]){{"Cache folder", QW_FOLDER_FLAGS}, {"Output", QW_JSON_FLAGS}, {0}},
+    .run = run,
+};

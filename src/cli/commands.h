@@ -1,8 +1,27 @@
-/* commands.h: the program's commands. argv holds the words after the command's name.
- * QW_CANCELLED is a success: help was shown, or the user stopped it. */
+/* commands.h: the program's commands. Parsing, help, the manual page and completion all read these
+ * descriptions. */
 #pragma once
-#include "base/error.h"
+#include "cli/options.h"
 
-typedef qw_status qw_command(char **argv, qw_error *err);
+typedef struct {
+    const char *name;
+    const char *variant;   /* A second word, as in "bench warm"; or NULL. */
+    const char *arguments; /* As the usage shows them. Words to choose from are "a|b|c". */
+    size_t max_arguments;
+    const char *summary;  /* One line. */
+    const char *about;    /* Paragraphs. Indented lines are shown as they are. */
+    const char *examples; /* One a line. */
+    const qw_flag_group *groups;
+    /* QW_CANCELLED is a success: the user stopped it. */
+    qw_status (*run)(const qw_options *options, const qw_names *arguments, qw_error *err);
+} qw_command;
 
-qw_command qw_command_serve, qw_command_pull, qw_command_cache, qw_command_bench;
+extern const qw_command QW_SERVE, QW_CHAT, QW_LAUNCH, QW_MODELS, QW_PULL, QW_CACHE, QW_BENCH_SWEEP,
+    QW_BENCH_WARM, QW_BENCH_REPLAY;
+
+/* Ends with NULL. */
+typedef const qw_command *const *qw_commands;
+
+/* Returns the command that argv names, or NULL, and moves *rest past its name. A variant may stand
+ * among the flags, and is taken out. */
+const qw_command *qw_command_find(qw_commands commands, char **argv, char ***rest);

@@ -8,16 +8,51 @@
 #include "base/file.h"
 #include "base/units.h"
 
-enum { HELP_COLUMN = 36 };
+enum { MAX_COMPARED = 48 };
 
-/* The index of `word` in "a|b|c", in any case, or QW_NOWHERE. */
-static size_t find_choice(const char *choices, const char *word) {
-    for (size_t index = 0; *choices; index++) {
-        size_t size = strcspn(choices, "|");
-        if (size == strlen(word) && strncasecmp(choices, word, size) == 0) return index;
-        choices += size + (choices[size] == '|');
+static bool same_letter(char a, char b) {
+    return tolower((unsigned char)a) == tolower((unsigned char)b) || (a == '_' && b == '-');
+}
+
+/* Letters added, dropped, changed or swapped with the next. */
+static size_t edit_distance(qw_str a, qw_str b) {
+    size_t d[MAX_COMPARED + 1][MAX_COMPARED + 1];
+    for (size_t i = 0; i <= a.size; i++) {
+        for (size_t j = 0; j <= b.size; j++) {
+            d[i][j] = i + j;
+            if (i == 0 || j == 0) continue;
+            d[i][j] = qw_min(qw_min(d[i - 1][j], d[i][j - 1]) + 1,
+                             d[i - 1][j - 1] + !same_letter(a.data[i - 1], b.data[j - 1]));
+            if (i > 1 && j > 1 && a.data[i - 1] == b.data[j - 2] && a.data[i - 2] == b.data[j - 1])
+                d[i][j] = qw_min(d[i][j], d[i - 2][j - 2] + 1);
+        }
     }
-    return QW_NOWHERE;
+    return d[a.size][b.size];
+}
+
+void qw_nearest_offer(qw_nearest *nearest, qw_str candidate) {
+    qw_str typed = nearest->typed;
+    if (typed.size == 0 || qw_max(typed.size, candidate.size) > MAX_COMPARED) return;
+    size_t distance = edit_distance(typed, candidate);
+    bool is_part = typed.size >= 3 && qw_str_find(candidate, typed) != QW_NOWHERE;
+    if (!is_part && distance > qw_max(typed.size / 3, 1)) return;
+    if (nearest->best.data && distance >= nearest->distance) return;
+    nearest->best = candidate;
+    nearest->distance = distance;
+}
+
+qw_status qw_choose(const char *choices, const char *word, size_t *index, qw_error *err) {
+    qw_nearest nearest = {.typed = qw_str_of(word)};
+    *index = 0;
+    for (const char *at = choices; *at; ++*index) {
+        size_t size = strcspn(at, "|");
+        if (size == strlen(word) && strncasecmp(at, word, size) == 0) return QW_OK;
+        if (size > 2) qw_nearest_offer(&nearest, (qw_str){at, size});
+        at += size + (at[size] == '|');
+    }
+    if (!nearest.best.data) return QW_FAIL(err, QW_INVALID, "'%s' is none of %s", word, choices);
+    return QW_FAIL(err, QW_INVALID, "'%s' is none of %s; did you mean %.*s?", word, choices,
+                   (int)nearest.best.size, nearest.best.data);
 }
 
 static qw_status set_number(const qw_flag *flag, const char *value, void *field, qw_error *err) {
@@ -55,9 +90,7 @@ static qw_status set_value(const qw_flag *flag, const char *value, void *field, 
         return QW_FAIL(err, QW_INVALID, "'%s' is no size, such as 500M or 24GiB", value);
     case QW_FLAG_SWITCH:
     case QW_FLAG_CHOICE:
-        choice = find_choice(choices, value);
-        if (choice == QW_NOWHERE)
-            return QW_FAIL(err, QW_INVALID, "'%s' is none of %s", value, choices);
+        QW_TRY(qw_choose(choices, value, &choice, err));
         if (flag->kind == QW_FLAG_SWITCH)
             *(bool *)field = choice % 2;
         else
@@ -68,73 +101,74 @@ static qw_status set_value(const qw_flag *flag, const char *value, void *field, 
 }
 
 /* `origin` names where the value came from, for the error. */
-static qw_status set(const qw_flag_group *group, const qw_flag *flag, const char *origin,
-                     const char *value, qw_error *err) {
-    qw_status st =
-        value ? set_value(flag, value, (char *)group->fields + flag->offset, err) : QW_OK;
+static qw_status set(const qw_flag_group *group, void *fields, const qw_flag *flag,
+                     const char *origin, const char *value, qw_error *err) {
+    if (group->own_fields) fields = group->own_fields;
+    qw_status st = value ? set_value(flag, value, (char *)fields + flag->offset, err) : QW_OK;
     if (st != QW_OK) qw_error_prefix(err, "%.*s", (int)strcspn(origin, "="), origin);
     return st;
 }
 
-static qw_status read_environment(const qw_flag_group *group, qw_error *err) {
+static qw_status read_environment(const qw_flag_group *group, void *fields, qw_error *err) {
     for (const qw_flag *flag = group->flags; flag->name; flag++) {
         char name[80];
         snprintf(name, sizeof name, "QWARM_%s", flag->name);
         for (char *c = name; *c; c++) *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
         if (flag->old_variable)
-            QW_TRY(set(group, flag, flag->old_variable, qw_env(flag->old_variable), err));
-        QW_TRY(set(group, flag, name, qw_env(name), err));
+            QW_TRY(set(group, fields, flag, flag->old_variable, qw_env(flag->old_variable), err));
+        QW_TRY(set(group, fields, flag, name, qw_env(name), err));
     }
     return QW_OK;
 }
 
-static void print_help(const qw_command_line *line) {
-    fputs(line->usage, stdout);
-    for (const qw_flag_group *group = line->groups; group->title; group++) {
-        printf("\n%s:\n", group->title);
-        for (const qw_flag *flag = group->flags; flag->name; flag++) {
-            if (!flag->help) continue;
-            int width = printf("  --%s %s", flag->name, flag->value ? flag->value : "");
-            if (width >= HELP_COLUMN) putchar('\n');
-            printf("%*s%s\n", width >= HELP_COLUMN ? HELP_COLUMN : HELP_COLUMN - width, "",
-                   flag->help);
-        }
-    }
-    puts("\nEach flag can also be set in the environment: --cache-dir as QWARM_CACHE_DIR.");
+const qw_flag *qw_flag_find(const qw_flag_group *groups, qw_str word, const qw_flag_group **group) {
+    for (*group = groups; (*group)->title && qw_str_starts(word, "--"); ++*group)
+        for (const qw_flag *flag = (*group)->flags; flag->name; flag++)
+            if (qw_str_is(qw_str_from(word, 2), flag->name)) return flag;
+    return NULL;
+}
+
+static qw_status refuse_flag(const qw_flag_group *groups, qw_str word, qw_error *err) {
+    qw_nearest nearest = {.typed = qw_str_from(word, strspn(word.data, "-"))};
+    for (; groups->title; groups++)
+        for (const qw_flag *flag = groups->flags; flag->name; flag++)
+            qw_nearest_offer(&nearest, qw_str_of(flag->name));
+    qw_nearest_offer(&nearest, QW_STR("help"));
+    if (!nearest.best.data)
+        return QW_FAIL(err, QW_INVALID, "there is no flag %.*s; see --help", (int)word.size,
+                       word.data);
+    return QW_FAIL(err, QW_INVALID, "there is no flag %.*s; did you mean --%s?", (int)word.size,
+                   word.data, nearest.best.data);
 }
 
 /* Reads the flag at **argv, and moves to its value if that is a word of its own. */
-static qw_status read_flag(const qw_command_line *line, char ***argv, qw_error *err) {
+static qw_status read_flag(const qw_flag_group *groups, char ***argv, void *fields, qw_error *err) {
     const char *word = **argv;
-    size_t size = strcspn(word, "=");
-    for (const qw_flag_group *group = line->groups; group->title && word[1] == '-'; group++) {
-        for (const qw_flag *flag = group->flags; flag->name; flag++) {
-            if (!qw_str_is((qw_str){word + 2, size - 2}, flag->name)) continue;
-            const char *value = word[size]                     ? word + size + 1
-                                : flag->kind == QW_FLAG_SWITCH ? "on"
-                                                               : *++*argv;
-            if (!value) return QW_FAIL(err, QW_INVALID, "%s needs a value: %s", word, flag->value);
-            return set(group, flag, word, value, err);
-        }
-    }
-    return QW_FAIL(err, QW_INVALID, "there is no flag %.*s; see --help", (int)size, word);
+    qw_str name = {word, strcspn(word, "=")};
+    const qw_flag_group *group = NULL;
+    const qw_flag *flag = qw_flag_find(groups, name, &group);
+    if (!flag) return refuse_flag(groups, name, err);
+    const char *value = word[name.size]                ? word + name.size + 1
+                        : flag->kind == QW_FLAG_SWITCH ? "on"
+                                                       : *++*argv;
+    if (!value) return QW_FAIL(err, QW_INVALID, "%s needs a value: %s", word, flag->value);
+    return set(group, fields, flag, word, value, err);
 }
 
-qw_status qw_flags_parse(const qw_command_line *line, char **argv, qw_names *arguments,
-                         qw_error *err) {
-    for (const qw_flag_group *group = line->groups; group->title; group++)
-        QW_TRY(read_environment(group, err));
+bool qw_is_help_flag(const char *word) {
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+qw_status qw_flags_parse(const qw_flag_group *groups, char **argv, void *fields,
+                         qw_names *arguments, qw_error *err) {
+    for (const qw_flag_group *group = groups; group->title; group++)
+        QW_TRY(read_environment(group, fields, err));
     for (bool only_words = false; *argv; argv++) {
-        if (!only_words && (strcmp(*argv, "--help") == 0 || strcmp(*argv, "-h") == 0)) {
-            print_help(line);
-            return QW_CANCELLED;
-        }
+        if (!only_words && qw_is_help_flag(*argv)) return QW_CANCELLED;
         if (!only_words && strcmp(*argv, "--") == 0)
             only_words = true;
         else if (!only_words && (*argv)[0] == '-' && (*argv)[1])
-            QW_TRY(read_flag(line, &argv, err));
-        else if (arguments->count == line->max_arguments)
-            return QW_FAIL(err, QW_INVALID, "unexpected argument '%s'; see --help", *argv);
+            QW_TRY(read_flag(groups, &argv, fields, err));
         else
             QW_PUSH(arguments, *argv);
     }

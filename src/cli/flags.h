@@ -25,16 +25,27 @@ typedef struct {
 typedef struct {
     const char *title; /* NULL ends a list of groups. */
     const qw_flag *flags;
-    void *fields;
+    void *own_fields; /* Or NULL, for those that the parser is given. */
 } qw_flag_group;
 
-typedef struct {
-    const char *usage; /* Printed above the flags. */
-    const qw_flag_group *groups;
-    size_t max_arguments;
-} qw_command_line;
+/* Reads the environment and then argv, whose strings it borrows, into `fields`. The rest of the
+ * words go to `arguments`. QW_CANCELLED asks for help. */
+QW_MUST_USE qw_status qw_flags_parse(const qw_flag_group *groups, char **argv, void *fields,
+                                     qw_names *arguments, qw_error *err);
 
-/* Reads the environment and then argv, whose strings it borrows. The rest of the words go to
- * `arguments`. After --help it has printed the help, and returns QW_CANCELLED. */
-QW_MUST_USE qw_status qw_flags_parse(const qw_command_line *line, char **argv, qw_names *arguments,
-                                     qw_error *err);
+/* `word` has its dashes. NULL if there is no such flag. */
+const qw_flag *qw_flag_find(const qw_flag_group *groups, qw_str word, const qw_flag_group **group);
+bool qw_is_help_flag(const char *word);
+
+/* The index of `word` in "a|b|c", in any case. */
+QW_MUST_USE qw_status qw_choose(const char *choices, const char *word, size_t *index,
+                                qw_error *err);
+
+/* The word that was most likely meant. Set `typed`, zero the rest, and offer each candidate. */
+typedef struct {
+    qw_str typed;
+    qw_str best; /* Its data is NULL while none is near enough. */
+    size_t distance;
+} qw_nearest;
+
+void qw_nearest_offer(qw_nearest *nearest, qw_str candidate);

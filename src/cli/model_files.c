@@ -17,22 +17,6 @@
 #define FALLBACK_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define RANDOM_PREFIX "random:"
 
-const char *qw_best_model(size_t memory_bytes) {
-    /* The weights and 64,000 tokens take at most three quarters of these. */
-    static const struct {
-        size_t gib;
-        const char *name;
-    } MODELS[] = {{280, "mlx-community/Qwen3.5-397B-A17B-4bit"},
-                  {88, "mlx-community/Qwen3.5-122B-A10B-4bit"},
-                  {27, "mlx-community/Qwen3.6-35B-A3B-4bit"},
-                  {12, "Qwen/Qwen3.5-9B"},
-                  {7, "Qwen/Qwen3.5-4B"},
-                  {5, "Qwen/Qwen3.5-2B"}};
-    for (size_t i = 0; i < QW_COUNT(MODELS); i++)
-        if (memory_bytes >= MODELS[i].gib * QW_GIB) return MODELS[i].name;
-    return DEFAULT_MODEL;
-}
-
 /* Where the files say nothing: for Qwen, what its makers recommend for code. */
 static qw_sampling family_sampling(qw_family family) {
     bool qwen = family == QW_FAMILY_QWEN;
@@ -152,15 +136,13 @@ qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_f
                        "'%s' is no folder or file, no hub name (OWNER/NAME or OWNER/NAME:QUANT) "
                        "and no random:SHAPE",
                        name);
-    char *path = NULL;
-    qw_status st = fetch(out, progress, &path, err);
-    if (st == QW_OK) st = open_path(path, out, err);
-    free(path);
-    return st;
+    QW_TRY(fetch(out, progress, &out->path, err));
+    return open_path(out->path, out, err);
 }
 
 void qw_model_files_close(qw_model_files *files) {
     if (files->source) files->source->close(files->source);
+    free(files->path);
     qw_tokenizer_free(files->tokenizer);
     qw_template_free(&files->template);
 }

@@ -8,6 +8,7 @@
 
 typedef struct {
     const char *name; /* Borrowed. */
+    char *path;       /* Where a hub name led, or NULL. */
     qw_shape shape;
     qw_source *source;
     qw_tokenizer *tokenizer;
@@ -20,6 +21,3 @@ typedef struct {
 QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
                                           qw_model_files *out, qw_error *err);
 void qw_model_files_close(qw_model_files *files);
-
-/* The best model that this much memory serves well. */
-const char *qw_best_model(size_t memory_bytes);

@@ -4,11 +4,14 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "cli/client.h"
 
 qw_options qw_options_default(void) {
     return (qw_options){
         .host = "127.0.0.1",
         .port = 8000,
+        .metrics_prefix = "qwarm",
+        .bench_seconds = 180,
         .cache_max_bytes = 100 * QW_GIB,
         .cache_low_water = 0.8,
         .temperature = (double)NAN,
@@ -24,6 +27,7 @@ qw_options qw_options_default(void) {
 void qw_options_free(qw_options *options) {
     free((void *)options->access.origins.items);
     free((void *)options->access.hosts.items);
+    free((void *)options->urls.items);
     free((void *)options->drop_lines.items);
 }
 
@@ -32,66 +36,84 @@ char *qw_options_cache_dir(const qw_options *options) {
                               : qw_user_cache_path("qwarm/checkpoints");
 }
 
-#define FLAG(flag_name, flag_kind, field)                                                          \
-    .name = (flag_name), .kind = QW_FLAG_##flag_kind, .offset = offsetof(qw_options, field)
+const char *qw_options_url(const qw_options *options) {
+    return options->urls.count ? options->urls.items[options->urls.count - 1] : QW_DEFAULT_URL;
+}
 
 /* clang-format off */
 const qw_flag QW_SERVER_FLAGS[] = {
-    {FLAG("host", TEXT, host), "ADDRESS", "where to listen (127.0.0.1)"},
-    {FLAG("port", COUNT, port), "N", "0 takes any free one (8000)", 0, 65535},
-    {FLAG("api-key", TEXT, access.api_key), "KEY", "require it, as Bearer or x-api-key"},
-    {FLAG("allow-origin", LIST, access.origins), "ORIGIN", "let this site's pages call; repeatable"},
-    {FLAG("allow-host", LIST, access.hosts), "NAME", "accept this Host on loopback; repeatable"},
-    {FLAG("served-model-name", TEXT, served_name), "NAME", "the model's name in answers"},
-    {FLAG("record", TEXT, record_path), "FILE", "append requests and replies to a trace"},
-    {FLAG("allow-forced-output", SWITCH, allow_forced_output), NULL, "accept qwarm_force, for tests"},
-    {FLAG("text-only", SWITCH, accepted_switch)},
-    {FLAG("enable-prefix-cache", SWITCH, accepted_switch)},
-    {FLAG("max-num-seqs", COUNT, max_sequences), "1", NULL, 1, 1e6},
+    {QW_FLAG("host", TEXT, host), "ADDRESS", "where to listen (127.0.0.1)"},
+    {QW_FLAG("port", COUNT, port), "N", "0 takes any free one (8000)", 0, 65535},
+    {QW_FLAG("api-key", TEXT, access.api_key), "KEY", "require it, as Bearer or x-api-key"},
+    {QW_FLAG("allow-origin", LIST, access.origins), "ORIGIN", "let this site's pages call; repeatable"},
+    {QW_FLAG("allow-host", LIST, access.hosts), "NAME", "accept this Host on loopback; repeatable"},
+    {QW_FLAG("served-model-name", TEXT, served_name), "NAME", "the model's name in answers"},
+    {QW_FLAG("idle-unload", NUMBER, idle_unload_seconds), "SECONDS", "free the model after this long without work (off)", 0, 1e9},
+    {QW_FLAG("metrics-prefix", TEXT, metrics_prefix), "NAME", "qmlx keeps qMLX's dashboards working (qwarm)"},
+    {QW_FLAG("record", TEXT, record_path), "FILE", "append requests and replies to a trace"},
+    {QW_FLAG("allow-forced-output", SWITCH, allow_forced_output), NULL, "accept qwarm_force, for tests"},
+    {QW_FLAG("text-only", SWITCH, accepted_switch)},
+    {QW_FLAG("enable-prefix-cache", SWITCH, accepted_switch)},
+    {QW_FLAG("max-num-seqs", COUNT, max_sequences), "1", NULL, 1, 1e6},
+    {0},
+};
+
+const qw_flag QW_CLIENT_FLAGS[] = {
+    {QW_FLAG("url", LIST, urls), "URL", "(" QW_DEFAULT_URL ")"},
+    {QW_FLAG("api-key", TEXT, access.api_key), "KEY", "if the server has one"},
+    {0},
+};
+
+const qw_flag QW_JSON_FLAGS[] = {
+    {QW_FLAG("json", SWITCH, json), NULL, "print JSON"},
+    {0},
+};
+
+const qw_flag QW_MACHINE_FLAGS[] = {
+    {QW_FLAG("backend", CHOICE, backend), "auto|cpu|cuda|mlx|reference", "auto is cuda or mlx if the model suits a GPU, else cpu"},
+    {QW_FLAG("cpu-kernels", TEXT, kernels), "avx512|amx|avx2|i8mm|dotprod|neon|portable", "(the first that this processor has)"},
+    {QW_FLAG("threads", COUNT, threads), "N", "(the cores that qwarm may use)", 1, 1024},
+    {QW_FLAG("memory-limit", BYTES, memory_limit), "SIZE", "(the machine's, the container's or the GPU's)"},
     {0},
 };
 
 const qw_flag QW_MODEL_FLAGS[] = {
-    {FLAG("backend", CHOICE, backend), "auto|cpu|cuda|mlx|reference", "auto is cuda or mlx if the model suits a GPU, else cpu"},
-    {FLAG("cpu-kernels", TEXT, kernels), "avx512|amx|avx2|i8mm|dotprod|neon|portable", "(the first that this processor has)"},
-    {FLAG("threads", COUNT, threads), "N", "(the cores that qwarm may use)", 1, 1024},
-    {FLAG("quantize", CHOICE, quantize), "auto|none|8|4", "auto is 8 bits below 3B parameters, else 4"},
-    {FLAG("ctx-size", COUNT, context), "TOKENS", "(the model's or what fits, whichever is less)", 0, 0x1p30},
-    {FLAG("memory-limit", BYTES, memory_limit), "SIZE", "(the machine's, the container's or the GPU's)"},
+    {QW_FLAG("quantize", CHOICE, quantize), "auto|none|8|4", "auto is 8 bits below 3B parameters, else 4"},
+    {QW_FLAG("ctx-size", COUNT, context), "TOKENS", "(the model's or what fits, whichever is less)", 0, 0x1p30},
     {0},
 };
 
 const qw_flag QW_FOLDER_FLAGS[] = {
-    {FLAG("cache-dir", TEXT, cache_dir), "DIR", "(~/.cache/qwarm/checkpoints)"},
-    {FLAG("cache-max-bytes", BYTES, cache_max_bytes), "SIZE", "0 is no cap (100GiB)",
+    {QW_FLAG("cache-dir", TEXT, cache_dir), "DIR", "(~/.cache/qwarm/checkpoints)"},
+    {QW_FLAG("cache-max-bytes", BYTES, cache_max_bytes), "SIZE", "0 is no cap (100GiB)",
      .old_variable = "QMLX_KV_CHECKPOINT_MAX_BYTES"},
-    {FLAG("cache-low-water", NUMBER, cache_low_water), "SHARE", "what eviction leaves of the cap (0.8)",
+    {QW_FLAG("cache-low-water", NUMBER, cache_low_water), "SHARE", "what eviction leaves of the cap (0.8)",
      0.01, 1, "QMLX_KV_CHECKPOINT_LOW_WATER"},
     {0},
 };
 
 const qw_flag QW_CHECKPOINT_FLAGS[] = {
-    {FLAG("cache-bits", CHOICE, cache_bits_choice), "16|8|4", "of KV on disk; only 16 is exact (16)"},
-    {FLAG("kv-disk-checkpoint-interval", COUNT, interval), "N", "widens the tokens between checkpoints", 0, 0x1p30},
-    {FLAG("disable-prefix-cache", SWITCH, cache_disabled), NULL, "reuse nothing and write nothing"},
+    {QW_FLAG("cache-bits", CHOICE, cache_bits_choice), "16|8|4", "of KV on disk; only 16 is exact (16)"},
+    {QW_FLAG("kv-disk-checkpoint-interval", COUNT, interval), "N", "widens the tokens between checkpoints", 0, 0x1p30},
+    {QW_FLAG("disable-prefix-cache", SWITCH, cache_disabled), NULL, "reuse nothing and write nothing"},
     {0},
 };
 
 const qw_flag QW_SAMPLING_FLAGS[] = {
-    {FLAG("default-temperature", NUMBER, temperature), "T", "0 is greedy", 0, 100},
-    {FLAG("default-top-p", NUMBER, top_p), "P", "1 is off", 0, 1},
-    {FLAG("default-top-k", COUNT, top_k), "K", "0 is off", 0, 0x1p30},
-    {FLAG("default-min-p", NUMBER, min_p), "P", "0 is off", 0, 1},
-    {FLAG("default-repetition-penalty", NUMBER, repetition_penalty), "X", "1 is off", 0.01, 100},
-    {FLAG("default-presence-penalty", NUMBER, presence_penalty), "X", "0 is off", -100, 100},
-    {FLAG("default-frequency-penalty", NUMBER, frequency_penalty), "X", "0 is off", -100, 100},
+    {QW_FLAG("default-temperature", NUMBER, temperature), "T", "0 is greedy", 0, 100},
+    {QW_FLAG("default-top-p", NUMBER, top_p), "P", "1 is off", 0, 1},
+    {QW_FLAG("default-top-k", COUNT, top_k), "K", "0 is off", 0, 0x1p30},
+    {QW_FLAG("default-min-p", NUMBER, min_p), "P", "0 is off", 0, 1},
+    {QW_FLAG("default-repetition-penalty", NUMBER, repetition_penalty), "X", "1 is off", 0.01, 100},
+    {QW_FLAG("default-presence-penalty", NUMBER, presence_penalty), "X", "0 is off", -100, 100},
+    {QW_FLAG("default-frequency-penalty", NUMBER, frequency_penalty), "X", "0 is off", -100, 100},
     {0},
 };
 
 const qw_flag QW_PROMPT_FLAGS[] = {
-    {FLAG("preserve-thinking", CHOICE, preserve_thinking), "auto|on|off", "keep earlier turns' reasoning (auto)"},
-    {FLAG("drop-line", LIST, drop_lines), "REGEX", "drop such lines of system and user text; repeatable"},
-    {FLAG("strict-prompt", SWITCH, strict_prompt), NULL, "render only and all that the client sent"},
+    {QW_FLAG("preserve-thinking", CHOICE, preserve_thinking), "auto|on|off", "keep earlier turns' reasoning (auto)"},
+    {QW_FLAG("drop-line", LIST, drop_lines), "REGEX", "drop such lines of system and user text; repeatable"},
+    {QW_FLAG("strict-prompt", SWITCH, strict_prompt), NULL, "render only and all that the client sent"},
     {0},
 };
 /* clang-format on */

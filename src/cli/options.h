@@ -1,4 +1,4 @@
-/* options.h: the settings of a server, and the flags that set them. */
+/* options.h: the settings of every command, and the flags that set them. */
 #pragma once
 #include "cli/flags.h"
 
@@ -11,7 +11,8 @@ typedef struct {
     const char *host;
     size_t port;
     qw_access access;
-    const char *served_name, *record_path;
+    const char *served_name, *record_path, *metrics_prefix;
+    double idle_unload_seconds;
 
     size_t backend, threads, quantize, context, memory_limit;
     const char *kernels;
@@ -29,6 +30,13 @@ typedef struct {
     size_t preserve_thinking;
     qw_names drop_lines;
 
+    /* Of the commands besides `serve`. */
+    qw_names urls;
+    const char *model, *system_text, *sizes, *svg_path;
+    size_t reply_tokens;
+    double bench_seconds;
+    bool json, only_print;
+
     /* qMLX's flags that describe what qwarm always does. */
     bool accepted_switch;
     size_t max_sequences;
@@ -38,7 +46,14 @@ qw_options qw_options_default(void);
 void qw_options_free(qw_options *options);
 
 char *qw_options_cache_dir(const qw_options *options); /* The caller frees it. */
+const char *
+qw_options_url(const qw_options *options); /* The last that was given, or the default. */
 
-/* Their fields are in qw_options. */
-extern const qw_flag QW_SERVER_FLAGS[], QW_MODEL_FLAGS[], QW_FOLDER_FLAGS[], QW_CHECKPOINT_FLAGS[],
-    QW_SAMPLING_FLAGS[], QW_PROMPT_FLAGS[];
+/* The start of a qw_flag whose field is in qw_options. */
+#define QW_FLAG(flag_name, flag_kind, field)                                                       \
+    .name = (flag_name), .kind = QW_FLAG_##flag_kind, .offset = offsetof(qw_options, field)
+
+/* The flags that several commands have. */
+extern const qw_flag QW_SERVER_FLAGS[], QW_CLIENT_FLAGS[], QW_JSON_FLAGS[], QW_MACHINE_FLAGS[],
+    QW_MODEL_FLAGS[], QW_FOLDER_FLAGS[], QW_CHECKPOINT_FLAGS[], QW_SAMPLING_FLAGS[],
+    QW_PROMPT_FLAGS[];

@@ -13,6 +13,9 @@ typedef struct {
 
 qw_progress qw_meter_progress(qw_meter *meter);
 
+/* For work of unknown length: shows how long it has taken. */
+void qw_meter_wait(qw_meter *meter, const char *label);
+
 /* Ends a line that failed work left on the terminal. */
 void qw_meter_clear(qw_meter *meter);
 

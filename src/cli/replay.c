@@ -40,8 +40,10 @@ static size_t learn(qw_replayer *r, const qw_token *tokens, size_t count) {
     return qw_key_tokens_within(&key, best);
 }
 
-static void on_ended(void *context, bool ahead, const qw_outcome *o, const char *cause) {
+static void on_ended(void *context, const qw_report *report) {
     qw_replayer *r = context;
+    const qw_outcome *o = report->outcome;
+    const char *cause = report->ahead ? NULL : report->why->cause;
     pthread_mutex_lock(&r->lock);
     size_t prompt = o->sequence->count - o->generated_tokens;
     size_t fed = o->sequence->count - (o->generated_tokens > 0); /* The last was only sampled. */
@@ -49,7 +51,7 @@ static void on_ended(void *context, bool ahead, const qw_outcome *o, const char 
     qw_replayed row = {r->line, {o->prompt_tokens, o->computed_tokens, prompt - known, 0}, cause};
     if (!cause && row.tally.computed > row.tally.least)
         row.cause = "no checkpoint stood at the end of the match";
-    if (ahead)
+    if (report->ahead)
         r->log->items[r->log->count - 1].tally.ahead += o->computed_tokens;
     else
         QW_PUSH(r->log, row);
@@ -64,7 +66,7 @@ qw_status qw_replayer_open(const char *model, const qw_options *options, qw_repl
     qw_status st = qw_runtime_open(&r->runtime, model, options, (qw_observer){on_ended, r},
                                    qw_meter_progress(&meter), err);
     qw_meter_clear(&meter);
-    if (st == QW_OK) qw_runtime_serve(&r->runtime, options, &r->service);
+    if (st == QW_OK) qw_runtime_serve(&r->runtime, &r->service);
     return st;
 }
 

@@ -8,23 +8,13 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/units.h"
+#include "cli/memory_plan.h"
+#include "model/random.h"
 
 #define DEADLINE_SECONDS 30.0
 /* Longer than most tools take, so that a tool loop writes no snapshots of its own. */
 #define IDLE_SECONDS 15.0
 #define RETRY_SECONDS 2.0
-
-/* Code, stacks, a request being read and a restore's buffers. */
-#define PROCESS_BYTES (32 * QW_MIB)
-/* Per id of the vocabulary: the tokenizer's tables, logits and candidates. */
-enum { BYTES_PER_ID = 96 };
-/* Per token, besides its KV: the keys of the live sequence and of a request. */
-enum { KEY_BYTES_PER_TOKEN = 64 };
-
-size_t qw_memory_limit(const qw_options *options) {
-    size_t machine = qw_machine_memory_now("").total_bytes;
-    return options->memory_limit ? qw_min(options->memory_limit, machine) : machine;
-}
 
 /* MLX's CPU device is far slower than our own kernels, so only a user who insists gets it. */
 static qw_status open_mlx(qw_runtime *rt, const qw_options *options, qw_error *err) {
@@ -35,20 +25,45 @@ static qw_status open_mlx(qw_runtime *rt, const qw_options *options, qw_error *e
     return qw_mlx_open(rt->weights, rt->pool, QW_MLX_CPU, limit, &rt->backend, err);
 }
 
-static qw_status open_backend(qw_runtime *rt, const qw_options *options, qw_error *err) {
-    if (options->backend == QW_BACKEND_REFERENCE)
-        return qw_reference_open(rt->weights, &rt->backend, err);
-    bool insists = options->backend == QW_BACKEND_CUDA || options->backend == QW_BACKEND_MLX;
-    bool chooses = options->backend == QW_BACKEND_AUTO && !options->kernels;
-    if (insists || (chooses && (qw_cuda_is_built || qw_mlx_is_built))) {
-        bool cuda = insists ? options->backend == QW_BACKEND_CUDA : qw_cuda_is_built;
+/* Settles what `auto` means, so that a reload gets the same back end. */
+static qw_status open_backend(qw_runtime *rt, qw_error *err) {
+    const qw_options *options = rt->options;
+    size_t *choice = &rt->backend_choice;
+    bool insists = *choice != QW_BACKEND_AUTO;
+    if (!insists && !options->kernels && (qw_cuda_is_built || qw_mlx_is_built))
+        *choice = qw_cuda_is_built ? QW_BACKEND_CUDA : QW_BACKEND_MLX;
+    if (*choice == QW_BACKEND_REFERENCE) return qw_reference_open(rt->weights, &rt->backend, err);
+    if (*choice == QW_BACKEND_CUDA || *choice == QW_BACKEND_MLX) {
         qw_status st =
-            cuda ? qw_cuda_open(rt->weights, rt->pool, options->memory_limit, &rt->backend, err)
-                 : open_mlx(rt, options, err);
+            *choice == QW_BACKEND_CUDA
+                ? qw_cuda_open(rt->weights, rt->pool, options->memory_limit, &rt->backend, err)
+                : open_mlx(rt, options, err);
         if (st == QW_OK || insists) return st;
         (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
     }
+    *choice = QW_BACKEND_CPU;
     return qw_cpu_open(rt->weights, rt->pool, options->kernels, &rt->backend, err);
+}
+
+/* Plans the weights and opens the back end, and reads nothing large. */
+static qw_status plan_model(qw_runtime *rt, const qw_model_files *files, qw_error *err) {
+    size_t threads = rt->options->threads ? rt->options->threads : qw_machine_cores();
+    QW_TRY(qw_weights_plan(&files->shape, files->source, (qw_quantize)rt->options->quantize,
+                           &rt->weights, err));
+    if (!rt->pool) QW_TRY(qw_pool_create(threads, &rt->pool, err));
+    return open_backend(rt, err);
+}
+
+static void free_model(qw_runtime *rt) {
+    if (rt->backend) rt->backend->ops->close(rt->backend);
+    qw_weights_free(rt->weights);
+    rt->backend = NULL;
+    rt->weights = NULL;
+    qw_heap_trim();
+}
+
+static unsigned kv_bits_of(const qw_options *options) {
+    return 16U >> options->cache_bits_choice;
 }
 
 static qw_save_policy save_policy(const qw_shape *shape, const qw_options *options) {
@@ -58,71 +73,16 @@ static qw_save_policy save_policy(const qw_shape *shape, const qw_options *optio
                "and every "
                "turn is saved anyway",
                least, options->interval);
-    return (qw_save_policy){qw_max(least, options->interval), QW_MIN_GAIN,
-                            16U >> options->cache_bits_choice};
-}
-
-static size_t queue_bytes(const qw_shape *shape, size_t interval) {
-    return qw_queue_bytes(shape, qw_min(interval, shape->context));
-}
-
-static size_t tokens_within(const qw_budget *budget) {
-    size_t spare = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
-    return spare / qw_max(budget->token_bytes, 1);
-}
-
-/* Replaces the host's budget by the device's, if that is what binds. Then returns how to raise it,
- * where there is a way. */
-static const char *apply_device_limit(const qw_runtime *rt, qw_budget *budget) {
-    const qw_backend *b = rt->backend;
-    qw_budget device = {.limit_bytes = b->device_bytes,
-                        .fixed_bytes = rt->weights->bytes + b->fixed_bytes,
-                        .token_bytes = qw_max(qw_shape_kv_row_bytes(b->shape), 1),
-                        .system_root = b->shares_memory ? budget->system_root : NULL};
-    if (!b->home || (b->shares_memory && tokens_within(budget) <= tokens_within(&device)))
-        return NULL;
-    *budget = device;
-    return b->limit_advice;
-}
-
-static qw_status plan_memory(const qw_runtime *rt, const qw_options *options, size_t interval,
-                             qw_budget *budget, qw_error *err) {
-    const qw_shape *shape = &rt->weights->shape;
-    size_t wanted = options->context ? qw_min(options->context, shape->context) : shape->context;
-    if (options->context > shape->context)
-        qw_warn("--ctx-size %zu is beyond the model's %zu tokens", options->context,
-                shape->context);
-    if (wanted < 2)
-        return QW_FAIL(err, QW_INVALID, "a context of %zu token holds no prompt with a reply",
-                       wanted);
-    size_t reuse_bytes = qw_shape_state_bytes(shape) + queue_bytes(shape, qw_min(interval, wanted));
-    *budget = (qw_budget){
-        .limit_bytes = qw_memory_limit(options),
-        .fixed_bytes = PROCESS_BYTES + shape->vocab * BYTES_PER_ID + rt->weights->bytes +
-                       rt->backend->fixed_bytes + (options->cache_disabled ? 0 : reuse_bytes),
-        .token_bytes = qw_shape_kv_row_bytes(shape) + KEY_BYTES_PER_TOKEN,
-        .system_root = "",
-    };
-    const char *advice = apply_device_limit(rt, budget);
-    bool could_shrink = rt->weights->quantize != QW_QUANTIZE_4 && !rt->weights->prequantized;
-    qw_status st = qw_budget_fit(budget, wanted, err);
-    if (st != QW_OK)
-        qw_error_prefix(err, "%s does not fit%s", rt->files.name,
-                        could_shrink ? " (--quantize 4 takes less)" : "");
-    else if (budget->memory_bound)
-        qw_warn("the context is %zu tokens and not %zu, because the memory limit is %s",
-                budget->context, wanted, qw_format_bytes(budget->limit_bytes).text);
-    if (advice && (st != QW_OK || budget->memory_bound)) qw_warn("%s", advice);
-    return st;
+    return (qw_save_policy){qw_max(least, options->interval), QW_MIN_GAIN, kv_bits_of(options)};
 }
 
 /* Everything that decides which bytes a token leaves in KV and state. Released stores are found by
  * this text: docs/store.md has it, and it may only gain parts that are empty by default. */
-static qw_digest namespace_of(const qw_runtime *rt, unsigned kv_bits) {
+static qw_digest namespace_of(const qw_runtime *rt, qw_source *source) {
+    unsigned kv_bits = kv_bits_of(rt->options);
     const qw_shape *s = &rt->weights->shape;
     qw_buf text = {0};
-    qw_buf_printf(&text, "qwarm store 1; tensors %s",
-                  qw_digest_hex(rt->files.source->digest(rt->files.source)).text);
+    qw_buf_printf(&text, "qwarm store 1; tensors %s", qw_digest_hex(source->digest(source)).text);
     qw_buf_printf(&text,
                   "; tokenizer %s; quantize %s; kv %u; family %d; sizes %zu %zu %zu; heads %zu %zu "
                   "%zu %zu %zu %zu",
@@ -141,17 +101,16 @@ static qw_digest namespace_of(const qw_runtime *rt, unsigned kv_bits) {
     return digest;
 }
 
-static void open_store(qw_runtime *rt, const qw_options *options, qw_digest namespace_id,
-                       size_t interval) {
+static void open_store(qw_runtime *rt, const qw_options *options, size_t interval) {
     char *dir = qw_options_cache_dir(options);
     qw_store_config config = {
         .fs = qw_fs_posix(),
         .dir = dir,
         .mode = QW_STORE_SERVE,
         .limits = {options->cache_max_bytes, options->cache_low_water},
-        .namespace_id = namespace_id,
+        .namespace_id = rt->namespace_id,
         .model = rt->files.name,
-        .queue_bytes = queue_bytes(&rt->weights->shape, interval),
+        .queue_bytes = qw_write_queue_bytes(&rt->weights->shape, interval),
         .retry_seconds = RETRY_SECONDS,
     };
     rt->store = qw_store_open(&config);
@@ -205,8 +164,7 @@ static qw_status check_options(qw_runtime *rt, const qw_options *options, qw_err
     return QW_OK;
 }
 
-static void start_chat(qw_runtime *rt, const qw_options *options, qw_digest namespace_id,
-                       qw_observer observer) {
+static void start_chat(qw_runtime *rt, const qw_options *options, qw_observer observer) {
     static const qw_switch PRESERVE[] = {
         [QW_PRESERVE_AUTO] = QW_UNSET, [QW_PRESERVE_ON] = QW_ON, [QW_PRESERVE_OFF] = QW_OFF};
     rt->chat = qw_chat_create(&(qw_chat_config){
@@ -215,7 +173,7 @@ static void start_chat(qw_runtime *rt, const qw_options *options, qw_digest name
         .noise = &rt->noise,
         .engine = rt->engine,
         .store = rt->store,
-        .namespace_id = namespace_id,
+        .namespace_id = rt->namespace_id,
         .default_sampling = default_sampling(options, rt->files.sampling),
         .strict = options->strict_prompt,
         .preserve_thinking = PRESERVE[options->preserve_thinking],
@@ -241,49 +199,85 @@ static void log_loading(const qw_runtime *rt, const qw_options *options, double 
     free(where);
 }
 
+static void unload(void *context) {
+    qw_runtime *rt = context;
+    free_model(rt);
+    qw_log("unloaded %s after %g s without work", rt->files.name, rt->options->idle_unload_seconds);
+}
+
+static bool is_wanted(void *context, const char *label, size_t done_bytes, size_t total_bytes) {
+    return !atomic_load(&((qw_runtime *)context)->stopping);
+}
+
+/* Checkpoints of other weights would be wrong, so these must be the very same. */
+static qw_status reload(void *context, qw_backend **out, qw_error *err) {
+    qw_runtime *rt = context;
+    qw_progress progress = {is_wanted, rt};
+    qw_model_files files;
+    double start = qw_now();
+    qw_status st = qw_model_files_open(rt->files.path ? rt->files.path : rt->files.name, progress,
+                                       &files, err);
+    if (st == QW_OK) st = plan_model(rt, &files, err);
+    if (st == QW_OK)
+        st = qw_weights_load(rt->weights, files.source, rt->backend->home, rt->pool, progress, err);
+    if (st == QW_OK && !qw_digest_equal(namespace_of(rt, files.source), rt->namespace_id))
+        st =
+            QW_FAIL(err, QW_CORRUPT, "its files have changed; restart qwarm to serve the new ones");
+    qw_model_files_close(&files);
+    qw_heap_trim();
+    if (st == QW_OK) {
+        qw_log("loaded %s again in %.1f s", rt->files.name, qw_now() - start);
+    } else {
+        free_model(rt);
+        qw_error_prefix(err, "cannot load %s again", rt->files.name);
+    }
+    *out = rt->backend;
+    return st;
+}
+
 qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *options,
                           qw_observer observer, qw_progress progress, qw_error *err) {
-    *rt = (qw_runtime){0};
+    *rt = (qw_runtime){.options = options, .backend_choice = options->backend};
     QW_TRY(check_options(rt, options, err));
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
     double start = qw_now();
-    QW_TRY(qw_weights_plan(&rt->files.shape, rt->files.source, (qw_quantize)options->quantize,
-                           &rt->weights, err));
-    QW_TRY(
-        qw_pool_create(options->threads ? options->threads : qw_machine_cores(), &rt->pool, err));
-    QW_TRY(open_backend(rt, options, err));
+    QW_TRY(plan_model(rt, &rt->files, err));
+    rt->backend_name = rt->backend->name;
+    rt->room = qw_room_of(rt->backend, qw_memory_limit(options));
     qw_engine_config engine = {
         .backend = rt->backend,
         .spelling = qw_runtime_spelling(rt),
         .policy = save_policy(&rt->files.shape, options),
         .deadline_seconds = DEADLINE_SECONDS,
         .idle_seconds = IDLE_SECONDS,
+        .unloading = {options->idle_unload_seconds, unload, reload, rt},
     };
-    QW_TRY(plan_memory(rt, options, engine.policy.interval, &engine.budget, err));
+    QW_TRY(qw_plan_memory(rt, engine.policy.interval, &engine.budget, err));
     QW_TRY(
         qw_weights_load(rt->weights, rt->files.source, rt->backend->home, rt->pool, progress, err));
     log_loading(rt, options, qw_now() - start, engine.budget.context);
-    qw_digest namespace_id = namespace_of(rt, engine.policy.kv_bits);
+    rt->namespace_id = namespace_of(rt, rt->files.source);
     rt->files.source->close(rt->files.source);
     rt->files.source = NULL;
     qw_heap_trim();
-    if (!options->cache_disabled) open_store(rt, options, namespace_id, engine.policy.interval);
+    if (!options->cache_disabled) open_store(rt, options, engine.policy.interval);
     engine.store = rt->store;
-    engine.key_seed = namespace_id.words[0];
+    engine.key_seed = rt->namespace_id.words[0];
     QW_TRY(qw_engine_open(&engine, &rt->engine, err));
-    start_chat(rt, options, namespace_id, observer);
+    start_chat(rt, options, observer);
     return QW_OK;
 }
 
-void qw_runtime_serve(const qw_runtime *rt, const qw_options *options, qw_service *service) {
+void qw_runtime_serve(const qw_runtime *rt, qw_service *service) {
     service->chat = rt->chat;
-    service->model_name = options->served_name ? options->served_name : rt->files.name;
-    service->backend_name = rt->backend->name;
+    service->model_name = rt->options->served_name ? rt->options->served_name : rt->files.name;
+    service->backend_name = rt->backend_name;
     service->loaded_at = (uint64_t)time(NULL);
     atomic_store(&service->ready, true);
 }
 
 void qw_runtime_stop(qw_runtime *rt) {
+    atomic_store(&rt->stopping, true);
     if (rt->engine) qw_engine_stop(rt->engine);
 }
 
@@ -291,9 +285,19 @@ void qw_runtime_close(qw_runtime *rt) {
     qw_engine_close(rt->engine);
     qw_chat_free(rt->chat);
     qw_store_close(rt->store);
-    if (rt->backend) rt->backend->ops->close(rt->backend);
-    qw_weights_free(rt->weights);
+    free_model(rt);
     qw_pool_destroy(rt->pool);
     qw_noise_free(&rt->noise);
     qw_model_files_close(&rt->files);
+}
+
+qw_status qw_find_room(const qw_options *options, qw_room *out, qw_error *err) {
+    qw_runtime rt = {.options = options, .backend_choice = options->backend};
+    qw_status st = qw_random_model("35B-A3B:1", &rt.files.shape, &rt.files.source, err);
+    if (st == QW_OK) st = plan_model(&rt, &rt.files, err);
+    if (st == QW_OK)
+        *out = qw_room_of(rt.backend,
+                          options->memory_limit ? options->memory_limit : qw_memory_limit(options));
+    qw_runtime_close(&rt);
+    return st;
 }

@@ -1,6 +1,7 @@
 /* The engine's thread: it admits jobs, asks the schedule whose turn it is, and steps them. */
 #include "engine/engine.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -9,10 +10,9 @@
 
 #define FIRST_READ_RATE 1e9 /* Bytes per second, until a restore was timed. */
 #define SWITCH_OVERHEAD_SECONDS 0.002
-enum { MAX_AWAITED = QW_MAX_WAITING + 1, MAX_AHEAD = 8, MAX_JOBS = MAX_AWAITED + MAX_AHEAD };
 
 typedef struct {
-    qw_job *items[MAX_JOBS];
+    qw_job *items[QW_MAX_JOBS];
     size_t count;
 } job_list;
 
@@ -26,16 +26,18 @@ struct qw_engine {
     pthread_cond_t wake;
     job_list jobs;     /* Every job that has not ended. */
     job_list arrivals; /* Those that the thread has not seen yet. */
-    bool has_news, busy, forget, stopping, stopped;
+    const qw_job *shown_running;
+    bool has_news, unloaded, forget, stopping, stopped;
 
     /* The thread's own. */
     qw_runner runner;
     qw_schedule schedule;
     qw_job *running;
     job_list waiting;
-    qw_candidate candidates[MAX_JOBS];
-    qw_job *candidate_jobs[MAX_JOBS];
+    qw_candidate candidates[QW_MAX_JOBS];
+    qw_job *candidate_jobs[QW_MAX_JOBS];
     double idle_since, called_at; /* The latter is when the last reply called a tool, or 0. */
+    double last_work;
     bool idle_saved, idle_work_done;
 };
 
@@ -49,7 +51,7 @@ static void finish(qw_engine *engine, qw_job *job) {
     bool running = job == engine->running;
     if (running) {
         engine->running = NULL;
-        engine->idle_since = qw_now();
+        engine->idle_since = engine->last_work = qw_now();
         engine->idle_saved = engine->idle_work_done = false;
         bool called = job->outcome.status == QW_OK && job->verdict.expects_follow_up;
         engine->called_at = called ? engine->idle_since : 0;
@@ -58,9 +60,16 @@ static void finish(qw_engine *engine, qw_job *job) {
     }
     pthread_mutex_lock(&engine->lock);
     remove_job(&engine->jobs, job);
-    engine->busy = engine->running != NULL;
+    engine->shown_running = engine->running;
     pthread_mutex_unlock(&engine->lock);
     qw_job_finish(job, &engine->runner, running && job->outcome.started);
+}
+
+static void show_progress(qw_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    engine->shown_running = engine->running;
+    qw_job_update_view(engine->running);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 /* Writing the live sequence out and reading it back. */
@@ -140,7 +149,7 @@ static bool take_news(qw_engine *engine) {
     engine->forget &= !forget;
     pthread_mutex_unlock(&engine->lock);
 
-    if (forget) qw_live_reset(&engine->runner.live);
+    if (forget && engine->runner.live.backend) qw_live_reset(&engine->runner.live);
     if (!has_news) return true;
     for (size_t i = known; i < engine->waiting.count; i++) greet(engine, engine->waiting.items[i]);
     if (engine->running) end_if_unwanted(engine, engine->running, stopping);
@@ -156,11 +165,51 @@ static void sleep_until(qw_engine *engine, double until) {
     pthread_mutex_unlock(&engine->lock);
 }
 
+static void set_backend(qw_engine *engine, qw_backend *backend) {
+    engine->runner.live.backend = backend;
+    engine->last_work = qw_now();
+    pthread_mutex_lock(&engine->lock);
+    engine->unloaded = !backend;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void unload(qw_engine *engine) {
+    qw_live_put_away(&engine->runner.live);
+    engine->config.unloading.unload(engine->config.unloading.context);
+    engine->idle_work_done = true;
+    set_backend(engine, NULL);
+}
+
+/* A failure ends the jobs that wait, and the next one tries again. */
+static void reload(qw_engine *engine) {
+    qw_backend *backend = NULL;
+    qw_error err;
+    if (engine->config.unloading.reload(engine->config.unloading.context, &backend, &err) ==
+        QW_OK) {
+        set_backend(engine, backend);
+        qw_live_reset(&engine->runner.live);
+        return;
+    }
+    while (engine->waiting.count > 0) {
+        qw_job_fail(engine->waiting.items[0], QW_UNAVAILABLE, err.message);
+        finish(engine, engine->waiting.items[0]);
+    }
+}
+
 static void idle(qw_engine *engine) {
     qw_live *live = &engine->runner.live;
-    double due = engine->idle_since + engine->config.idle_seconds;
-    if (engine->idle_work_done || qw_now() < due) {
-        sleep_until(engine, engine->idle_work_done ? qw_now() + 3600 : due);
+    double now = qw_now();
+    double patience = live->backend ? engine->config.unloading.seconds : 0;
+    double never = now + 3600;
+    double unload_at = patience > 0 ? engine->last_work + patience : never;
+    double save_at =
+        engine->idle_work_done ? never : engine->idle_since + engine->config.idle_seconds;
+    if (now < fmin(save_at, unload_at)) {
+        sleep_until(engine, fmin(save_at, unload_at));
+        return;
+    }
+    if (now >= unload_at) {
+        unload(engine);
         return;
     }
     qw_live_retire(live, QW_SAVE_TIP, live->policy.min_gain);
@@ -187,10 +236,9 @@ static void switch_jobs(qw_engine *engine) {
         if (path->count > 0) QW_PUSH(&engine->runner.live.wanted, path->items[path->count - 1].id);
     }
     engine->running = job;
-    pthread_mutex_lock(&engine->lock);
-    engine->busy = true;
-    pthread_mutex_unlock(&engine->lock);
+    show_progress(engine);
     qw_job_start(job, &engine->runner);
+    show_progress(engine);
     for (size_t i = 0; i < engine->waiting.count && !job->ended; i++)
         qw_job_share_opening(job, &engine->runner, engine->waiting.items[i]);
     estimate_waiting(engine);
@@ -217,6 +265,7 @@ static void step(qw_engine *engine) {
         finish(engine, job);
         return;
     }
+    show_progress(engine);
     if (qw_path_end(&live->path) != saved) estimate_waiting(engine);
     /* While nothing can be written, a parked job would lose its work. */
     bool can_park = live->store && qw_store_is_healthy(live->store) &&
@@ -236,17 +285,15 @@ static void *run(void *argument) {
             switch_jobs(engine);
         else if (engine->running)
             step(engine);
-        else if (engine->waiting.count > 0)
+        else if (engine->waiting.count == 0)
+            idle(engine);
+        else if (live->backend)
             start_next(engine);
         else
-            idle(engine);
-        atomic_store(&engine->held_tokens, live->backend->capacity);
+            reload(engine);
+        atomic_store(&engine->held_tokens, live->backend ? live->backend->capacity : 0);
     }
-    if (!live->store) return NULL;
-    qw_store_flush(live->store);
-    qw_store_refresh(live->store, true);
-    qw_live_retire(live, QW_SAVE_TIP, 1);
-    qw_store_flush(live->store);
+    if (live->backend) qw_live_put_away(live);
     return NULL;
 }
 
@@ -267,6 +314,7 @@ qw_status qw_engine_open(const qw_engine_config *config, qw_engine **out, qw_err
     engine->config = *config;
     engine->schedule.deadline = config->deadline_seconds;
     engine->idle_work_done = true;
+    engine->last_work = qw_now();
     engine->runner = (qw_runner){
         .live = {.backend = config->backend,
                  .store = config->store,
@@ -327,7 +375,7 @@ qw_status qw_engine_submit(qw_engine *engine, const qw_request *request, qw_erro
         alike += engine->jobs.items[i]->request.ahead == request->ahead;
     if (engine->stopping) {
         st = QW_FAIL(err, QW_UNAVAILABLE, "the server is shutting down");
-    } else if (alike == (request->ahead ? MAX_AHEAD : MAX_AWAITED)) {
+    } else if (alike == (request->ahead ? QW_MAX_AHEAD : QW_MAX_WAITING + 1)) {
         st = QW_FAIL(err, QW_BUSY, "the limit of %d waiting requests is reached", QW_MAX_WAITING);
     } else {
         engine->jobs.items[engine->jobs.count++] = job;
@@ -363,9 +411,20 @@ const qw_budget *qw_engine_budget(const qw_engine *engine) {
     return &engine->config.budget;
 }
 
-qw_engine_load qw_engine_get_load(qw_engine *engine) {
+qw_engine_load qw_engine_list(qw_engine *engine, qw_job_view jobs[QW_MAX_JOBS]) {
     pthread_mutex_lock(&engine->lock);
-    qw_engine_load load = {engine->busy, engine->jobs.count - engine->busy};
+    size_t running = engine->shown_running != NULL;
+    qw_engine_load load = {running, engine->jobs.count - running, !engine->unloaded};
+    for (size_t i = 0; jobs && i < engine->jobs.count; i++) {
+        const qw_job *job = engine->jobs.items[i];
+        jobs[i] = job->view;
+        jobs[i].running = job == engine->shown_running;
+        jobs[i].seconds = qw_now() - job->submitted_at;
+    }
     pthread_mutex_unlock(&engine->lock);
     return load;
+}
+
+qw_engine_load qw_engine_get_load(qw_engine *engine) {
+    return qw_engine_list(engine, NULL);
 }

@@ -6,6 +6,7 @@
 #include "engine/sampler.h"
 
 enum { QW_MAX_WAITING = 64, QW_MIN_GAIN = 512, QW_ID_SIZE = 48 };
+enum { QW_MAX_AHEAD = 8, QW_MAX_JOBS = QW_MAX_WAITING + 1 + QW_MAX_AHEAD };
 
 /* A place in the prompt that is worth a checkpoint; QW_SAVE_UNDO places the undo snapshot. */
 typedef struct {
@@ -37,6 +38,15 @@ typedef struct {
     const qw_tokens *sequence;
 } qw_outcome;
 
+/* Tokens per second. Decoding counts the steps between the first token and the last. */
+static inline double qw_prefill_rate(const qw_outcome *o) {
+    return o->prefill_seconds > 0 ? (double)o->computed_tokens / o->prefill_seconds : 0;
+}
+
+static inline double qw_decode_rate(const qw_outcome *o) {
+    return o->decode_seconds > 0 ? (double)o->decode_steps / o->decode_seconds : 0;
+}
+
 /* The engine copies the arrays. */
 typedef struct {
     char id[QW_ID_SIZE];
@@ -63,6 +73,15 @@ typedef struct {
     void *context;
 } qw_request;
 
+/* Frees the back end after `seconds` without work, and brings an equal one back for the next
+ * request. Both are called on the engine's thread. */
+typedef struct {
+    double seconds; /* 0: never. */
+    void (*unload)(void *context);
+    qw_status (*reload)(void *context, qw_backend **out, qw_error *err);
+    void *context;
+} qw_unloading;
+
 typedef struct {
     qw_backend *backend; /* Both are borrowed until the engine is closed. */
     qw_store *store;     /* NULL turns all reuse off. */
@@ -72,6 +91,7 @@ typedef struct {
     qw_save_policy policy;
     double deadline_seconds; /* A request that has waited this long goes next. */
     double idle_seconds;     /* The live sequence is saved after this long without work. */
+    qw_unloading unloading;
 } qw_engine_config;
 
 typedef struct qw_engine qw_engine;
@@ -97,6 +117,19 @@ const qw_budget *qw_engine_budget(const qw_engine *engine);
 
 typedef struct {
     size_t running, waiting; /* Work done ahead is among them. */
+    bool loaded;
 } qw_engine_load;
 
 qw_engine_load qw_engine_get_load(qw_engine *engine);
+
+/* A job as of its last step. */
+typedef struct {
+    char id[QW_ID_SIZE];
+    bool running, ahead;
+    double seconds; /* Since it was submitted. */
+    size_t prompt_tokens, cached_tokens, computed_tokens, generated_tokens;
+    double prefill_rate, decode_rate;
+} qw_job_view;
+
+/* Also describes every job, in the order of their arrival. */
+qw_engine_load qw_engine_list(qw_engine *engine, qw_job_view jobs[QW_MAX_JOBS]);

@@ -29,7 +29,28 @@ qw_job *qw_job_create(const qw_request *request, qw_spelling spelling, uint64_t 
                                 .logprobs = request->logprobs,
                                 .top_logprobs = request->top_logprobs};
     job->outcome.prompt_tokens = request->prompt_count;
+    qw_job_update_view(job);
     return job;
+}
+
+static size_t cached_tokens(const qw_job *job) {
+    const qw_outcome *o = &job->outcome;
+    size_t missing = o->generated_tokens ? 0 : job->key.tokens.count - job->fed;
+    return o->prompt_tokens - qw_min(o->prompt_tokens, o->computed_tokens + missing);
+}
+
+void qw_job_update_view(qw_job *job) {
+    const qw_outcome *o = &job->outcome;
+    job->view = (qw_job_view){
+        .ahead = job->request.ahead,
+        .prompt_tokens = o->prompt_tokens,
+        .cached_tokens = cached_tokens(job),
+        .computed_tokens = o->computed_tokens,
+        .generated_tokens = o->generated_tokens,
+        .prefill_rate = qw_prefill_rate(o),
+        .decode_rate = qw_decode_rate(o),
+    };
+    memcpy(job->view.id, job->request.id, sizeof job->view.id);
 }
 
 static bool is_scoring(const qw_job *job) {
@@ -347,9 +368,7 @@ void qw_job_finish(qw_job *job, qw_runner *runner, bool running) {
         if (outcome->generated_tokens > 0) live->tip_may_match = false;
         qw_live_retire(live, QW_SAVE_PROGRESS, live->policy.min_gain);
     }
-    size_t missing = outcome->generated_tokens ? 0 : job->key.tokens.count - job->fed;
-    outcome->cached_tokens =
-        outcome->prompt_tokens - qw_min(outcome->prompt_tokens, outcome->computed_tokens + missing);
+    outcome->cached_tokens = cached_tokens(job);
     qw_tokens sequence = {0};
     size_t from_live = running && outcome->status == QW_OK ? job->fed : 0;
     if (from_live) qw_tokens_append(&sequence, live->key.tokens.items, qw_live_length(live));

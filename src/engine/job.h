@@ -37,6 +37,7 @@ typedef struct {
     atomic_bool cancelled;
     bool ended;
 
+    qw_job_view view; /* Guarded by the engine's lock. */
     double submitted_at, waiting_since;
     qw_resumption estimate; /* While waiting. */
     bool continued;         /* The live sequence's flag, while parked. */
@@ -57,6 +58,8 @@ void qw_job_step(qw_job *job, qw_runner *runner);
 void qw_job_park(qw_job *job, qw_runner *runner);
 /* Has the running job save where it parts from another one's prompt. */
 void qw_job_share_opening(qw_job *job, const qw_runner *runner, const qw_job *other);
+
+void qw_job_update_view(qw_job *job);
 
 void qw_job_fail(qw_job *job, qw_status status, const char *why);
 /* Reports the outcome and frees the job. `running` says that it holds the live sequence. */

@@ -16,8 +16,8 @@ typedef struct {
 } qw_save_policy;
 
 typedef struct {
-    qw_backend *backend;
-    qw_store *store; /* NULL if nothing is to be reused. */
+    qw_backend *backend; /* NULL while the model is unloaded. */
+    qw_store *store;     /* NULL if nothing is to be reused. */
     qw_save_policy policy;
 
     qw_key key;
@@ -70,6 +70,9 @@ void qw_live_save_undo(qw_live *live, size_t min_gain);
 
 /* Saves what a later request could resume from: the undo snapshot, and the tip if it may match. */
 void qw_live_retire(qw_live *live, qw_save_kind tip_kind, size_t min_gain);
+
+/* Retires every token, waits for the disk, and gives back the memory that saving takes. */
+void qw_live_put_away(qw_live *live);
 
 /* --- resume.c --- */
 

@@ -125,3 +125,13 @@ void qw_live_retire(qw_live *live, qw_save_kind tip_kind, size_t min_gain) {
     qw_live_save_undo(live, min_gain);
     if (live->tip_may_match) qw_live_save(live, tip_kind, min_gain);
 }
+
+void qw_live_put_away(qw_live *live) {
+    if (!live->store) return;
+    qw_store_flush(live->store);
+    qw_store_refresh(live->store, true);
+    qw_live_retire(live, QW_SAVE_TIP, 1);
+    qw_store_rest(live->store);
+    qw_pages_free(&live->undo_state);
+    live->undo_tokens = 0;
+}

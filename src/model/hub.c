@@ -360,13 +360,34 @@ static bool is_offline(void) {
     return false;
 }
 
-qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char **path,
-                       qw_error *err) {
-    *path = NULL;
+static repository repository_of(const char *name) {
     int size = (int)strcspn(name, ":");
     repository repo = {.name = qw_format("%.*s", size, name),
                        .quant = name[size] ? name + size + 1 : NULL};
     locate(&repo);
+    return repo;
+}
+
+static void free_repository(repository *repo) {
+    qw_json_free(repo->files);
+    free(repo->snapshot);
+    free(repo->locks);
+    free(repo->root);
+    free(repo->name);
+    qw_paths_free(&repo->parts);
+}
+
+bool qw_hub_has(const char *name) {
+    repository repo = repository_of(name);
+    bool cached = is_cached(&repo);
+    free_repository(&repo);
+    return cached;
+}
+
+qw_status qw_hub_fetch(const char *name, bool update, qw_progress progress, char **path,
+                       qw_error *err) {
+    *path = NULL;
+    repository repo = repository_of(name);
     qw_status st = QW_OK;
     if (is_cached(&repo) && (!update || is_offline())) goto done;
     if (is_offline()) {
@@ -382,11 +403,6 @@ done:
                                      : qw_strdup(repo.snapshot);
     else
         qw_error_prefix(err, "cannot download %s", name);
-    qw_json_free(repo.files);
-    free(repo.snapshot);
-    free(repo.locks);
-    free(repo.root);
-    free(repo.name);
-    qw_paths_free(&repo.parts);
+    free_repository(&repo);
     return st;
 }

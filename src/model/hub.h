@@ -5,6 +5,9 @@
 /* Whether name has the form OWNER/NAME or OWNER/NAME:QUANT. */
 bool qw_hub_is_name(const char *name);
 
+/* Whether the cache has all of OWNER/NAME. */
+bool qw_hub_has(const char *name);
+
 /* Gives the folder of a model or its first GGUF file, downloading what the cache lacks. A model
  * that is whole in the cache needs no network, unless `update` asks the hub for its newest
  * revision. The caller frees *path. QW_REFUSED if the hub answers that the model is not to be had.

@@ -139,6 +139,8 @@ qw_checkpoint qw_store_put(qw_store *store, qw_draft *draft);
 
 /* Blocks until the queue is empty. */
 void qw_store_flush(qw_store *store);
+/* Also frees the memory that is kept for the next checkpoint. */
+void qw_store_rest(qw_store *store);
 
 /* Removes a parked checkpoint, unless something was built on it. */
 void qw_store_unpark(qw_store *store, qw_digest id);

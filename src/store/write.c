@@ -43,6 +43,14 @@ static qw_pages swap_spare(qw_store *store, qw_part part, qw_pages pages) {
     return spare;
 }
 
+void qw_store_rest(qw_store *store) {
+    qw_store_flush(store);
+    for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
+        qw_pages spare = swap_spare(store, part, (qw_pages){0});
+        qw_pages_free(&spare);
+    }
+}
+
 static qw_status lend(qw_store *store, qw_part part, qw_payload *payload, qw_error *err) {
     payload->bytes = swap_spare(store, part, (qw_pages){0});
     if (payload->bytes.data && payload->size <= payload->bytes.size &&

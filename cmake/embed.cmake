@@ -1,0 +1,15 @@
+# embed(TARGET FILE...) compiles each file into the target: a.js becomes the qw_str qw_a_js.
+function(embed target)
+  set(text "#include \"base/common.h\"\n")
+  foreach(path ${ARGN})
+    get_filename_component(name ${path} NAME)
+    string(MAKE_C_IDENTIFIER ${name} name)
+    file(READ ${path} hex HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes ${hex})
+    string(APPEND text "static const unsigned char ${name}[] = {${bytes}};\n"
+      "const qw_str qw_${name} = {(const char *)${name}, sizeof ${name}};\n")
+  endforeach()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  file(CONFIGURE OUTPUT embedded.c CONTENT "${text}")
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded.c)
+endfunction()

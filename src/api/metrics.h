@@ -1,0 +1,44 @@
+/* metrics.h: what the server has done since it started. Thread-safe. */
+#pragma once
+#include "chat/chat.h"
+
+enum { QW_BUCKETS = 20, QW_RECENT_REQUESTS = 100, QW_SAVE_KINDS = QW_SAVE_PARKED + 1 };
+
+/* Bucket i counts the values above the bound before it, up to qw_bucket_bound(least, i). */
+typedef struct {
+    double least;
+    size_t buckets[QW_BUCKETS];
+    size_t count;
+    double sum;
+} qw_histogram;
+
+double qw_bucket_bound(const qw_histogram *histogram, size_t bucket);
+
+typedef enum { QW_PREFILL_COLD, QW_PREFILL_EXTEND, QW_PREFILL_EXACT } qw_prefill_kind;
+
+/* Requests count once they have ended. */
+typedef struct {
+    size_t requests[QW_ENDINGS];
+    size_t offered_tokens, computed_tokens, ahead_tokens, generated_tokens;
+    size_t reused_from_memory, reused_from_disk;
+    size_t prefills[QW_PREFILL_EXACT + 1]; /* Of the requests that got their turn. */
+    size_t live_hits, undo_hits, disk_hits[QW_SAVE_KINDS];
+    size_t restored_bytes, preemptions, decode_steps;
+    double prefill_seconds, decode_seconds;
+    qw_histogram first_token, prefill_rate, decode_rate;
+} qw_totals;
+
+static inline size_t qw_totals_hits(const qw_totals *totals) {
+    return totals->prefills[QW_PREFILL_EXTEND] + totals->prefills[QW_PREFILL_EXACT];
+}
+
+typedef struct qw_metrics qw_metrics;
+
+qw_metrics *qw_metrics_create(void);
+void qw_metrics_free(qw_metrics *metrics);
+qw_observer qw_metrics_observer(qw_metrics *metrics);
+
+qw_totals qw_metrics_totals(qw_metrics *metrics);
+
+/* Appends the latest requests as a JSON array, the newest first. */
+void qw_metrics_put_recent(qw_metrics *metrics, qw_buf *out);

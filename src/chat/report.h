@@ -1,0 +1,35 @@
+/* report.h: what is told of a job that has ended. */
+#pragma once
+#include "chat/explain.h"
+
+/* The first are those of qw_finish. */
+typedef enum {
+    QW_ENDED_BY_MODEL,
+    QW_ENDED_BY_STOP_STRING,
+    QW_ENDED_WITH_CALLS,
+    QW_ENDED_BY_LENGTH,
+    QW_ENDED_BY_CANCEL,
+    QW_ENDED_IN_ERROR,
+    QW_ENDINGS,
+} qw_ending;
+
+typedef struct {
+    const qw_outcome *outcome;
+    bool ahead; /* Then nothing below is set. */
+    const char *id;
+    qw_ending ending;
+    bool repeated; /* Every message of the prompt had been computed. */
+    const qw_explanation *why;
+} qw_report;
+
+/* Told of every job, on the thread that concludes it and before its client is. */
+typedef struct {
+    void (*ended)(void *context, const qw_report *report);
+    void *context;
+} qw_observer;
+
+/* Writes the log's line, and tells the observer. */
+void qw_report_publish(const qw_report *report, qw_observer observer);
+
+const char *qw_ending_name(qw_ending ending);
+const char *qw_origin_name(qw_origin origin);

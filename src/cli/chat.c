@@ -1,0 +1,192 @@
+/* qwarm chat */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "chat/prose.h"
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "cli/progress.h"
+#include "cli/server.h"
+#include "cli/terminal.h"
+
+#define KEYS                                                                                       \
+    "  Ctrl-C         interrupts a reply, or drops the line\n"                                     \
+    "  Ctrl-D, /exit  ends the chat\n"                                                             \
+    "  \"\"\"            alone on a line, starts and ends a message of several lines\n"            \
+    "  /clear         starts a new conversation\n"                                                 \
+    "  /think         turns reasoning on, and /nothink off"
+
+typedef struct {
+    qw_client client;
+    qw_terminal *terminal;
+    qw_buf messages;
+    size_t opening_bytes; /* Of the messages: the system text. */
+    const char *settings;
+    qw_buf text, reasoning; /* Of the reply so far. */
+} dialogue;
+
+static bool is_wanted(void *context) {
+    return !qw_terminal_interrupted();
+}
+
+/* A script gets only the answer. */
+static void show_piece(void *context, qw_str text, bool reasoning) {
+    dialogue *d = context;
+    bool interactive = qw_terminal_is_interactive(d->terminal);
+    if (interactive && !reasoning && d->text.size == 0 && d->reasoning.size > 0)
+        qw_terminal_show(QW_STR("\n\n"), false);
+    qw_buf_append(reasoning ? &d->reasoning : &d->text, text);
+    if (interactive || !reasoning) qw_terminal_show(text, reasoning);
+}
+
+static void show_ending(qw_status st, const qw_answer *a, const qw_error *err) {
+    qw_buf line = {0};
+    double window = a->last_seconds - a->first_seconds;
+    qw_buf_puts(&line, "[");
+    if (st == QW_OK)
+        qw_buf_printf(&line, "%zu of %zu tokens reused, first token in %.2f s", a->cached_tokens,
+                      a->prompt_tokens, a->first_seconds);
+    else
+        qw_buf_puts(&line, err->message);
+    if (st == QW_OK && window > 0 && a->generated_tokens > 1)
+        qw_buf_printf(&line, ", %.1f tokens/s", (double)(a->generated_tokens - 1) / window);
+    qw_buf_puts(&line, a->cut_short ? "; cut short]\n\n" : "]\n\n");
+    qw_terminal_show(qw_buf_str(&line), true);
+    qw_buf_free(&line);
+}
+
+/* A message that got no reply at all leaves the conversation again. */
+static qw_status ask(dialogue *d, qw_str message, qw_error *err) {
+    size_t before = d->messages.size;
+    qw_messages_add(&d->messages, "user", message, QW_STR(""));
+    qw_buf_truncate(&d->text, 0);
+    qw_buf_truncate(&d->reasoning, 0);
+    qw_answer answer;
+    qw_status st = qw_client_chat(&d->client, qw_buf_str(&d->messages), d->settings, show_piece, d,
+                                  &answer, err);
+    if (st == QW_OK || d->text.size > 0)
+        qw_messages_add(&d->messages, "assistant", qw_buf_str(&d->text), qw_buf_str(&d->reasoning));
+    else
+        qw_buf_truncate(&d->messages, before);
+    qw_terminal_show(QW_STR("\n"), false);
+    if (!qw_terminal_is_interactive(d->terminal)) return st;
+    show_ending(st, &answer, err);
+    return QW_OK;
+}
+
+static qw_input read_message(const dialogue *d, qw_buf *message) {
+    qw_input input = qw_terminal_read(d->terminal, "> ", message);
+    if (input != QW_INPUT_LINE || !qw_str_is(qw_buf_str(message), "\"\"\"")) return input;
+    qw_buf line = {0};
+    qw_buf_truncate(message, 0);
+    while ((input = qw_terminal_read(d->terminal, ". ", &line)) == QW_INPUT_LINE &&
+           !qw_str_is(qw_buf_str(&line), "\"\"\"")) {
+        if (message->size > 0) qw_buf_putc(message, '\n');
+        qw_buf_append(message, qw_buf_str(&line));
+    }
+    qw_buf_free(&line);
+    return input == QW_INPUT_ENDED && message->size > 0 && is_wanted(NULL) ? QW_INPUT_LINE : input;
+}
+
+static qw_status converse(dialogue *d, qw_error *err) {
+    qw_buf message = {0};
+    qw_status st = QW_OK;
+    for (qw_input input; st == QW_OK && (input = read_message(d, &message)) != QW_INPUT_ENDED;) {
+        qw_str line = qw_buf_str(&message);
+        if (input == QW_INPUT_INTERRUPTED || strspn(line.data, QW_SPACE) == line.size) continue;
+        if (qw_str_is(line, "/exit") || qw_str_is(line, "/quit") || qw_str_is(line, "/bye")) break;
+        if (qw_str_is(line, "/clear"))
+            qw_buf_truncate(&d->messages, d->opening_bytes);
+        else if (qw_str_is(line, "/think"))
+            d->settings = ",\"chat_template_kwargs\":{\"enable_thinking\":true}";
+        else if (qw_str_is(line, "/nothink"))
+            d->settings = ",\"chat_template_kwargs\":{\"enable_thinking\":false}";
+        else if (qw_str_is(line, "/help"))
+            puts(KEYS);
+        else
+            st = ask(d, line, err);
+    }
+    qw_buf_free(&message);
+    return st;
+}
+
+static qw_status chat_at(const char *url, const qw_options *options, qw_error *err) {
+    dialogue d = {.settings = ""};
+    qw_status st = qw_client_open(&d.client, url, options->access.api_key, err);
+    if (st != QW_OK) goto done;
+    d.client.tick = is_wanted;
+    d.terminal = qw_terminal_open();
+    if (options->system_text)
+        qw_messages_add(&d.messages, "system", qw_str_of(options->system_text), QW_STR(""));
+    d.opening_bytes = d.messages.size;
+    if (qw_terminal_is_interactive(d.terminal)) {
+        qw_terminal_show(qw_str_of(d.client.model), true);
+        qw_terminal_show(QW_STR("; /help lists the keys\n"), true);
+    }
+    st = converse(&d, err);
+    qw_terminal_close(d.terminal);
+done:
+    qw_buf_free(&d.messages);
+    qw_buf_free(&d.text);
+    qw_buf_free(&d.reasoning);
+    qw_client_close(&d.client);
+    return st;
+}
+
+/* With a private server, whose log would break into the conversation once the model is loaded. */
+static qw_status chat_alone(const char *model, const qw_options *options, qw_error *err) {
+    qw_options own = *options;
+    qw_hex key = qw_digest_hex((qw_digest){{qw_entropy(), qw_entropy()}});
+    own.port = 0;
+    own.access.api_key = key.text;
+    qw_block_stop_signals();
+    qw_server server;
+    qw_status st = qw_server_start(&server, model, &own, err);
+    int log = dup(STDERR_FILENO);
+    int nowhere = open("/dev/null", O_WRONLY);
+    dup2(nowhere, STDERR_FILENO);
+    close(nowhere);
+    if (st == QW_OK) st = chat_at(server.listener.url, &own, err);
+    qw_server_stop(&server);
+    dup2(log, STDERR_FILENO);
+    close(log);
+    return st;
+}
+
+static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
+    if (arguments->count > 0) return chat_alone(arguments->items[0], options, err);
+    if (options->urls.count > 0) return chat_at(qw_options_url(options), options, err);
+    qw_status st = chat_at(QW_DEFAULT_URL, options, err);
+    if (st != QW_UNAVAILABLE) return st;
+    qw_log("no server answers at " QW_DEFAULT_URL "; loading the default model");
+    return chat_alone(NULL, options, err);
+}
+
+static const qw_flag FLAGS[] = {
+    {QW_FLAG("system", TEXT, system_text), "TEXT", "the system message"},
+    {0},
+};
+
+const qw_command QW_CHAT = {
+    .name = "chat",
+    .arguments = "[MODEL]",
+    .max_arguments = 1,
+    .summary = "talk to a model in the terminal",
+    .about =
+        "Loads MODEL for this chat alone. Without one it talks to the running server, and if\n"
+        "there is none, loads the default model. From a pipe, each line is a message.\n\n" KEYS,
+    .examples = "qwarm chat\n"
+                "qwarm chat Qwen/Qwen3.5-4B --system 'Answer in one line.'\n"
+                "echo 'What is a mutex?' | qwarm chat --url studio.local:8000",
+    .groups = (const qw_flag_group[]){{"Chat", FLAGS},
+                                      {"A running server", QW_CLIENT_FLAGS},
+                                      {"Machine", QW_MACHINE_FLAGS},
+                                      {"Model", QW_MODEL_FLAGS},
+                                      {"Cache folder", QW_FOLDER_FLAGS},
+                                      {"Sampling (the model's)", QW_SAMPLING_FLAGS},
+                                      {0}},
+    .run = run,
+};

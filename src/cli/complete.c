@@ -1,0 +1,67 @@
+/* Completion for bash, zsh and fish, whose scripts in packaging/ only pass the words on. */
+#include <stdio.h>
+
+#include "cli/help.h"
+#include "cli/known_models.h"
+
+static void offer(const char *typed, const char *prefix, qw_str word, const char *description) {
+    char whole[160];
+    snprintf(whole, sizeof whole, "%s%.*s", prefix, (int)word.size, word.data);
+    if (!qw_str_starts(qw_str_of(whole), typed)) return;
+    printf("%s%s%s\n", whole, description ? "\t" : "", description ? description : "");
+}
+
+/* For "a|b|c", which a space ends. */
+static void offer_choices(const char *typed, const char *choices) {
+    if (!strchr(choices, '|')) return;
+    for (bool more = true; more;) {
+        size_t size = strcspn(choices, "| ");
+        offer(typed, "", (qw_str){choices, size}, NULL);
+        more = choices[size] == '|';
+        choices += size + more;
+    }
+}
+
+static void offer_commands(qw_commands commands, const char *typed, const char *name) {
+    for (qw_commands c = commands; *c; c++) {
+        bool repeated = c > commands && strcmp(c[-1]->name, (*c)->name) == 0;
+        if (!name && !repeated)
+            offer(typed, "", qw_str_of((*c)->name), (*c)->variant ? NULL : (*c)->summary);
+        if (name && (*c)->variant && strcmp(name, (*c)->name) == 0)
+            offer(typed, "", qw_str_of((*c)->variant), (*c)->summary);
+    }
+}
+
+static void offer_flags(const qw_command *command, const char *typed) {
+    for (const qw_flag_group *group = command->groups; group->title; group++)
+        for (const qw_flag *flag = group->flags; flag->name; flag++)
+            if (flag->help) offer(typed, "--", qw_str_of(flag->name), flag->help);
+    offer(typed, "--", QW_STR("help"), NULL);
+}
+
+void qw_complete(qw_commands commands, char **words) {
+    size_t count = 0;
+    while (words[count]) count++;
+    if (count == 0) return;
+    const char *typed = words[count - 1];
+    const char *before = count > 1 ? words[count - 2] : "";
+    words[count - 1] = NULL;
+    char **rest = NULL;
+    const qw_command *command = qw_command_find(commands, words, &rest);
+    if (!command) {
+        offer_commands(commands, typed, words[0]);
+        return;
+    }
+    const qw_flag_group *group = NULL;
+    const qw_flag *flag = qw_flag_find(command->groups, qw_str_of(before), &group);
+    if (flag && flag->value) {
+        offer_choices(typed, flag->value);
+    } else if (typed[0] == '-') {
+        offer_flags(command, typed);
+    } else if (qw_str_has(qw_str_of(command->arguments), "MODEL")) {
+        for (const qw_known_model *m = QW_KNOWN_MODELS; m->name; m++)
+            offer(typed, "", qw_str_of(m->name), NULL);
+    } else {
+        offer_choices(typed, command->arguments);
+    }
+}

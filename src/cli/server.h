@@ -1,0 +1,19 @@
+/* server.h: a whole server inside this process. Its threads inherit the caller's signal mask. */
+#pragma once
+#include "api/http.h"
+#include "cli/runtime.h"
+
+typedef struct {
+    qw_listener listener;
+    qw_service service;
+    qw_http *http;
+    qw_runtime runtime;
+} qw_server;
+
+/* Listens, loads the model (NULL is the default one) and returns once requests are served. Borrows
+ * `options`. Stop the server even after a failure. */
+QW_MUST_USE qw_status qw_server_start(qw_server *server, const char *model,
+                                      const qw_options *options, qw_error *err);
+
+/* Ends every request, saves the live conversation and frees everything. */
+void qw_server_stop(qw_server *server);
