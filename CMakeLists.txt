@@ -99,7 +99,7 @@ endif()
 
 add_executable(qwarm src/cli/main.c)
 target_link_libraries(qwarm qwarm_server)
-install(TARGETS qwarm)
+include(cmake/install.cmake)
 
 if(QWARM_TESTS)
   enable_testing()

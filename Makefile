@@ -36,7 +36,7 @@ endef
 
 .PHONY: all cuda test-cuda gpu-check mlx mlx-tools test-mlx mac-check \
 	run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
-	bench-tools test-tools install clean
+	bench-tools test-tools test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build
@@ -108,6 +108,7 @@ test-unit: test-tools
 
 # These expect the CPU's rounding; test-cuda and test-mlx are for GPUs.
 test-e2e: test-tools $(VENV)/ready
+	@scripts/install-packages e2e
 	QWARM_BACKEND=cpu $(VENV)/bin/pytest
 
 # On x86 Linux: the NEON kernels, on three emulated processors. An Arm machine has `make test`.
@@ -123,7 +124,7 @@ test-agents: all $(VENV)/ready
 	$(VENV)/bin/pytest tests/agents
 
 test-sanitizers: $(VENV)/ready
-	@scripts/install-packages build test
+	@scripts/install-packages build test e2e
 	$(call compile,build/asan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=address$(COMMA)undefined,all)
 	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
 	QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
@@ -134,8 +135,8 @@ COMMA := ,
 
 lint: test-tools $(VENV)/ready
 	@scripts/install-packages lint
-	clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
-	echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build --quiet 2> /dev/null
+	@clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
+	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build --quiet 2> /dev/null
 	clang-tidy --quiet $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
 ifeq ($(shell uname -sm),Linux x86_64)
 	@scripts/install-packages arm
@@ -149,7 +150,7 @@ endif
 
 format: $(VENV)/ready
 	@scripts/install-packages lint
-	clang-format -i $(C_FILES) $(CUDA_FILES)
+	@clang-format -i $(C_FILES) $(CUDA_FILES)
 	$(VENV)/bin/ruff format
 
 $(VENV)/ready: tests/requirements.txt
@@ -159,7 +160,16 @@ $(VENV)/ready: tests/requirements.txt
 	@touch $@
 
 install: all
-	cmake --install build --prefix "$(DESTDIR)$(PREFIX)"
+	DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
+
+package: all
+	@scripts/install-packages package
+	@scripts/package
+
+# On Debian and its kin.
+test-install: package $(VENV)/ready
+	@scripts/install-packages e2e
+	$(VENV)/bin/pytest tests/install
 
 clean:
 	rm -rf build

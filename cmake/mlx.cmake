@@ -1,6 +1,7 @@
 # The MLX back end. ON puts it into every program. ON and BESIDE both offer a second set of programs
 # with it, in mlx/, so that Linux can test it without compiling the C sources again.
 set(QWARM_MLX OFF CACHE STRING "The MLX back end: OFF, ON or BESIDE")
+option(QWARM_BUNDLE_MLX "On a Mac, install MLX's library beside the program" ON)
 
 if(NOT QWARM_MLX STREQUAL ON)
   target_sources(qwarm_core PRIVATE src/backend/mlx/absent.c)
@@ -26,7 +27,7 @@ target_link_libraries(qwarm_mlx PUBLIC mlx)
 if(QWARM_MLX STREQUAL ON)
   target_sources(qwarm_core PRIVATE $<TARGET_OBJECTS:qwarm_mlx>)
   target_link_libraries(qwarm_core PUBLIC mlx)
-  if(APPLE)
+  if(APPLE AND QWARM_BUNDLE_MLX)
     # MLX looks for its Metal kernels beside its library.
     install(DIRECTORY ${MLX_LIBRARY_DIRS}/ DESTINATION lib/qwarm)
     set(CMAKE_INSTALL_RPATH @loader_path/../lib/qwarm)

@@ -1,4 +1,5 @@
-"""The real Claude Code and Codex each edit a file through qwarm, and resume warm after a restart.
+"""The real Claude Code and Codex each edit a file through `qwarm launch`, and resume warm after a
+restart.
 
 Random weights cannot use tools, so a relay between them adds the reply to force. The agents run
 with an empty home folder and with telemetry off, and the relay is also their only proxy.
@@ -15,20 +16,27 @@ from importlib.metadata import files
 import pytest
 
 from agent import call_text, force
-from harness.server import PATIENCE, Server
+from harness.server import BINARY, PATIENCE, Server
 
 
 class Relay(BaseHTTPRequestHandler):
-    """Answers 501 to all but POST, and so to every attempt to reach another host."""
+    """Answers 501 to CONNECT, and so to every attempt to reach another host."""
 
     def log_message(self, *_):
         pass
+
+    def do_GET(self):
+        self.pass_on("GET", None)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         script = self.server.script
         body |= force(script.pop(0) if body.get("tools") and script else "Done.")
-        with self.server.qwarm.open("POST", self.path, body) as response:
+        self.pass_on("POST", body)
+
+    def pass_on(self, method, body):
+        key = {"Authorization": self.headers["Authorization"] or ""}
+        with self.server.qwarm.open(method, self.path, body, key) as response:
             self.send_response(response.status)
             self.send_header("Content-Type", response.headers["Content-Type"])
             self.end_headers()
@@ -43,9 +51,13 @@ def relay(tmp_path):
     server.project = tmp_path / "project"
     server.project.mkdir()
     (server.project / "main.c").write_text('puts("helo");\n')
-    (tmp_path / "home" / ".codex").mkdir(parents=True)
+    server.home = tmp_path / "home"
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for package, name in (("claude-agent-sdk", "claude"), ("openai-codex-cli-bin", "codex")):
+        (programs / name).symlink_to(next(f.locate() for f in files(package) if f.name == name))
     server.env = {
-        "PATH": os.environ["PATH"],
+        "PATH": f"{programs}:{os.environ['PATH']}",
         "HOME": str(tmp_path / "home"),
         "NO_PROXY": "127.0.0.1",
     }
@@ -57,17 +69,13 @@ def relay(tmp_path):
     server.server_close()
 
 
-def program(package, name):
-    return next(file.locate() for file in files(package) if file.name == name)
-
-
-def converse(relay, script, command, env):
+def converse(relay, script, command):
     """Returns (cached, computed) for each request that the agent made."""
     relay.script = script
     done = subprocess.run(
-        command,
+        [BINARY, "launch", "--url", relay.url, command[0], "--", *command[1:]],
         cwd=relay.project,
-        env=relay.env | env,
+        env=relay.env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -83,15 +91,20 @@ def converse(relay, script, command, env):
     return [(int(cached), int(computed)) for cached, computed in found]
 
 
-def check(relay, script, start, resume, env):
-    first, *rest = converse(relay, [*script, "Fixed."], [*start, "Fix the greeting."], env)
+def check(relay, script, start, resume, settings_path, settings):
+    path = relay.home / settings_path
+    path.parent.mkdir(parents=True)
+    path.write_text(settings)
+    first, *rest = converse(relay, [*script, "Fixed."], [*start, "Fix the greeting."])
     assert (relay.project / "main.c").read_text() == 'puts("héllo");\n'
     assert len(rest) == len(script)
     assert all(cached >= first[1] for cached, _ in rest)
     relay.qwarm.restart()
-    [(cached, computed)] = converse(relay, ["Fixed. Yes."], [*resume, "Is it fixed?"], env)
+    [(cached, computed)] = converse(relay, ["Fixed. Yes."], [*resume, "Is it fixed?"])
     assert cached > first[1]
     assert computed < 512
+    assert path.read_text().startswith(settings)
+    assert "qwarm" not in path.read_text().replace(str(relay.project), "")
 
 
 def test_claude_code(relay):
@@ -100,30 +113,21 @@ def test_claude_code(relay):
         call_text("Read", file_path=path),
         call_text("Edit", new_string="héllo", old_string="helo", file_path=path),
     ]
-    env = {
-        "ANTHROPIC_BASE_URL": relay.url,
-        "ANTHROPIC_AUTH_TOKEN": "none",
-        "ANTHROPIC_MODEL": "local-model",
-        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    }
-    claude = [program("claude-agent-sdk", "claude"), "--permission-mode", "acceptEdits", "--print"]
-    check(relay, script, claude, [*claude, "--continue"], env)
+    elsewhere = {"env": {"ANTHROPIC_BASE_URL": relay.url + "/elsewhere", "ANTHROPIC_MODEL": "x"}}
+    claude = ["claude", "--permission-mode", "acceptEdits", "--print"]
+    resume = [*claude, "--continue"]
+    check(relay, script, claude, resume, ".claude/settings.json", json.dumps(elsewhere))
 
 
 def test_codex(relay):
     settings = {
-        "model": "local-model",
-        "model_provider": "local",
-        "model_providers.local.name": "qwarm",
-        "model_providers.local.base_url": relay.url + "/v1",
-        "model_providers.local.wire_api": "responses",
+        "model": "another",
         "sandbox_mode": "danger-full-access",  # It only runs the script below.
         "check_for_update_on_startup": False,
         "analytics.enabled": False,
         "features.plugins": False,
     }
-    lines = (f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
-    (relay.project.parent / "home" / ".codex" / "config.toml").write_text("".join(lines))
+    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
     patch = '*** Update File: main.c\n@@\n-puts("helo");\n+puts("héllo");'
     script = [
         call_text("exec_command", cmd="cat main.c"),
@@ -131,5 +135,5 @@ def test_codex(relay):
             "exec_command", cmd=f"apply_patch <<'P'\n*** Begin Patch\n{patch}\n*** End Patch\nP"
         ),
     ]
-    codex = [program("openai-codex-cli-bin", "codex"), "exec", "--skip-git-repo-check"]
-    check(relay, script, codex, [*codex, "resume", "--last"], {})
+    codex = ["codex", "exec", "--skip-git-repo-check"]
+    check(relay, script, codex, [*codex, "resume", "--last"], ".codex/config.toml", lines)

@@ -270,10 +270,9 @@ def test_the_key_and_the_browser_guard(tmp_path):
             assert server.request("POST", CHAT, HELLO, headers)[0] == status, headers
         assert [server.request("GET", path)[0] for path in ("/health", "/v1/status")] == [200, 401]
         link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
-        assert [server.request("GET", path, None, link)[0] for path in ("/", "/health")] == [
-            200,
-            403,
-        ]
+        for path, status in (("/", 200), ("/health", 403)):
+            with server.open("GET", path, None, link) as response:
+                assert response.status == status
         asking = {
             "Origin": "https://app.example",
             "Access-Control-Request-Headers": "authorization",

@@ -9,16 +9,17 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("QWARM_BINARY", str(ROOT / "build" / "qwarm"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PATIENCE = 300
+PATIENCE = int(os.environ.get("QWARM_TEST_PATIENCE", "300"))
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 WORDS = (
     "the of and to in is that it for on with as at by from this be are or not have one all we can "
@@ -42,6 +43,14 @@ def run(*arguments: object, env: Mapping[str, str] = {}) -> subprocess.Completed
         timeout=PATIENCE,
         check=False,
     )
+
+
+def await_true(look: Callable[[], T]) -> T:
+    until = time.monotonic() + PATIENCE
+    while not (found := look()):
+        assert time.monotonic() < until
+        time.sleep(0.005)
+    return found
 
 
 def events(response: http.client.HTTPResponse) -> Iterator[Json]:
@@ -164,12 +173,13 @@ class Server:
         return str(self.post("/detokenize", {"tokens": ids})["content"]).strip()
 
     def await_idle(self) -> None:
-        until = time.monotonic() + PATIENCE
-        while self.get("/v1/status")["status"] != "idle":
-            assert time.monotonic() < until
-            time.sleep(0.005)
+        await_true(lambda: self.get("/v1/status")["status"] == "idle")
+
+    def process_status(self, field: str) -> int:
+        """Linux only."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0])
 
     def peak_memory(self) -> int:
-        """In bytes. Linux only."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        """In bytes."""
+        return self.process_status("VmHWM") * 1024
