@@ -68,7 +68,8 @@ add_library(qwarm_server STATIC
   src/store/evict.c src/store/find.c src/store/folder.c src/store/format.c src/store/index.c
   src/store/key.c src/store/notes.c src/store/read.c src/store/restore.c src/store/store.c
   src/store/write.c
-  src/engine/budget.c src/engine/engine.c src/engine/job.c src/engine/kv_codec.c src/engine/live.c
+  src/engine/budget.c src/engine/decode.c src/engine/drafter.c src/engine/engine.c src/engine/job.c
+  src/engine/kv_codec.c src/engine/live.c src/engine/lookup.c
   src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c
   src/chat/chat.c src/chat/conversation.c src/chat/explain.c src/chat/parser.c src/chat/prompt.c
   src/chat/prose.c src/chat/python_json.c src/chat/recall.c src/chat/render.c src/chat/reply.c

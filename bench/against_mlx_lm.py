@@ -59,7 +59,9 @@ def time_server(server: Server, prompt: list[int], steps: int) -> Speeds:
 def compare(folder: Path, cache: Path, args: argparse.Namespace) -> None:
     peer = Peer(folder)
     runs: dict[str, list[Speeds]] = {"qwarm": [], "mlx-lm": []}
-    with Server(folder, cache, "--backend", "mlx", "--disable-prefix-cache") as server:
+    with Server(
+        folder, cache, "--backend", "mlx", "--disable-prefix-cache", "--draft", "none"
+    ) as server:
         for turn in range(args.rounds + 1):
             length = args.prefill if turn else 16  # The first turn warms up.
             prompt = random.Random(turn).choices(range(FIRST_IDS), k=length)

@@ -1,6 +1,6 @@
 """Figures that need the whole server on a GPU, with random weights at full size.
 
-PYTHONPATH=tests python3 bench/gpu_serving.py [follow_up|repeated|contexts]
+PYTHONPATH=.:tests python3 bench/gpu_serving.py [follow_up|repeated|contexts]
 
 The store goes in the system's temporary folder; set TMPDIR to time another disk.
 """
@@ -14,32 +14,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench.timing import checkpoint_files, drop_from_page_cache, first_token, say
+
 from harness.server import Json, Server
 
 LARGE, SMALL = "random:122B-A10B", "random:35B-A3B"
 CUDA = ("--backend", "cuda")
 ROUNDS = 7
-
-
-def say(role: str, text: str) -> Json:
-    return {"role": role, "content": text}
-
-
-def first_token(server: Server, messages: list[Json]) -> tuple[float, Json]:
-    """Milliseconds at the client, and the server's timings."""
-    start = time.monotonic()
-    answer = server.chat(messages, max_tokens=1)
-    return 1000 * (time.monotonic() - start), answer["timings"]
-
-
-def checkpoint_files(cache: Path) -> list[Path]:
-    return sorted(cache.glob("*.s*"))
-
-
-def drop_from_page_cache(cache: Path) -> None:
-    for path in checkpoint_files(cache):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def plain_read_ms(cache: Path) -> tuple[float, int]:

@@ -65,7 +65,8 @@ static qw_status measure_window(qw_backend *b, const qw_token *tokens, totals su
     char *state = qw_alloc(qw_shape_state_bytes(b->shape), 1);
     float *logits = qw_alloc(vocab * 2 * SCORED, sizeof *logits);
     b->ops->export_kv(b, 0, RESTORED, rows);
-    qw_live_export_state(&(qw_live){.backend = b}, state);
+    for (size_t i = 0; i < qw_shape_delta_layers(b->shape); i++)
+        b->ops->export_state(b, i, state + i * qw_shape_layer_state_bytes(b->shape));
     qw_status st = b->ops->forward(b, tokens + RESTORED, SCORED, QW_LOGITS_ALL, logits, err);
     for (unsigned i = 0; i < WIDTHS && st == QW_OK; i++) {
         restore(b, (qw_kv_codec){16U >> i, channels}, rows, state);

@@ -72,7 +72,7 @@ def main() -> None:
         subprocess.run([BINARY, "pull", args.model], check=True, stdout=subprocess.DEVNULL)
     with (
         tempfile.TemporaryDirectory(dir=ROOT / "build") as cache,
-        Server(args.model, Path(cache), "--backend", "mlx") as server,
+        Server(args.model, Path(cache), "--backend", "mlx", "--draft", "none") as server,
     ):
         print(server.log)
         print(f"qMLX's figures are for {PUBLISHED_FOR} on an M3 Ultra.\n")

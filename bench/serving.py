@@ -1,6 +1,6 @@
 """Figures that need the whole server.
 
-PYTHONPATH=tests build/venv/bin/python bench/serving.py [restart|front|flood|interrupt]
+PYTHONPATH=.:tests build/venv/bin/python bench/serving.py [restart|front|flood|interrupt|scrape]
 """
 
 import json
@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from bench.timing import drop_from_page_cache, first_token, say
+
 from harness.models import Hybrid, write_hybrid
 from harness.server import ROOT, SMOLLM, Json, Server, events, prose, run
 
@@ -19,34 +21,21 @@ CHAT = "/v1/chat/completions"
 MIB = 1 << 20
 
 
-def say(role: str, text: str) -> Json:
-    return {"role": role, "content": text}
-
-
-def first_token(server: Server, messages: list[Json]) -> tuple[float, Json]:
-    start = time.monotonic()
-    answer = server.chat(messages, max_tokens=1)
-    return time.monotonic() - start, answer
-
-
 def restart(cache: Path) -> None:
     """A 16,000-token conversation on the 0.8B shape at 4 bits, cold and after a restart."""
     with Server("random:0.8B", cache, "--quantize", 4) as server:
         weights = float(server.await_log(r"([\d.]+) MiB of weights")[1])
         messages = [say("user", server.filler(16_000, 1))]
-        cold, answer = first_token(server, messages)
-        needed = weights + answer["usage"]["prompt_tokens"] * 12 / 1024 + 19.3
+        cold, timings = first_token(server, messages)
+        needed = weights + timings["prompt_n"] * 12 / 1024 + 19.3
         peak = server.peak_memory() / MIB
-        print(f"cold: {answer['timings']['prompt_n']} tokens in {cold:.2f} s")
+        print(f"cold: {timings['prompt_n']} tokens in {cold / 1000:.2f} s")
         print(f"peak memory: {peak:.0f} MiB, {peak / needed:.2f} times weights, KV and state")
         server.restart()
-        for path in cache.glob("*.s*"):
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_from_page_cache(cache)
         messages += [say("assistant", "Noted."), say("user", server.filler(50, 2))]
-        warm, answer = first_token(server, messages)
-        timings = answer["timings"]
-        print(f"next turn, after a restart: {timings['prompt_n']} tokens in {warm:.2f} s")
+        warm, timings = first_token(server, messages)
+        print(f"next turn, after a restart: {timings['prompt_n']} tokens in {warm / 1000:.2f} s")
         print(f"the restore took {timings['restore_ms']:.0f} ms; {cold / warm:.0f} times sooner")
 
 
@@ -139,8 +128,24 @@ def interrupt(cache: Path) -> None:
         print(f"after an interrupt: {timings['cache_n']} reused, {timings['prompt_n']} computed")
 
 
+def scrape(cache: Path) -> None:
+    """/metrics on new connections, while the 0.8B shape prefills on every core."""
+    with Server("random:0.8B", cache, "--quantize", 4) as server:
+        body = {"messages": [say("user", server.filler(16_000, 1))], "stream": True}
+        times = []
+        with server.open("POST", CHAT, body):
+            for _ in range(500):
+                time.sleep(0.02)
+                start = time.monotonic()
+                with server.open("GET", "/metrics") as response:
+                    assert b"qwarm_requests_running 1" in response.read()
+                times.append(1000 * (time.monotonic() - start))
+        times.sort()
+        print(f"median {times[250]:.1f} ms, 99th percentile {times[494]:.1f}, most {times[-1]:.1f}")
+
+
 def main() -> None:
-    for part in (restart, front, flood, interrupt):
+    for part in (restart, front, flood, interrupt, scrape):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

@@ -92,6 +92,8 @@ static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err)
     double prefill = 0;
     double decode = 0;
     double bandwidth = 0;
+    if (runtime->window.recent)
+        backend->ops->set_window(backend, (qw_window){4, runtime->window.recent});
     QW_TRY(backend->ops->reserve(backend, n->depth + qw_max(n->prefill, n->decode), err));
     QW_TRY(time_tokens(backend, 0, n->prefill, n->prefill, &prefill, err)); /* The warm-up. */
     fill_to_depth(backend, n->depth);
@@ -100,12 +102,13 @@ static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err)
     QW_TRY(best_read_rate(runtime->pool, &bandwidth, err));
     size_t row_bytes = qw_shape_kv_row_bytes(backend->shape);
     size_t state_bytes = qw_shape_state_bytes(backend->shape);
+    size_t rows = runtime->window.recent ? qw_min(n->depth, runtime->window.recent) : n->depth;
     printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, "
            "\"weight_bytes\": %zu, \"kv_row_bytes\": %zu, \"state_bytes\": %zu, "
            "\"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
            backend->name, qw_pool_threads(runtime->pool), prefill, decode, runtime->weights->bytes,
-           row_bytes, state_bytes,
-           runtime->weights->decode_bytes + n->depth * row_bytes + state_bytes, bandwidth);
+           row_bytes, state_bytes, runtime->weights->decode_bytes + rows * row_bytes + state_bytes,
+           bandwidth);
     return QW_OK;
 }
 

@@ -3,7 +3,8 @@ include(CheckCCompilerFlag)
 
 target_sources(qwarm_core PRIVATE
   src/backend/cpu/attention.c src/backend/cpu/cpu.c src/backend/cpu/delta_net.c
-  src/backend/cpu/experts.c src/backend/cpu/kernels.c src/backend/cpu/kv.c
+  src/backend/cpu/experts.c src/backend/cpu/kernels.c src/backend/cpu/kv.c src/backend/cpu/mtp.c
+  src/backend/cpu/pass.c
   src/backend/cpu/project.c)
 
 function(instruction_set name)

@@ -193,6 +193,10 @@ static void add_outcome(qw_outcome *total, const qw_outcome *o) {
     total->computed_tokens += o->computed_tokens;
     total->generated_tokens += o->generated_tokens;
     total->decode_steps += o->decode_steps;
+    for (size_t i = 0; i < QW_DRAFT_SOURCES; i++) {
+        total->drafted_tokens[i] += o->drafted_tokens[i];
+        total->accepted_tokens[i] += o->accepted_tokens[i];
+    }
     total->queue_seconds += o->queue_seconds;
     total->restore_seconds += o->restore_seconds;
     total->prefill_seconds += o->prefill_seconds;

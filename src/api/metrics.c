@@ -72,6 +72,10 @@ static void count_request(qw_totals *t, const qw_report *report) {
     t->decode_steps += o->decode_steps;
     t->prefill_seconds += o->prefill_seconds;
     t->decode_seconds += o->decode_seconds;
+    for (size_t i = 0; i < QW_DRAFT_SOURCES; i++) {
+        t->drafted_tokens[i] += o->drafted_tokens[i];
+        t->accepted_tokens[i] += o->accepted_tokens[i];
+    }
     count_reuse(t, report);
     if (o->generated_tokens > 0) observe(&t->first_token, o->first_token_seconds);
     if (o->computed_tokens >= LEAST_TIMED_PREFILL) observe(&t->prefill_rate, qw_prefill_rate(o));

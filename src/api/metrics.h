@@ -23,6 +23,7 @@ typedef struct {
     size_t reused_from_memory, reused_from_disk;
     size_t prefills[QW_PREFILL_EXACT + 1]; /* Of the requests that got their turn. */
     size_t live_hits, undo_hits, disk_hits[QW_SAVE_KINDS];
+    size_t drafted_tokens[QW_DRAFT_SOURCES], accepted_tokens[QW_DRAFT_SOURCES];
     size_t restored_bytes, preemptions, decode_steps;
     double prefill_seconds, decode_seconds;
     qw_histogram first_token, prefill_rate, decode_rate;

@@ -34,6 +34,9 @@ void qw_openai_put_timings(qw_buf *out, const qw_outcome *o) {
     qw_buf_printf(out, ",\"timings\":{\"cache_n\":%zu", o->cached_tokens);
     put_phase(out, "prompt", o->computed_tokens, o->prefill_seconds, qw_prefill_rate(o));
     put_phase(out, "predicted", o->generated_tokens, o->decode_seconds, qw_decode_rate(o));
+    if (qw_of_all_sources(o->drafted_tokens) > 0)
+        qw_buf_printf(out, ",\"draft_n\":%zu,\"draft_n_accepted\":%zu",
+                      qw_of_all_sources(o->drafted_tokens), qw_of_all_sources(o->accepted_tokens));
     qw_buf_printf(out, ",\"queue_ms\":%.3f,\"restore_ms\":%.3f,\"ttft_ms\":%.3f}",
                   o->queue_seconds * 1000, o->restore_seconds * 1000,
                   o->first_token_seconds * 1000);

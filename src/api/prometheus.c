@@ -69,6 +69,12 @@ static void put_speed(page *p, const qw_totals *t) {
     count(p, "decoded_tokens_total", t->decode_steps, "Tokens in the replies, after each first.");
     single(p, "decode_seconds_total", t->decode_seconds, "Time spent on decoded tokens.");
     single(p, "prefill_seconds_total", t->prefill_seconds, "Time spent on computed prompt tokens.");
+    family(p, "counter", "draft_tokens_total", "Tokens that were guessed.");
+    labelled(p, "source", "lookup", t->drafted_tokens[QW_BY_LOOKUP]);
+    labelled(p, "source", "mtp", t->drafted_tokens[QW_BY_MTP]);
+    family(p, "counter", "draft_tokens_accepted_total", "Guesses that saved a step.");
+    labelled(p, "source", "lookup", t->accepted_tokens[QW_BY_LOOKUP]);
+    labelled(p, "source", "mtp", t->accepted_tokens[QW_BY_MTP]);
     histogram(p, "ttft_seconds", &t->first_token, "From joining the queue to the first token.");
     histogram(p, "prefill_tokens_per_second", &t->prefill_rate,
               "Per request that computed 32 tokens or more. Reused tokens are left out.");

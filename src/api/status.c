@@ -27,6 +27,8 @@ static void put_totals(qw_buf *out, const qw_totals *t) {
                   requests, hits, misses, t->offered_tokens, t->computed_tokens,
                   t->reused_from_memory + t->reused_from_disk, t->ahead_tokens,
                   t->generated_tokens);
+    qw_buf_printf(out, ",\"drafted_tokens\":%zu,\"accepted_tokens\":%zu",
+                  qw_of_all_sources(t->drafted_tokens), qw_of_all_sources(t->accepted_tokens));
     put_ratio(out, "hit_rate", (double)hits, (double)(hits + misses));
     put_ratio(out, "prefill_tps", (double)t->computed_tokens, t->prefill_seconds);
     put_ratio(out, "decode_tps", (double)t->decode_steps, t->decode_seconds);

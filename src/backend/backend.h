@@ -25,7 +25,34 @@ typedef struct {
     float normalizer; /* log(sum(exp(logits))) of the whole row; not finite if the row is not. */
 } qw_shortlist;
 
+/* A token attends to the first `opening` positions and the last `recent`, its own among them.
+ * With `recent` 0 it attends to all. */
+typedef struct {
+    size_t opening, recent;
+} qw_window;
+
+/* Positions from the opening's end up to this one are hidden from the token at `position`. */
+static inline size_t qw_window_start(qw_window window, size_t position) {
+    return window.recent && position >= window.recent ? position + 1 - window.recent : 0;
+}
+
 typedef struct qw_backend qw_backend;
+
+/* The model's multi-token prediction layer. Every token that is fed gives it a row of KV, laid out
+ * as one attention layer's, from that token and the model's output before it. Only guesses depend
+ * on any of this. */
+typedef struct {
+    /* Guesses `count` tokens after `token`, which is the next to be fed, from the rows that start
+     * at `first_row`. There must be room for as many. `logits` is NULL, or [count][vocab]. */
+    void (*guess)(qw_backend *backend, qw_token token, size_t first_row, size_t count,
+                  qw_token *out, float *logits);
+    void (*export_rows)(qw_backend *backend, size_t first, size_t count, void *rows);
+    void (*import_rows)(qw_backend *backend, size_t first, size_t count, const void *rows);
+    /* [hidden], after the final norm, of the last token. It goes stale and is reset with the state.
+     */
+    void (*export_output)(qw_backend *backend, float *output);
+    void (*import_output)(qw_backend *backend, const float *output);
+} qw_mtp_ops;
 
 typedef struct {
     /* Makes room for a sequence of `length` tokens. The calls that add rows need it first. */
@@ -38,12 +65,14 @@ typedef struct {
      * fed. */
     qw_status (*step)(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err);
     void (*step_logits)(qw_backend *backend, float *logits);
-    /* Optional, for drafts: computes logits [token][vocab] for 1 to QW_MAX_DRAFT tokens, and leaves
-     * the sequence and its exports as they were. commit then appends the first `count` of them. Any
-     * other call that changes the sequence or its room drops the draft. */
+    /* Optional, for drafts: computes logits [token][vocab] for 1 to most_verified tokens, and
+     * leaves the sequence and its exports as they were. commit then appends the first `count` of
+     * them. Any other call that changes the sequence or its room drops the draft. */
     qw_status (*verify)(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
                         qw_error *err);
     qw_status (*commit)(qw_backend *backend, size_t count, qw_error *err);
+    /* Optional: applies to the tokens that are fed from now on. */
+    void (*set_window)(qw_backend *backend, qw_window window);
 
     void (*export_kv)(qw_backend *backend, size_t first, size_t count, void *rows);
     /* Appends rows. The state is then stale until it is imported. */
@@ -64,6 +93,7 @@ typedef struct {
 /* Callers only read these fields. */
 struct qw_backend {
     const qw_backend_ops *ops;
+    const qw_mtp_ops *mtp; /* NULL unless the weights have that layer and the back end runs it. */
     const char *name;
     const char *device_name; /* NULL on the CPU. */
     const qw_shape *shape;
@@ -74,6 +104,7 @@ struct qw_backend {
     size_t fixed_bytes;   /* Memory besides weights and KV: the state and scratch. */
     size_t least_batch;   /* Smaller calls of forward are much slower per token. */
     size_t best_batch;    /* Larger calls of forward are no faster per token. */
+    size_t most_verified; /* At most QW_MAX_DRAFT; 0 without verify. */
 
     bool shares_memory;       /* The home's memory is part of the host's. */
     const char *limit_advice; /* How a user can raise device_bytes, or NULL. */
@@ -86,7 +117,8 @@ struct qw_backend {
 QW_MUST_USE qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err);
 
 /* `kernels` names an instruction set of cpu/kernels.h, or is NULL for the best one here.
- * Results depend on neither the number of threads nor how tokens are split over calls. */
+ * Results depend on neither the number of threads nor how tokens are split over calls, of forward
+ * or of verify. */
 QW_MUST_USE qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                                   qw_backend **out, qw_error *err);
 

@@ -9,6 +9,7 @@ typedef struct {
     const qw_weights *weights;
     qw_half *kv;
     float *state;
+    qw_window window;
 } reference;
 
 static float *vector(size_t size) {
@@ -66,7 +67,7 @@ static void place_head(const qw_shape *s, float *head, const float *norm, size_t
 
 /* `keys` is this head's key in row 0; its value lies `value_offset` further. */
 static void attend(const qw_shape *s, const float *query, const qw_half *keys, size_t value_offset,
-                   size_t length, float *out) {
+                   size_t length, qw_window window, float *out) {
     size_t stride = qw_shape_kv_row_bytes(s) / sizeof(qw_half);
     float *score = vector(length);
     float top = -INFINITY;
@@ -74,6 +75,8 @@ static void attend(const qw_shape *s, const float *query, const qw_half *keys, s
         for (size_t i = 0; i < s->head_dim; i++)
             score[t] += query[i] * qw_half_to_float(keys[t * stride + i]);
         score[t] /= sqrtf((float)s->head_dim);
+        if (window.recent && t >= window.opening && t + window.recent < length)
+            score[t] = -INFINITY;
         top = fmaxf(top, score[t]);
     }
     float total = 0;
@@ -109,7 +112,7 @@ static void attention(reference *ref, const qw_attention_weights *w, size_t inde
         float *out = mixed + h * s->head_dim;
         size_t kv_head = h * s->kv_heads / s->heads;
         place_head(s, query, w->query_norm, position);
-        attend(s, query, first_row + kv_head * s->head_dim, width, position + 1, out);
+        attend(s, query, first_row + kv_head * s->head_dim, width, position + 1, ref->window, out);
         if (s->family != QW_FAMILY_QWEN) continue;
         for (size_t i = 0; i < s->head_dim; i++) out[i] *= sigmoid(query[s->head_dim + i]);
     }
@@ -262,6 +265,10 @@ static qw_status forward(qw_backend *backend, const qw_token *tokens, size_t cou
     return QW_OK;
 }
 
+static void set_window(qw_backend *backend, qw_window window) {
+    ((reference *)backend)->window = window;
+}
+
 static void resize(qw_backend *backend, size_t rows) {
     reference *ref = (reference *)backend;
     ref->kv = qw_realloc(ref->kv, rows, qw_shape_kv_row_bytes(backend->shape));
@@ -317,6 +324,7 @@ qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_erro
     static const qw_backend_ops OPS = {
         .reserve = reserve,
         .forward = forward,
+        .set_window = set_window,
         .export_kv = export_kv,
         .import_kv = import_kv,
         .cut = cut,

@@ -21,6 +21,9 @@ static void log_request(const qw_report *report) {
                   o->generated_tokens, o->first_token_seconds);
     qw_buf_printf(&line, " prefill_tps=%.1f decode_tps=%.1f", qw_prefill_rate(o),
                   qw_decode_rate(o));
+    if (qw_of_all_sources(o->drafted_tokens) > 0)
+        qw_buf_printf(&line, " drafts=%zu/%zu", qw_of_all_sources(o->accepted_tokens),
+                      qw_of_all_sources(o->drafted_tokens));
     if (o->origin != QW_FROM_NOTHING) qw_buf_printf(&line, " from=%s", qw_origin_name(o->origin));
     if (o->origin == QW_FROM_DISK) qw_buf_printf(&line, ":%s", qw_save_kind_name(o->save_kind));
     if (o->restored_bytes > 0)

@@ -53,9 +53,12 @@ qw_status qw_plan_memory(const qw_runtime *rt, size_t interval, qw_budget *budge
         qw_shape_state_bytes(shape) + qw_write_queue_bytes(shape, qw_min(interval, wanted));
     *budget = (qw_budget){
         .limit_bytes = qw_memory_limit(options),
-        .fixed_bytes = PROCESS_BYTES + shape->vocab * BYTES_PER_ID + rt->weights->bytes +
-                       rt->backend->fixed_bytes + (options->cache_disabled ? 0 : reuse_bytes),
-        .token_bytes = qw_shape_kv_row_bytes(shape) + KEY_BYTES_PER_TOKEN,
+        .fixed_bytes = PROCESS_BYTES +
+                       shape->vocab * (BYTES_PER_ID + rt->backend->most_verified * sizeof(float)) +
+                       rt->weights->bytes + rt->backend->fixed_bytes +
+                       (options->cache_disabled ? 0 : reuse_bytes),
+        .token_bytes = qw_shape_kv_row_bytes(shape) + KEY_BYTES_PER_TOKEN +
+                       (rt->backend->mtp ? qw_shape_mtp_row_bytes(shape) : 0),
         .system_root = "",
     };
     const char *advice = apply_device_limit(rt, budget);

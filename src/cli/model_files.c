@@ -108,6 +108,7 @@ static qw_status open_path(const char *path, qw_model_files *f, qw_error *err) {
 }
 
 static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err) {
+    f->is_random = true;
     QW_TRY(qw_random_model(shape, &f->shape, &f->source, err));
     f->sampling = family_sampling(f->shape.family);
     QW_TRY(qw_tokenizer_random(&f->tokenizer, err));

@@ -9,6 +9,7 @@
 typedef struct {
     const char *name; /* Borrowed. */
     char *path;       /* Where a hub name led, or NULL. */
+    bool is_random;
     qw_shape shape;
     qw_source *source;
     qw_tokenizer *tokenizer;

@@ -3,6 +3,7 @@
 #include "cli/flags.h"
 
 enum { QW_BACKEND_AUTO, QW_BACKEND_CPU, QW_BACKEND_CUDA, QW_BACKEND_MLX, QW_BACKEND_REFERENCE };
+enum { QW_DRAFT_AUTO, QW_DRAFT_NONE, QW_DRAFT_LOOKUP, QW_DRAFT_MTP };
 enum { QW_PRESERVE_AUTO, QW_PRESERVE_ON, QW_PRESERVE_OFF };
 
 #define QW_NO_COUNT SIZE_MAX
@@ -16,6 +17,7 @@ typedef struct {
 
     size_t backend, threads, quantize, context, memory_limit;
     const char *kernels;
+    size_t draft, draft_tokens, window;
 
     const char *cache_dir; /* NULL: the default; see qw_options_cache_dir. */
     size_t cache_max_bytes, cache_bits_choice, interval;

@@ -25,8 +25,19 @@ static qw_status open_mlx(qw_runtime *rt, const qw_options *options, qw_error *e
     return qw_mlx_open(rt->weights, rt->pool, QW_MLX_CPU, limit, &rt->backend, err);
 }
 
+/* Random weights only get an MTP layer on demand, as its guesses are worthless. */
+static qw_status plan_mtp(qw_runtime *rt, const qw_model_files *files, qw_error *err) {
+    bool insists = rt->options->draft == QW_DRAFT_MTP;
+    if (!insists && (rt->options->draft != QW_DRAFT_AUTO || files->is_random)) return QW_OK;
+    qw_status st = qw_weights_plan_mtp(rt->weights, files->source, err);
+    if (st != QW_OK && insists) qw_error_prefix(err, "--draft mtp");
+    if (st != QW_OK && st != QW_NOT_FOUND && !insists)
+        qw_warn("drafting without the MTP layer: %s", err->message);
+    return insists ? st : QW_OK;
+}
+
 /* Settles what `auto` means, so that a reload gets the same back end. */
-static qw_status open_backend(qw_runtime *rt, qw_error *err) {
+static qw_status open_backend(qw_runtime *rt, const qw_model_files *files, qw_error *err) {
     const qw_options *options = rt->options;
     size_t *choice = &rt->backend_choice;
     bool insists = *choice != QW_BACKEND_AUTO;
@@ -42,7 +53,18 @@ static qw_status open_backend(qw_runtime *rt, qw_error *err) {
         (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
     }
     *choice = QW_BACKEND_CPU;
+    QW_TRY(plan_mtp(rt, files, err));
     return qw_cpu_open(rt->weights, rt->pool, options->kernels, &rt->backend, err);
+}
+
+static qw_status check_abilities(const qw_backend *b, const qw_options *options, qw_error *err) {
+    const char *lacking = options->window && !b->ops->set_window      ? "--attention-window"
+                          : options->draft == QW_DRAFT_MTP && !b->mtp ? "--draft mtp"
+                          : options->draft == QW_DRAFT_LOOKUP && !b->ops->verify ? "--draft lookup"
+                                                                                 : NULL;
+    if (!lacking) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "the %s back end does not have %s; --backend cpu does",
+                   b->name, lacking);
 }
 
 /* Plans the weights and opens the back end, and reads nothing large. */
@@ -51,7 +73,8 @@ static qw_status plan_model(qw_runtime *rt, const qw_model_files *files, qw_erro
     QW_TRY(qw_weights_plan(&files->shape, files->source, (qw_quantize)rt->options->quantize,
                            &rt->weights, err));
     if (!rt->pool) QW_TRY(qw_pool_create(threads, &rt->pool, err));
-    return open_backend(rt, err);
+    QW_TRY(open_backend(rt, files, err));
+    return check_abilities(rt->backend, rt->options, err);
 }
 
 static void free_model(qw_runtime *rt) {
@@ -96,6 +119,7 @@ static qw_digest namespace_of(const qw_runtime *rt, qw_source *source) {
     if (s->experts)
         qw_buf_printf(&text, "; experts %zu %zu %zu", s->experts, s->active_experts, s->expert_ffn);
     if (s->cycles_key_heads) qw_buf_printf(&text, "; key heads cycle");
+    if (rt->options->window) qw_buf_printf(&text, "; window %zu", rt->options->window);
     qw_digest digest = qw_sha256(text.data, text.size);
     qw_buf_free(&text);
     return digest;
@@ -196,7 +220,23 @@ static void log_loading(const qw_runtime *rt, const qw_options *options, double 
            seconds, qw_format_bytes(w->bytes).text,
            w->prequantized ? "as stored" : "at --quantize ",
            w->prequantized ? "" : qw_quantize_name(w->quantize), where, context);
+    if (b->mtp) qw_log("drafting with the model's MTP layer");
     free(where);
+}
+
+static qw_status describe_window(qw_runtime *rt, qw_error *err) {
+    const qw_tokenizer *tokenizer = rt->files.tokenizer;
+    rt->window.recent = rt->options->window;
+    rt->window.turn_end = qw_tokenizer_control(tokenizer, "<|im_end|>");
+    return qw_tokenizer_encode(tokenizer, QW_STR("<|im_start|>system"),
+                               (qw_encoding){.parse_control = true, .max_tokens = SIZE_MAX},
+                               &rt->window.system_start, err);
+}
+
+static qw_drafting drafting_of(const qw_options *options) {
+    bool automatic = options->draft == QW_DRAFT_AUTO;
+    return (qw_drafting){automatic || options->draft == QW_DRAFT_LOOKUP,
+                         automatic || options->draft == QW_DRAFT_MTP, options->draft_tokens};
 }
 
 static void unload(void *context) {
@@ -242,12 +282,15 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *o
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
     double start = qw_now();
     QW_TRY(plan_model(rt, &rt->files, err));
+    QW_TRY(describe_window(rt, err));
     rt->backend_name = rt->backend->name;
     rt->room = qw_room_of(rt->backend, qw_memory_limit(options));
     qw_engine_config engine = {
         .backend = rt->backend,
         .spelling = qw_runtime_spelling(rt),
         .policy = save_policy(&rt->files.shape, options),
+        .window = rt->window,
+        .drafting = drafting_of(options),
         .deadline_seconds = DEADLINE_SECONDS,
         .idle_seconds = IDLE_SECONDS,
         .unloading = {options->idle_unload_seconds, unload, reload, rt},
@@ -287,12 +330,14 @@ void qw_runtime_close(qw_runtime *rt) {
     qw_store_close(rt->store);
     free_model(rt);
     qw_pool_destroy(rt->pool);
+    free(rt->window.system_start.items);
     qw_noise_free(&rt->noise);
     qw_model_files_close(&rt->files);
 }
 
 qw_status qw_find_room(const qw_options *options, qw_room *out, qw_error *err) {
-    qw_runtime rt = {.options = options, .backend_choice = options->backend};
+    qw_runtime rt = {
+        .options = options, .files = {.is_random = true}, .backend_choice = options->backend};
     qw_status st = qw_random_model("35B-A3B:1", &rt.files.shape, &rt.files.source, err);
     if (st == QW_OK) st = plan_model(&rt, &rt.files, err);
     if (st == QW_OK)

@@ -16,6 +16,7 @@ typedef struct {
     size_t backend_choice; /* Never QW_BACKEND_AUTO. */
     const char *backend_name;
     qw_room room;
+    qw_window_rule window;
     qw_digest namespace_id;
     atomic_bool stopping;
     qw_store *store;

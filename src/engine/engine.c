@@ -48,6 +48,7 @@ static void remove_job(job_list *list, const qw_job *job) {
 }
 
 static void finish(qw_engine *engine, qw_job *job) {
+    assert(job);
     bool running = job == engine->running;
     if (running) {
         engine->running = NULL;
@@ -299,7 +300,7 @@ static void *run(void *argument) {
 
 static qw_logit_row make_logit_row(const qw_engine_config *config) {
     qw_logit_row row = {.size = config->backend->shape->vocab, .usable = config->spelling.vocab};
-    row.values = qw_alloc(row.size, sizeof *row.values);
+    row.values = qw_alloc(qw_max(config->backend->most_verified, 1) * row.size, sizeof *row.values);
     for (qw_token id = 0; (size_t)id < row.usable; id++) {
         bool control = false;
         if (config->spelling.piece(config->spelling.context, id, &control).size == 0)
@@ -315,13 +316,17 @@ qw_status qw_engine_open(const qw_engine_config *config, qw_engine **out, qw_err
     engine->schedule.deadline = config->deadline_seconds;
     engine->idle_work_done = true;
     engine->last_work = qw_now();
+    qw_drafting drafting = config->drafting;
+    drafting.mtp &= config->backend->mtp != NULL;
     engine->runner = (qw_runner){
         .live = {.backend = config->backend,
                  .store = config->store,
                  .policy = config->policy,
+                 .window = config->window,
                  .key = qw_key_make(config->spelling, config->key_seed)},
         .budget = config->budget,
         .logits = make_logit_row(config),
+        .drafter = qw_drafter_make(drafting),
         .rates = {.read = FIRST_READ_RATE},
     };
     qw_live_reset(&engine->runner.live);

@@ -2,6 +2,7 @@
  * disk. All calls are thread-safe. */
 #pragma once
 #include "engine/budget.h"
+#include "engine/drafter.h"
 #include "engine/live.h"
 #include "engine/sampler.h"
 
@@ -29,6 +30,7 @@ typedef struct {
     qw_save_kind save_kind; /* Of the checkpoint, for QW_FROM_DISK. */
     size_t prompt_tokens, cached_tokens, computed_tokens, generated_tokens;
     size_t decode_steps; /* Tokens after the first, which the prefill gives. */
+    size_t drafted_tokens[QW_DRAFT_SOURCES], accepted_tokens[QW_DRAFT_SOURCES];
     size_t restored_bytes, preemptions;
     double queue_seconds, restore_seconds, prefill_seconds, first_token_seconds;
     double decode_seconds; /* From the first token to the last, while it had the back end. */
@@ -45,6 +47,10 @@ static inline double qw_prefill_rate(const qw_outcome *o) {
 
 static inline double qw_decode_rate(const qw_outcome *o) {
     return o->decode_seconds > 0 ? (double)o->decode_steps / o->decode_seconds : 0;
+}
+
+static inline size_t qw_of_all_sources(const size_t tokens[QW_DRAFT_SOURCES]) {
+    return tokens[QW_BY_LOOKUP] + tokens[QW_BY_MTP];
 }
 
 /* The engine copies the arrays. */
@@ -89,6 +95,8 @@ typedef struct {
     uint64_t key_seed; /* From the store's namespace. */
     qw_budget budget;
     qw_save_policy policy;
+    qw_window_rule window;   /* Borrows its tokens. */
+    qw_drafting drafting;    /* As far as the back end can. */
     double deadline_seconds; /* A request that has waited this long goes next. */
     double idle_seconds;     /* The live sequence is saved after this long without work. */
     qw_unloading unloading;

@@ -193,7 +193,7 @@ static void drop_parked_tip(qw_job *job, qw_live *live) {
     qw_live_pin(live);
 }
 
-static qw_status make_room(qw_runner *runner, size_t length, qw_error *err) {
+qw_status qw_runner_make_room(qw_runner *runner, size_t length, qw_error *err) {
     qw_backend *backend = runner->live.backend;
     if (length <= backend->capacity) return QW_OK;
     QW_TRY(qw_budget_admit(&runner->budget, length, backend->capacity, err));
@@ -205,7 +205,7 @@ void qw_job_start(qw_job *job, qw_runner *runner) {
     qw_outcome *outcome = &job->outcome;
     double start = qw_now();
     outcome->queue_seconds += start - job->waiting_since;
-    outcome->status = make_room(runner, job->key.tokens.count, &outcome->error);
+    outcome->status = qw_runner_make_room(runner, job->key.tokens.count, &outcome->error);
     job->ended = outcome->status != QW_OK;
     if (job->ended) return;
     if (live->store) qw_store_refresh(live->store, false);
@@ -218,8 +218,15 @@ void qw_job_start(qw_job *job, qw_runner *runner) {
     else
         begin(job, live, &r);
     outcome->started = true;
+    qw_drafter_restart(&runner->drafter);
     drop_parked_tip(job, live);
     save_if_due(job, live);
+}
+
+/* SIZE_MAX if the checkpoint is overdue, as it then could not be written. */
+static size_t tokens_until_due(const qw_job *job, const qw_live *live) {
+    size_t due = live->store ? next_interval(job, live) : 0;
+    return due > qw_live_length(live) ? due - qw_live_length(live) : SIZE_MAX;
 }
 
 static size_t chunk_tokens(const qw_job *job, const qw_runner *runner) {
@@ -233,42 +240,7 @@ static size_t chunk_tokens(const qw_job *job, const qw_runner *runner) {
     for (size_t i = 0; i < job->waypoints.count; i++)
         if (job->waypoints.items[i].offset > live->key.bytes.size)
             count = qw_min(count, length_at(job, live, job->waypoints.items[i].offset) - length);
-    size_t due = next_interval(job, live);
-    return due > length ? qw_min(count, due - length) : count;
-}
-
-/* After a step there is a shortlist, and the row is only fetched if that does not settle it. */
-static qw_status sample_next(qw_job *job, qw_runner *runner, const qw_shortlist *list,
-                             qw_sample *out, qw_error *err) {
-    qw_backend *backend = runner->live.backend;
-    qw_steering steering = job->request.steer(job->request.context);
-    if (list && qw_sampler_next_among(&job->sampler, &runner->logits, list, steering, out))
-        return QW_OK;
-    if (list) backend->ops->step_logits(backend, runner->logits.values);
-    return qw_sampler_next(&job->sampler, &runner->logits, steering, out, err);
-}
-
-static qw_status emit_token(qw_job *job, qw_runner *runner, const qw_shortlist *list,
-                            qw_error *err) {
-    qw_outcome *outcome = &job->outcome;
-    qw_live *live = &runner->live;
-    qw_sample sample;
-    qw_status st = sample_next(job, runner, list, &sample, err);
-    if (st != QW_OK) {
-        qw_live_reset(live); /* Nothing of it may reach the disk. */
-        return st;
-    }
-    if (outcome->generated_tokens++ == 0)
-        outcome->first_token_seconds = qw_now() - job->submitted_at;
-    qw_key_append(&job->key, &sample.chosen.token, 1);
-    size_t length = qw_live_length(live) + 1;
-    qw_error ignored; /* Running out of context or memory ends the reply as its limit would. */
-    bool last = outcome->generated_tokens == job->request.max_tokens ||
-                length >= runner->budget.context || make_room(runner, length, &ignored) != QW_OK;
-    job->verdict = job->request.on_token(job->request.context, &sample, last);
-    live->tip_may_match = job->verdict.may_match;
-    job->ended = last || job->verdict.stop;
-    return QW_OK;
+    return qw_min(count, tokens_until_due(job, live));
 }
 
 /* Feeds tokens and scores the one after each. The last row is left in the runner's logits. */
@@ -292,44 +264,46 @@ static qw_status feed_and_score(qw_job *job, qw_runner *runner, size_t count, qw
     return st;
 }
 
-static qw_status advance(qw_job *job, qw_runner *runner, qw_error *err) {
+static qw_status prefill(qw_job *job, qw_runner *runner, qw_error *err) {
     qw_live *live = &runner->live;
-    qw_outcome *outcome = &job->outcome;
     size_t count = chunk_tokens(job, runner);
     bool reaches_end = job->fed + count == job->key.tokens.count;
-    bool decoding = outcome->generated_tokens > 0 && count == 1 && reaches_end;
-    double start = qw_now();
-    QW_TRY(make_room(runner, qw_live_length(live) + count, err));
     bool samples = reaches_end && job->request.max_tokens > 0;
-    bool steps = decoding && live->backend->ops->step;
-    const qw_token *tokens = job->key.tokens.items + job->fed;
-    qw_shortlist list;
-    if (steps)
-        QW_TRY(qw_live_step(live, *tokens, &list, err));
-    else if (is_scoring(job))
+    double start = qw_now();
+    QW_TRY(qw_runner_make_room(runner, qw_live_length(live) + count, err));
+    if (is_scoring(job))
         QW_TRY(feed_and_score(job, runner, count, err));
     else
-        QW_TRY(qw_live_feed(live, tokens, count, samples ? QW_LOGITS_LAST : QW_LOGITS_NONE,
-                            runner->logits.values, err));
+        QW_TRY(qw_live_feed(live, job->key.tokens.items + job->fed, count,
+                            samples ? QW_LOGITS_LAST : QW_LOGITS_NONE, runner->logits.values, err));
     job->fed += count;
     job->ended = reaches_end;
-    if (samples) QW_TRY(emit_token(job, runner, steps ? &list : NULL, err));
+    if (samples) QW_TRY(qw_job_sample(job, runner, err));
     if (!job->ended) save_if_due(job, live);
     double seconds = qw_now() - start;
-    if (decoding) {
-        outcome->decode_steps++;
-        outcome->decode_seconds += seconds;
-        update_rate(&runner->rates.decode, 1, seconds);
-    } else {
-        outcome->prefill_seconds += seconds;
-        outcome->computed_tokens += count;
-        if (count >= MIN_CHUNK) update_rate(&runner->rates.prefill, (double)count, seconds);
-    }
+    job->outcome.prefill_seconds += seconds;
+    job->outcome.computed_tokens += count;
+    if (count >= MIN_CHUNK) update_rate(&runner->rates.prefill, (double)count, seconds);
+    return QW_OK;
+}
+
+static qw_status decode(qw_job *job, qw_runner *runner, qw_error *err) {
+    qw_live *live = &runner->live;
+    size_t before = job->outcome.generated_tokens;
+    double start = qw_now();
+    QW_TRY(qw_job_decode(job, runner, tokens_until_due(job, live), err));
+    if (!job->ended) save_if_due(job, live);
+    double seconds = qw_now() - start;
+    size_t count = job->outcome.generated_tokens - before;
+    job->outcome.decode_steps += count;
+    job->outcome.decode_seconds += seconds;
+    update_rate(&runner->rates.decode, (double)count, seconds);
     return QW_OK;
 }
 
 void qw_job_step(qw_job *job, qw_runner *runner) {
-    job->outcome.status = advance(job, runner, &job->outcome.error);
+    bool decoding = job->outcome.generated_tokens > 0 && job->fed + 1 == job->key.tokens.count;
+    job->outcome.status = (decoding ? decode : prefill)(job, runner, &job->outcome.error);
     job->ended |= job->outcome.status != QW_OK;
 }
 

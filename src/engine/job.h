@@ -14,7 +14,8 @@ typedef struct {
 typedef struct {
     qw_live live;
     qw_budget budget;
-    qw_logit_row logits;
+    qw_logit_row logits; /* With room for a draft's rows after it. */
+    qw_drafter drafter;
     qw_rates rates;
     bool suggested_fewer_bits;
 } qw_runner;
@@ -52,13 +53,19 @@ qw_goal qw_job_goal(const qw_job *job, const qw_runner *runner);
 
 /* Takes over the live sequence. The job may have ended afterwards, as after a step. */
 void qw_job_start(qw_job *job, qw_runner *runner);
-/* One chunk of the prompt, or one token of the reply. */
+/* One chunk of the prompt, or one pass of the reply. */
 void qw_job_step(qw_job *job, qw_runner *runner);
 /* Puts the job's state on disk, so that another can run. */
 void qw_job_park(qw_job *job, qw_runner *runner);
 /* Has the running job save where it parts from another one's prompt. */
 void qw_job_share_opening(qw_job *job, const qw_runner *runner, const qw_job *other);
 
+/* decode.c. The first samples a token from the runner's logits. The second feeds that token and
+ * goes on, by at most `most` tokens. */
+QW_MUST_USE qw_status qw_job_sample(qw_job *job, qw_runner *runner, qw_error *err);
+QW_MUST_USE qw_status qw_job_decode(qw_job *job, qw_runner *runner, size_t most, qw_error *err);
+
+QW_MUST_USE qw_status qw_runner_make_room(qw_runner *runner, size_t length, qw_error *err);
 void qw_job_update_view(qw_job *job);
 
 void qw_job_fail(qw_job *job, qw_status status, const char *why);

@@ -8,6 +8,8 @@
 #include "store/store.h"
 
 #define QW_TAG_STATE QW_TAG('S', 'T', 'A', 'T')
+#define QW_TAG_MTP_ROWS QW_TAG('M', 'T', 'P', 'K')
+#define QW_TAG_MTP_OUTPUT QW_TAG('M', 'T', 'P', 'O')
 
 typedef struct {
     size_t interval;  /* Tokens between checkpoints. */
@@ -15,18 +17,30 @@ typedef struct {
     unsigned kv_bits; /* On disk: 16, 8 or 4. */
 } qw_save_policy;
 
+/* An attention window also keeps the system turn, which these tokens start and end. That depends on
+ * nothing but the tokens so far, so conversations with the same opening share its rows. */
+typedef struct {
+    size_t recent; /* 0: no window. */
+    qw_tokens system_start;
+    qw_token turn_end;
+} qw_window_rule;
+
 typedef struct {
     qw_backend *backend; /* NULL while the model is unloaded. */
     qw_store *store;     /* NULL if nothing is to be reused. */
     qw_save_policy policy;
+    qw_window_rule window;
 
     qw_key key;
     bool has_state; /* The recurrent state is the one after all of `key`. */
     qw_path path;
     size_t lossy_tokens; /* Rows that came back from 8 or 4 bits, and must not be written again. */
+    /* The first of the MTP layer's rows that is valid. Row 0 follows nothing, and a checkpoint may
+     * lack the rows. */
+    size_t first_mtp_row;
 
-    qw_pages undo_state;
-    size_t undo_tokens; /* 0 without an undo snapshot. */
+    qw_pages undo_state; /* The recurrent state, and then the MTP layer's. */
+    size_t undo_tokens;  /* 0 without an undo snapshot. */
 
     bool tip_may_match;         /* A later prompt could contain all of `key`. */
     bool continued;             /* The conversation goes on from an earlier request. */
@@ -54,7 +68,15 @@ QW_MUST_USE qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t
                                    qw_logits want, float *logits, qw_error *err);
 /* Likewise for a generated token, on a back end that has steps. */
 QW_MUST_USE qw_status qw_live_step(qw_live *live, qw_token token, qw_shortlist *out, qw_error *err);
-void qw_live_export_state(const qw_live *live, void *state);
+/* And for drafts. Only what is committed becomes part of the sequence. */
+QW_MUST_USE qw_status qw_live_verify(qw_live *live, const qw_token *tokens, size_t count,
+                                     float *logits, qw_error *err);
+QW_MUST_USE qw_status qw_live_commit(qw_live *live, const qw_token *tokens, size_t count,
+                                     qw_error *err);
+void qw_live_guess(qw_live *live, qw_token token, size_t count, qw_token *out);
+
+/* The MTP layer's part of the undo snapshot. */
+float *qw_live_undo_output(const qw_live *live);
 void qw_live_take_undo(qw_live *live);
 void qw_live_undo(qw_live *live);
 void qw_live_pin(qw_live *live);

@@ -109,6 +109,9 @@ typedef struct {
     size_t lossy_tokens;
     qw_half *block;
     bool malformed;
+    size_t segment_start;
+    size_t first_mtp_row, mtp_end; /* The latest run of valid rows. */
+    bool has_mtp_output;
 } importer;
 
 static void import_rows(importer *in, size_t count, const void *rows) {
@@ -132,11 +135,30 @@ static void import_kv(importer *in, qw_kv_codec codec, const qw_slice *slice) {
     in->lossy_tokens = in->backend->length;
 }
 
+/* Sections of another size are those of another MTP layer, and are passed over. */
+static void import_mtp(importer *in, const qw_slice *slice) {
+    qw_backend *backend = in->backend;
+    size_t row_bytes = qw_shape_mtp_row_bytes(backend->shape);
+    size_t first = in->segment_start + slice->offset / row_bytes;
+    size_t count = slice->size / row_bytes;
+    if (slice->tag == QW_TAG_MTP_OUTPUT && slice->size == backend->shape->hidden * sizeof(float)) {
+        backend->mtp->import_output(backend, slice->data);
+        in->has_mtp_output = true;
+    }
+    if (slice->tag != QW_TAG_MTP_ROWS || slice->size % row_bytes || first + count > backend->length)
+        return;
+    backend->mtp->import_rows(backend, first, count, slice->data);
+    if (first != in->mtp_end) in->first_mtp_row = first;
+    in->mtp_end = first + count;
+}
+
 static void import_slice(void *context, const qw_slice *slice) {
     importer *in = context;
     const qw_shape *shape = in->backend->shape;
     qw_kv_codec codec = {qw_kv_bits_of(slice->tag), qw_shape_kv_row_bytes(shape) / sizeof(qw_half)};
+    if (codec.bits && slice->offset == 0) in->segment_start = in->backend->length;
     if (codec.bits && codec.channels) import_kv(in, codec, slice);
+    if (in->backend->mtp) import_mtp(in, slice);
     size_t layer_bytes = qw_shape_layer_state_bytes(shape);
     for (size_t at = 0; slice->tag == QW_TAG_STATE && at < slice->size; at += layer_bytes) {
         in->malformed |=
@@ -157,6 +179,8 @@ static bool load(qw_live *live, const qw_path *path, const qw_key *stored) {
     qw_error ignored; /* The store logs what it finds. */
     if (backend->ops->reserve(backend, in.end_token, &ignored) != QW_OK) return false;
     qw_live_cut(live, kept);
+    in.first_mtp_row = live->first_mtp_row;
+    in.mtp_end = kept;
     size_t verified = 0;
     qw_status st =
         qw_store_restore(live->store, path->items + shared, path->count - shared,
@@ -176,6 +200,8 @@ static bool load(qw_live *live, const qw_path *path, const qw_key *stored) {
     qw_key_append(&live->key, stored->tokens.items + kept, end - kept);
     for (size_t i = shared; i < shared + verified; i++) QW_PUSH(&live->path, path->items[i]);
     live->lossy_tokens = qw_max(live->lossy_tokens, qw_min(in.lossy_tokens, end));
+    live->first_mtp_row = in.mtp_end < end ? end : qw_min(in.first_mtp_row, end + 1);
+    if (whole && !in.has_mtp_output) live->first_mtp_row = end + 1;
     live->has_state = whole;
     return whole;
 }

@@ -63,6 +63,27 @@ static void export_snapshot(const qw_live *live, size_t end, qw_payload *payload
     }
 }
 
+/* Rows are only written if all of them are valid, and the output only if the next row would be. */
+static void export_mtp(const qw_live *live, size_t first, size_t end, qw_draft *draft) {
+    qw_backend *backend = live->backend;
+    size_t row_bytes = qw_shape_mtp_row_bytes(backend->shape);
+    size_t output_bytes = backend->shape->hidden * sizeof(float);
+    if (live->first_mtp_row <= qw_max(first, 1)) {
+        void *rows = qw_alloc(end - first, row_bytes);
+        backend->mtp->export_rows(backend, first, end - first, rows);
+        draft->extras[QW_SEGMENT] =
+            (qw_extra){QW_TAG_MTP_ROWS, (uint32_t)row_bytes, (end - first) * row_bytes, rows};
+    }
+    if (!draft->state.tag || live->first_mtp_row > end) return;
+    float *output = qw_alloc(output_bytes, 1);
+    if (end == live->undo_tokens)
+        memcpy(output, qw_live_undo_output(live), output_bytes);
+    else
+        backend->mtp->export_output(backend, output);
+    draft->extras[QW_SNAPSHOT] =
+        (qw_extra){QW_TAG_MTP_OUTPUT, (uint32_t)output_bytes, output_bytes, output};
+}
+
 /* Extends the path to `end`, which is the tip or the undo snapshot if a snapshot is wanted. */
 static qw_status extend_path(qw_live *live, size_t end, qw_save_kind kind, bool with_snapshot,
                              qw_error *err) {
@@ -87,6 +108,7 @@ static qw_status extend_path(qw_live *live, size_t end, qw_save_kind kind, bool 
     QW_TRY(qw_store_prepare(live->store, &draft, err));
     export_rows(live, codec, first, end - first, &draft.rows);
     if (with_snapshot) export_snapshot(live, end, &draft.state);
+    if (live->backend->mtp) export_mtp(live, first, end, &draft);
     qw_checkpoint written = qw_store_put(live->store, &draft);
     QW_PUSH(&live->path, written);
     qw_live_pin(live);

@@ -46,6 +46,10 @@ static const struct {
     {"mlp.experts.gate_proj.weight", "ffn_gate_exps.weight", "ffn_gate_up_exps.weight"},
     {"mlp.experts.up_proj.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight"},
     {"mlp.experts.down_proj.weight", "ffn_down_exps.weight"},
+    {"mtp.fc.weight", "nextn.eh_proj.weight"},
+    {"mtp.pre_fc_norm_embedding.weight", "nextn.enorm.weight"},
+    {"mtp.pre_fc_norm_hidden.weight", "nextn.hnorm.weight"},
+    {"mtp.norm.weight", "nextn.shared_head_norm.weight"},
 };
 
 /* The rest of a name after "PREFIX" "N.", and N; or the whole name, and SIZE_MAX. */
@@ -59,10 +63,13 @@ static const char *split_layer(const char *name, const char *prefix, size_t *lay
     return end + 1;
 }
 
-static qw_status find_entry(const qw_catalog *catalog, const qw_tensor *tensor,
-                            const qw_entry **out, qw_error *err) {
+static qw_status find_entry(const qw_reader *reader, const qw_tensor *tensor, const qw_entry **out,
+                            qw_error *err) {
+    const qw_catalog *catalog = &reader->catalog;
     size_t layer = 0;
-    const char *ours = split_layer(tensor->name, "layers.", &layer);
+    bool mtp = qw_str_starts(qw_str_of(tensor->name), QW_MTP_PREFIX);
+    const char *ours = split_layer(tensor->name, mtp ? QW_MTP_PREFIX "layers." : "layers.", &layer);
+    if (mtp) layer = reader->shape.layers; /* It is the block after the last. */
     char prefix[32] = "";
     if (layer != SIZE_MAX) snprintf(prefix, sizeof prefix, "blk.%zu.", layer);
     size_t i = 0;
@@ -130,7 +137,7 @@ static qw_status locate(qw_reader *reader, qw_tensor *tensor, const qw_entry *en
 static qw_status gguf_find(qw_source *source, qw_tensor *tensor, qw_error *err) {
     qw_reader *reader = (qw_reader *)source;
     const qw_entry *entry = NULL;
-    QW_TRY(find_entry(&reader->catalog, tensor, &entry, err));
+    QW_TRY(find_entry(reader, tensor, &entry, err));
     return qw_catalog_blame(&reader->catalog, entry, locate(reader, tensor, entry, err), err);
 }
 

@@ -69,6 +69,7 @@ static uint64_t digest_key(const qw_tensor *tensor) {
 
 static void add_to_digest(const row_range *r, size_t first, size_t count, const uint8_t *pieces,
                           size_t piece_bytes) {
+    if (qw_str_starts(qw_str_of(r->tensor->name), QW_MTP_PREFIX)) return;
     uint64_t key = digest_key(r->tensor) + first;
     qw_digest total = {0};
     for (size_t i = 0; i < count; i++) {

@@ -60,6 +60,10 @@ static inline size_t qw_shape_key_head(const qw_shape *shape, size_t value_head)
 /* One token's keys and values in all layers, as backend.h exports them. */
 size_t qw_shape_kv_row_bytes(const qw_shape *shape);
 
+static inline size_t qw_shape_mtp_row_bytes(const qw_shape *shape) {
+    return 2 * shape->kv_heads * shape->head_dim * sizeof(uint16_t);
+}
+
 /* The recurrent state of one DeltaNet layer, and of all of them. */
 size_t qw_shape_layer_state_bytes(const qw_shape *shape);
 size_t qw_shape_state_bytes(const qw_shape *shape);

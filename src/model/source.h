@@ -19,6 +19,9 @@ typedef enum {
     QW_TENSOR_BIAS,
 } qw_tensor_kind;
 
+/* Of the multi-token prediction layer's names. Its tensors are no part of the digest. */
+#define QW_MTP_PREFIX "mtp."
+
 typedef struct {
     char name[64]; /* Without the file's prefix: "layers.0.mlp.up_proj.weight". */
     qw_tensor_kind kind;

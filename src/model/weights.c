@@ -83,20 +83,34 @@ static void list_mixture(lister *l, const qw_shape *s, qw_layer *layer) {
     add_experts(l, "mlp.experts.down_proj.weight", s->hidden, s->expert_ffn, &w->down);
 }
 
+static void list_layer(lister *l, bool attends, qw_layer *layer) {
+    const qw_shape *s = &l->weights->shape;
+    add_norm(l, "input_layernorm.weight", s->hidden, &layer->mixer_norm);
+    if (attends)
+        list_attention(l, s, &layer->attention);
+    else
+        list_delta(l, s, &layer->delta);
+    add_norm(l, "post_attention_layernorm.weight", s->hidden, &layer->ffn_norm);
+    (s->experts ? list_mixture : list_dense)(l, s, layer);
+}
+
+static void list_mtp(qw_weights *w) {
+    size_t hidden = w->shape.hidden;
+    lister l = {w, QW_MTP_PREFIX};
+    add_matrix(&l, "fc.weight", hidden, 2 * hidden, &w->mtp.join);
+    add_norm(&l, "pre_fc_norm_embedding.weight", hidden, &w->mtp.embedding_norm);
+    add_norm(&l, "pre_fc_norm_hidden.weight", hidden, &w->mtp.hidden_norm);
+    add_norm(&l, "norm.weight", hidden, &w->mtp.final_norm);
+    list_layer(&(lister){w, QW_MTP_PREFIX "layers.0."}, true, &w->mtp.layer);
+}
+
 /* In the order of use, so that a decode step reads the block from front to back. */
 static void list_tensors(qw_weights *w) {
     const qw_shape *s = &w->shape;
     lister l = {.weights = w};
     for (size_t i = 0; i < s->layers; i++) {
-        qw_layer *layer = &w->layers[i];
         snprintf(l.prefix, sizeof l.prefix, "layers.%u.", (unsigned)i);
-        add_norm(&l, "input_layernorm.weight", s->hidden, &layer->mixer_norm);
-        if (s->attends[i])
-            list_attention(&l, s, &layer->attention);
-        else
-            list_delta(&l, s, &layer->delta);
-        add_norm(&l, "post_attention_layernorm.weight", s->hidden, &layer->ffn_norm);
-        (s->experts ? list_mixture : list_dense)(&l, s, layer);
+        list_layer(&l, s->attends[i], &w->layers[i]);
     }
     l.prefix[0] = '\0';
     add_norm(&l, "norm.weight", s->hidden, &w->final_norm);
@@ -165,6 +179,22 @@ qw_status qw_weights_plan(const qw_shape *shape, qw_source *source, qw_quantize 
     }
     for (size_t i = 0; i < w->slots.count; i++) place_slot(w, &w->slots.items[i]);
     *out = w;
+    return QW_OK;
+}
+
+qw_status qw_weights_plan_mtp(qw_weights *w, qw_source *source, qw_error *err) {
+    qw_weights before = *w;
+    list_mtp(w);
+    w->parameters = before.parameters;
+    for (size_t i = before.slots.count; i < w->slots.count; i++) {
+        qw_status st = source->find(source, &w->slots.items[i].tensor, err);
+        if (st == QW_OK) continue;
+        w->slots.count = before.slots.count;
+        return i == before.slots.count && st == QW_CORRUPT ? QW_NOT_FOUND : st;
+    }
+    for (size_t i = before.slots.count; i < w->slots.count; i++) place_slot(w, &w->slots.items[i]);
+    w->decode_bytes = before.decode_bytes;
+    w->has_mtp = true;
     return QW_OK;
 }
 

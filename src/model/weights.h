@@ -41,6 +41,13 @@ typedef struct {
     qw_expert_weights experts;
 } qw_layer;
 
+/* The multi-token prediction layer, which attends. */
+typedef struct {
+    const float *embedding_norm, *hidden_norm, *final_norm;
+    qw_matrix join; /* [hidden][embedding, then hidden] */
+    qw_layer layer;
+} qw_mtp_weights;
+
 /* A tensor and the view that shows it: a matrix or a vector. */
 typedef struct {
     qw_tensor tensor;
@@ -58,6 +65,8 @@ typedef struct {
     qw_matrix embedding, head;
     const float *final_norm;
     qw_layer *layers;
+    bool has_mtp;
+    qw_mtp_weights mtp;
 
     QW_ARRAY(qw_slot) slots;
     qw_pages block;
@@ -66,6 +75,10 @@ typedef struct {
 /* Checks every tensor and works out `bytes`, without reading or allocating anything large. */
 QW_MUST_USE qw_status qw_weights_plan(const qw_shape *shape, qw_source *source,
                                       qw_quantize quantize, qw_weights **out, qw_error *err);
+
+/* Adds the multi-token prediction layer to a plan, which a failure leaves as it was. QW_NOT_FOUND
+ * if the source has none. */
+QW_MUST_USE qw_status qw_weights_plan_mtp(qw_weights *weights, qw_source *source, qw_error *err);
 
 /* Memory for the weights that the host cannot address, such as a GPU's. It is filled a piece at a
  * time, so the host never holds the model. */

@@ -13,6 +13,7 @@ typedef struct qw_pending {
     qw_header headers[2]; /* By qw_part. */
     void *sections[2][QW_MAX_SECTIONS];
     qw_pages payloads[2];
+    void *extras[2];
 } qw_pending;
 
 typedef struct {

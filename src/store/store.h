@@ -116,6 +116,13 @@ typedef struct {
  * rest. */
 void qw_payload_filled(qw_payload *payload, size_t size);
 
+/* A small section after a file's payload. Tag 0 is none. */
+typedef struct {
+    uint32_t tag, unit_bytes;
+    size_t size;
+    void *data; /* From the heap; qw_store_put takes it. */
+} qw_extra;
+
 typedef struct {
     const qw_checkpoint *parent; /* NULL at token 0. */
     const qw_key *key;
@@ -123,7 +130,8 @@ typedef struct {
     qw_save_kind kind;
     bool continued;
     qw_payload rows;
-    qw_payload state; /* Tag 0 for a checkpoint without a snapshot. */
+    qw_payload state;   /* Tag 0 for a checkpoint without a snapshot. */
+    qw_extra extras[2]; /* By qw_part. */
 } qw_draft;
 
 /* Whether the last write worked, and whether it is time to try one. */

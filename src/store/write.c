@@ -103,6 +103,13 @@ static void add_payloads(qw_pending *pending, qw_draft *draft) {
         const qw_payload *p = payloads[part];
         qw_section section = {p->tag, p->unit_bytes, p->size, qw_summer_end(p->summer)};
         if (part == QW_SEGMENT || p->tag) add_section(pending, part, p->bytes.data, section);
+        const qw_extra *x = &draft->extras[part];
+        pending->extras[part] = x->data;
+        pending->payload_bytes += x->size;
+        if (x->tag)
+            add_section(
+                pending, part, x->data,
+                (qw_section){x->tag, x->unit_bytes, x->size, qw_checksum(x->data, x->size, 0)});
     }
 }
 
@@ -164,6 +171,7 @@ void qw_pending_release(qw_store *store, qw_pending *pending) {
     for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
         qw_pages older = swap_spare(store, part, pending->payloads[part]);
         qw_pages_free(&older);
+        free(pending->extras[part]);
     }
     free(pending);
 }

@@ -15,6 +15,10 @@ static char *row_at(qw_backend *b, size_t position) {
     return (char *)((hash_backend *)b)->rows + position * row_bytes(b);
 }
 
+static char *mtp_row_at(qw_backend *b, size_t position) {
+    return (char *)((hash_backend *)b)->mtp_rows + position * row_bytes(b);
+}
+
 static char *layer_at(qw_backend *b, size_t layer) {
     return (char *)((hash_backend *)b)->state + layer * qw_shape_layer_state_bytes(b->shape);
 }
@@ -24,12 +28,15 @@ static qw_status forward(qw_backend *b, const qw_token *tokens, size_t count, qw
     hash_backend *h = (hash_backend *)b;
     size_t state_words = qw_shape_state_bytes(b->shape) / sizeof(uint64_t);
     assert(b->length + count <= b->capacity);
+    h->draft_count = 0;
     for (size_t t = 0; t < count; t++) {
         uint64_t seed = h->state[0] = qw_mix64(h->state[0] + (uint64_t)tokens[t] + 1 + h->salt);
         h->state[1 + seed % (state_words - 1)] += seed;
         uint64_t *row = (uint64_t *)row_at(b, b->length++);
         for (size_t i = 0; i < row_bytes(b) / sizeof *row; i++)
             row[i] = qw_random_next(&seed) & 0xbbffbbffbbffbbffU;
+        memcpy(mtp_row_at(b, b->length - 1), row, row_bytes(b));
+        h->mtp_output[0] = h->state[0];
         if (want == QW_LOGITS_NONE || (want == QW_LOGITS_LAST && t + 1 < count)) continue;
         seed = qw_checksum(h->state, state_words * sizeof seed, 0).words[0];
         seed = qw_checksum(h->rows, b->length * row_bytes(b), seed).words[0];
@@ -65,6 +72,8 @@ static void release(qw_backend *b, size_t length) {
     hash_backend *h = (hash_backend *)b;
     assert(length >= b->length);
     h->rows = qw_realloc(h->rows, b->capacity = length, row_bytes(b));
+    h->mtp_rows = qw_realloc(h->mtp_rows, length, row_bytes(b));
+    h->draft_count = 0;
 }
 
 static qw_status reserve(qw_backend *b, size_t length, qw_error *err) {
@@ -102,8 +111,77 @@ static void reset_state(qw_backend *b) {
 
 static void close_backend(qw_backend *b) {
     free(((hash_backend *)b)->rows);
+    free(((hash_backend *)b)->mtp_rows);
     free(((hash_backend *)b)->state);
     free(b);
+}
+
+/* Shares the rows, and writes only beyond those in use. The caller frees the state. */
+static hash_backend fork_of(qw_backend *b) {
+    hash_backend *h = (hash_backend *)b;
+    return (hash_backend){.base = *b,
+                          .rows = h->rows,
+                          .mtp_rows = h->mtp_rows,
+                          .state = qw_clone(h->state, qw_shape_state_bytes(b->shape), 1),
+                          .salt = h->salt};
+}
+
+static qw_status verify(qw_backend *b, const qw_token *tokens, size_t count, float *logits,
+                        qw_error *err) {
+    hash_backend *h = (hash_backend *)b;
+    hash_backend fork = fork_of(b);
+    qw_status st = forward(&fork.base, tokens, count, QW_LOGITS_ALL, logits, err);
+    free(fork.state);
+    memcpy(h->draft, tokens, (h->draft_count = count) * sizeof *tokens);
+    return st;
+}
+
+static qw_status commit(qw_backend *b, size_t count, qw_error *err) {
+    hash_backend *h = (hash_backend *)b;
+    assert(count <= h->draft_count);
+    return forward(b, h->draft, count, QW_LOGITS_NONE, NULL, err);
+}
+
+static void guess(qw_backend *b, qw_token token, size_t first_row, size_t count, qw_token *out,
+                  float *logits) {
+    hash_backend fork = fork_of(b);
+    assert(memcmp(mtp_row_at(b, first_row), row_at(b, first_row),
+                  (b->length - first_row) * row_bytes(b)) == 0);
+    assert(first_row == b->length || ((hash_backend *)b)->mtp_output[0] == fork.state[0]);
+    for (size_t i = 0; i < count; token = out[i++]) {
+        float row[HASH_VOCAB] = {0};
+        qw_error err;
+        forward(&fork.base, &token, 1, QW_LOGITS_LAST, row, &err);
+        out[i] = 0;
+        for (qw_token id = 0; id < HASH_VOCAB && fork.state[0] % 4; id++)
+            if (row[id] > row[out[i]]) out[i] = id;
+    }
+    free(fork.state);
+}
+
+static void export_mtp_rows(qw_backend *b, size_t first, size_t count, void *rows) {
+    assert(first + count <= b->length);
+    memcpy(rows, mtp_row_at(b, first), count * row_bytes(b));
+}
+
+static void import_mtp_rows(qw_backend *b, size_t first, size_t count, const void *rows) {
+    assert(first + count <= b->length);
+    memcpy(mtp_row_at(b, first), rows, count * row_bytes(b));
+}
+
+static void export_output(qw_backend *b, float *output) {
+    memcpy(output, ((hash_backend *)b)->mtp_output, HASH_HIDDEN * sizeof *output);
+}
+
+static void import_output(qw_backend *b, const float *output) {
+    memcpy(((hash_backend *)b)->mtp_output, output, HASH_HIDDEN * sizeof *output);
+}
+
+void hash_backend_add_drafts(hash_backend *backend, bool with_mtp) {
+    static const qw_mtp_ops MTP = {guess, export_mtp_rows, import_mtp_rows, export_output,
+                                   import_output};
+    backend->base.most_verified = 8;
+    backend->base.mtp = with_mtp ? &MTP : NULL;
 }
 
 hash_backend *hash_backend_open(void) {
@@ -112,6 +190,8 @@ hash_backend *hash_backend_open(void) {
         .forward = forward,
         .step = step,
         .step_logits = step_logits,
+        .verify = verify,
+        .commit = commit,
         .export_kv = export_kv,
         .import_kv = import_kv,
         .cut = cut,
@@ -123,8 +203,12 @@ hash_backend *hash_backend_open(void) {
     };
     hash_backend *h = qw_alloc(1, sizeof *h);
     /* Rows of 256 bytes, and a state of two layers of 3 KiB. */
-    h->shape =
-        (qw_shape){.layers = 3, .vocab = HASH_VOCAB, .kv_heads = 1, .head_dim = 64, .key_heads = 1};
+    h->shape = (qw_shape){.layers = 3,
+                          .hidden = HASH_HIDDEN,
+                          .vocab = HASH_VOCAB,
+                          .kv_heads = 1,
+                          .head_dim = 64,
+                          .key_heads = 1};
     qw_shape_set_period(&h->shape, 3);
     h->base = (qw_backend){.ops = &OPS, .name = "hash", .shape = &h->shape, .best_batch = 32};
     h->state = qw_alloc(qw_shape_state_bytes(&h->shape), 1);

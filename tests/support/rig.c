@@ -30,6 +30,8 @@ void rig_start(rig *r) {
     qw_error err;
     r->backend = hash_backend_open();
     r->backend->salt = r->salt;
+    qw_drafting drafting = r->engine_config.drafting;
+    if (drafting.lookup || drafting.mtp) hash_backend_add_drafts(r->backend, drafting.mtp);
     r->store = qw_store_open(&r->store_config);
     r->engine_config.backend = &r->backend->base;
     r->engine_config.store = r->store;

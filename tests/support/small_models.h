@@ -18,6 +18,8 @@ enum {
 #define MLX_REHEARSAL "mlx-rehearsal"
 enum { SKIPPED = 77 }; /* As an exit status. */
 
+static const qw_layout MLX_4_BITS = {QW_INT4, QW_AFFINE_BF16, 64};
+
 typedef enum {
     HYBRID,
     LLAMA,
@@ -206,6 +208,54 @@ static inline float *feed(qw_backend *b, const model *m, size_t first, size_t en
                                  logits + (at - first) * VOCAB, &err));
     }
     return logits;
+}
+
+/* MLX's holds a fixed number of the best; CUDA's depends on the row. */
+static inline void check_shortlist(const qw_backend *b, const qw_shortlist *list,
+                                   const float *row) {
+    size_t vocab = b->shape->vocab;
+    float least = INFINITY;
+    for (size_t i = 0; i < list->count; i++) {
+        CHECK(row[list->best[i].token] == list->best[i].value);
+        least = fminf(least, list->best[i].value);
+    }
+    size_t as_high = 0;
+    double total = 0;
+    for (size_t i = 0; i < vocab; i++) {
+        as_high += row[i] >= least;
+        total += exp((double)row[i]);
+    }
+    CHECK(as_high == list->count && list->count >= (is_mlx(b->name) ? qw_min(vocab, 200) : 1));
+    CHECK_NEAR(list->normalizer, log(total), 1e-4);
+}
+
+/* The logits of tokens [first, end), a step each. The caller frees them. */
+static inline float *take_steps(qw_backend *b, const model *m, size_t first, size_t end) {
+    if (!b->ops->step) return feed(b, m, first, end, 1);
+    qw_error err;
+    size_t vocab = b->shape->vocab;
+    float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
+    for (size_t at = first; at < end; at++) {
+        qw_shortlist list;
+        CHECK_OK(b->ops->reserve(b, b->length + 1, &err));
+        CHECK_OK(b->ops->step(b, m->tokens[at], &list, &err));
+        b->ops->step_logits(b, logits + (at - first) * vocab);
+        check_shortlist(b, &list, logits + (at - first) * vocab);
+    }
+    return logits;
+}
+
+/* Always the same rows, with values up to `amplitude`. */
+static inline void append_random_kv(qw_backend *b, size_t count, float amplitude) {
+    qw_error err;
+    size_t halves = count * qw_shape_kv_row_bytes(b->shape) / sizeof(qw_half);
+    qw_half *rows = qw_alloc(halves, sizeof *rows);
+    uint64_t seed = 5;
+    for (size_t i = 0; i < halves; i++)
+        rows[i] = qw_half_from_float(amplitude * random_unit(&seed));
+    CHECK_OK(b->ops->reserve(b, b->length + count, &err));
+    b->ops->import_kv(b, count, rows);
+    free(rows);
 }
 
 static inline void check_near(const float *got, const float *want, size_t rows,

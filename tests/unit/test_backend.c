@@ -174,32 +174,77 @@ static void a_restore_of_mixed_layouts_changes_no_bit(void **state) {
     check_restore(load_mixed(*state), *state, 5);
 }
 
-/* Deep enough that decoding spreads pages over more than one wave. */
-static void attends_across_many_pages(void **state) {
-    enum { DEPTH = 9000, MORE = 26 };
-    qw_error err;
+static void check_at_depth(const char *tested, size_t depth, qw_window window) {
+    enum { MORE = 26 };
     model m = load(HYBRID, QW_QUANTIZE_NONE);
-    size_t count = DEPTH * qw_shape_kv_row_bytes(&m.weights->shape) / sizeof(qw_half);
-    qw_half *rows = qw_alloc(count, sizeof *rows);
-    uint64_t seed = 5;
-    for (size_t i = 0; i < count; i++) rows[i] = qw_half_from_float(2 * random_unit(&seed));
-    const char *kernels[] = {NULL, *state, *state};
+    const char *kernels[] = {NULL, tested, tested};
     float *logits[3];
     for (size_t i = 0; i < 3; i++) {
         qw_backend *b = open_backend(&m, kernels[i], 1);
-        CHECK_OK(b->ops->reserve(b, DEPTH, &err));
-        b->ops->import_kv(b, DEPTH, rows);
-        logits[i] = feed(b, &m, 0, i == 0 ? 2 : MORE, i == 1 ? 2 : MORE);
+        if (window.recent) b->ops->set_window(b, window);
+        append_random_kv(b, depth, 2);
+        logits[i] = feed(b, &m, 0, i == 0 && !window.recent ? 2 : MORE, i == 1 ? 2 : MORE);
         b->ops->cut(b, 0);
         b->ops->release(b, 0);
         CHECK(b->capacity == 0);
         b->ops->close(b);
     }
-    check_logits(&m, *state, logits[1], logits[0], 2);
-    check_split(&m, *state, logits[1], logits[2], MORE);
+    check_logits(&m, tested, logits[1], logits[0], window.recent ? MORE : 2);
+    check_split(&m, tested, logits[1], logits[2], MORE);
     for (size_t i = 0; i < 3; i++) free(logits[i]);
-    free(rows);
     unload(&m);
+}
+
+/* Deep enough that decoding spreads pages over more than one wave. */
+static void attends_across_many_pages(void **state) {
+    check_at_depth(*state, 9000, (qw_window){0});
+}
+
+/* The edges lie in one page and in several, on a page's end, and cross one during the call. */
+static void a_window_agrees_with_the_reference(void **state) {
+    static const qw_window WINDOWS[] = {{4, 1},    {0, 20},   {256, 250},    {300, 500},
+                                        {995, 10}, {1010, 5}, {SIZE_MAX, 8}, {4, 1005}};
+    for (size_t i = 0; i < QW_COUNT(WINDOWS) && !is_cuda(*state); i++)
+        check_at_depth(*state, 1000, WINDOWS[i]);
+}
+
+static void check_steps(model *m, const char *kernels, qw_backend *plain, size_t first,
+                        size_t count, float *got) {
+    float *want = take_steps(plain, m, first, first + count);
+    check_split(m, kernels, got, want, count);
+    free(want);
+    free(got);
+}
+
+static void check_drafts(model m, const char *kernels) {
+    enum { DRAFT = 5, OTHER = 100, MORE = 3 };
+    qw_error err;
+    qw_backend *plain = open_backend(&m, kernels, 0);
+    qw_backend *b = open_backend(&m, kernels, 1);
+    for (size_t kept = 0; kept <= DRAFT && b->ops->verify; kept++) {
+        size_t count = kept == 1 ? b->most_verified : DRAFT;
+        float *draft = qw_alloc(count * VOCAB, sizeof *draft);
+        size_t length = b->length;
+        CHECK_OK(b->ops->reserve(b, length + count, &err));
+        CHECK_OK(b->ops->verify(b, m.tokens + kept, count, draft, &err));
+        CHECK(b->length == length);
+        copy_sequence(plain, b); /* What is exported now is what was there before. */
+        check_steps(&m, kernels, plain, kept, count, draft);
+
+        copy_sequence(plain, b);
+        free(take_steps(plain, &m, kept, 2 * kept));
+        CHECK_OK(b->ops->commit(b, kept, &err));
+        CHECK(b->length == length + kept);
+        check_steps(&m, kernels, plain, OTHER, MORE, take_steps(b, &m, OTHER, OTHER + MORE));
+    }
+    b->ops->close(b);
+    plain->ops->close(plain);
+    unload(&m);
+}
+
+static void a_draft_equals_steps_as_far_as_it_is_committed(void **state) {
+    for (model_kind kind = HYBRID; kind <= EXPERTS; kind++)
+        check_drafts(load(kind, QW_QUANTIZE_8), *state);
 }
 
 static int run_on(const char *kernels) {
@@ -209,6 +254,8 @@ static int run_on(const char *kernels) {
         cmocka_unit_test_prestate(batching_changes_no_bit_of_uneven_experts, name),
         cmocka_unit_test_prestate(a_restore_changes_no_bit, name),
         cmocka_unit_test_prestate(attends_across_many_pages, name),
+        cmocka_unit_test_prestate(a_window_agrees_with_the_reference, name),
+        cmocka_unit_test_prestate(a_draft_equals_steps_as_far_as_it_is_committed, name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,56 +2,12 @@
  * and the limits of memory. It ends with status 77 where there is no GPU. */
 #include "support/small_models.h"
 
-static const qw_layout MLX_4_BITS = {QW_INT4, QW_AFFINE_BF16, 64};
-
-static void check_shortlist(const qw_shortlist *list, const float *logits, size_t vocab) {
-    float lowest = INFINITY;
-    for (size_t i = 0; i < list->count; i++) {
-        CHECK(logits[list->best[i].token] == list->best[i].value);
-        lowest = fminf(lowest, list->best[i].value);
-    }
-    size_t as_good = 0;
-    double total = 0;
-    for (size_t i = 0; i < vocab; i++) {
-        as_good += logits[i] >= lowest;
-        total += exp((double)logits[i]);
-    }
-    CHECK(list->count > 0 && as_good == list->count);
-    CHECK_NEAR(list->normalizer, log(total), 1e-4);
-}
-
-/* The logits of tokens [first, end), a step each. The caller frees them. */
-static float *take_steps(qw_backend *b, const model *m, size_t first, size_t end) {
-    qw_error err;
-    size_t vocab = b->shape->vocab;
-    float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
-    CHECK_OK(b->ops->reserve(b, b->length + end - first, &err));
-    for (size_t at = first; at < end; at++) {
-        qw_shortlist list;
-        CHECK_OK(b->ops->step(b, m->tokens[at], &list, &err));
-        b->ops->step_logits(b, logits + (at - first) * vocab);
-        check_shortlist(&list, logits + (at - first) * vocab, vocab);
-    }
-    return logits;
-}
-
-static void fill_kv(qw_backend *b, size_t depth) {
-    qw_error err;
-    size_t count = depth * qw_shape_kv_row_bytes(b->shape) / sizeof(qw_half);
-    qw_half *rows = qw_alloc(count, sizeof *rows);
-    uint64_t seed = 5;
-    for (size_t i = 0; i < count; i++) rows[i] = qw_half_from_float(2 * random_unit(&seed));
-    CHECK_OK(b->ops->reserve(b, depth, &err));
-    b->ops->import_kv(b, depth, rows);
-    free(rows);
-}
-
 /* Takes over the model. From `depth` on: steps, a batch, and steps again, `count` tokens each. */
 static void check_both_paths(model m, size_t depth, size_t count) {
     qw_backend *reference = open_backend(&m, NULL, 0);
     qw_backend *gpu = open_backend(&m, CUDA, 1);
-    fill_kv(reference, depth);
-    fill_kv(gpu, depth);
+    append_random_kv(reference, depth, 2);
+    append_random_kv(gpu, depth, 2);
     float *want = feed(reference, &m, 0, 3 * count, count);
     float *got = qw_alloc(3 * count * VOCAB, sizeof *got);
     for (size_t at = 0; at < 3 * count; at += count) {
@@ -134,7 +90,7 @@ static void long_batches_equal_short_ones(void **state) {
         qw_backend *gpu = open_backend(&m, CUDA, 1);
         size_t batch = i ? 450 : COUNT;
         logits[i] = qw_alloc((size_t)COUNT * VOCAB, sizeof(float));
-        fill_kv(gpu, DEPTH);
+        append_random_kv(gpu, DEPTH, 2);
         CHECK_OK(gpu->ops->reserve(gpu, DEPTH + COUNT, &err));
         for (size_t at = 0; at < COUNT; at += batch)
             CHECK_OK(gpu->ops->forward(gpu, tokens + at, batch, QW_LOGITS_ALL,

@@ -5,53 +5,8 @@
 #include "backend/mlx/stats.h"
 #include "support/small_models.h"
 
-static const qw_layout MLX_4_BITS = {QW_INT4, QW_AFFINE_BF16, 64};
-
 static model load_4_bits(model_kind kind) {
     return load_shape(shape_of(kind), qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
-}
-
-static void check_shortlist(const qw_shortlist *list, const float *row, size_t size) {
-    float least = INFINITY;
-    for (size_t i = 0; i < list->count; i++) {
-        CHECK(row[list->best[i].token] == list->best[i].value);
-        least = fminf(least, list->best[i].value);
-    }
-    size_t as_high = 0;
-    double total = 0;
-    for (size_t i = 0; i < size; i++) {
-        as_high += row[i] >= least;
-        total += exp((double)row[i]);
-    }
-    CHECK(as_high == list->count && list->count >= qw_min(size, 200));
-    CHECK_NEAR(list->normalizer, log(total), 1e-4);
-}
-
-/* The logits of tokens [first, end), by steps. The caller frees them. */
-static float *take_steps(qw_backend *b, const model *m, size_t first, size_t end) {
-    qw_error err;
-    size_t vocab = b->shape->vocab;
-    float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
-    for (size_t at = first; at < end; at++) {
-        qw_shortlist list;
-        CHECK_OK(b->ops->reserve(b, b->length + 1, &err));
-        CHECK_OK(b->ops->step(b, m->tokens[at], &list, &err));
-        b->ops->step_logits(b, logits + (at - first) * vocab);
-        check_shortlist(&list, logits + (at - first) * vocab, vocab);
-    }
-    return logits;
-}
-
-/* Appends rows of KV without computing them. */
-static void deepen(qw_backend *b, size_t count) {
-    qw_error err;
-    size_t halves = count * qw_shape_kv_row_bytes(b->shape) / sizeof(qw_half);
-    qw_half *rows = qw_alloc(halves, sizeof *rows);
-    uint64_t seed = 5;
-    for (size_t i = 0; i < halves; i++) rows[i] = qw_half_from_float(random_unit(&seed));
-    CHECK_OK(b->ops->reserve(b, b->length + count, &err));
-    b->ops->import_kv(b, count, rows);
-    free(rows);
 }
 
 static void every_kind_agrees_in_a_batch_and_by_steps(void **state) {
@@ -88,7 +43,7 @@ static void a_restore_between_steps_changes_no_bit(void **state) {
     model m = load_4_bits(CYCLED_HEADS);
     qw_backend *original = open_backend(&m, *state, 1);
     qw_backend *restored = open_backend(&m, *state, 0);
-    deepen(original, 5 * 1024 - 14);
+    append_random_kv(original, 5 * 1024 - 14, 1);
     free(feed(original, &m, 0, 7, 7));
     free(take_steps(original, &m, 7, 10));
     qw_error err;
@@ -199,7 +154,7 @@ static void a_deep_prefill_attends_in_blocks(void **state) {
     shape.layers = 1;
     model m = load_shape(shape, qw_random_source(7), QW_QUANTIZE_NONE);
     qw_backend *b = open_backend(&m, MLX, 1);
-    deepen(b, DEPTH);
+    append_random_kv(b, DEPTH, 1);
     CHECK(b->best_batch >= COUNT);
     float *blocks = feed(b, &m, 0, COUNT, COUNT);
     b->ops->cut(b, DEPTH);

@@ -1,6 +1,6 @@
-/* A seeded model test: random appends, forks, edits, cancels, restarts, faults and evictions,
- * several requests at once. The rig checks each answer against a cold run. QWARM_TEST_SEEDS runs
- * more. */
+/* A seeded model test: random appends, forks, edits, cancels, restarts, drafts, faults and
+ * evictions, several requests at once. The rig checks each answer against a cold run.
+ * QWARM_TEST_SEEDS runs more. */
 #include <errno.h>
 #include <unistd.h>
 
@@ -14,7 +14,7 @@ typedef struct {
     memory_fs *fs;
     rig rig;
     dialogue dialogues[DIALOGUES];
-    size_t hits, preemptions, cancels;
+    size_t hits, preemptions, cancels, accepted;
 } world;
 
 static bool one_in(world *w, size_t n) {
@@ -58,6 +58,12 @@ static void disturb(world *w) {
     }
 }
 
+/* Checkpoints with and without the MTP layer's sections come to lie on one path. */
+static void choose_drafting(world *w) {
+    w->rig.engine_config.drafting =
+        (qw_drafting){one_in(w, 3), !one_in(w, 3), random_below(&w->seed, 8)};
+}
+
 static void play_round(world *w) {
     ask asks[DIALOGUES] = {0};
     bool asked[DIALOGUES] = {false};
@@ -85,9 +91,11 @@ static void play_round(world *w) {
         CHECK(o.status == QW_OK || (o.status == QW_CANCELLED && (cancelled[i] || asks[i].ahead)) ||
               (o.status == QW_UNAVAILABLE && restarts));
         w->hits += o.origin == QW_FROM_DISK;
+        w->accepted += qw_of_all_sources(o.accepted_tokens);
         w->preemptions += o.preemptions;
         w->cancels += o.status == QW_CANCELLED;
     }
+    if (restarts) choose_drafting(w);
     if (restarts) rig_restart(&w->rig);
     atomic_store(&w->rig.backend->token_us, 40);
 }
@@ -102,6 +110,7 @@ static void every_answer_equals_a_cold_run(void **state) {
         w.rig = rig_make(w.fs);
         w.rig.engine_config.deadline_seconds = 0.01;
         w.rig.engine_config.idle_seconds = seed % 2 ? 0.001 : 1000;
+        choose_drafting(&w);
         rig_start(&w.rig);
         for (size_t round = 0; round < ROUNDS; round++) play_round(&w);
         rig_stop(&w.rig);
@@ -111,7 +120,7 @@ static void every_answer_equals_a_cold_run(void **state) {
     }
     print_message("%zu restores, %zu pre-emptions, %zu cancels\n", w.hits, w.preemptions,
                   w.cancels);
-    CHECK(w.hits > 10 * seeds && w.preemptions > 0 && w.cancels > 0);
+    CHECK(w.hits > 10 * seeds && w.preemptions > 0 && w.cancels > 0 && w.accepted > 100 * seeds);
 }
 
 int main(void) {

@@ -12,7 +12,7 @@ export function element(tag, className, ...children) {
 
 const count = (n) => n.toLocaleString("en");
 const rounded = (n) => count(n >= 100 ? Math.round(n) : Number(n.toPrecision(3)));
-const duration = (s) => (s < 1 ? `${Math.round(s * 1000)} ms` : `${rounded(s)} s`);
+const duration = (s) => (s < 1 ? `${Math.round(s * 1000)}\u00a0ms` : `${rounded(s)}\u00a0s`);
 const percent = (share) => `${Math.floor(share * 1000) / 10}%`;
 const note = (text) => element("p", "note", text);
 
@@ -89,11 +89,12 @@ function showDisk(cache) {
 }
 
 function explain(d) {
-  const shared = d.before.length > 80 ? `…${[...d.before].slice(-80).join("")}` : d.before;
+  const shared = `…${[...d.before.split("\n").slice(-2).join("\n")].slice(-80).join("")}`;
+  const start = (text) => `${text.split("\n", 3).join("\n")}…`;
   return element("div", "",
     element("p", "", `The prompt parts from what was known at token ${count(d.token)}`, d.place && `, in ${d.place}`, "."),
-    note("Known"), element("pre", "had", shared, element("mark", "reused", d.had)),
-    note("Sent"), element("pre", "got", shared, element("mark", "computed", d.got)),
+    note("Known"), element("pre", "had", shared, element("mark", "reused", start(d.had))),
+    note("Sent"), element("pre", "got", shared, element("mark", "computed", start(d.got))),
     d.advice && element("p", "", d.advice));
 }
 

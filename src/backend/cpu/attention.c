@@ -16,7 +16,10 @@ enum {
 typedef struct {
     const qw_cpu *cpu;
     const qw_attention_weights *weights;
+    qw_kv *kv;
     size_t index;
+    qw_window window;
+    size_t key_col;      /* In `projected`. */
     size_t group;        /* Query heads per KV head. */
     size_t stride;       /* Of a query or a part, which is [head_dim] sums and a qw_softmax_part. */
     size_t block_tokens; /* Per task. */
@@ -52,7 +55,7 @@ static void rotation_of_token(void *context, size_t token, size_t thread) {
     size_t half = cpu->base.shape->rotary_dim / 2;
     float *row = qw_row(cpu->rotation, token);
     double step = pow((double)cpu->base.shape->rope_theta, -1.0 / (double)qw_max(half, 1));
-    double angle = (double)(cpu->base.length + token);
+    double angle = (double)(cpu->position + token);
     for (size_t j = 0; j < half; j++) {
         row[j] = (float)cos(angle);
         row[half + j] = (float)sin(angle);
@@ -85,11 +88,11 @@ static void store_kv(void *context, size_t task, size_t thread) {
     const qw_cpu *cpu = l->cpu;
     const qw_shape *s = cpu->base.shape;
     size_t head = task % s->kv_heads;
-    size_t tile_start = (cpu->base.length / QW_TILE_ROWS + task / s->kv_heads) * QW_TILE_ROWS;
-    size_t end = qw_min(tile_start + QW_TILE_ROWS, cpu->base.length + cpu->tokens);
-    for (size_t position = qw_max(tile_start, cpu->base.length); position < end; position++) {
-        size_t token = position - cpu->base.length;
-        float *key = qw_row(cpu->projected, token) + l->weights->query.rows + head * s->head_dim;
+    size_t tile_start = (cpu->position / QW_TILE_ROWS + task / s->kv_heads) * QW_TILE_ROWS;
+    size_t end = qw_min(tile_start + QW_TILE_ROWS, cpu->position + cpu->tokens);
+    for (size_t position = qw_max(tile_start, cpu->position); position < end; position++) {
+        size_t token = position - cpu->position;
+        float *key = qw_row(cpu->projected, token) + l->key_col + head * s->head_dim;
         const float *value = key + l->weights->key.rows;
         place_head(cpu, token, key, l->weights->key_norm);
         qw_half narrow[2][QW_MAX_HEAD_DIM];
@@ -97,7 +100,7 @@ static void store_kv(void *context, size_t task, size_t thread) {
             narrow[0][i] = qw_half_from_float(key[i]);
             narrow[1][i] = qw_half_from_float(value[i]);
         }
-        qw_kv_put((qw_kv *)&cpu->kv, position, l->index, head, narrow[0], narrow[1]);
+        qw_kv_put(l->kv, position, l->index, head, narrow[0], narrow[1]);
     }
 }
 
@@ -125,8 +128,20 @@ static void begin_block(const layer *l, const block *b, float *merged) {
 
 /* How many of the page's positions the token may see. */
 static size_t visible(const layer *l, size_t token, size_t page) {
-    size_t length = l->cpu->base.length + token + 1;
+    size_t length = l->cpu->position + token + 1;
     return qw_min(length - qw_min(length, page * QW_PAGE_TOKENS), QW_PAGE_TOKENS);
+}
+
+/* Puts the scores that lie outside the token's window at minus infinity. Returns what `visible`
+ * does, or 0 if none is left. */
+static size_t hide_old(const layer *l, size_t token, size_t page, float *scores) {
+    size_t valid = visible(l, token, page);
+    size_t start = page * QW_PAGE_TOKENS;
+    size_t first = qw_max(l->window.opening, start) - start;
+    size_t end =
+        qw_min(qw_max(qw_window_start(l->window, l->cpu->position + token), start) - start, valid);
+    for (size_t i = first; i < end; i++) scores[i] = -INFINITY;
+    return first == 0 && end == valid ? 0 : valid;
 }
 
 static void attend_page(const layer *l, const block *b, size_t page, float *scores, float *parts) {
@@ -134,14 +149,14 @@ static void attend_page(const layer *l, const block *b, size_t page, float *scor
     size_t dim = cpu->base.shape->head_dim;
     size_t queries = b->tokens * l->group;
     size_t positions = visible(l, b->first_token + b->tokens - 1, page);
-    const qw_half *keys = qw_kv_keys(&cpu->kv, page, l->index, b->kv_head);
-    const qw_half *values = qw_kv_values(&cpu->kv, page, l->index, b->kv_head);
+    const qw_half *keys = qw_kv_keys(l->kv, page, l->index, b->kv_head);
+    const qw_half *values = qw_kv_values(l->kv, page, l->index, b->kv_head);
     for (size_t at = 0; at < positions; at += QW_TILE_ROWS)
         cpu->kernels->float_product(&(qw_product){qw_plain_layout(QW_F16), keys + at * dim, dim,
                                                   b->queries, l->stride, queries, scores + at,
                                                   SCORE_STRIDE, false});
     for (size_t q = 0; q < queries; q++) {
-        size_t valid = visible(l, b->first_token + q / l->group, page);
+        size_t valid = hide_old(l, b->first_token + q / l->group, page, scores + q * SCORE_STRIDE);
         *softmax_of(l, parts, q) =
             valid == 0 ? (qw_softmax_part){-INFINITY, 0}
                        : cpu->kernels->softmax(scores + q * SCORE_STRIDE, valid,
@@ -188,8 +203,20 @@ static void end_block(const layer *l, const block *b, float *merged) {
     }
 }
 
-static size_t pages_up_to(const layer *l, size_t tokens) {
-    return qw_div_up(l->cpu->base.length + tokens, QW_PAGE_TOKENS);
+/* The pages that any token of a block may see: all but one gap. */
+typedef struct {
+    size_t count, before_gap, gap;
+} page_list;
+
+static page_list pages_of(const layer *l, const block *b) {
+    size_t first = l->cpu->position + b->first_token;
+    size_t before = qw_div_up(qw_min(l->window.opening, first), QW_PAGE_TOKENS);
+    size_t gap = qw_max(qw_window_start(l->window, first) / QW_PAGE_TOKENS, before) - before;
+    return (page_list){qw_div_up(first + b->tokens, QW_PAGE_TOKENS) - gap, before, gap};
+}
+
+static size_t page_at(page_list pages, size_t index) {
+    return index < pages.before_gap ? index : index + pages.gap;
 }
 
 static void attend_all_pages(void *context, size_t task, size_t thread) {
@@ -205,8 +232,9 @@ static void attend_all_pages(void *context, size_t task, size_t thread) {
     float *parts = b.queries + block_floats(s);
     float *merged = parts + block_floats(s);
     begin_block(l, &b, merged);
-    for (size_t page = 0; page < pages_up_to(l, b.first_token + b.tokens); page++) {
-        attend_page(l, &b, page, scores, parts);
+    page_list pages = pages_of(l, &b);
+    for (size_t i = 0; i < pages.count; i++) {
+        attend_page(l, &b, page_at(pages, i), scores, parts);
         merge_page(l, &b, parts, merged);
     }
     end_block(l, &b, merged);
@@ -226,8 +254,8 @@ static void attend_wave_page(void *context, size_t task, size_t thread) {
     const layer *l = context;
     block b = shared_block(l, task / l->wave_pages);
     size_t page = task % l->wave_pages;
-    attend_page(l, &b, l->first_page + page, qw_row(l->cpu->thread_scratch, thread),
-                shared_slot(l, b.kv_head, 2 + page));
+    attend_page(l, &b, page_at(pages_of(l, &b), l->first_page + page),
+                qw_row(l->cpu->thread_scratch, thread), shared_slot(l, b.kv_head, 2 + page));
 }
 
 static void merge_wave(void *context, size_t kv_head, size_t thread) {
@@ -236,7 +264,7 @@ static void merge_wave(void *context, size_t kv_head, size_t thread) {
     float *merged = shared_slot(l, kv_head, 1);
     for (size_t page = 0; page < l->wave_pages; page++)
         merge_page(l, &b, shared_slot(l, kv_head, 2 + page), merged);
-    if (l->first_page + l->wave_pages == pages_up_to(l, b.tokens)) end_block(l, &b, merged);
+    if (l->first_page + l->wave_pages == pages_of(l, &b).count) end_block(l, &b, merged);
 }
 
 static void attend_in_waves(layer *l) {
@@ -245,7 +273,7 @@ static void attend_in_waves(layer *l) {
         block b = shared_block(l, head);
         begin_block(l, &b, shared_slot(l, head, 1));
     }
-    size_t pages = pages_up_to(l, l->cpu->tokens);
+    size_t pages = pages_of(l, &(block){.tokens = l->cpu->tokens}).count;
     for (l->first_page = 0; l->first_page < pages; l->first_page += WAVE_PAGES) {
         l->wave_pages = qw_min(WAVE_PAGES, pages - l->first_page);
         qw_pool_run(l->cpu->pool, kv_heads * l->wave_pages, attend_wave_page, l);
@@ -253,19 +281,33 @@ static void attend_in_waves(layer *l) {
     }
 }
 
-void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, size_t index) {
+static void store_all(layer *l) {
+    size_t tiles = qw_div_up(l->cpu->position % QW_TILE_ROWS + l->cpu->tokens, QW_TILE_ROWS);
+    qw_pool_run(l->cpu->pool, tiles * l->cpu->base.shape->kv_heads, store_kv, l);
+}
+
+void qw_cpu_remember(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *kv) {
+    const qw_matrix *matrices[] = {&weights->key, &weights->value};
+    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
+    store_all(&(layer){.cpu = cpu, .weights = weights, .kv = kv});
+}
+
+void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *kv, size_t index,
+                      qw_window window) {
     const qw_shape *s = cpu->base.shape;
     layer l = {.cpu = cpu,
                .weights = weights,
+               .kv = kv,
                .index = index,
+               .window = window,
+               .key_col = weights->query.rows,
                .group = s->heads / s->kv_heads,
                .stride = s->head_dim + PAD};
     l.block_tokens = max_queries(s) / l.group;
 
     const qw_matrix *matrices[] = {&weights->query, &weights->key, &weights->value};
     qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
-    size_t tiles = qw_div_up(cpu->base.length % QW_TILE_ROWS + cpu->tokens, QW_TILE_ROWS);
-    qw_pool_run(cpu->pool, tiles * s->kv_heads, store_kv, &l);
+    store_all(&l);
     if (cpu->tokens <= l.block_tokens) {
         attend_in_waves(&l);
     } else {

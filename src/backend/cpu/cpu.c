@@ -1,115 +1,31 @@
-/* The CPU back end: its memory, the pass through the layers, and the seam. */
+/* The CPU back end: its memory, and the seam. */
 #include "backend/cpu/cpu.h"
 
 #include <assert.h>
-#include <math.h>
 #include <stdlib.h>
 
-enum { LOGIT_ROWS = 8 };
-
-typedef struct {
-    const qw_cpu *cpu;
-    const qw_token *tokens;
-    const float *norm;
-} per_token;
-
-static void embed_token(void *context, size_t t, size_t thread) {
-    const per_token *p = context;
-    qw_matrix_row(&p->cpu->weights->embedding, (size_t)p->tokens[t], qw_row(p->cpu->residual, t));
-}
-
-static void normalize_token(void *context, size_t t, size_t thread) {
-    const per_token *p = context;
-    const qw_cpu *cpu = p->cpu;
-    const qw_shape *s = cpu->base.shape;
-    cpu->kernels->normalize(qw_row(cpu->input.floats, t), qw_row(cpu->residual, t), p->norm,
-                            s->hidden, (float)s->hidden, s->norm_eps, 1);
-    qw_cpu_commit_input(cpu, t, 0, s->hidden);
-}
-
-static void normalize(qw_cpu *cpu, const float *norm) {
-    qw_pool_run(cpu->pool, cpu->tokens, normalize_token, &(per_token){.cpu = cpu, .norm = norm});
-}
-
-static void activate_token(void *context, size_t t, size_t thread) {
-    const qw_cpu *cpu = context;
-    size_t width = cpu->base.shape->ffn;
-    const float *gate = qw_row(cpu->projected, t);
-    float *hidden = qw_row(cpu->input.floats, t);
-    cpu->kernels->silu_gate(hidden, gate + width, gate, width);
-    if (cpu->base.shape->experts) {
-        float share = 1 / (1 + expf(-gate[2 * width]));
-        for (size_t i = 0; i < width; i++) hidden[i] *= share;
-    }
-    qw_cpu_commit_input(cpu, t, 0, width);
-}
-
-static void feed_forward(qw_cpu *cpu, const qw_layer *layer) {
-    const qw_shape *s = cpu->base.shape;
-    const qw_matrix *matrices[] = {&layer->gate, &layer->up, &layer->experts.shared_gate,
-                                   &layer->experts.router};
-    normalize(cpu, layer->ffn_norm);
-    qw_cpu_project(cpu, matrices, s->experts ? 4 : 2);
-    if (s->experts) qw_cpu_experts(cpu, &layer->experts, 2 * s->ffn + QW_TILE_ROWS);
-    qw_pool_run(cpu->pool, cpu->tokens, activate_token, cpu);
-    qw_cpu_project_back(cpu, &layer->down);
-}
-
-/* Without `needs_output`, the last layer's FFN feeds nothing and is left out. */
-static void run_layers(qw_cpu *cpu, const qw_token *tokens, bool needs_output) {
-    const qw_shape *s = cpu->base.shape;
-    qw_pool_run(cpu->pool, cpu->tokens, embed_token, &(per_token){.cpu = cpu, .tokens = tokens});
-    qw_cpu_prepare_rotation(cpu);
-    for (size_t i = 0, attended = 0; i < s->layers; i++) {
-        const qw_layer *layer = &cpu->weights->layers[i];
-        normalize(cpu, layer->mixer_norm);
-        if (s->attends[i])
-            qw_cpu_attention(cpu, &layer->attention, attended++);
-        else
-            qw_cpu_delta_net(cpu, &layer->delta, i - attended);
-        if (needs_output || i + 1 < s->layers) feed_forward(cpu, layer);
-    }
-    cpu->base.length += cpu->tokens;
-}
-
-/* The logits of the pass's tokens from `first` on. */
-static void score(qw_cpu *cpu, size_t first, float *logits) {
-    size_t vocab = cpu->base.shape->vocab;
-    for (; first < cpu->tokens; first += LOGIT_ROWS) {
-        size_t count = qw_min(LOGIT_ROWS, cpu->tokens - first);
-        for (size_t t = first; t < first + count; t++)
-            normalize_token(&(per_token){.cpu = cpu, .norm = cpu->weights->final_norm}, t, 0);
-        qw_cpu_project_head(cpu, first, count);
-        for (size_t i = 0; i < count; i++, logits += vocab)
-            memcpy(logits, qw_row(cpu->logits, i), vocab * sizeof *logits);
-    }
-}
-
-static qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
-                         float *logits, qw_error *err) {
-    qw_cpu *cpu = (qw_cpu *)backend;
-    assert(backend->length + count <= backend->capacity);
-    for (size_t done = 0; done < count; done += cpu->tokens) {
-        cpu->tokens = qw_min(backend->best_batch, count - done);
-        bool score_last = want == QW_LOGITS_LAST && done + cpu->tokens == count;
-        run_layers(cpu, tokens + done, score_last || want == QW_LOGITS_ALL);
-        if (score_last) score(cpu, cpu->tokens - 1, logits);
-        if (want == QW_LOGITS_ALL) score(cpu, 0, logits + done * backend->shape->vocab);
-    }
-    return QW_OK;
+static void note_capacity(qw_cpu *cpu) {
+    cpu->base.capacity =
+        qw_min(qw_kv_capacity(&cpu->kv), cpu->base.mtp ? qw_kv_capacity(&cpu->mtp.kv) : SIZE_MAX);
 }
 
 static qw_status reserve(qw_backend *backend, size_t length, qw_error *err) {
-    qw_kv *kv = &((qw_cpu *)backend)->kv;
-    qw_status st = qw_kv_reserve(kv, length, err);
-    backend->capacity = qw_kv_capacity(kv);
+    qw_cpu *cpu = (qw_cpu *)backend;
+    qw_status st = qw_kv_reserve(&cpu->kv, length, err);
+    if (st == QW_OK && backend->mtp) st = qw_kv_reserve(&cpu->mtp.kv, length, err);
+    note_capacity(cpu);
     return st;
 }
 
 static void release(qw_backend *backend, size_t length) {
-    qw_kv *kv = &((qw_cpu *)backend)->kv;
-    qw_kv_release(kv, length);
-    backend->capacity = qw_kv_capacity(kv);
+    qw_cpu *cpu = (qw_cpu *)backend;
+    qw_kv_release(&cpu->kv, length);
+    qw_kv_release(&cpu->mtp.kv, length);
+    note_capacity(cpu);
+}
+
+static void set_window(qw_backend *backend, qw_window window) {
+    ((qw_cpu *)backend)->window = window;
 }
 
 static void export_kv(qw_backend *backend, size_t first, size_t count, void *rows) {
@@ -152,12 +68,15 @@ static void import_state(qw_backend *backend, size_t layer, const void *state) {
 }
 
 static void reset_state(qw_backend *backend) {
-    memset(((qw_cpu *)backend)->state, 0, qw_shape_state_bytes(backend->shape));
+    qw_cpu *cpu = (qw_cpu *)backend;
+    memset(cpu->state, 0, qw_shape_state_bytes(backend->shape));
+    memset(cpu->mtp.output, 0, backend->shape->hidden * sizeof(float));
 }
 
 static void close_cpu(qw_backend *backend) {
     qw_cpu *cpu = (qw_cpu *)backend;
     qw_kv_free(&cpu->kv);
+    qw_kv_free(&cpu->mtp.kv);
     qw_pages_free(&cpu->block);
     free(cpu);
 }
@@ -189,20 +108,31 @@ static qw_inputs carve_inputs(carver *c, size_t rows, size_t width, bool floats,
 static void carve_routing(qw_cpu *cpu, carver *c) {
     const qw_shape *s = cpu->base.shape;
     size_t routes = cpu->base.best_batch * s->active_experts;
-    size_t integer_layers = 0;
-    for (size_t i = 0; i < s->layers; i++)
-        integer_layers += qw_coding_is_integer(cpu->weights->layers[i].experts.down.layout.coding);
+    bool floats = false;
+    bool integers = false;
+    for (size_t i = 0; i < s->layers + cpu->weights->has_mtp; i++) {
+        const qw_layer *layer = i < s->layers ? &cpu->weights->layers[i] : &cpu->weights->mtp.layer;
+        *(qw_coding_is_integer(layer->experts.down.layout.coding) ? &integers : &floats) = true;
+    }
     cpu->routing.by_token = carve(c, routes, sizeof(qw_route));
     cpu->routing.by_expert = carve(c, routes, sizeof(qw_route));
     cpu->routing.starts = carve(c, s->experts + 1, sizeof(size_t));
-    cpu->routing.hidden =
-        carve_inputs(c, routes, s->expert_ffn, integer_layers<s->layers, integer_layers> 0);
+    cpu->routing.hidden = carve_inputs(c, routes, s->expert_ffn, floats, integers);
+}
+
+static bool has_integers(const qw_weights *weights) {
+    for (size_t i = 0; i < weights->slots.count; i++) {
+        const qw_matrix *matrix = weights->slots.items[i].matrix;
+        if (matrix && qw_coding_is_integer(matrix->layout.coding)) return true;
+    }
+    return false;
 }
 
 static size_t lay_out(qw_cpu *cpu, void *block) {
     const qw_shape *s = cpu->base.shape;
     size_t values = s->value_heads * QW_DELTA_DIM;
-    size_t input = qw_max(qw_max(s->hidden, s->ffn), qw_max(s->heads * s->head_dim, values));
+    size_t input = qw_max(qw_max((1 + cpu->weights->has_mtp) * s->hidden, s->ffn),
+                          qw_max(s->heads * s->head_dim, values));
     size_t attention = s->heads * qw_shape_query_stride(s) + 2 * s->kv_heads * s->head_dim;
     size_t delta =
         qw_shape_conv_channels(s) + values + 2 * qw_round_up(s->value_heads, QW_TILE_ROWS);
@@ -212,16 +142,17 @@ static size_t lay_out(qw_cpu *cpu, void *block) {
     carver c = {block, 0};
     cpu->state = carve(&c, qw_shape_state_bytes(s), 1);
     cpu->residual = carve_rows(&c, batch, s->hidden);
-    cpu->input =
-        carve_inputs(&c, batch, input, true,
-                     cpu->weights->prequantized || cpu->weights->quantize != QW_QUANTIZE_NONE);
+    cpu->input = carve_inputs(&c, batch, input, true, has_integers(cpu->weights));
     cpu->projected = carve_rows(&c, batch, qw_max(ffn, qw_max(attention, delta)));
     cpu->rotation = carve_rows(&c, batch, s->rotary_dim);
     cpu->thread_scratch =
         carve_rows(&c, qw_pool_threads(cpu->pool), qw_max(scratch, qw_cpu_expert_scratch(s)));
     cpu->attention_parts = carve(&c, qw_cpu_attention_parts(s), sizeof(float));
     if (s->experts) carve_routing(cpu, &c);
-    cpu->logits = carve_rows(&c, LOGIT_ROWS, s->vocab);
+    cpu->mtp.output = carve(&c, s->hidden, sizeof(float));
+    cpu->mtp.outputs = carve_rows(&c, QW_CPU_VERIFIED, s->hidden);
+    cpu->recorded = carve_rows(&c, qw_shape_delta_layers(s) * QW_CPU_VERIFIED, delta);
+    cpu->logits = carve_rows(&c, s->vocab % QW_TILE_ROWS ? QW_CPU_VERIFIED : 1, s->vocab);
     return c.used;
 }
 
@@ -229,7 +160,10 @@ qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kern
                       qw_backend **out, qw_error *err) {
     static const qw_backend_ops OPS = {
         .reserve = reserve,
-        .forward = forward,
+        .forward = qw_cpu_forward,
+        .verify = qw_cpu_verify,
+        .commit = qw_cpu_commit,
+        .set_window = set_window,
         .export_kv = export_kv,
         .import_kv = import_kv,
         .cut = cut,
@@ -247,14 +181,17 @@ qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kern
     qw_cpu *cpu = qw_alloc(1, sizeof *cpu);
     *cpu = (qw_cpu){
         .base = {.ops = &OPS,
+                 .mtp = weights->has_mtp ? &QW_CPU_MTP : NULL,
                  .name = set->name,
+                 .most_verified = QW_CPU_VERIFIED,
                  .shape = &weights->shape,
                  .least_batch = weights->shape.experts ? QW_CPU_EXPERT_BATCH / 4 : 1,
                  .best_batch = weights->shape.experts ? QW_CPU_EXPERT_BATCH : QW_CPU_BATCH},
         .weights = weights,
         .kernels = set,
         .pool = pool,
-        .kv = qw_kv_make(&weights->shape),
+        .kv = qw_kv_make(&weights->shape, qw_shape_attention_layers(&weights->shape)),
+        .mtp = {qw_kv_make(&weights->shape, 1)},
     };
     cpu->base.fixed_bytes = lay_out(cpu, NULL);
     qw_status st = qw_pages_alloc(cpu->base.fixed_bytes, &cpu->block, err);

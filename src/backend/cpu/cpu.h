@@ -11,6 +11,7 @@ enum {
     QW_CPU_EXPERT_BATCH = 1024,
     /* Added to strides, so that rows of a power of two do not share cache sets. */
     QW_PAD_FLOATS = 16,
+    QW_CPU_VERIFIED = 16,
 };
 
 /* [token][stride] */
@@ -59,7 +60,11 @@ typedef struct {
 
     float *state; /* Per layer as exported, but with each head in strips. */
 
-    size_t tokens; /* In the current pass, at positions from base.length on. */
+    qw_window window;
+
+    size_t position, tokens; /* Of the current pass. */
+    bool verifying;          /* It leaves the state as it is, and fills `recorded`. */
+    qw_rows recorded;        /* [DeltaNet layer][QW_CPU_VERIFIED]: its first products' outputs. */
     qw_rows residual;
     qw_inputs input;        /* Of the next matrix product. */
     qw_rows projected;      /* The outputs of a layer's first products, side by side. */
@@ -67,7 +72,13 @@ typedef struct {
     qw_rows thread_scratch; /* A row per thread. */
     float *attention_parts;
     qw_routing routing;
-    qw_rows logits; /* For a few tokens at a time. */
+    qw_rows logits; /* For a guess, and where the caller's rows would not hold whole tiles. */
+
+    struct {
+        qw_kv kv;
+        float *output;   /* The model's, for the last token. */
+        qw_rows outputs; /* Those of a draft's tokens. */
+    } mtp;
 } qw_cpu;
 
 /* Call after writing `count` columns of a token's input, in whole groups. */
@@ -78,6 +89,17 @@ static inline void qw_cpu_commit_input(const qw_cpu *cpu, size_t token, size_t c
                                count / QW_GROUP_COLS);
 }
 
+/* pass.c. The first three are the seam's. */
+qw_status qw_cpu_forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
+                         float *logits, qw_error *err);
+qw_status qw_cpu_verify(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
+                        qw_error *err);
+qw_status qw_cpu_commit(qw_backend *backend, size_t count, qw_error *err);
+void qw_cpu_begin_pass(qw_cpu *cpu, size_t position, size_t tokens);
+void qw_cpu_normalize_row(const qw_cpu *cpu, float *out, const float *x, const float *norm);
+void qw_cpu_normalize(qw_cpu *cpu, const float *norm); /* From the residual to the input. */
+void qw_cpu_feed_forward(qw_cpu *cpu, const qw_layer *layer);
+
 /* out (+)= matrix * inputs, on the calling thread. */
 void qw_cpu_multiply(const qw_cpu *cpu, const qw_matrix *matrix, qw_inputs inputs, size_t tokens,
                      qw_rows out, bool accumulate);
@@ -87,12 +109,22 @@ void qw_cpu_project(qw_cpu *cpu, const qw_matrix *const *matrices, size_t count)
 /* residual += matrix * input */
 void qw_cpu_project_back(qw_cpu *cpu, const qw_matrix *matrix);
 /* logits = head * input, for some of the tokens. */
-void qw_cpu_project_head(qw_cpu *cpu, size_t first, size_t count);
+void qw_cpu_project_head(qw_cpu *cpu, size_t first, size_t count, qw_rows logits);
 
 /* The mixers: they take the normalised input and add to the residual. `index` counts layers of
  * their own kind. */
-void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, size_t index);
+void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *kv, size_t index,
+                      qw_window window);
 void qw_cpu_delta_net(qw_cpu *cpu, const qw_delta_weights *weights, size_t index);
+/* Only stores the tokens' keys and values, in the first layer of `kv`. */
+void qw_cpu_remember(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *kv);
+/* Takes the state through the pass's tokens, which were recorded. */
+void qw_cpu_delta_commit(qw_cpu *cpu, const qw_delta_weights *weights, size_t index);
+
+/* mtp.c. The first follows a pass through all layers, and overwrites its residual. */
+void qw_cpu_follow_pass(qw_cpu *cpu, const qw_token *tokens);
+void qw_cpu_keep_output(qw_cpu *cpu, size_t token); /* Of a draft. */
+extern const qw_mtp_ops QW_CPU_MTP;
 
 /* Adds the routed experts to the residual. The router's scores are in `projected`. */
 void qw_cpu_experts(qw_cpu *cpu, const qw_expert_weights *weights, size_t router_col);

@@ -9,10 +9,8 @@ static size_t page_halves(const qw_kv *kv) {
     return kv->layers * kv->heads * 2 * QW_PAGE_TOKENS * kv->head_dim;
 }
 
-qw_kv qw_kv_make(const qw_shape *shape) {
-    qw_kv kv = {.layers = qw_shape_attention_layers(shape),
-                .heads = shape->kv_heads,
-                .head_dim = shape->head_dim};
+qw_kv qw_kv_make(const qw_shape *shape, size_t layers) {
+    qw_kv kv = {.layers = layers, .heads = shape->kv_heads, .head_dim = shape->head_dim};
     kv.pages_per_block =
         kv.layers ? qw_div_up(MIN_BLOCK_BYTES, page_halves(&kv) * sizeof(qw_half)) : 64;
     return kv;

@@ -18,7 +18,7 @@ typedef struct {
     size_t pages_per_block;
 } qw_kv;
 
-qw_kv qw_kv_make(const qw_shape *shape);
+qw_kv qw_kv_make(const qw_shape *shape, size_t layers);
 QW_MUST_USE qw_status qw_kv_reserve(qw_kv *kv, size_t length, qw_error *err);
 void qw_kv_release(qw_kv *kv, size_t length);
 void qw_kv_free(qw_kv *kv);

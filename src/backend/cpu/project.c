@@ -86,12 +86,12 @@ void qw_cpu_project_back(qw_cpu *cpu, const qw_matrix *matrix) {
                         .accumulate = true});
 }
 
-void qw_cpu_project_head(qw_cpu *cpu, size_t first, size_t count) {
+void qw_cpu_project_head(qw_cpu *cpu, size_t first, size_t count, qw_rows logits) {
     const qw_matrix *head = &cpu->weights->head;
     multiply((products){.cpu = cpu,
                         .matrices = &head,
                         .count = 1,
                         .first_token = first,
                         .tokens = count,
-                        .out = cpu->logits});
+                        .out = logits});
 }

@@ -174,6 +174,30 @@ array Graph::rotate(const array &heads, int position) const {
                           position);
 }
 
+/* Rows that the window hides from every query are cut out, and the others are masked. */
+array Graph::attend_block(const array &queries, const array &keys, const array &values,
+                          int position) const {
+    qw_window window = attention_window;
+    int end = position + queries.shape(2);
+    int opening = int(qw_min(window.opening, size_t(end)));
+    int resume = std::max(int(qw_window_start(window, size_t(position))), opening);
+    auto seen = [&](const array &rows, size_t axis) {
+        if (resume == opening) return cut(rows, axis, 0, end);
+        return mx::concatenate({cut(rows, axis, 0, opening), cut(rows, axis, resume, end)},
+                               int(axis));
+    };
+    bool several = queries.shape(2) > 1;
+    std::optional<array> mask;
+    if (several && int(qw_window_start(window, size_t(end - 1))) > resume) {
+        array rows = seen(mx::arange(end), 0);
+        array ages = mx::expand_dims(mx::arange(position, end), 1) - rows;
+        mask = ages >= array(0) && (ages < array(int(window.recent)) || rows < array(opening));
+    }
+    return mx::fast::scaled_dot_product_attention(
+        queries, seen(keys, 2), seen(values, 2), 1 / std::sqrt(float(s.head_dim)),
+        /*window_size=*/-1, several && !mask ? "causal" : "", mask);
+}
+
 /* Where MLX has no fused kernel it holds every score, so the queries go in blocks, one by one. */
 array Graph::attend(const array &queries, const array &keys, const array &values,
                     int position) const {
@@ -183,10 +207,7 @@ array Graph::attend(const array &queries, const array &keys, const array &values
     Arrays blocks;
     for (int first = 0; first < count; first += block) {
         int end = std::min(first + block, count);
-        blocks.push_back(mx::fast::scaled_dot_product_attention(
-            cut(queries, 2, first, end), cut(keys, 2, 0, position + end),
-            cut(values, 2, 0, position + end), 1 / std::sqrt(float(s.head_dim)),
-            /*window_size=*/-1, end - first > 1 ? "causal" : ""));
+        blocks.push_back(attend_block(cut(queries, 2, first, end), keys, values, position + first));
         if (block < count) mx::eval(blocks.back());
     }
     return mx::concatenate(std::move(blocks), 2);

@@ -31,6 +31,8 @@ class Graph {
     /* The state after only the first `count` tokens of a recorded pass. */
     static DeltaState replay(const DeltaState &before, const DeltaInputs &inputs, int count);
 
+    qw_window attention_window = {};
+
   private:
     /* The parts of a layer that do not depend on the position. */
     enum Part { BEFORE_ATTENTION, AFTER_ATTENTION, DELTA_LAYER, PARTS };
@@ -45,6 +47,8 @@ class Graph {
     array split_heads(const array &x, const float *const *factors) const;
     Arrays project(const qw_layer &layer, const array &residual, int wanted) const;
     array rotate(const array &heads, int position) const;
+    array attend_block(const array &queries, const array &keys, const array &values,
+                       int position) const;
     array attend(const array &queries, const array &keys, const array &values, int position) const;
     array attention_layer(size_t index, array *kv, const array &residual, int position,
                           int wanted) const;

@@ -91,6 +91,7 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     r.stage = stage_piece;
     r.send = send_piece;
     r.shares_memory = true;
+    r.most_verified = 16;
     r.device_bytes = device_fact<size_t>(r, "max_recommended_working_set_size", SIZE_MAX);
     r.limit_advice = WIRED_LIMIT_ADVICE;
     size_t usable = qw_min(r.device_bytes, limit_bytes ? limit_bytes : SIZE_MAX);

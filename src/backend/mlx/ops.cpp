@@ -173,6 +173,12 @@ qw_status commit(qw_backend *backend, size_t count, qw_error *err) {
     });
 }
 
+void set_window(qw_backend *backend, qw_window window) {
+    qw_window old = runner_of(backend).graph->attention_window;
+    if (window.opening != old.opening || window.recent != old.recent)
+        changing(backend).graph->attention_window = window;
+}
+
 /* After a failure, every array has at least the lesser of the two capacities. */
 qw_status resize(Runner &r, size_t capacity, qw_error *err) {
     r.capacity = qw_min(r.capacity, capacity);
@@ -247,6 +253,7 @@ const qw_backend_ops RUNNER_OPS = {
     .step_logits = step_logits,
     .verify = verify,
     .commit = commit,
+    .set_window = set_window,
     .export_kv = export_kv,
     .import_kv = import_kv,
     .cut = cut_kv,

@@ -1,0 +1,57 @@
+"""Seeded models with a multi-token prediction layer."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from harness.models import (
+    MOE,
+    Floats,
+    Hybrid,
+    Tensors,
+    fuse_experts,
+    make_tensors,
+    root_config,
+    separate_experts,
+    write_folder,
+)
+
+MODELS = {"mtp": Hybrid(dtype="F32"), "mtp_moe": replace(MOE, dtype="F32")}
+LENGTHS = (2, 40, 300)  # Of the prompts that the golden files hold guesses for.
+
+
+def mtp_tensors(m: Hybrid) -> dict[str, Floats]:
+    """The layer is the attention layer of another seed."""
+    other = make_tensors(replace(m, seed=m.seed + 100))
+    out = {k.replace("layers.3", "mtp.layers.0"): v for k, v in other.items() if "layers.3." in k}
+    out["mtp.norm.weight"] = other["norm.weight"]
+    out["mtp.pre_fc_norm_embedding.weight"] = other["layers.0.input_layernorm.weight"]
+    out["mtp.pre_fc_norm_hidden.weight"] = other["layers.1.input_layernorm.weight"]
+    fc = np.random.RandomState(m.seed).standard_normal((m.hidden, 2 * m.hidden))
+    return out | {"mtp.fc.weight": (fc / m.hidden**0.5).astype("f4")}
+
+
+def write(folder: Path, m: Hybrid, main: dict[str, Floats], mtp: dict[str, Floats]) -> Path:
+    """As Qwen3.5's files are: the model's experts fused, and those of the MTP layer apart."""
+    prefix = "model.language_model."
+    tensors: Tensors = {
+        k if k == "lm_head.weight" else prefix + k: v for k, v in fuse_experts(main).items()
+    }
+    tensors.update(separate_experts(mtp))
+    return write_folder(folder, m, tensors, root_config(m))
+
+
+def write_predictable(folder: Path, with_mtp: bool = True) -> Path:
+    """A model whose next token mostly follows from the last, and an MTP layer that mostly knows it.
+    Both still depend on everything before."""
+    m = Hybrid(dtype="F32")
+    main, mtp = make_tensors(m), mtp_tensors(m)
+    for tensors, share in ((main, 0.004), (mtp, 0.03)):
+        for name in tensors:
+            if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+                tensors[name] *= share
+    mtp["mtp.norm.weight"] = main["norm.weight"]
+    mtp["mtp.pre_fc_norm_embedding.weight"] *= 0
+    mtp["mtp.fc.weight"] = np.eye(m.hidden, 2 * m.hidden, dtype="f4") + 0.1 * mtp["mtp.fc.weight"]
+    return write(folder, m, main, mtp if with_mtp else {})

@@ -1,0 +1,41 @@
+/* dump_guesses MODEL ID...: feeds all ids but the last to the CPU back end, and writes to standard
+ * output the floats [3][vocab] from which the MTP layer guesses the tokens after the last. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/runtime.h"
+
+enum { GUESSES = 3 };
+
+static qw_status dump(qw_backend *b, char **words, qw_error *err) {
+    qw_tokens ids = {0};
+    for (; *words; words++) QW_PUSH(&ids, (qw_token)strtol(*words, NULL, 10));
+    float *logits = qw_alloc(GUESSES * b->shape->vocab, sizeof *logits);
+    qw_status st = b->ops->reserve(b, ids.count + GUESSES, err);
+    if (st == QW_OK && ids.count > 0) {
+        st = b->ops->forward(b, ids.items, ids.count - 1, QW_LOGITS_NONE, NULL, err);
+        b->mtp->guess(b, ids.items[ids.count - 1], 1, GUESSES, (qw_token[GUESSES]){0}, logits);
+        fwrite(logits, sizeof *logits, GUESSES * b->shape->vocab, stdout);
+    }
+    free(logits);
+    free(ids.items);
+    return st;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 4) return 2;
+    qw_options options = qw_options_default();
+    options.backend = QW_BACKEND_CPU;
+    options.draft = QW_DRAFT_MTP;
+    options.quantize = QW_QUANTIZE_NONE;
+    options.cache_disabled = true;
+    qw_runtime runtime;
+    qw_error err;
+    qw_status st =
+        qw_runtime_open(&runtime, argv[1], &options, (qw_observer){0}, (qw_progress){0}, &err);
+    qw_runtime_stop(&runtime);
+    if (st == QW_OK) st = dump(runtime.backend, argv + 2, &err);
+    if (st != QW_OK) fprintf(stderr, "%s\n", err.message);
+    qw_runtime_close(&runtime);
+    return st != QW_OK;
+}
