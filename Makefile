@@ -129,7 +129,7 @@ test-sanitizers: $(VENV)/ready
 	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
 	QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
 	$(call compile,build/tsan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=thread,all)
-	cd build/tsan && ctest --parallel $(JOBS) --output-on-failure -R 'model|resume|eviction'
+	cd build/tsan && ctest --parallel $(JOBS) --output-on-failure -R 'model|peers|resume|eviction'
 	QWARM_BINARY=$(CURDIR)/build/tsan/qwarm $(VENV)/bin/pytest -m threads
 COMMA := ,
 

@@ -1,6 +1,6 @@
 """Figures that need the whole server.
 
-PYTHONPATH=.:tests build/venv/bin/python bench/serving.py [restart|front|flood|interrupt|scrape]
+PYTHONPATH=.:tests build/venv/bin/python bench/serving.py [restart|front|flood|interrupt|scrape|scale]
 """
 
 import json
@@ -144,8 +144,44 @@ def scrape(cache: Path) -> None:
         print(f"median {times[250]:.1f} ms, 99th percentile {times[494]:.1f}, most {times[-1]:.1f}")
 
 
+def scale(cache: Path) -> None:
+    """Counting tokens at the usual sizes, and at ten and a hundred times those. Every text is new."""
+
+    def turn(seed: float, result: str) -> list[Json]:
+        call = {"type": "tool_use", "id": f"c{seed}", "name": "t0", "input": {"path": f"{seed}"}}
+        answer = {"type": "tool_result", "tool_use_id": f"c{seed}", "content": result}
+        return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [answer]}]
+
+    def body(what: str, n: int, seed: int) -> Json:
+        messages = [say("user", f"Task {seed}")]
+        for i in range(n // 2 if what == "messages" else 0):
+            messages += turn(i, prose(40, seed * n + i))
+        if what == "bytes of a result":
+            messages += turn(0, prose(n // 4, seed)[:n])
+        schema = {"type": "object", "properties": {"path": {"type": "string"}}}
+        tools = [
+            {"name": f"t{i}", "description": prose(200, seed * n + i), "input_schema": schema}
+            for i in range(n if what == "tools" else 1)
+        ]
+        return {"messages": messages, "tools": tools}
+
+    sizes = {"messages": 200, "tools": 20, "bytes of a result": 50_000}
+    for what, usual in sizes.items():
+        for n in (usual, 10 * usual, 100 * usual):
+            with Server(SMOLLM, cache) as server:
+                Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # Resets the peak.
+                before, times = server.peak_memory(), []
+                for seed in range(5):
+                    data = json.dumps(body(what, n, seed)).encode()
+                    start = time.monotonic()
+                    server.post("/v1/messages/count_tokens", data)
+                    times.append(1000 * (time.monotonic() - start))
+                grown = (server.peak_memory() - before) / MIB
+            print(f"{n} {what}: {statistics.median(times):.1f} ms, {grown:.1f} MiB")
+
+
 def main() -> None:
-    for part in (restart, front, flood, interrupt, scrape):
+    for part in (restart, front, flood, interrupt, scrape, scale):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -299,7 +300,7 @@ static void time_index(bench *b) {
     qw_path path = {0};
     uint64_t seed = 3;
     open_store(b);
-    for (size_t count = 0, goal = 100; goal <= 10000; goal *= 10) {
+    for (size_t count = 0, goal = 1000; goal <= 100000; goal *= 10) {
         for (qw_checkpoint last = {0}; count < goal; count++) {
             if (count % 10 == 0) qw_key_truncate(&key, 0);
             for (size_t i = 0; i < 2048; i++)
@@ -316,9 +317,14 @@ static void time_index(bench *b) {
         while (key.tokens.count < DEPTH) qw_key_append(&key, &(qw_token){1}, 1);
         double looked = qw_now();
         for (int i = 0; i < 100; i++) qw_store_find(b->store, &key, 0, DEPTH - 1, &path);
+        double planned = qw_now();
+        qw_store_prune(b->store);
+        struct rusage usage;
+        getrusage(RUSAGE_SELF, &usage);
         printf("%zu checkpoints open in %.3f s from disk; a lookup of 130,000 tokens takes %.2f ms "
-               "and finds %zu\n",
-               goal, opened - began, (qw_now() - looked) * 10, qw_path_end(&path));
+               "and finds %zu; planning an eviction takes %.1f ms; peak memory %ld KiB\n",
+               goal, opened - began, (planned - looked) * 10, qw_path_end(&path),
+               (qw_now() - planned) * 1000, usage.ru_maxrss);
     }
     must(qw_store_clear(b->store, &err), &err);
     qw_store_close(b->store);

@@ -17,6 +17,7 @@ install(CODE "
   endif()
   file(INSTALL \"${PROJECT_SOURCE_DIR}/packaging/completion/_qwarm\"
     DESTINATION \"\${CMAKE_INSTALL_PREFIX}/\${folder}\")")
+install(FILES packaging/haproxy.cfg DESTINATION share/qwarm)
 if(APPLE)
   install(FILES packaging/qwarm.plist DESTINATION share/qwarm)
 else()

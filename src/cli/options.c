@@ -27,6 +27,7 @@ qw_options qw_options_default(void) {
 void qw_options_free(qw_options *options) {
     free((void *)options->access.origins.items);
     free((void *)options->access.hosts.items);
+    free((void *)options->read_dirs.items);
     free((void *)options->urls.items);
     free((void *)options->drop_lines.items);
 }
@@ -98,6 +99,7 @@ const qw_flag QW_FOLDER_FLAGS[] = {
 const qw_flag QW_CHECKPOINT_FLAGS[] = {
     {QW_FLAG("cache-bits", CHOICE, cache_bits_choice), "16|8|4", "of KV on disk; only 16 is exact (16)"},
     {QW_FLAG("kv-disk-checkpoint-interval", COUNT, interval), "N", "widens the tokens between checkpoints", 0, 0x1p30},
+    {QW_FLAG("cache-read-dir", LIST, read_dirs), "DIR", "also resume from another worker's folder; repeatable"},
     {QW_FLAG("disable-prefix-cache", SWITCH, cache_disabled), NULL, "reuse nothing and write nothing"},
     {0},
 };

@@ -23,6 +23,7 @@ typedef struct {
     size_t cache_max_bytes, cache_bits_choice, interval;
     double cache_low_water;
     bool cache_disabled;
+    qw_names read_dirs;
 
     /* NaN or QW_NO_COUNT: the model's own. */
     double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;

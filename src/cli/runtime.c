@@ -1,8 +1,10 @@
 #include "cli/runtime.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -134,6 +136,8 @@ static void open_store(qw_runtime *rt, const qw_options *options, size_t interva
         .limits = {options->cache_max_bytes, options->cache_low_water},
         .namespace_id = rt->namespace_id,
         .model = rt->files.name,
+        .read_dirs = options->read_dirs.items,
+        .read_dir_count = options->read_dirs.count,
         .queue_bytes = qw_write_queue_bytes(&rt->weights->shape, interval),
         .retry_seconds = RETRY_SECONDS,
     };
@@ -141,6 +145,10 @@ static void open_store(qw_runtime *rt, const qw_options *options, size_t interva
     qw_store_stats stats = qw_store_get_stats(rt->store);
     qw_log("cache: %zu checkpoints, %s, in %s", stats.checkpoints,
            qw_format_bytes(stats.held_bytes).text, dir);
+    for (size_t i = 0; i < options->read_dirs.count; i++)
+        if (access(options->read_dirs.items[i], R_OK | X_OK) < 0)
+            qw_warn("cache: cannot read %s (%s); trying again later", options->read_dirs.items[i],
+                    strerror(errno));
     free(dir);
 }
 

@@ -200,6 +200,14 @@ qw_status qw_runner_make_room(qw_runner *runner, size_t length, qw_error *err) {
     return backend->ops->reserve(backend, length, err);
 }
 
+static void refresh_store(const qw_job *job, const qw_runner *runner) {
+    const qw_live *live = &runner->live;
+    qw_store_refresh(live->store, false);
+    /* The estimate is of just now: the job was chosen by it. */
+    if (job->estimate.prompt_tokens + live->policy.min_gain <= job->key.tokens.count)
+        qw_store_rescan_peers(live->store);
+}
+
 void qw_job_start(qw_job *job, qw_runner *runner) {
     qw_live *live = &runner->live;
     qw_outcome *outcome = &job->outcome;
@@ -208,7 +216,7 @@ void qw_job_start(qw_job *job, qw_runner *runner) {
     outcome->status = qw_runner_make_room(runner, job->key.tokens.count, &outcome->error);
     job->ended = outcome->status != QW_OK;
     if (job->ended) return;
-    if (live->store) qw_store_refresh(live->store, false);
+    if (live->store) refresh_store(job, runner);
     if (!outcome->started) outcome->divergence = qw_live_divergence(live, &job->key);
     qw_resumption r = qw_live_resume(live, qw_job_goal(job, runner));
     job->fed = r.prompt_tokens;

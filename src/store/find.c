@@ -4,15 +4,10 @@
 
 #include "store/private.h"
 
-static bool is_usable(const qw_store *store, const qw_node *node, qw_part part) {
-    return (node->pending || node->avoided[part] != store->epoch) &&
-           qw_digest_equal(node->about.namespace_id, store->config.namespace_id);
-}
-
 /* Fills `path` from the root down to the node, or empties it if a link is missing. */
 static bool trace_path(const qw_store *store, const qw_node *node, qw_path *path) {
     path->count = 0;
-    for (; node && is_usable(store, node, QW_SEGMENT);
+    for (; node && qw_store_can_read(store, node, QW_SEGMENT);
          node = qw_index_parent(&store->index, node)) {
         QW_PUSH(path, qw_node_checkpoint(node));
         if (node->about.first_token > 0) continue;
@@ -32,7 +27,7 @@ static bool find_ending_at(const qw_store *store, qw_point point, qw_path *path)
     for (; link; link = qw_table_next(link)) {
         const qw_node *node = link->node;
         if (node->about.end.offset == point.offset && qw_node_has_snapshot(node) &&
-            node->refused != store->epoch && is_usable(store, node, QW_SNAPSHOT) &&
+            node->refused != store->epoch && qw_store_can_read(store, node, QW_SNAPSHOT) &&
             trace_path(store, node, path))
             return true;
     }
@@ -42,10 +37,20 @@ static bool find_ending_at(const qw_store *store, qw_point point, qw_path *path)
 void qw_store_find(qw_store *store, const qw_key *prompt, size_t least, size_t most,
                    qw_path *path) {
     path->count = 0;
-    pthread_mutex_lock(&store->lock);
-    for (size_t i = most; i > least; i--)
-        if (find_ending_at(store, prompt->points.items[i], path)) break;
-    pthread_mutex_unlock(&store->lock);
+    qw_path found = {0};
+    for (size_t m = 0; m < qw_store_members(store); m++) {
+        qw_store *member = qw_store_member(store, m);
+        size_t end = most;
+        pthread_mutex_lock(&member->lock);
+        while (end > least && !find_ending_at(member, prompt->points.items[end], &found)) end--;
+        pthread_mutex_unlock(&member->lock);
+        if (end <= least) continue;
+        qw_path shallower = *path;
+        *path = found;
+        found = shallower;
+        least = end;
+    }
+    free(found.items);
 }
 
 /* A checkpoint that has this point and goes on beyond it. */
@@ -54,13 +59,14 @@ static const qw_node *passing_through(const qw_store *store, qw_point point) {
     for (; link; link = qw_table_next(link)) {
         const qw_node *node = link->node;
         if (node->about.start.offset <= point.offset && point.offset < node->about.end.offset &&
-            is_usable(store, node, QW_SEGMENT))
+            qw_store_can_read(store, node, QW_SEGMENT))
             return node;
     }
     return NULL;
 }
 
-bool qw_store_find_nearest(qw_store *store, const qw_key *prompt, qw_checkpoint *out) {
+/* Replaces *out if this store follows the prompt beyond *best, which counts bytes from 1. */
+static void find_nearer(qw_store *store, const qw_key *prompt, qw_checkpoint *out, size_t *best) {
     pthread_mutex_lock(&store->lock);
     const qw_node *nearest = NULL;
     size_t reached = 0;
@@ -76,16 +82,29 @@ bool qw_store_find_nearest(qw_store *store, const qw_key *prompt, qw_checkpoint 
         const qw_node *node = passing_through(store, prompt->points.items[i]);
         if (node) nearest = node;
     }
-    if (nearest) *out = qw_node_checkpoint(nearest);
+    size_t depth = nearest ? 1 + qw_max(reached, nearest->about.start.offset) : 0;
+    if (nearest && depth > *best) {
+        *out = qw_node_checkpoint(nearest);
+        *best = depth;
+    }
     pthread_mutex_unlock(&store->lock);
-    return nearest != NULL;
+}
+
+bool qw_store_find_nearest(qw_store *store, const qw_key *prompt, qw_checkpoint *out) {
+    size_t best = 0;
+    for (size_t i = 0; i < qw_store_members(store); i++)
+        find_nearer(qw_store_member(store, i), prompt, out, &best);
+    return best > 0;
 }
 
 void qw_store_avoid(qw_store *store, qw_digest id) {
-    pthread_mutex_lock(&store->lock);
-    qw_node *node = qw_index_find(&store->index, id);
-    if (node) node->refused = store->epoch;
-    pthread_mutex_unlock(&store->lock);
+    for (size_t i = 0; i < qw_store_members(store); i++) {
+        qw_store *member = qw_store_member(store, i);
+        pthread_mutex_lock(&member->lock);
+        qw_node *node = qw_index_find(&member->index, id);
+        if (node) node->refused = member->epoch;
+        pthread_mutex_unlock(&member->lock);
+    }
 }
 
 /* Someone may have removed the file behind our back. */
@@ -102,16 +121,21 @@ static void confirm(qw_store *store, qw_digest id, qw_part part) {
     free(path);
 }
 
+static bool update(qw_store *store, qw_checkpoint *checkpoint) {
+    confirm(store, checkpoint->id, QW_SEGMENT);
+    confirm(store, checkpoint->id, QW_SNAPSHOT);
+    pthread_mutex_lock(&store->lock);
+    const qw_node *node = qw_index_find(&store->index, checkpoint->id);
+    if (node) *checkpoint = qw_node_checkpoint(node);
+    pthread_mutex_unlock(&store->lock);
+    return node != NULL;
+}
+
 void qw_store_check_path(qw_store *store, qw_path *path) {
     for (size_t i = 0; i < path->count; i++) {
-        confirm(store, path->items[i].id, QW_SEGMENT);
-        confirm(store, path->items[i].id, QW_SNAPSHOT);
-        pthread_mutex_lock(&store->lock);
-        const qw_node *node = qw_index_find(&store->index, path->items[i].id);
-        if (node)
-            path->items[i] = qw_node_checkpoint(node);
-        else
-            path->count = i;
-        pthread_mutex_unlock(&store->lock);
+        size_t m = 0;
+        while (m < qw_store_members(store) && !update(qw_store_member(store, m), &path->items[i]))
+            m++;
+        if (m == qw_store_members(store)) path->count = i;
     }
 }

@@ -141,20 +141,20 @@ static void reconcile(qw_store *store, listing *found) {
     found->ids.count = kept;
 }
 
-static qw_status learn(qw_store *store, found_id found, qw_error *err) {
+qw_status qw_store_learn(qw_store *store, qw_digest id, bool with_snapshot, qw_error *err) {
     int file = 0;
     qw_header header;
     qw_file_info info;
-    QW_TRY(qw_store_open_file(store, found.id, QW_SEGMENT, &file, &header, &info, err));
+    QW_TRY(qw_store_open_file(store, id, QW_SEGMENT, &file, &header, &info, err));
     uint64_t *anchors = qw_alloc(header.sections[QW_SECTION_ANCHORS].size, 1);
     qw_status st = qw_store_read_section(store, file, &header, QW_SECTION_ANCHORS, anchors, err);
     store->fs->close(store->fs, file);
     pthread_mutex_lock(&store->lock);
-    if (st == QW_OK && !qw_index_find(&store->index, found.id)) {
+    if (st == QW_OK && !qw_index_find(&store->index, id)) {
         qw_node *node = qw_index_add(&store->index, &header, anchors);
         node->used_ns = qw_max(node->used_ns, info.modified_ns);
         qw_store_set_on_disk(store, node, QW_SEGMENT, true);
-        qw_store_set_on_disk(store, node, QW_SNAPSHOT, found.parts & HAS_SNAPSHOT);
+        qw_store_set_on_disk(store, node, QW_SNAPSHOT, with_snapshot);
     }
     pthread_mutex_unlock(&store->lock);
     free(anchors);
@@ -181,7 +181,7 @@ static bool learn_all(qw_store *store, const found_id *ids, size_t count) {
         if (i % PREFETCH_FILES == 0)
             prefetch_headers(store, ids + i, qw_min(PREFETCH_FILES, count - i));
         qw_error err;
-        qw_status st = learn(store, ids[i], &err);
+        qw_status st = qw_store_learn(store, ids[i].id, ids[i].parts & HAS_SNAPSHOT, &err);
         if (st != QW_OK && st != QW_UNSUPPORTED)
             qw_store_note_failure(store, ids[i].id, QW_SEGMENT, st, &err);
         complete &= st != QW_IO;

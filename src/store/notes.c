@@ -20,7 +20,7 @@ static char *note_path(const qw_store *store, const char *name) {
     return qw_format("%s/" NOTES_DIR "/%s", store->config.dir, name);
 }
 
-bool qw_store_get_note(qw_store *store, qw_digest key, qw_buf *out) {
+static bool read_note(qw_store *store, qw_digest key, qw_buf *out) {
     const qw_fs *fs = store->fs;
     char *path = note_path(store, qw_digest_hex(key).text);
     qw_file_info info;
@@ -41,6 +41,12 @@ bool qw_store_get_note(qw_store *store, qw_digest key, qw_buf *out) {
         fs->touch(fs, path, qw_wall_ns());
     free(path);
     return found;
+}
+
+bool qw_store_get_note(qw_store *store, qw_digest key, qw_buf *out) {
+    for (size_t i = 0; i < qw_store_members(store); i++)
+        if (read_note(qw_store_member(store, i), key, out)) return true;
+    return false;
 }
 
 static bool write_note(const qw_store *store, qw_digest key, qw_str bytes, uint64_t stamp) {

@@ -26,6 +26,7 @@ typedef QW_ARRAY(qw_stored_file) qw_stored_files;
 struct qw_store {
     qw_store_config config; /* Constant but for `limits`, which `lock` guards. */
     const qw_fs *fs;
+    QW_ARRAY(struct { qw_store *store; }) peers; /* Constant. */
 
     /* Held while files are written, evicted or listed, and guards the two fields below.
      * Taken before `lock`. */
@@ -56,6 +57,41 @@ struct qw_store {
     pthread_t writer;
 };
 
+/* The store itself, and then its peers. */
+static inline size_t qw_store_members(const qw_store *store) {
+    return 1 + store->peers.count;
+}
+
+static inline qw_store *qw_store_member(qw_store *store, size_t index) {
+    return index ? store->peers.items[index - 1].store : store;
+}
+
+/* Needs `lock`. */
+static inline bool qw_store_can_read(const qw_store *store, const qw_node *node, qw_part part) {
+    return (node->pending || node->avoided[part] != store->epoch) &&
+           qw_digest_equal(node->about.namespace_id, store->config.namespace_id);
+}
+
+/* peers.c */
+void qw_store_open_peers(qw_store *store, const char *const *dirs, size_t count);
+/* The first member that offers this file, or else the store itself. */
+qw_store *qw_store_holder(qw_store *store, qw_digest id, qw_part part);
+/* Needs `disk_lock`. QW_CANCELLED if a peer's file could not be read. */
+QW_MUST_USE qw_status qw_store_copy_ancestors(qw_store *store, const qw_description *child,
+                                              qw_error *err);
+
+/* new_file.c. After a failure the rest does nothing, and the end returns its errno. */
+typedef struct {
+    const qw_fs *fs;
+    char *path, *temporary;
+    int file, failure;
+    bool opened;
+} qw_new_file;
+
+qw_new_file qw_new_file_begin(qw_store *store, const qw_header *header, qw_part part);
+void qw_new_file_append(qw_new_file *file, const void *data, size_t size);
+int qw_new_file_end(qw_new_file *file, bool keep, uint64_t used_ns);
+
 /* store.c */
 qw_stored_file qw_store_file(qw_digest id, qw_part part, size_t bytes);
 char *qw_store_path(const qw_store *store, const char *name); /* The caller frees it. */
@@ -76,6 +112,9 @@ qw_checkpoint qw_node_checkpoint(const qw_node *node);
 void qw_store_attach(qw_store *store);
 bool qw_store_still_attached(qw_store *store); /* Needs neither lock. */
 void qw_store_scan(qw_store *store);
+/* Adds a segment that is in the folder to the index. */
+QW_MUST_USE qw_status qw_store_learn(qw_store *store, qw_digest id, bool with_snapshot,
+                                     qw_error *err);
 
 /* read.c */
 /* Opens a file and checks its header and size. The caller closes *file on success. */

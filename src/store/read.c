@@ -81,8 +81,10 @@ void qw_store_note_failure(qw_store *store, qw_digest id, qw_part part, qw_statu
 
     qw_stored_file file = qw_store_file(id, part, 0);
     if (status == QW_CORRUPT && may_change) quarantine(store, &file);
-    if (status == QW_CORRUPT)
-        qw_error_prefix(err, "%s %s", may_change ? "quarantined" : "ignoring", file.name);
+    if (status == QW_CORRUPT && may_change)
+        qw_error_prefix(err, "quarantined %s", file.name);
+    else if (status == QW_CORRUPT)
+        qw_error_prefix(err, "ignoring %s in %s", file.name, store->config.dir);
     else
         qw_error_prefix(err, "cannot read %s", file.name);
     if (status != QW_NOT_FOUND) qw_store_complain(store, err);
@@ -170,6 +172,7 @@ static qw_status check_pairing(const source *s, qw_error *err) {
 qw_status qw_store_stream(qw_store *store, qw_digest id, qw_part part, size_t first_section,
                           size_t end_section, const qw_slice_sink *sink, qw_error *err) {
     source s;
+    store = qw_store_holder(store, id, part);
     qw_status st = open_source(store, id, part, &s, err);
     if (st == QW_OK) {
         st = check_pairing(&s, err);
@@ -203,7 +206,8 @@ static void keep_tokens(void *context, const qw_slice *slice) {
 void qw_store_expect(qw_store *store, const qw_checkpoint *segments, size_t count) {
     const qw_fs *fs = store->fs;
     for (const qw_checkpoint *c = segments; c < segments + count; c++) {
-        char *path = qw_store_path(store, qw_store_file(c->id, QW_SEGMENT, 0).name);
+        char *path = qw_store_path(qw_store_holder(store, c->id, QW_SEGMENT),
+                                   qw_store_file(c->id, QW_SEGMENT, 0).name);
         int file = 0;
         int failure = fs->open(fs, path, QW_OPEN_READ, &file);
         free(path);

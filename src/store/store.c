@@ -107,6 +107,7 @@ qw_store *qw_store_open(const qw_store_config *config) {
         qw_store_trim_notes(store, SIZE_MAX);
         return store;
     }
+    qw_store_open_peers(store, config->read_dirs, config->read_dir_count);
     qw_store_attach(store);
     qw_store_set_limits(store, config->limits);
     store->has_writer = pthread_create(&store->writer, NULL, qw_store_run_writer, store) == 0;
@@ -121,6 +122,8 @@ void qw_store_close(qw_store *store) {
     pthread_cond_broadcast(&store->queue_changed);
     pthread_mutex_unlock(&store->lock);
     if (store->has_writer) pthread_join(store->writer, NULL);
+    for (size_t i = 1; i < qw_store_members(store); i++) qw_store_close(qw_store_member(store, i));
+    free(store->peers.items);
     if (store->has_lock_file) store->fs->close(store->fs, store->lock_file);
     pthread_cond_destroy(&store->queue_changed);
     pthread_mutex_destroy(&store->lock);
@@ -137,8 +140,13 @@ void qw_store_close(qw_store *store) {
 
 void qw_store_refresh(qw_store *store, bool now) {
     bool attached = qw_store_still_attached(store);
+    for (size_t i = 0; i < qw_store_members(store); i++) {
+        qw_store *member = qw_store_member(store, i);
+        pthread_mutex_lock(&member->lock);
+        member->epoch++;
+        pthread_mutex_unlock(&member->lock);
+    }
     pthread_mutex_lock(&store->lock);
-    store->epoch++;
     if (now) store->next_attach = store->next_write = 0;
     bool lost = store->may_change && !attached;
     bool due = (!attached || store->scan_failed) && qw_now() >= store->next_attach;

@@ -31,6 +31,8 @@ typedef struct {
     /* For QW_STORE_SERVE: */
     qw_digest namespace_id;
     const char *model;
+    const char *const *read_dirs; /* Other workers' folders, which are never changed. */
+    size_t read_dir_count;
     size_t queue_bytes;   /* One checkpoint is admitted whatever its size. */
     double retry_seconds; /* Between tries of a disk that failed. */
 } qw_store_config;
@@ -43,7 +45,10 @@ void qw_store_close(qw_store *store); /* Writes what is queued first. Accepts NU
  * files that could not be read another chance. `now` tries a failed disk without waiting. */
 void qw_store_refresh(qw_store *store, bool now);
 
-/* --- Finding --- */
+/* --- Finding and reading cover the other workers' folders too. --- */
+
+/* Notices what those have written since. */
+void qw_store_rescan_peers(qw_store *store);
 
 typedef struct {
     qw_digest id;

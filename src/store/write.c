@@ -212,27 +212,12 @@ qw_checkpoint qw_store_put(qw_store *store, qw_draft *draft) {
     return checkpoint;
 }
 
-/* Sync first, or a power cut can leave a named but empty file. */
 static int publish(qw_store *store, const qw_pending *pending, qw_part part, uint64_t used_ns) {
-    const qw_fs *fs = store->fs;
     const qw_header *header = &pending->headers[part];
-    char *path = qw_store_path(store, qw_store_file(header->about.id, part, 0).name);
-    char *temporary = qw_format("%s.tmp", path);
-    int file = 0;
-    int failure = fs->open(fs, temporary, QW_OPEN_REPLACE, &file);
-    if (failure) goto done;
-    failure = fs->append(fs, file, header, sizeof *header);
-    for (size_t i = 0; i < header->section_count && !failure; i++)
-        failure = fs->append(fs, file, pending->sections[part][i], header->sections[i].size);
-    if (!failure) fs->touch(fs, temporary, used_ns);
-    if (!failure) failure = fs->sync(fs, file);
-    fs->close(fs, file);
-    if (!failure) failure = fs->rename(fs, temporary, path);
-    if (failure) fs->remove(fs, temporary);
-done:
-    free(temporary);
-    free(path);
-    return failure;
+    qw_new_file file = qw_new_file_begin(store, header, part);
+    for (size_t i = 0; i < header->section_count; i++)
+        qw_new_file_append(&file, pending->sections[part][i], header->sections[i].size);
+    return qw_new_file_end(&file, true, used_ns);
 }
 
 /* The node, unless it was cleared or unparked meanwhile. Needs `lock`. */
@@ -279,6 +264,7 @@ static qw_status write_checkpoint(qw_store *store, const qw_pending *pending, qw
         qw_store_attach(store);
         if (!qw_store_still_attached(store)) return QW_CANCELLED;
     }
+    QW_TRY(qw_store_copy_ancestors(store, &pending->headers[QW_SEGMENT].about, err));
     uint64_t used_ns = 0;
     size_t bytes = missing_bytes(store, pending, QW_SEGMENT, &used_ns) +
                    missing_bytes(store, pending, QW_SNAPSHOT, &used_ns);
