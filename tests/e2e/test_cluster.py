@@ -67,8 +67,9 @@ def test_a_conversation_outlives_two_workers(cluster, fresh):
     workers, front = cluster
     messages, homes = [user("Read them all.")], []
     for step in range(18):
-        answer = ask(front, messages, "one", **force(call_text(path=step), f"Step {step}."))
-        ask(fresh, messages, "", **force(call_text(path=step), f"Step {step}."))
+        # Reasoning that ended in a full stop would be forced in other tokens than a prompt has.
+        answer = ask(front, messages, "one", **force(call_text(path=step), f"Step {step}"))
+        ask(fresh, messages, "", **force(call_text(path=step), f"Step {step}"))
         homes.append(home_of(workers, answer))
         assert step not in range(1, 6) or (homes[-1] is homes[0] and computed(answer) < 800)
         assert computed(answer) <= INTERVAL + 800 and (step < 6 or cached(answer) > 2000)
