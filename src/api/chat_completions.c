@@ -17,6 +17,7 @@ static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_
     if (!function) function = json;
     qw_tool tool = {.parameters = qw_json_get(function, "parameters")};
     QW_TRY(qw_read_name(function, &tool.name, err));
+    QW_TRY(qw_json_read_bool(function, "strict", &tool.strict, err));
     qw_buf definition = {0};
     qw_python_dumps(&definition, json);
     tool.definition = qw_conversation_keep_text(c, &definition);
@@ -58,6 +59,7 @@ static qw_status read_request(qw_exchange *x, qw_error *err) {
     QW_TRY(qw_read_tools(x, read_tool, c, err));
     QW_TRY(qw_read_each(x->body, "messages", read_message, c, err));
     QW_TRY(qw_read_tool_choice(x, err));
+    QW_TRY(qw_read_format(c, qw_json_get(x->body, "response_format"), "response_format", err));
     qw_read_effort(c, qw_json_get(x->body, "reasoning_effort"), true);
     QW_TRY(qw_read_template_switches(x, err));
     QW_TRY(qw_json_read_bool(x->body, "logprobs", &g->logprobs, err));

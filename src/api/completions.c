@@ -111,7 +111,7 @@ static void add_row(qw_exchange *x, columns *c, qw_token token, const qw_sample 
     qw_buf_puts(&c->tokens, comma);
     put_token(&c->tokens, piece);
     qw_buf_printf(&c->offsets, "%s%zu", comma, b->text_offset);
-    for (size_t i = 0; i < piece.size; i++) b->text_offset += (piece.data[i] & 0xc0) != 0x80;
+    b->text_offset += qw_utf8_length(piece);
     if (!sample) {
         qw_buf_puts(&c->values, "null");
         qw_buf_puts(&c->tops, "null");

@@ -66,6 +66,22 @@ static qw_status read_force(const qw_json *force, qw_generation *g, qw_error *er
     return QW_OK;
 }
 
+/* Only Anthropic's API has a name for it; on the others, each server has its own. */
+static qw_status read_thinking_budget(const qw_json *body, size_t *budget, qw_error *err) {
+    static const struct {
+        const char *object, *key;
+    } PLACES[] = {{"thinking", "budget_tokens"},    {"reasoning", "max_tokens"},
+                  {NULL, "thinking_budget"},        {NULL, "thinking_token_budget"},
+                  {NULL, "thinking_budget_tokens"}, {"chat_template_kwargs", "thinking_budget"}};
+    *budget = SIZE_MAX;
+    for (size_t i = 0; i < QW_COUNT(PLACES); i++) {
+        const qw_json *object = PLACES[i].object ? qw_json_get(body, PLACES[i].object) : body;
+        if (!is_minus_one(qw_json_get(object, PLACES[i].key)))
+            QW_TRY(qw_json_read_size(object, PLACES[i].key, 0, SIZE_MAX, budget, err));
+    }
+    return QW_OK;
+}
+
 qw_status qw_read_generation(qw_exchange *x, size_t least_tokens, size_t default_tokens,
                              qw_error *err) {
     static const char *const LIMITS[] = {"n_predict", "max_tokens", "max_output_tokens",
@@ -86,6 +102,7 @@ qw_status qw_read_generation(qw_exchange *x, size_t least_tokens, size_t default
         return QW_FAIL(err, QW_UNSUPPORTED, "'n' must be 1: send a request per choice");
     if (qw_json_first(qw_json_get(body, "logit_bias")).key)
         return QW_FAIL(err, QW_UNSUPPORTED, "'logit_bias' is not supported");
+    QW_TRY(read_thinking_budget(body, &g->thinking_budget, err));
     QW_TRY(read_sampling(body, &g->sampling, err));
     QW_TRY(read_stops(body, "stop", g, err));
     QW_TRY(read_stops(body, "stop_sequences", g, err));
@@ -241,6 +258,23 @@ qw_status qw_read_tool_choice(qw_exchange *x, qw_error *err) {
         return QW_FAIL(err, QW_INVALID,
                        "'tool_choice' must be auto, none, required or a named tool");
     return QW_OK;
+}
+
+qw_status qw_read_format(qw_conversation *c, const qw_json *format, const char *field,
+                         qw_error *err) {
+    qw_str type = qw_json_get_text(format, "type");
+    if (!format || qw_str_is(type, "text") ||
+        (qw_json_is_object(format) && !qw_json_first(format).key))
+        return QW_OK;
+    if (!qw_str_is(type, "json_object") && !qw_str_is(type, "json_schema"))
+        return QW_FAIL(err, QW_INVALID, "'%s' must have the type text, json_object or json_schema",
+                       field);
+    if (qw_json_get(format, "json_schema")) format = qw_json_get(format, "json_schema");
+    const qw_json *schema = qw_json_get(format, "schema");
+    if (schema && !qw_json_is_object(schema) && !json_object_is_type(schema, json_type_boolean))
+        return QW_FAIL(err, QW_INVALID, "the 'schema' of '%s' must be an object", field);
+    c->format = (qw_output_format){.wanted = true, .schema = schema, .field = field};
+    return qw_json_read_bool(format, "strict", &c->format.strict, err);
 }
 
 qw_status qw_read_token_ids(const qw_tokenizer *tokenizer, const qw_json *array, qw_tokens *out,

@@ -2,7 +2,7 @@
 #pragma once
 #include "api/exchange.h"
 
-/* Sampling, the token limit, stop strings and forced output, under any protocol's names. */
+/* Sampling, the token limits, stop strings and forced output, under any protocol's names. */
 QW_MUST_USE qw_status qw_read_generation(qw_exchange *x, size_t least_tokens, size_t default_tokens,
                                          qw_error *err);
 
@@ -45,6 +45,10 @@ void qw_add_hosted_tool(qw_conversation *conversation, qw_str type);
 
 /* OpenAI's tool_choice and parallel_tool_calls. */
 QW_MUST_USE qw_status qw_read_tool_choice(qw_exchange *x, qw_error *err);
+
+/* A format under any protocol's layout, or NULL. `field` is its name, and is kept. */
+QW_MUST_USE qw_status qw_read_format(qw_conversation *conversation, const qw_json *format,
+                                     const char *field, qw_error *err);
 
 /* An array of token ids. */
 QW_MUST_USE qw_status qw_read_token_ids(const qw_tokenizer *tokenizer, const qw_json *array,

@@ -19,6 +19,7 @@ static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_
     qw_str name;
     QW_TRY(qw_read_name(json, &name, err));
     qw_tool *tool = qw_conversation_add_tool(c, name, qw_json_get(json, "description"), schema);
+    QW_TRY(qw_json_read_bool(json, "strict", &tool->strict, err));
     return qw_json_read_bool(json, "defer_loading", &tool->deferred, err);
 }
 
@@ -105,7 +106,10 @@ static qw_status read_request(qw_exchange *x, qw_error *err) {
     c->continues_last = last->role == QW_ASSISTANT && last->calls.count == 0;
     qw_str thinking = qw_json_get_text(qw_json_get(x->body, "thinking"), "type");
     c->thinking = thinking.size > 0 && !qw_str_is(thinking, "disabled") ? QW_ON : QW_OFF;
-    qw_read_effort(c, qw_json_get(qw_json_get(x->body, "output_config"), "effort"), false);
+    const qw_json *output = qw_json_get(x->body, "output_config");
+    qw_read_effort(c, qw_json_get(output, "effort"), false);
+    QW_TRY(qw_read_format(c, qw_json_get(x->body, "output_format"), "output_format", err));
+    QW_TRY(qw_read_format(c, qw_json_get(output, "format"), "output_config.format", err));
     QW_TRY(qw_read_template_switches(x, err));
     return qw_read_generation(x, 1, SIZE_MAX, err);
 }

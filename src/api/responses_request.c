@@ -54,7 +54,7 @@ static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_
     tool->freeform = freeform;
     tool->group = scope->group;
     tool->short_name = name;
-    return QW_OK;
+    return qw_json_read_bool(json, "strict", &tool->strict, err);
 }
 
 /* One reply comes back as several items, which this gathers into one message. */
@@ -175,6 +175,8 @@ qw_status qw_responses_read(qw_exchange *x, qw_error *err) {
         c->required_tool =
             qualified_name(c, qw_json_get_text(qw_json_get(x->body, "tool_choice"), "namespace"),
                            c->required_tool);
+    QW_TRY(
+        qw_read_format(c, qw_json_get(qw_json_get(x->body, "text"), "format"), "text.format", err));
     qw_read_effort(c, qw_json_get(qw_json_get(x->body, "reasoning"), "effort"), true);
     QW_TRY(qw_read_template_switches(x, err));
     return qw_read_generation(x, 1, SIZE_MAX, err);

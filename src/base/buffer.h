@@ -21,6 +21,7 @@ static inline qw_str qw_str_from(qw_str text, size_t begin) {
 }
 
 bool qw_str_equal(qw_str a, qw_str b);
+int qw_str_compare(qw_str a, qw_str b); /* By bytes, as memcmp does; a prefix comes first. */
 bool qw_str_is(qw_str text, const char *other);
 bool qw_str_starts(qw_str text, const char *prefix);
 bool qw_str_ends(qw_str text, const char *suffix);

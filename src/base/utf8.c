@@ -19,6 +19,12 @@ size_t qw_utf8_valid_prefix(qw_str text) {
     return at;
 }
 
+size_t qw_utf8_length(qw_str text) {
+    size_t length = 0;
+    for (size_t i = 0; i < text.size; i++) length += (text.data[i] & 0xc0) != 0x80;
+    return length;
+}
+
 /* How many leading bytes of an ill-formed text could still begin a character. */
 static size_t viable_prefix(qw_str text) {
     for (size_t size = qw_min(text.size, 3); size > 0; size--) {

@@ -11,6 +11,9 @@
 /* The length of the longest valid prefix. */
 size_t qw_utf8_valid_prefix(qw_str text);
 
+/* How many code points begin in the text. */
+size_t qw_utf8_length(qw_str text);
+
 /* Appends text with each ill-formed run replaced by U+FFFD, as Python's errors="replace" does,
  * and returns the bytes taken. Unless `last`, a character that is cut off at the end is left. */
 size_t qw_utf8_append_repaired(qw_buf *out, qw_str text, bool last);

@@ -25,6 +25,7 @@ qw_chat *qw_chat_create(const qw_chat_config *config) {
     chat->recall.namespace_id = config->namespace_id;
     pthread_mutex_init(&chat->recall.lock, NULL);
     pthread_mutex_init(&chat->watch.lock, NULL);
+    pthread_mutex_init(&chat->index_lock, NULL);
     chat->end_of_turn = qw_tokenizer_control(config->tokenizer, "<|im_end|>");
     chat->end_of_text = qw_tokenizer_control(config->tokenizer, "<|endoftext|>");
     chat->end_of_thought = qw_tokenizer_control(config->tokenizer, "</think>");
@@ -36,8 +37,18 @@ void qw_chat_free(qw_chat *chat) {
     if (!chat) return;
     pthread_mutex_destroy(&chat->watch.lock);
     pthread_mutex_destroy(&chat->recall.lock);
+    pthread_mutex_destroy(&chat->index_lock);
+    qw_token_index_free(chat->token_index);
     qw_prompt_memo_free(chat->memo);
     free(chat);
+}
+
+const qw_token_index *qw_chat_token_index(qw_chat *chat) {
+    pthread_mutex_lock(&chat->index_lock);
+    if (!chat->token_index)
+        chat->token_index = qw_token_index_create(&chat->config.tokenizer->vocab);
+    pthread_mutex_unlock(&chat->index_lock);
+    return chat->token_index;
 }
 
 static bool is_automatic(const qw_chat *chat) {

@@ -5,6 +5,7 @@
 #include "chat/render.h"
 #include "chat/report.h"
 #include "chat/tidy.h"
+#include "chat/token_index.h"
 
 typedef struct {
     /* Borrowed; they outlive the engine's last job. */
@@ -28,6 +29,8 @@ typedef struct {
     qw_recall recall;
     qw_change_watch watch;
     atomic_bool warned_of_tools;
+    pthread_mutex_t index_lock;
+    qw_token_index *token_index;
     qw_token end_of_turn, end_of_text, end_of_thought,
         call_start; /* Only the first is sure to exist. */
 } qw_chat;
@@ -37,6 +40,9 @@ QW_MUST_USE qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_
 
 qw_chat *qw_chat_create(const qw_chat_config *config);
 void qw_chat_free(qw_chat *chat); /* After the engine has stopped. Accepts NULL. */
+
+/* Built on first use, since most servers never constrain a reply. */
+const qw_token_index *qw_chat_token_index(qw_chat *chat);
 
 /* A conversation that is ready to run. */
 typedef struct {

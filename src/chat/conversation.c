@@ -83,6 +83,12 @@ qw_tool *qw_tools_find(const qw_tools *tools, qw_str name) {
     return NULL;
 }
 
+bool qw_conversation_is_constrained(const qw_conversation *c) {
+    for (size_t i = 0; i < c->tools.count && c->call_policy == QW_CALLS_AUTO; i++)
+        if (c->tools.items[i].strict) return true;
+    return c->format.wanted || c->call_policy == QW_CALLS_REQUIRED;
+}
+
 size_t qw_conversation_preamble(const qw_conversation *c) {
     size_t count = 0;
     while (count < c->messages.count && c->messages.items[count].role == QW_SYSTEM) count++;

@@ -31,6 +31,7 @@ typedef struct {
     qw_str name;
     qw_str definition; /* The JSON that the prompt shows. */
     const qw_json *parameters;
+    bool strict;              /* Its calls must fit `parameters`. */
     bool deferred;            /* Shown where a tool result refers to it, and not at the top. */
     bool loaded;              /* A deferred tool has been shown. */
     bool freeform;            /* Takes one raw text, as the parameter "input". */
@@ -41,6 +42,13 @@ typedef QW_ARRAY(qw_tool) qw_tools;
 
 enum { QW_MAX_TOOLS = 2048 }; /* They are searched one by one. */
 
+/* JSON that the answer must be. */
+typedef struct {
+    bool wanted, strict;
+    const qw_json *schema; /* NULL for any object. */
+    const char *field;     /* Where the request has it, for errors. */
+} qw_output_format;
+
 /* Starts zeroed. Its texts are valid UTF-8, and point into what it keeps. */
 typedef struct {
     QW_ARRAY(qw_message) messages;
@@ -48,6 +56,7 @@ typedef struct {
     qw_call_policy call_policy;
     qw_str required_tool; /* With QW_CALLS_REQUIRED: the one to call, or empty for any. */
     bool single_call;
+    qw_output_format format;
     qw_switch thinking, preserve_thinking;
     qw_effort effort;
     bool continues_last; /* The reply goes on from the last message, which is the assistant's. */
@@ -77,6 +86,9 @@ qw_tool *qw_conversation_add_tool(qw_conversation *conversation, qw_str name,
                                   const qw_json *description, const qw_json *parameters);
 
 qw_tool *qw_tools_find(const qw_tools *tools, qw_str name);
+
+/* Whether it has a format, requires a call, or allows a call of a strict tool. */
+bool qw_conversation_is_constrained(const qw_conversation *conversation);
 
 /* How many messages at the start are the system's. */
 size_t qw_conversation_preamble(const qw_conversation *conversation);

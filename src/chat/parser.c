@@ -134,10 +134,17 @@ static void begin_value(qw_parser *p, qw_str name) {
     qw_json_quote(&call->text, qw_buf_str(&key));
     qw_buf_puts(&call->text, ": ");
     p->value_types = qw_schema_types(call->tool ? call->tool->parameters : NULL, key.data);
+    p->values++;
     p->value_streams = false;
     qw_buf_truncate(&p->value, 0);
     qw_buf_free(&key);
     p->state = QW_IN_VALUE_START;
+}
+
+static void update_value_types(qw_parser *p) {
+    const qw_value_types *given = p->config.value_types;
+    if (given && p->values <= given->count && given->items[p->values - 1])
+        p->value_types = given->items[p->values - 1];
 }
 
 /* Whether the value so far can only become a string. */
@@ -212,6 +219,7 @@ static size_t step_call(qw_parser *p, qw_str text) {
     show_call(p);
     qw_buf_putc(&current_call(p)->text, '}');
     current_call(p)->complete = true;
+    p->is_sated = p->config.single_call;
     p->state = QW_IN_TEXT;
     return m.size;
 }
@@ -222,6 +230,7 @@ static size_t step_value(qw_parser *p, qw_str text) {
         p->state = QW_IN_VALUE;
         return text.data[0] == '\n';
     }
+    update_value_types(p);
     match m = match_value_end(p, text);
     if (m.answer == MAYBE) return WAIT;
     if (m.answer == YES) {
@@ -235,7 +244,7 @@ static size_t step_value(qw_parser *p, qw_str text) {
 
 static void run_steps(qw_parser *p) {
     qw_str rest = qw_buf_str(&p->input);
-    while (!qw_parser_stopped(p)) {
+    while (!qw_parser_stopped(p) && !p->is_sated) {
         size_t taken = p->state <= QW_IN_TEXT   ? step_prose(p, rest)
                        : p->state == QW_IN_CALL ? step_call(p, rest)
                                                 : step_value(p, rest);
@@ -244,7 +253,7 @@ static void run_steps(qw_parser *p) {
             qw_buf_append(&p->source, qw_str_slice(rest, 0, taken));
         rest = qw_str_from(rest, taken);
     }
-    qw_buf_drop_front(&p->input, p->input.size - rest.size);
+    qw_buf_drop_front(&p->input, p->input.size - (p->is_sated ? 0 : rest.size));
 }
 
 void qw_parser_init(qw_parser *p, const qw_parser_config *config, qw_reply *reply) {

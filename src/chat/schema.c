@@ -16,7 +16,7 @@ typedef struct {
     int visits;
 } walk;
 
-static unsigned type_named(qw_str name) {
+unsigned qw_schema_type_named(qw_str name) {
     static const struct {
         const char *name;
         unsigned types;
@@ -44,19 +44,18 @@ static unsigned type_of(const qw_json *value) {
     return number == floor(number) ? QW_TYPE_INTEGER : QW_TYPE_FRACTION;
 }
 
-/* The schema that this one refers to within the same document, or NULL. */
-static const qw_json *referent(const walk *w, const qw_json *schema) {
+const qw_json *qw_schema_referent(const qw_json *root, const qw_json *schema) {
     qw_str reference = qw_json_get_text(schema, "$ref");
     qw_json *target = NULL;
     if (!qw_str_starts(reference, "#")) return NULL;
-    return json_pointer_get((qw_json *)w->root, reference.data + 1, &target) == 0 ? target : NULL;
+    return json_pointer_get((qw_json *)root, reference.data + 1, &target) == 0 ? target : NULL;
 }
 
 static unsigned declared_types(const qw_json *schema) {
     const qw_json *type = qw_json_get(schema, "type");
-    unsigned types = qw_json_length(type) > 0 ? 0 : type_named(qw_json_text(type));
+    unsigned types = qw_json_length(type) > 0 ? 0 : qw_schema_type_named(qw_json_text(type));
     for (size_t i = 0; i < qw_json_length(type); i++)
-        types |= type_named(qw_json_text(qw_json_at(type, i)));
+        types |= qw_schema_type_named(qw_json_text(qw_json_at(type, i)));
     if (!type && qw_json_get(schema, "properties")) types = QW_TYPE_OBJECT;
     if (!type && qw_json_get(schema, "items")) types = QW_TYPE_ARRAY;
     const qw_json *choices = qw_json_get(schema, "enum");
@@ -67,7 +66,7 @@ static unsigned declared_types(const qw_json *schema) {
 
 static unsigned allowed_types(walk *w, const qw_json *schema) {
     if (!qw_json_is_object(schema) || ++w->visits > MAX_VISITS) return QW_TYPE_ANY;
-    unsigned types = declared_types(schema) & allowed_types(w, referent(w, schema));
+    unsigned types = declared_types(schema) & allowed_types(w, qw_schema_referent(w->root, schema));
     const qw_json *all = qw_json_get(schema, "allOf");
     for (size_t i = 0; i < qw_json_length(all); i++) types &= allowed_types(w, qw_json_at(all, i));
     const qw_json *unions[] = {qw_json_get(schema, "anyOf"), qw_json_get(schema, "oneOf")};
@@ -88,7 +87,7 @@ static unsigned property_types(walk *w, const qw_json *object, const char *name,
     const qw_json *schema = qw_json_get(qw_json_get(object, "properties"), name);
     if (schema && !*first) *first = schema;
     if (schema) return allowed_types(w, schema);
-    unsigned types = property_types(w, referent(w, object), name, first);
+    unsigned types = property_types(w, qw_schema_referent(w->root, object), name, first);
     static const char *const BRANCHES[] = {"allOf", "anyOf", "oneOf"};
     for (size_t b = 0; b < QW_COUNT(BRANCHES); b++) {
         const qw_json *branches = qw_json_get(object, BRANCHES[b]);

@@ -14,6 +14,12 @@ enum {
     QW_TYPE_ANY = 127,
 };
 
+/* For a value of "type". QW_TYPE_ANY if it is unknown. */
+unsigned qw_schema_type_named(qw_str name);
+
+/* The schema within `root` that this one refers to, or NULL. */
+const qw_json *qw_schema_referent(const qw_json *root, const qw_json *schema);
+
 /* The types that the parameter may have. `parameters` may be NULL. */
 unsigned qw_schema_types(const qw_json *parameters, const char *name);
 

@@ -5,20 +5,26 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/utf8.h"
+
+#define END_OF_REASONING "\n</think>\n\n"
 
 /* --- On the engine's thread --- */
 
 static bool offers_calls(const qw_turn *turn) {
-    return turn->parser.config.tools != NULL;
+    const qw_conversation *c = turn->conversation;
+    return c && c->tools.count > 0 && c->call_policy != QW_CALLS_NONE;
 }
 
 static bool is_forced(const qw_turn *turn) {
     return turn->generation->forced_text.data != NULL;
 }
 
-/* Whether the script is the start of a required call, which has to wait for the reasoning's end. */
-static bool awaits_call(const qw_turn *turn) {
-    return !is_forced(turn) && turn->script.count > 0 && turn->parser.state == QW_IN_REASONING;
+/* A character that has begun gets a few more tokens to end in. */
+static bool has_spent_budget(const qw_turn *turn) {
+    size_t grace = qw_parser_is_within_character(&turn->parser) ? 3 : 0;
+    return turn->parser.state == QW_IN_REASONING && turn->reasoning_tokens >= grace &&
+           turn->reasoning_tokens - grace >= turn->generation->thinking_budget;
 }
 
 static qw_steering steer(void *context) {
@@ -26,13 +32,13 @@ static qw_steering steer(void *context) {
     const qw_conversation *c = turn->conversation;
     qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN};
     if (c && c->tools.count > 0 && !offers_calls(turn)) steering.banned = turn->chat->call_start;
-    if (awaits_call(turn))
-        steering.banned = turn->chat->end_of_turn;
-    else if (turn->scripted < turn->script.count)
+    bool script_is_due = is_forced(turn) || turn->scripted > 0 || has_spent_budget(turn);
+    if (script_is_due && turn->scripted < turn->script.count)
         steering.forced = turn->script.items[turn->scripted++];
-    else if (c && c->single_call && turn->parser.state == QW_IN_TEXT &&
-             qw_reply_complete_calls(&turn->reply) > 0)
+    else if (turn->parser.is_sated)
         steering.forced = turn->chat->end_of_turn;
+    else if (turn->constrained)
+        steering.mask = qw_constraint_mask(turn->constraint);
     return steering;
 }
 
@@ -52,13 +58,21 @@ static qw_verdict finish_parsing(qw_turn *turn, bool by_model) {
     return (qw_verdict){true, turn->rememberable && stays_whole(turn, calls), calls};
 }
 
+/* Goes before the parser, which it tells how to read the token. */
+static void follow_constraint(qw_turn *turn, qw_token token, bool ends_turn) {
+    turn->is_stuck = !qw_constraint_take(turn->constraint, token);
+    turn->constrained = !ends_turn; /* The reply may go on, under ignore_eos. */
+    if (qw_constraint_is_json(turn->constraint)) qw_parser_forbid_calls(&turn->parser);
+}
+
 static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     qw_turn *turn = context;
     const qw_chat *chat = turn->chat;
     qw_token token = sample->chosen.token;
     bool script_ended = is_forced(turn) && turn->scripted == turn->script.count;
-    bool stops = (token == chat->end_of_turn || token == chat->end_of_text) &&
-                 (!turn->generation->ignore_eos || script_ended);
+    bool ends_turn = token == chat->end_of_turn || token == chat->end_of_text;
+    if (turn->constrained) follow_constraint(turn, token, ends_turn);
+    bool stops = ends_turn && (!turn->generation->ignore_eos || script_ended || turn->is_stuck);
     qw_turn_lock(turn);
     if (turn->generation->logprobs) QW_PUSH(&turn->samples, *sample);
     if (!stops) QW_PUSH(&turn->generated, token);
@@ -68,8 +82,11 @@ static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     else if (!stops)
         qw_parser_feed(&turn->parser, qw_vocab_piece(&chat->config.tokenizer->vocab, token));
     qw_verdict verdict = {.may_match = stays_whole(turn, offers_calls(turn))};
-    if (stops || last || script_ended || qw_parser_stopped(&turn->parser))
-        verdict = finish_parsing(turn, stops);
+    if (!stops && !is_forced(turn) && !turn->generation->ignore_eos)
+        turn->loop_period = qw_loop_watch_step(&turn->loop_watch, &turn->generated);
+    bool is_cut = last || script_ended || turn->is_stuck || turn->loop_period > 0;
+    if (stops || is_cut || qw_parser_stopped(&turn->parser))
+        verdict = finish_parsing(turn, stops && !turn->is_stuck);
     turn->has_news = true;
     pthread_cond_signal(&turn->changed);
     qw_turn_unlock(turn);
@@ -119,6 +136,7 @@ static qw_turn *create(qw_chat *chat, const qw_generation *generation, const cha
 
 static void destroy(qw_turn *turn) {
     qw_parser_free(&turn->parser);
+    qw_constraint_free(turn->constraint);
     qw_reply_free(&turn->reply);
     qw_prepared_free(&turn->prepared);
     free(turn->samples.items);
@@ -138,27 +156,39 @@ static qw_status encode_markup(const qw_turn *turn, qw_str text, qw_tokens *out,
 }
 
 static qw_status write_script(qw_turn *turn, qw_error *err) {
-    const qw_conversation *c = turn->conversation;
     if (is_forced(turn)) {
         if (!turn->chat->config.allow_forced_output)
             return QW_FAIL(err, QW_INVALID,
                            "'qwarm_force' needs a server started with --allow-forced-output");
         if (turn->thinking && turn->generation->forced_reasoning.data) {
             QW_TRY(encode_markup(turn, turn->generation->forced_reasoning, &turn->script, err));
-            QW_TRY(encode_markup(turn, QW_STR("\n</think>\n\n"), &turn->script, err));
+            QW_TRY(encode_markup(turn, QW_STR(END_OF_REASONING), &turn->script, err));
         }
         QW_TRY(encode_markup(turn, turn->generation->forced_text, &turn->script, err));
         if (!turn->generation->forced_cut) QW_PUSH(&turn->script, turn->chat->end_of_turn);
         return QW_OK;
     }
-    if (!c || c->call_policy != QW_CALLS_REQUIRED) return QW_OK;
-    qw_str name = c->tools.count == 1 ? c->tools.items[0].name : c->required_tool;
-    qw_buf start = {0};
-    qw_buf_printf(&start, "%s<tool_call>\n<function", turn->thinking ? "\n\n" : "");
-    if (name.size > 0) qw_buf_printf(&start, "=%.*s>\n", (int)name.size, name.data);
-    qw_status st = encode_markup(turn, qw_buf_str(&start), &turn->script, err);
-    qw_buf_free(&start);
-    return st;
+    return turn->thinking ? encode_markup(turn, QW_STR(END_OF_REASONING), &turn->script, err)
+                          : QW_OK;
+}
+
+/* Forced output is not held to the constraint, but what cannot be enforced is refused alike. */
+static qw_status constrain(qw_turn *turn, qw_error *err) {
+    const qw_conversation *c = turn->conversation;
+    qw_chat *chat = turn->chat;
+    if (!qw_conversation_is_constrained(c)) return QW_OK;
+    QW_TRY(qw_constraint_create(c, chat->config.tokenizer, qw_chat_token_index(chat),
+                                turn->thinking, &turn->constraint, err));
+    turn->constrained = !is_forced(turn);
+    if (!c->continues_last || !c->format.wanted || c->call_policy == QW_CALLS_REQUIRED)
+        return QW_OK;
+    qw_str begun = c->messages.items[c->messages.count - 1].text;
+    if (chat->config.template->thinks) begun = qw_utf8_trim(begun); /* As the prompt has it. */
+    bool fits = qw_constraint_take_text(turn->constraint, begun);
+    if (fits && (begun.size == 0 || qw_constraint_is_json(turn->constraint))) return QW_OK;
+    return QW_FAIL(err, QW_INVALID,
+                   "the last message, which the reply continues, does not fit '%s'",
+                   c->format.field);
 }
 
 static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
@@ -166,9 +196,11 @@ static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
     const qw_conversation *c = turn->conversation;
     qw_parser_config parsing = {
         .thinking = turn->thinking,
-        .tools = c && c->tools.count > 0 && c->call_policy != QW_CALLS_NONE ? &c->tools : NULL,
+        .tools = offers_calls(turn) ? &c->tools : NULL,
         .stops = {g->stops.items, g->stops.count},
         .id_seed = qw_entropy(),
+        .single_call = c && c->single_call,
+        .value_types = turn->constrained ? qw_constraint_value_types(turn->constraint) : NULL,
     };
     qw_parser_init(&turn->parser, &parsing, &turn->reply);
     QW_TRY(write_script(turn, err));
@@ -205,6 +237,7 @@ qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *
     if (st == QW_OK)
         st = encode_markup(turn, qw_str_of(qw_render_opening(template, turn->thinking)),
                            &turn->generated, err);
+    if (st == QW_OK) st = constrain(turn, err);
     if (st == QW_OK) st = submit(turn, false, err);
     if (st == QW_OK && turn->prepared.recalls)
         qw_recall_note_request(&chat->recall, &turn->prepared.history, c);
@@ -240,6 +273,10 @@ static void report(qw_turn *turn) {
             report.repeated = o->cached_tokens >= prompt->save_points.items[i].place.token;
     qw_report_publish(&report, turn->chat->config.observer);
     qw_explanation_free(&why);
+    if (turn->loop_period > 0)
+        qw_warn("ended %s in an endless loop with a period of %zu tokens", turn->id,
+                turn->loop_period);
+    if (turn->is_stuck) qw_warn("ended %s where no token could go on within its schema", turn->id);
 }
 
 static void prepare_for_next_request(qw_turn *turn) {

@@ -2,11 +2,13 @@
  * thread fills it. Nothing that the owner does can hold the engine up for longer than a copy. */
 #pragma once
 #include "chat/chat.h"
-#include "chat/parser.h"
+#include "chat/constraint.h"
+#include "chat/loop.h"
 
 typedef struct {
     qw_sampling sampling;
     size_t max_tokens;
+    size_t thinking_budget; /* Tokens of reasoning, after which it is closed. */
     bool logprobs;
     size_t top_logprobs;
     bool score_prompt;
@@ -43,8 +45,13 @@ typedef struct {
     bool has_news, has_outcome, parsed_all, rememberable;
     qw_parser parser;
     qw_tokens generated; /* The reply's opening and tokens, without the stop token. */
-    qw_tokens script;    /* Tokens to force. */
+    qw_tokens script;    /* Tokens to force: the whole reply, or the end of the reasoning. */
     size_t scripted;
+    qw_constraint *constraint; /* Or NULL. */
+    bool constrained;          /* It is still in force. */
+    bool is_stuck;             /* It left no way on. */
+    qw_loop_watch loop_watch;
+    size_t loop_period; /* Of the loop that ended the reply, or 0. */
     qw_tokens sequence;
 } qw_turn;
 

@@ -29,13 +29,15 @@ static void replace_worst(qw_scored *heap, size_t count, qw_scored item) {
 }
 
 /* Fills out[k] with the best of the values above minus infinity, in order, and returns how many
- * there are. Returns 0 if any value is NaN or plus infinity. */
-static size_t select_best(const float *values, size_t size, size_t k, qw_scored *out) {
+ * there are. Returns 0 if any value is NaN or plus infinity. `mask` may be NULL. */
+static size_t select_best(const float *values, size_t size, const qw_mask *mask, size_t k,
+                          qw_scored *out) {
     for (size_t i = 0; i < k; i++) out[i] = (qw_scored){QW_NO_TOKEN, -INFINITY};
     float worst = -INFINITY;
     for (size_t i = 0; i < size; i++) {
         if (values[i] <= worst) continue;
         if (!isfinite(values[i])) return 0;
+        if (mask && !mask->allows(mask->context, (qw_token)i)) continue;
         replace_worst(out, k, (qw_scored){(qw_token)i, values[i]});
         worst = out[0].value;
     }
@@ -47,7 +49,7 @@ static size_t select_best(const float *values, size_t size, size_t k, qw_scored 
 /* NaN if the row is not finite. */
 static float log_sum_exp(const float *values, size_t size) {
     qw_scored best;
-    if (select_best(values, size, 1, &best) == 0) return NAN;
+    if (select_best(values, size, NULL, 1, &best) == 0) return NAN;
     double sum = 0;
     for (size_t i = 0; i < size; i++)
         if (values[i] - best.value > NEGLIGIBLE) sum += (double)expf(values[i] - best.value);
@@ -84,14 +86,28 @@ static float remember(qw_sampler *sampler, const float *values, qw_token token) 
     return at < known ? sampler->unpenalized.items[at] : values[token];
 }
 
+static void apply_mask(const qw_logit_row *row, const qw_mask *mask) {
+    const uint64_t *bits = mask->fill(mask->context);
+    for (size_t first = 0; first < row->usable; first += 64) {
+        float *values = row->values + first;
+        size_t count = qw_min(64, row->usable - first);
+        uint64_t allowed = bits[first / 64];
+        for (size_t i = 0; i < count && !allowed; i++) values[i] = -INFINITY;
+        for (uint64_t left = allowed ? ~allowed : 0; left; left &= left - 1)
+            if ((size_t)__builtin_ctzll(left) < count) values[__builtin_ctzll(left)] = -INFINITY;
+    }
+}
+
 /* Sets the candidates to the tokens within top-k, with weights relative to the best one's. They are
  * in order if top-k is on. Returns the sum of the weights, or 0 if the row is not finite. */
-static double weigh(qw_sampler *sampler, const qw_logit_row *row) {
+static double weigh(qw_sampler *sampler, const qw_logit_row *row, const qw_mask *mask) {
     const qw_sampling *s = &sampler->settings;
     size_t k = s->temperature == 0 ? 1 : qw_min(s->top_k, row->usable);
     QW_RESERVE(&sampler->candidates, k ? k : row->usable);
     qw_scored *c = sampler->candidates.items;
-    size_t count = select_best(row->values, row->usable, k ? k : 1, c);
+    bool asks_in_turn = mask && mask->is_broad && k > 0 && k <= QW_MAX_SHORTLIST;
+    if (mask && !asks_in_turn) apply_mask(row, mask);
+    size_t count = select_best(row->values, row->usable, asks_in_turn ? mask : NULL, k ? k : 1, c);
     if (count == 0) return 0;
     float best = c[0].value;
     if (k == 0) {
@@ -130,8 +146,8 @@ static void keep_nucleus(qw_sampler *sampler, double total) {
     sampler->candidates.count = kept;
 }
 
-static qw_token draw(qw_sampler *sampler, const qw_logit_row *row) {
-    double total = weigh(sampler, row);
+/* From the candidates, whose weights have this sum. */
+static qw_token draw(qw_sampler *sampler, double total) {
     if (total == 0) return QW_NO_TOKEN;
     if (sampler->settings.top_p < 1) keep_nucleus(sampler, total);
     keep_at_least(sampler, sampler->settings.min_p);
@@ -153,7 +169,8 @@ static void mask_holes(const qw_logit_row *row) {
 static float rank(const qw_logit_row *row, size_t top_count, qw_sample *out) {
     float normalizer = log_sum_exp(row->values, row->size);
     mask_holes(row);
-    out->top_count = top_count ? select_best(row->values, row->usable, top_count, out->top) : 0;
+    out->top_count =
+        top_count ? select_best(row->values, row->usable, NULL, top_count, out->top) : 0;
     for (size_t i = 0; i < out->top_count; i++) out->top[i].value -= normalizer;
     return normalizer;
 }
@@ -179,7 +196,7 @@ qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row, qw_steer
     qw_token token = steering.forced;
     if (token == QW_NO_TOKEN) {
         if (steering.banned != QW_NO_TOKEN) row->values[steering.banned] = -INFINITY;
-        token = draw(sampler, row);
+        token = draw(sampler, weigh(sampler, row, steering.mask));
     }
     float logit = token == QW_NO_TOKEN ? NAN : remember(sampler, row->values, token);
     return choose(token, logit - normalizer, out, err);
@@ -219,22 +236,46 @@ static void shorten(const qw_logit_row *row, const qw_shortlist *list, short_row
     }
 }
 
-/* Applies the penalties and the ban, and says whether top-k is still certain to lie in the row. */
-static bool holds_the_draw(const qw_sampler *sampler, short_row *row, qw_token banned) {
+/* Whether `missing` more candidates, none heavier than `weight`, would all be cut off by top-p or
+ * min-p and leave the cut where it is. A mask often leaves few tokens, with one far ahead. */
+static bool is_cut_off(const qw_sampler *sampler, double total, size_t missing, double weight) {
+    const qw_sampling *s = &sampler->settings;
+    if (s->top_p >= 1) return weight < (double)s->min_p;
+    double least = (double)s->top_p * total;
+    double most = (double)s->top_p * (total + (double)missing * weight) * (1 + 1e-9);
+    double mass = 0;
+    for (size_t i = 0; i < sampler->candidates.count && (i == 0 || mass < least); i++)
+        mass += (double)sampler->candidates.items[i].value;
+    return mass >= most;
+}
+
+/* Sets the candidates as `weigh` does. Returns 0 unless the draw is certain to be the whole row's.
+ */
+static double weigh_few(qw_sampler *sampler, short_row *row, qw_steering steering) {
     const qw_sampling *s = &sampler->settings;
     size_t k = s->temperature == 0 ? 1 : s->top_k;
     bool may_raise =
         s->repetition_penalty < 1 || s->presence_penalty < 0 || s->frequency_penalty < 0;
-    if (k == 0 || may_raise) return false;
+    if (k == 0 || may_raise) return 0;
     for (size_t i = 0; i < sampler->seen.count; i++) {
         float *value = value_in(row, sampler->seen.items[i].token);
         if (value) *value = penalized(s, *value, sampler->seen.items[i].value);
     }
-    float *value = value_in(row, banned);
-    if (value) *value = -INFINITY;
-    size_t certain = 0;
-    for (size_t i = 0; i < row->count; i++) certain += row->values[i] >= row->floor;
-    return certain >= k;
+    const qw_mask *mask = steering.mask;
+    float best = -INFINITY;
+    for (size_t i = 0; i < row->count; i++) {
+        qw_token token = row->items[i].token;
+        if (row->values[i] < row->floor || token == steering.banned ||
+            (mask && !mask->allows(mask->context, token)))
+            row->values[i] = -INFINITY;
+        if (row->values[i] > best) best = row->values[i];
+    }
+    if (best < row->floor) return 0;
+    double total = weigh(sampler, &(qw_logit_row){row->values, row->count, row->count}, NULL);
+    if (total == 0 || sampler->candidates.count == k) return total;
+    /* With a margin for the rounding of expf. */
+    double weight = exp((double)((row->floor - best) / s->temperature)) * 1.001;
+    return is_cut_off(sampler, total, k - sampler->candidates.count, weight) ? total : 0;
 }
 
 bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const qw_shortlist *list,
@@ -244,7 +285,7 @@ bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const q
     short_row few;
     shorten(row, list, &few);
     size_t top_count = sampler->logprobs ? sampler->top_logprobs : 0;
-    if (top_count) out->top_count = select_best(few.values, few.count, top_count, out->top);
+    if (top_count) out->top_count = select_best(few.values, few.count, NULL, top_count, out->top);
     if (out->top_count < top_count) return false;
     for (qw_scored *top = out->top; top < out->top + top_count; top++)
         *top = (qw_scored){few.items[top->token].token, top->value - list->normalizer};
@@ -253,8 +294,7 @@ bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const q
         if (sampler->logprobs && (!value || !isfinite(*value))) return false;
         out->chosen = (qw_scored){steering.forced, value ? *value : 0};
     } else {
-        if (!holds_the_draw(sampler, &few, steering.banned)) return false;
-        qw_token drawn = draw(sampler, &(qw_logit_row){few.values, few.count, few.count});
+        qw_token drawn = draw(sampler, weigh_few(sampler, &few, steering));
         if (drawn == QW_NO_TOKEN) return false;
         out->chosen = few.items[drawn];
     }

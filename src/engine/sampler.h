@@ -38,9 +38,18 @@ typedef struct {
     QW_ARRAY(float) unpenalized; /* The logits of `seen`. */
 } qw_sampler;
 
+/* A set of tokens, which is never empty. */
+typedef struct {
+    bool (*allows)(void *context, qw_token token);
+    const uint64_t *(*fill)(void *context); /* A bit per usable token, which takes longer. */
+    void *context;
+    bool is_broad; /* It holds so many that asking for the best ones in turn is quick. */
+} qw_mask;
+
 /* What the next token must be, or must not be. QW_NO_TOKEN leaves it free. */
 typedef struct {
     qw_token forced, banned;
+    const qw_mask *mask; /* Or NULL. It applies before every setting, and not to a forced token. */
 } qw_steering;
 
 /* These two change the row, and fail if it is not finite. */

@@ -1,0 +1,17 @@
+/* loop.h: notices a reply that has come to repeat the same tokens for ever. */
+#pragma once
+#include "base/memory.h"
+
+/* A table of zeros or a long rule is shorter than this, and a model that is not stuck seldom writes
+ * one paragraph that often. */
+enum { QW_LOOP_TOKENS = 2048, QW_LOOP_ROUNDS = 8, QW_LOOP_LONGEST_PERIOD = 1024 };
+
+/* Starts zeroed. */
+typedef struct {
+    /* At p - 1: how many tokens in a row have equalled the one p before them. */
+    uint32_t runs[QW_LOOP_LONGEST_PERIOD];
+} qw_loop_watch;
+
+/* Call it after each token joins `tokens`. Returns the period of the loop that they end in, or 0.
+ */
+size_t qw_loop_watch_step(qw_loop_watch *watch, const qw_tokens *tokens);
