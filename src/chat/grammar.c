@@ -7,7 +7,7 @@
 #include "base/utf8.h"
 #include "chat/python_json.h"
 
-enum { RULE_WORK = 8, FORM_WORK = 2, BYTES_PER_STEP = 32 };
+enum { RULE_WORK = 8, FORM_WORK = 2, NUMBERS_WORK = 16, BYTES_PER_STEP = 32 };
 
 bool qw_grammar_spend(qw_grammar *g, size_t steps) {
     g->work += steps;
@@ -160,7 +160,7 @@ qw_form qw_form_of(qw_form_kind kind) {
 }
 
 uint32_t qw_grammar_add(qw_grammar *g, qw_form form, qw_words *words) {
-    size_t steps = FORM_WORK;
+    size_t steps = form.kind == QW_NUMBERS ? NUMBERS_WORK : FORM_WORK;
     for (size_t i = 0; words && i < words->count; i++)
         steps += 1 + words->items[i].spelling.size / BYTES_PER_STEP;
     form.words = (qw_range){(uint32_t)g->words.count, 0};
@@ -264,7 +264,10 @@ static void meet_forms(qw_grammar *g, qw_form a, qw_form b, qw_ids *out) {
         .declares = a.declares || b.declares,
         .invites = a.invites || b.invites,
     };
-    QW_PUSH(out, qw_grammar_add(g, both, &words));
+    if (both.least <= both.most && both.bounds.low <= both.bounds.high)
+        QW_PUSH(out, qw_grammar_add(g, both, &words));
+    else
+        free(words.items);
 }
 
 static bool is_any(const qw_grammar *g, qw_range forms) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/utf8.h"
+#include "chat/parser.h"
 #include "chat/schema.h"
 
 /* References and unions within each other, with no list or object between them. */

@@ -2,8 +2,6 @@
 #pragma once
 #include "chat/grammar.h"
 
-enum { QW_MAX_NAME_BYTES = 250 }; /* Of a tool or a parameter. */
-
 /* `source` is QW_FROM_SCHEMA or QW_FROM_ARGUMENTS. What cannot be enforced is an error if `strict`,
  * and is otherwise ignored. The rule's height says whether any value fits. */
 QW_MUST_USE qw_status qw_compile_schema(qw_grammar *grammar, qw_rule_source source,

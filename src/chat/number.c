@@ -45,9 +45,10 @@ bool qw_numeral_add(qw_numeral *n, uint8_t byte) {
 }
 
 static uint64_t power_of_ten(unsigned exponent) {
-    uint64_t power = 1;
-    while (exponent-- > 0) power *= 10;
-    return power;
+    static const double POWERS[BOUNDED_WHOLE_DIGITS] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,
+                                                        1e7,  1e8,  1e9,  1e10, 1e11, 1e12, 1e13,
+                                                        1e14, 1e15, 1e16, 1e17, 1e18};
+    return (uint64_t)POWERS[exponent];
 }
 
 /* Whether one of first / scale, (first + 1) / scale, ..., last / scale lies in [low, high]. */

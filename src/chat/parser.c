@@ -12,7 +12,6 @@
 
 enum {
     MAX_GAP = 64, /* Bytes of space between tags. It bounds the look-ahead. */
-    MAX_NAME = 256,
     /* A call is kept from the stream until its arguments are this long, so that a short one that
      * breaks off never reaches the client as a call. */
     SHOW_BYTES = 256,
@@ -46,7 +45,7 @@ static match match_one(const qw_parser *p, qw_str text, const char *pattern) {
             m.size = at;
         } else if (*pattern == '~' || *pattern == '*') {
             bool gap = *pattern == '~';
-            size_t most = gap ? MAX_GAP : MAX_NAME;
+            size_t most = gap ? MAX_GAP : QW_MAX_NAME_BYTES;
             size_t size = span(text, at, gap ? QW_SPACE : "<>\n", gap, most);
             if (size > most) return (match){NO};
             if (!gap) m.name = qw_str_slice(text, at, at + size);

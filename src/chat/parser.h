@@ -3,6 +3,8 @@
 #pragma once
 #include "chat/prose.h"
 
+enum { QW_MAX_NAME_BYTES = 256 }; /* Of a tool or a parameter. */
+
 typedef QW_ARRAY(unsigned) qw_value_types;
 
 typedef struct {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "chat/keywords.h"
+#include "chat/parser.h"
 #include "chat/schema.h"
 
 enum {
@@ -18,6 +19,9 @@ enum {
     AFTER_CALL,
 };
 
+/* Characters in the name of a parameter that no schema spells out. */
+enum { LOOSE_KEY_LENGTH = QW_MAX_NAME_BYTES / 4 };
+
 #define VALUE_END "\n</parameter>"
 
 /* --- Setting up --- */
@@ -26,11 +30,23 @@ static bool is_named(const qw_conversation *c) {
     return c->call_policy == QW_CALLS_REQUIRED && c->required_tool.size > 0;
 }
 
-static qw_status check_fits(const qw_grammar *g, qw_rule_id rule, const char *what, qw_error *err) {
-    if (g->rules.items[rule].height != QW_NEVER) return QW_OK;
-    return QW_FAIL(err, QW_INVALID,
-                   "no %s fits the schema within the limit of %d levels of nesting", what,
-                   QW_MAX_NESTING);
+static bool is_empty(const qw_reply_matcher *m, qw_rule_id rule) {
+    return m->grammar.rules.items[rule].height == QW_NEVER;
+}
+
+static qw_status check_tool(const qw_reply_matcher *m, qw_str name, qw_rule_id rule,
+                            qw_error *err) {
+    if (!qw_name_fits_tag(name))
+        return QW_FAIL(
+            err, QW_INVALID,
+            "a name has at most %d bytes, and no '<', '>', line break or space around it",
+            QW_MAX_NAME_BYTES);
+    if (!is_empty(m, rule)) return QW_OK;
+    return QW_FAIL(
+        err, QW_INVALID,
+        "no call fits the schema: it contradicts itself, is not of an object, needs more than %d "
+        "levels of nesting, or requires a parameter whose name a tag cannot hold",
+        QW_MAX_NESTING);
 }
 
 /* A tool that cannot be called is left out, unless it is strict or the one that is named. */
@@ -40,11 +56,7 @@ static qw_status add_tool(qw_reply_matcher *m, const qw_conversation *c, const q
     if (tool->strict || c->call_policy == QW_CALLS_REQUIRED)
         QW_TRY(qw_compile_schema(&m->grammar, QW_FROM_ARGUMENTS, tool->parameters, tool->strict,
                                  &rule, err));
-    qw_status st = check_fits(&m->grammar, rule, "call", err);
-    if (!qw_name_fits_tag(tool->name))
-        st = QW_FAIL(err, QW_INVALID,
-                     "a name has at most %d bytes, and no '<', '>', line break or space around it",
-                     QW_MAX_NAME_BYTES);
+    qw_status st = check_tool(m, tool->name, rule, err);
     if (st != QW_OK) return tool->strict || is_named(c) ? st : QW_OK;
     QW_PUSH(&m->names, (qw_word){qw_str_of(qw_format("%s>", tool->name.data)), .rule = rule});
     return QW_OK;
@@ -68,7 +80,11 @@ static qw_status add_format(qw_reply_matcher *m, const qw_output_format *format,
     if (format->schema)
         QW_TRY(qw_compile_schema(&m->grammar, QW_FROM_SCHEMA, format->schema, format->strict,
                                  &m->format, err));
-    return check_fits(&m->grammar, m->format, "value", err);
+    if (!is_empty(m, m->format)) return QW_OK;
+    return QW_FAIL(
+        err, QW_INVALID,
+        "no value fits the schema: it contradicts itself, or needs more than %d levels of nesting",
+        QW_MAX_NESTING);
 }
 
 qw_status qw_reply_matcher_init(qw_reply_matcher *m, const qw_conversation *c, bool marks_calls,
@@ -176,11 +192,9 @@ static bool expect(qw_reply_cursor *c, const char *tag, uint8_t phase) {
 
 static bool take_in_key(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
     if (byte != '>') {
-        bool begins_character = (byte & 0xc0) != 0x80;
-        if (byte == '<' || byte == '\n' || (begins_character && c->offset >= QW_MAX_NAME_BYTES))
-            return false;
-        c->offset++;
-        return qw_cursor_take_content(&m->json, &c->json, byte);
+        if (byte == '<' || byte == '\n') return false;
+        return qw_cursor_take_content(&m->json, &c->json, byte) &&
+               (!c->is_loose || c->json.length <= LOOSE_KEY_LENGTH);
     }
     if (!qw_cursor_take_text(&m->json, &c->json, "\":")) return false;
     c->typed = c->json;
@@ -273,7 +287,10 @@ bool qw_reply_expects_control(const qw_reply_cursor *c, qw_str spelling) {
 
 uint32_t qw_reply_room(const qw_reply_cursor *c) {
     if (c->phase == TEXT) return QW_UNBOUNDED;
-    if (c->tag || (c->phase != JSON && c->phase != VALUE)) return 0;
+    if (c->tag) return 0;
+    if (c->phase == KEY)
+        return qw_cursor_room(&c->json) > 0 ? LOOSE_KEY_LENGTH - c->json.length : 0;
+    if (c->phase != JSON && c->phase != VALUE) return 0;
     return (uint32_t)qw_max(qw_cursor_room(&c->json), qw_cursor_room(&c->typed));
 }
 
