@@ -42,7 +42,7 @@ endif()
 
 add_library(test_support STATIC support/hash_backend.c support/memory_fs.c support/rig.c)
 target_link_libraries(test_support PUBLIC qwarm_server test_runner)
-foreach(name eviction faults memory model parser resume sampler schedule text)
+foreach(name constraint eviction faults memory model parser resume sampler schedule text)
   unit_test(${name} test_support)
 endforeach()
 

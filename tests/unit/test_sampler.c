@@ -167,12 +167,63 @@ static void a_shortlist_gives_the_rows_own_draw_or_declines(void **state) {
     CHECK(decided > REPLIES * LENGTH / 3 && decided < REPLIES * LENGTH * 3 / 4);
 }
 
+static bool is_in_set(void *bits, qw_token token) {
+    return ((const uint64_t *)bits)[token / 64] >> token % 64 & 1;
+}
+
+static const uint64_t *whole_set(void *bits) {
+    return bits;
+}
+
+/* Against a row whose masked logits are minus infinity. */
+static void a_mask_gives_the_draw_among_its_tokens(void **state) {
+    enum { DRAWS_WITH_MASKS = 20000 };
+    qw_error err;
+    uint64_t seed = 2;
+    size_t decided_by_few = 0;
+    for (size_t i = 0; i < DRAWS_WITH_MASKS; i++) {
+        float logits[2][WIDE];
+        qw_shortlist list;
+        draw_row(&seed, logits[0], &list);
+        uint64_t bits[(WIDE + 63) / 64] = {0};
+        size_t one_in = (size_t)1 << random_below(&seed, 7);
+        size_t listed = 0;
+        for (size_t t = 0; t < WIDE; t++) {
+            bool allowed = t == i % WIDE || random_below(&seed, one_in) == 0;
+            bits[t / 64] |= (uint64_t)allowed << t % 64;
+            logits[1][t] = allowed ? logits[0][t] : -INFINITY;
+        }
+        for (size_t t = 0; t < list.count; t++) listed += is_in_set(bits, list.best[t].token);
+        qw_mask mask = {is_in_set, whole_set, bits, .is_broad = i % 2};
+        qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN, &mask};
+        qw_sampler plain = draw_sampler(&seed);
+        qw_sampler masked = plain;
+        qw_sampler few = plain;
+        qw_logit_row row = {logits[0], WIDE, WIDE};
+        qw_sample want;
+        qw_sample got;
+        CHECK_OK(
+            qw_sampler_next(&plain, &(qw_logit_row){logits[1], WIDE, WIDE}, FREE, &want, &err));
+        CHECK_OK(qw_sampler_next(&masked, &row, steering, &got, &err));
+        CHECK(got.chosen.token == want.chosen.token);
+        if (qw_sampler_next_among(&few, &row, &list, steering, &got)) {
+            CHECK(got.chosen.token == want.chosen.token);
+            decided_by_few += few.settings.temperature > 0 && listed < few.settings.top_k;
+        }
+        qw_sampler_free(&plain);
+        qw_sampler_free(&masked);
+        qw_sampler_free(&few);
+    }
+    CHECK(decided_by_few > DRAWS_WITH_MASKS / 50);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_setting_gives_its_distribution),
         cmocka_unit_test(penalties_look_back_over_the_reply),
         cmocka_unit_test(logprobs_are_the_models_own),
         cmocka_unit_test(a_shortlist_gives_the_rows_own_draw_or_declines),
+        cmocka_unit_test(a_mask_gives_the_draw_among_its_tokens),
         cmocka_unit_test(logits_that_are_not_finite_are_an_error),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
