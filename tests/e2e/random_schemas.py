@@ -33,6 +33,27 @@ def any_value(rng, depth=2):
     return rng.choice(SCALARS)
 
 
+def jumble(rng, depth=3):
+    """Keywords in any mix, which may contradict each other and now and then have any value."""
+    if depth == 0 or rng.random() < 0.1:
+        return rng.choice([True, True, False, {}, {"$ref": "#"}, {"maxLength": 3}])
+    names = ["string", "integer", "number", "boolean", "null", "array", "object"]
+    makers = {
+        "type": lambda: rng.sample(names, rng.randint(1, 3)),
+        "enum": lambda: [any_value(rng) for _ in range(6)],
+        "required": lambda: rng.sample(KEYS[:3], 2),
+        "properties": lambda: {key: jumble(rng, depth - 1) for key in rng.sample(KEYS[:3], 2)},
+        "items additionalProperties": lambda: jumble(rng, depth - 1),
+        "anyOf allOf oneOf prefixItems": lambda: [jumble(rng, depth - 1) for _ in range(2)],
+        "minLength maxLength minItems maxItems": lambda: rng.randrange(4),
+        "minimum maximum exclusiveMinimum exclusiveMaximum": lambda: rng.choice(NUMBERS),
+    }
+    return {
+        rng.choice(keywords.split()): make() if rng.random() < 0.98 else any_value(rng)
+        for keywords, make in rng.choices(list(makers.items()), k=rng.randint(1, 4))
+    }
+
+
 class Schemas:
     """With `closed`, every object says what else it may hold and has at most one required key, so
     that qwarm's two narrowings, to declared keys and to their order, leave out nothing."""

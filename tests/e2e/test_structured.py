@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import re
 from typing import Annotated, Literal
 
@@ -13,7 +14,7 @@ from jsonschema import Draft202012Validator
 
 from agent import CHAT, MESSAGES, RESPONSES, call_text, message_of, tool, user
 from harness.server import Server
-from random_schemas import Schemas
+from random_schemas import Schemas, jumble
 
 WORD = {"type": "string", "maxLength": 4}
 ROUND = 8  # Runs with the same route and tools, whose prompt is then read once.
@@ -142,6 +143,26 @@ def test_random_weights_fit_random_schemas(tiny, check, runs):
         if ended == runs:
             break
     assert "no token could go on" not in tiny.log
+
+
+def test_a_jumble_of_keywords_is_enforced_or_refused(tiny):
+    checked = 0
+    for seed in range(400):
+        schema = jumble(random.Random(seed))
+        body = body_for(CHAT, schema, seed=seed, max_tokens=40, strict=seed % 4 > 0)
+        status, answer = tiny.request("POST", CHAT, body)
+        if status != 200:
+            assert status == 400
+            assert re.search(
+                f"cannot enforce|{NO_FIT}|256 alternatives", answer["error"]["message"]
+            )
+            continue
+        ended, text, _ = read(CHAT, answer)
+        meta = Draft202012Validator(Draft202012Validator.META_SCHEMA)
+        if ended and seed % 4 > 0 and meta.is_valid(schema):
+            Draft202012Validator(schema).validate(loads(text))
+            checked += 1
+    assert checked > 100
 
 
 def is_let_through(server, schema, text):
