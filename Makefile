@@ -35,7 +35,7 @@ define compile
 endef
 
 .PHONY: all cuda test-cuda gpu-check mlx mlx-tools test-mlx mac-check \
-	run demo test test-unit test-e2e test-arm test-sanitizers test-agents lint format \
+	run demo test test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
 	bench-tools test-tools test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
@@ -132,6 +132,14 @@ test-sanitizers: $(VENV)/ready
 	cd build/tsan && ctest --parallel $(JOBS) --output-on-failure -R 'model|peers|resume|eviction'
 	QWARM_BINARY=$(CURDIR)/build/tsan/qwarm $(VENV)/bin/pytest -m threads
 COMMA := ,
+
+# libFuzzer on each of our parsers, for SECONDS each; TARGETS names some.
+fuzz: $(VENV)/ready
+	@scripts/install-packages build test fuzz
+	$(call compile,build/fuzzing,-DCMAKE_C_COMPILER=clang -DQWARM_TESTS=ON \
+		-DQWARM_SANITIZE=address$(COMMA)undefined$(COMMA)fuzzer-no-link,fuzz)
+	PYTHONPATH=tests:tests/e2e $(VENV)/bin/python tests/fuzz/seeds.py build/fuzzing/work
+	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
 lint: test-tools $(VENV)/ready
 	@scripts/install-packages lint

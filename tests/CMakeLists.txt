@@ -46,6 +46,8 @@ foreach(name constraint drafter eviction faults memory model parser peers resume
   unit_test(${name} test_support)
 endforeach()
 
+add_subdirectory(fuzz)
+
 # The AVX-512 and AMX kernels once more, emulated, so that every machine tests them.
 find_path(SIMDE_INCLUDE simde/x86/avx512.h)
 if(SIMDE_INCLUDE)

@@ -13,6 +13,7 @@
 
 enum {
     BLOCK_TOKENS = 4,
+    PANEL_TOKENS = 12, /* Fewer do not repay unpacking. */
     PANEL_GROUPS = 32, /* Unpacked, they take 20 to 24 KiB of the first-level cache. */
 };
 
@@ -100,33 +101,43 @@ VEC_INLINE vec end_chain(method m, vec total, const __m256i sums[2], span_scales
     return add_span(total, dots, scales, x, m.spans, span, m.offsets);
 }
 
-/* One token, straight from the packed tile. */
-VEC_INLINE void stream_token(const qw_product *p, size_t token, qw_coding coding, size_t spans) {
+/* A few tokens, straight from the packed tile, so that memory is read while they are computed. */
+VEC_INLINE void stream_tokens(const qw_product *p, size_t first, size_t tokens, qw_coding coding,
+                              size_t spans) {
     method m = method_of(coding, spans);
     size_t chain = QW_GROUP_QUADS / m.spans;
-    const qw_input_group *x = (const qw_input_group *)p->input + token * p->input_stride;
+    size_t stride = p->input_stride;
+    const qw_input_group *x = (const qw_input_group *)p->input + first * stride;
     const qw_input_group *end = x + p->cols / QW_GROUP_COLS;
-    float *out = p->out + token * p->out_stride;
-    vec total = p->accumulate ? vec_load(out) : vec_splat(0);
+    float *out = p->out + first * p->out_stride;
+    vec totals[BLOCK_TOKENS];
+    UNROLLED
+    for (size_t t = 0; t < tokens; t++)
+        totals[t] = p->accumulate ? vec_load(out + t * p->out_stride) : vec_splat(0);
     for (group_cursor c = first_group(p); x < end; x++, next_group(&c, coding)) {
         prefetch_group(&c, coding);
         UNROLLED
         for (size_t span = 0; span < m.spans; span++) {
-            __m256i sums[2] = {0};
+            __m256i sums[BLOCK_TOKENS][2] = {0};
             UNROLLED
             for (size_t i = 0; i < chain; i++) {
                 size_t q = span * chain + i;
-                __m256i codes = splat_word(x->codes + q * 4);
+                __m256i weights[2] = {load_quad(coding, c.codes, q, 0), load_quad(coding, c.codes, q, 1)};
                 UNROLLED
-                for (size_t half = 0; half < 2; half++)
-                    sums[half] =
-                        add_quad(m, i == 0, sums[half], load_quad(coding, c.codes, q, half), codes);
+                for (size_t t = 0; t < tokens; t++) {
+                    __m256i codes = splat_word(x[t * stride].codes + q * 4);
+                    sums[t][0] = add_quad(m, i == 0, sums[t][0], weights[0], codes);
+                    sums[t][1] = add_quad(m, i == 0, sums[t][1], weights[1], codes);
+                }
             }
-            total =
-                end_chain(m, total, sums, load_scales(&c, coding, spans, span, m.bias), x, span);
+            span_scales scales = load_scales(&c, coding, spans, span, m.bias);
+            UNROLLED
+            for (size_t t = 0; t < tokens; t++)
+                totals[t] = end_chain(m, totals[t], sums[t], scales, x + t * stride, span);
         }
     }
-    vec_store(out, total);
+    UNROLLED
+    for (size_t t = 0; t < tokens; t++) vec_store(out + t * p->out_stride, totals[t]);
 }
 
 /* A span of a group with a byte per code. With one span it is followed by 8 quads, else by 4. */
@@ -215,7 +226,7 @@ VEC_INLINE void panel_product(const qw_product *p, const char *panel, size_t fir
 VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) {
     _Alignas(CACHE_LINE_BYTES) char
         panel[PANEL_GROUPS * (2 * sizeof(panel_span) + (size_t)QW_GROUP_QUADS * QW_QUAD_BYTES)];
-    size_t blocked = p->tokens - p->tokens % BLOCK_TOKENS;
+    size_t blocked = p->tokens < PANEL_TOKENS ? 0 : p->tokens - p->tokens % BLOCK_TOKENS;
     size_t groups = p->cols / QW_GROUP_COLS;
     group_cursor c = first_group(p);
     for (size_t first = 0; first < groups && blocked > 0; first += PANEL_GROUPS) {
@@ -223,7 +234,11 @@ VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) 
         unpack(&c, count, panel, coding, spans);
         panel_product(p, panel, first, count, c.header, method_of(coding, spans));
     }
-    for (size_t t = blocked; t < p->tokens; t++) stream_token(p, t, coding, spans);
+    size_t t = blocked;
+    for (; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS) stream_tokens(p, t, BLOCK_TOKENS, coding, spans);
+    if (p->tokens - t == 3) stream_tokens(p, t, 3, coding, spans);
+    if (p->tokens - t == 2) stream_tokens(p, t, 2, coding, spans);
+    if (p->tokens - t == 1) stream_tokens(p, t, 1, coding, spans);
 }
 
 DEFINE_INTEGER_PRODUCT(product_in)
