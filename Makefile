@@ -68,7 +68,7 @@ mlx: $(MLX_WHEEL)
 mlx-tools: $(MLX_WHEEL) $(VENV)/ready
 	@scripts/install-packages build test
 	$(call compile,build,$(WITH_MLX) -DQWARM_TESTS=ON,$(MLX_PROGRAMS))
-MLX_PROGRAMS := mlx_qwarm mlx_test_backend mlx_test_mlx mlx_bench_graph
+MLX_PROGRAMS := mlx_qwarm mlx_test_backend mlx_test_mlx mlx_dump_guesses mlx_bench_graph
 
 # On MLX's CPU device, and then on its GPU if there is one; 77 says that there is none.
 test-mlx: mlx-tools

@@ -1,6 +1,8 @@
 """Figures that need the whole server.
 
-PYTHONPATH=.:tests build/venv/bin/python bench/serving.py [restart|front|flood|interrupt|scrape|scale]
+PYTHONPATH=.:tests build/venv/bin/python bench/serving.py [PART...]
+
+The parts are restart, front, flood, interrupt, scrape and scale.
 """
 
 import json
@@ -145,7 +147,7 @@ def scrape(cache: Path) -> None:
 
 
 def scale(cache: Path) -> None:
-    """Counting tokens at the usual sizes, and at ten and a hundred times those. Every text is new."""
+    """Counting new text at the usual sizes, and at ten and a hundred times those."""
 
     def turn(seed: float, result: str) -> list[Json]:
         call = {"type": "tool_use", "id": f"c{seed}", "name": "t0", "input": {"path": f"{seed}"}}

@@ -44,8 +44,8 @@ typedef struct qw_backend qw_backend;
 typedef struct {
     /* Guesses `count` tokens after `token`, which is the next to be fed, from the rows that start
      * at `first_row`. There must be room for as many. `logits` is NULL, or [count][vocab]. */
-    void (*guess)(qw_backend *backend, qw_token token, size_t first_row, size_t count,
-                  qw_token *out, float *logits);
+    qw_status (*guess)(qw_backend *backend, qw_token token, size_t first_row, size_t count,
+                       qw_token *out, float *logits, qw_error *err);
     void (*export_rows)(qw_backend *backend, size_t first, size_t count, void *rows);
     void (*import_rows)(qw_backend *backend, size_t first, size_t count, const void *rows);
     /* [hidden], after the final norm, of the last token. It goes stale and is reset with the state.

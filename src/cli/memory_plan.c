@@ -20,6 +20,10 @@ size_t qw_write_queue_bytes(const qw_shape *shape, size_t interval) {
     return qw_queue_bytes(shape, qw_min(interval, shape->context));
 }
 
+static size_t row_bytes(const qw_backend *b) {
+    return qw_shape_kv_row_bytes(b->shape) + (b->mtp ? qw_shape_mtp_row_bytes(b->shape) : 0);
+}
+
 static size_t tokens_within(const qw_budget *budget) {
     size_t spare = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
     return spare / qw_max(budget->token_bytes, 1);
@@ -31,7 +35,7 @@ static const char *apply_device_limit(const qw_runtime *rt, qw_budget *budget) {
     const qw_backend *b = rt->backend;
     qw_budget device = {.limit_bytes = b->device_bytes,
                         .fixed_bytes = rt->weights->bytes + b->fixed_bytes,
-                        .token_bytes = qw_max(qw_shape_kv_row_bytes(b->shape), 1),
+                        .token_bytes = qw_max(row_bytes(b), 1),
                         .system_root = b->shares_memory ? budget->system_root : NULL};
     if (!b->home || (b->shares_memory && tokens_within(budget) <= tokens_within(&device)))
         return NULL;
@@ -57,8 +61,7 @@ qw_status qw_plan_memory(const qw_runtime *rt, size_t interval, qw_budget *budge
                        shape->vocab * (BYTES_PER_ID + rt->backend->most_verified * sizeof(float)) +
                        rt->weights->bytes + rt->backend->fixed_bytes +
                        (options->cache_disabled ? 0 : reuse_bytes),
-        .token_bytes = qw_shape_kv_row_bytes(shape) + KEY_BYTES_PER_TOKEN +
-                       (rt->backend->mtp ? qw_shape_mtp_row_bytes(shape) : 0),
+        .token_bytes = row_bytes(rt->backend) + KEY_BYTES_PER_TOKEN,
         .system_root = "",
     };
     const char *advice = apply_device_limit(rt, budget);

@@ -46,16 +46,17 @@ static qw_status open_backend(qw_runtime *rt, const qw_model_files *files, qw_er
     if (!insists && !options->kernels && (qw_cuda_is_built || qw_mlx_is_built))
         *choice = qw_cuda_is_built ? QW_BACKEND_CUDA : QW_BACKEND_MLX;
     if (*choice == QW_BACKEND_REFERENCE) return qw_reference_open(rt->weights, &rt->backend, err);
-    if (*choice == QW_BACKEND_CUDA || *choice == QW_BACKEND_MLX) {
-        qw_status st =
-            *choice == QW_BACKEND_CUDA
-                ? qw_cuda_open(rt->weights, rt->pool, options->memory_limit, &rt->backend, err)
-                : open_mlx(rt, options, err);
+    bool tries_cuda = *choice == QW_BACKEND_CUDA;
+    if (!tries_cuda) QW_TRY(plan_mtp(rt, files, err));
+    if (tries_cuda || *choice == QW_BACKEND_MLX) {
+        qw_status st = tries_cuda ? qw_cuda_open(rt->weights, rt->pool, options->memory_limit,
+                                                 &rt->backend, err)
+                                  : open_mlx(rt, options, err);
         if (st == QW_OK || insists) return st;
         (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
     }
     *choice = QW_BACKEND_CPU;
-    QW_TRY(plan_mtp(rt, files, err));
+    if (tries_cuda) QW_TRY(plan_mtp(rt, files, err));
     return qw_cpu_open(rt->weights, rt->pool, options->kernels, &rt->backend, err);
 }
 

@@ -75,7 +75,7 @@ static qw_status try_draft(qw_job *job, qw_runner *runner, qw_draft_plan plan, q
     qw_token tokens[QW_MAX_DRAFT] = {text->items[job->fed]};
     double start = qw_now();
     if (plan.source == QW_BY_MTP)
-        qw_live_guess(live, tokens[0], plan.tokens, tokens + 1);
+        QW_TRY(qw_live_guess(live, tokens[0], plan.tokens, tokens + 1, err));
     else
         qw_match_guess(runner->drafter.match, text->items, text->count, tokens + 1, plan.tokens);
     double guessed = qw_now();

@@ -77,11 +77,13 @@ qw_status qw_live_commit(qw_live *live, const qw_token *tokens, size_t count, qw
     return note_feeding(live, tokens, count, live->backend->ops->commit(live->backend, count, err));
 }
 
-void qw_live_guess(qw_live *live, qw_token token, size_t count, qw_token *out) {
+qw_status qw_live_guess(qw_live *live, qw_token token, size_t count, qw_token *out, qw_error *err) {
     size_t length = qw_live_length(live);
     size_t first =
         qw_max(live->first_mtp_row, qw_window_start((qw_window){0, live->window.recent}, length));
-    live->backend->mtp->guess(live->backend, token, qw_min(first, length), count, out, NULL);
+    qw_backend *b = live->backend;
+    return note_feeding(live, out, 0,
+                        b->mtp->guess(b, token, qw_min(first, length), count, out, NULL, err));
 }
 
 static char *undo_layer(const qw_live *live, size_t layer) {

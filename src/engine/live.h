@@ -73,7 +73,8 @@ QW_MUST_USE qw_status qw_live_verify(qw_live *live, const qw_token *tokens, size
                                      float *logits, qw_error *err);
 QW_MUST_USE qw_status qw_live_commit(qw_live *live, const qw_token *tokens, size_t count,
                                      qw_error *err);
-void qw_live_guess(qw_live *live, qw_token token, size_t count, qw_token *out);
+QW_MUST_USE qw_status qw_live_guess(qw_live *live, qw_token token, size_t count, qw_token *out,
+                                    qw_error *err);
 
 /* The MTP layer's part of the undo snapshot. */
 float *qw_live_undo_output(const qw_live *live);

@@ -1,19 +1,13 @@
 """Log-probabilities against those of transformers, mlx-lm and llama.cpp, in tests/data/golden."""
 
-import json
-
 import pytest
 
 from agent import cached, logprobs, message_of, user
 from harness.formats import FORMATS
 from harness.gguf_files import hybrid_gguf
 from harness.models import VARIANTS, write_hybrid
-from harness.scores import errors
-from harness.server import ROOT, Server, run
-
-
-def golden(name):
-    return json.loads((ROOT / "tests" / "data" / "golden" / f"{name}.json").read_text())
+from harness.scores import errors, golden
+from harness.server import Server, run
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -35,7 +35,8 @@ def cluster(tmp_path):
             config = config.replace(f"127.0.0.1:800{i + 1}", f"127.0.0.1:{worker.port}")
         (tmp_path / "haproxy.cfg").write_text(config)
         command = ["haproxy", "-db", "-f", tmp_path / "haproxy.cfg"]
-        proxy = stack.enter_context(subprocess.Popen(command, pass_fds=[door.fileno()]))
+        log = stack.enter_context((tmp_path / "haproxy.log").open("w"))
+        proxy = stack.enter_context(subprocess.Popen(command, pass_fds=[door.fileno()], stderr=log))
         stack.callback(proxy.kill)
         front = copy.copy(workers[0])
         front.port = door.getsockname()[1]
@@ -63,7 +64,7 @@ def home_of(workers, answer):
 
 
 @pytest.mark.threads
-def test_a_conversation_outlives_two_workers(cluster, fresh):
+def test_a_conversation_outlives_two_workers(cluster, fresh, tmp_path):
     workers, front = cluster
     messages, homes = [user("Read them all.")], []
     for step in range(18):
@@ -77,6 +78,8 @@ def test_a_conversation_outlives_two_workers(cluster, fresh):
         reply.pop("reasoning_content")  # Only the record of the reply brings it back.
         messages += [reply, result(reply["tool_calls"][0]["id"], front.filler(700, step))]
         await_saved(workers, answer["usage"]["prompt_tokens"] - INTERVAL)
+        if step == 11:  # Or a retry could go from one dead worker to the other.
+            await_true(lambda: "is DOWN" in (tmp_path / "haproxy.log").read_text())
         if step in (5, 11):
             homes[-1].stop(signal.SIGKILL)
 

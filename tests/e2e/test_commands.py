@@ -156,7 +156,8 @@ def test_chat_on_a_terminal_edits_lines_and_interrupts(smollm, tmp_path):
         chat.send("dropped")
         chat.expect("dropped")
         chat.sendintr()
-        chat.expect("> ")
+        while chat.expect(["> ", pexpect.TIMEOUT], timeout=5):  # It came between two reads.
+            chat.sendintr()
         chat.send("is the capital of Fré\x7fance?\x01What \r")
         chat.expect(r"Paris.*tokens reused.*> ")
         chat.send("Write a very long story, in a café.\r")

@@ -1,9 +1,6 @@
 """Drafts change no reply, and the MTP layer guesses what transformers' parts do."""
 
-import json
-import subprocess
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,31 +8,20 @@ import pytest
 from agent import assistant, cached, force, logprobs, message_of, user
 from harness import mtp
 from harness.gguf_files import gguf_name, hybrid_gguf
-from harness.models import golden_ids, make_tensors
-from harness.server import BINARY, ROOT, Server, run
+from harness.models import make_tensors
+from harness.server import ROOT, Server, run
 
 QUIET = {"chat_template_kwargs": {"enable_thinking": False}, "logprobs": True}
-CODE = (ROOT / "src/engine/lookup.c").read_text()[:900]
 
 
 def drafts(answer):
     return answer["timings"].get("draft_n_accepted", 0), answer["timings"].get("draft_n", 0)
 
 
-def check_guesses(path, name):
-    golden = json.loads((ROOT / f"tests/data/golden/{name}.json").read_text())
-    for length, guesses in zip(mtp.LENGTHS, golden, strict=True):
-        command = [Path(BINARY).with_name("dump_guesses"), path, *map(str, golden_ids(length))]
-        rows = np.frombuffer(subprocess.check_output(command), "f4").reshape(3, -1)
-        for row, want in zip(rows, guesses, strict=True):
-            assert row.argmax() == want["ids"][0]
-            np.testing.assert_allclose(row[want["ids"]], want["logits"], atol=0.02, equal_nan=False)
-
-
 @pytest.mark.parametrize("name", mtp.MODELS)
 def test_mtp_logits(name, tmp_path):
     m = mtp.MODELS[name]
-    check_guesses(mtp.write(tmp_path / "model", m, make_tensors(m), mtp.mtp_tensors(m)), name)
+    mtp.check_guesses(mtp.write(tmp_path / "model", m, make_tensors(m), mtp.mtp_tensors(m)), name)
 
 
 @pytest.fixture(scope="module")
@@ -136,8 +122,9 @@ def test_a_draft_stops_at_every_limit(tmp_path):
 
 
 @pytest.mark.heavy
-def test_real_weights_copy_code_alike_with_fewer_passes(smollm, tmp_path):
-    prompt = f"```c\n{CODE}\n```\nHere is the same code again:\n```c\n{CODE[:120]}"
+def test_real_weights_copy_a_text_alike_with_fewer_passes(smollm, tmp_path):
+    text = (ROOT / "LICENSE").read_text()
+    prompt = f"```\n{text}```\nHere is the same text again:\n```\n{text[:120]}"
     body = {"prompt": prompt, "max_tokens": 150, "temperature": 0, "logprobs": 0}
     answers = []
     for flags in (("--draft", "none"), ("--draft-tokens", 7)):
@@ -161,4 +148,4 @@ def test_mtp_logits_from_gguf(tmp_path):
             else gguf_name(name.replace("mtp.layers.0", "layers.4"))
         )
         file.tensors[theirs] = tensor + 1 if "norm" in name else tensor
-    check_guesses(file.write(tmp_path / "model.gguf"), "mtp_moe")
+    mtp.check_guesses(file.write(tmp_path / "model.gguf"), "mtp_moe")

@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from fuzz.seeds import TARGETS, write_seeds
 
+from fuzz.seeds import TARGETS, write_seeds
 from harness.server import BINARY, PATIENCE, ROOT
 
 NUMBERS = b"0", b"1", b"-1", b"64", b"4294967296", b"18446744073709551615", b"1e30", b"null", b"[]"

@@ -49,7 +49,9 @@ def test_counters_equal_what_clients_were_told(fresh):
     answers.append(fresh.post(RESPONSES, {"input": "Third", "max_output_tokens": 5}))
     told = sum(map(told_by_openai, answers), Counter())
     body = {"system": long[0]["content"], "messages": [user("Hm")], "max_tokens": 4}
-    usage = fresh.post(MESSAGES, body)["usage"]
+    last = fresh.post(MESSAGES, body)
+    usage = last["usage"]
+    assert "HIT" in fresh.line_of(last)
     read = usage["cache_read_input_tokens"]
     told.update(offered=usage["input_tokens"] + read, reused=read, generated=usage["output_tokens"])
     assert fresh.request("POST", CHAT, {"messages": []})[0] == 400

@@ -1,27 +1,23 @@
 """--attention-window, against transformers with a mask."""
 
-import json
-
 import numpy as np
 import pytest
 
 from agent import assistant, cached, logprobs, system, user
-from harness.server import ROOT, Server
+from harness.scores import golden, prompt_logprobs
+from harness.server import Server
 from harness.windows import WINDOW, prompts
 
-GOLDEN = json.loads((ROOT / "tests/data/golden/window.json").read_text())
+GOLDEN = golden("window")
 FLAGS = "--quantize", "none", "--attention-window", WINDOW
-
-
-def scores(server, ids):
-    body = {"prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}
-    return server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 
 def test_logprobs_equal_a_masked_reference_also_after_a_restore(hybrid, tmp_path):
     with Server(hybrid, tmp_path, *FLAGS) as server:
         for (ids, _), want in zip(prompts(), GOLDEN, strict=True):
-            np.testing.assert_allclose(scores(server, ids), want, atol=0.02, equal_nan=False)
+            np.testing.assert_allclose(
+                prompt_logprobs(server, ids), want, atol=0.02, equal_nan=False
+            )
     (ids, _), want = prompts()[0], GOLDEN[0]
     with Server(hybrid, tmp_path / "other", *FLAGS, "--allow-forced-output") as server:
         server.post("/v1/completions", {"prompt": ids[:800], "max_tokens": 1})
@@ -45,7 +41,7 @@ def test_logprobs_equal_a_masked_reference_also_after_a_restore(hybrid, tmp_path
 def test_the_window_changes_only_what_lies_beyond_it(hybrid, tmp_path):
     (ids, opening), want = prompts()[0], np.array(GOLDEN[0])
     with Server(hybrid, tmp_path, "--quantize", "none") as server:
-        differences = abs(np.array(scores(server, ids)) - want)
+        differences = abs(np.array(prompt_logprobs(server, ids)) - want)
     assert differences[: opening + WINDOW].max() < 0.02 < differences[opening + 2 * WINDOW :].mean()
 
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
-from agent import call_text
-from random_schemas import jumble
 
+from agent import call_text
 from harness.gguf_files import ALL_TYPES, hybrid_gguf, llama_gguf
 from harness.models import Hybrid, root_config, write_hybrid
 from harness.quantized import write_fp8, write_mlx
 from harness.server import ROOT
+from random_schemas import jumble
 
 SMALL = Hybrid(4, 64, 1, 1, 1, 2, 64, experts=2, active=1, expert_ffn=64)
 WIDE = Hybrid(1, 256, 1, 1, 1, 2, 256)
@@ -93,7 +93,8 @@ def request(_: Path) -> Iterator[bytes]:
 
 
 def reply(_: Path) -> Iterator[bytes]:
-    yield f"Text.\n\n{call_text(path='é' * 200, limit=3, whole='True')}\n{call_text('other')}".encode()
+    long = call_text(path="é" * 200, limit=3, whole="True")
+    yield f"Text.\n\n{long}\n{call_text('other')}".encode()
     yield (call_text(list='[1, {"a": null}]', any='{"b": 1e3}') + " STOP more").encode()
     yield b'<tool_call>\n{"name": "read", "arguments": {"path": "a"}}\n</tool_call>'
 

@@ -1,5 +1,6 @@
 """Seeded models with a multi-token prediction layer."""
 
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +12,14 @@ from harness.models import (
     Hybrid,
     Tensors,
     fuse_experts,
+    golden_ids,
     make_tensors,
     root_config,
     separate_experts,
     write_folder,
 )
+from harness.scores import golden
+from harness.server import BINARY
 
 MODELS = {"mtp": Hybrid(dtype="F32"), "mtp_moe": replace(MOE, dtype="F32")}
 LENGTHS = (2, 40, 300)  # Of the prompts that the golden files hold guesses for.
@@ -55,3 +59,12 @@ def write_predictable(folder: Path, with_mtp: bool = True) -> Path:
     mtp["mtp.pre_fc_norm_embedding.weight"] *= 0
     mtp["mtp.fc.weight"] = np.eye(m.hidden, 2 * m.hidden, dtype="f4") + 0.1 * mtp["mtp.fc.weight"]
     return write(folder, m, main, mtp if with_mtp else {})
+
+
+def check_guesses(path: Path, name: str) -> None:
+    for length, guesses in zip(LENGTHS, golden(name), strict=True):
+        command = [Path(BINARY).with_name("dump_guesses"), path, *map(str, golden_ids(length))]
+        rows = np.frombuffer(subprocess.check_output(command), "f4").reshape(3, -1)
+        for row, want in zip(rows, guesses, strict=True):
+            assert row.argmax() == want["ids"][0]
+            np.testing.assert_allclose(row[want["ids"]], want["logits"], atol=0.02, equal_nan=False)

@@ -1,15 +1,17 @@
 """A build with MLX, as a user meets it: on a Mac's GPU, and elsewhere on MLX's CPU device."""
 
-import json
 import os
 import sys
 
+import numpy as np
 import pytest
 
 from agent import cached, logprobs, message_of, user
+from harness import mtp, windows
 from harness.formats import FORMATS
-from harness.scores import errors
-from harness.server import ROOT, SMOLLM, Server, run
+from harness.models import VARIANTS, make_tensors, write_hybrid
+from harness.scores import errors, golden, prompt_logprobs
+from harness.server import SMOLLM, Server, run
 
 MLX = ("--backend", "mlx")
 
@@ -51,7 +53,7 @@ def test_a_model_beyond_the_memory_limit_is_refused_with_figures():
 def test_files_match_mlx_lm_and_llama_cpp(name, tmp_path):
     """The golden files were computed in f32. A GPU rounds to the file's 16 bits."""
     program, write = FORMATS[name]
-    want = json.loads((ROOT / "tests" / "data" / "golden" / f"{name}.json").read_text())
+    want = golden(name)
     with Server(write(tmp_path / "model"), tmp_path / "c", "--quantize", "none", *MLX) as server:
         error = errors(server, want)
         print(f"{name}, {program}: largest {error.max():.4f}, mean {error.mean():.4f}")
@@ -118,3 +120,38 @@ def test_real_smollm2_answers(tmp_path):
             user("What is the capital of France?"),
         ]
         assert "Paris" in message_of(server.chat(messages))["content"]
+
+
+@pytest.mark.parametrize("name", mtp.MODELS)
+def test_mtp_logits(name, tmp_path):
+    m = mtp.MODELS[name]
+    mtp.check_guesses(mtp.write(tmp_path / "model", m, make_tensors(m), mtp.mtp_tensors(m)), name)
+
+
+def test_drafts_of_a_fixed_length_repeat_exactly_after_a_restore(tmp_path):
+    model = mtp.write_predictable(tmp_path / "model")
+    settings = {
+        "max_tokens": 60,
+        "ignore_eos": True,
+        "logprobs": True,
+        "temperature": 0.8,
+        "seed": 1,
+    }
+    flags = *MLX, "--quantize", "none", "--draft", "mtp", "--draft-tokens", 3
+    with Server(model, tmp_path / "cache", *flags) as server:
+        answers = [server.chat("Tell me a story", **settings) for _ in range(2)]
+        server.restart()
+        answers.append(server.chat("Tell me a story", **settings))
+    assert cached(answers[2]) > 0 and all(logprobs(a) == logprobs(answers[0]) for a in answers)
+    [(right, made)] = {(a["timings"]["draft_n_accepted"], a["timings"]["draft_n"]) for a in answers}
+    assert 10 < right < made
+
+
+def test_a_window_matches_transformers_with_a_mask(tmp_path):
+    model = write_hybrid(tmp_path / "model", VARIANTS["released"])
+    flags = *MLX, "--quantize", "none", "--attention-window", windows.WINDOW
+    with Server(model, tmp_path / "cache", *flags) as server:
+        error = abs(
+            np.array(prompt_logprobs(server, windows.prompts()[1][0])) - golden("window")[1]
+        )
+        assert error.mean() < 0.3 if on_gpu(server) else error.max() < 0.02

@@ -1,4 +1,5 @@
-/* dump_guesses MODEL ID...: feeds all ids but the last to the CPU back end, and writes to standard
+/* dump_guesses MODEL ID...: feeds all ids but the last to the CPU back end, or to MLX in a build
+ * that has it, and writes to standard
  * output the floats [3][vocab] from which the MTP layer guesses the tokens after the last. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,11 +13,12 @@ static qw_status dump(qw_backend *b, char **words, qw_error *err) {
     for (; *words; words++) QW_PUSH(&ids, (qw_token)strtol(*words, NULL, 10));
     float *logits = qw_alloc(GUESSES * b->shape->vocab, sizeof *logits);
     qw_status st = b->ops->reserve(b, ids.count + GUESSES, err);
-    if (st == QW_OK && ids.count > 0) {
-        st = b->ops->forward(b, ids.items, ids.count - 1, QW_LOGITS_NONE, NULL, err);
-        b->mtp->guess(b, ids.items[ids.count - 1], 1, GUESSES, (qw_token[GUESSES]){0}, logits);
-        fwrite(logits, sizeof *logits, GUESSES * b->shape->vocab, stdout);
-    }
+    assert(ids.count > 1);
+    if (st == QW_OK) st = b->ops->forward(b, ids.items, ids.count - 1, QW_LOGITS_NONE, NULL, err);
+    if (st == QW_OK)
+        st = b->mtp->guess(b, ids.items[ids.count - 1], 1, GUESSES, (qw_token[GUESSES]){0}, logits,
+                           err);
+    if (st == QW_OK) fwrite(logits, sizeof *logits, GUESSES * b->shape->vocab, stdout);
     free(logits);
     free(ids.items);
     return st;
@@ -25,7 +27,7 @@ static qw_status dump(qw_backend *b, char **words, qw_error *err) {
 int main(int argc, char **argv) {
     if (argc < 4) return 2;
     qw_options options = qw_options_default();
-    options.backend = QW_BACKEND_CPU;
+    options.backend = qw_mlx_is_built ? QW_BACKEND_MLX : QW_BACKEND_CPU;
     options.draft = QW_DRAFT_MTP;
     options.quantize = QW_QUANTIZE_NONE;
     options.cache_disabled = true;

@@ -142,21 +142,21 @@ static qw_status commit(qw_backend *b, size_t count, qw_error *err) {
     return forward(b, h->draft, count, QW_LOGITS_NONE, NULL, err);
 }
 
-static void guess(qw_backend *b, qw_token token, size_t first_row, size_t count, qw_token *out,
-                  float *logits) {
+static qw_status guess(qw_backend *b, qw_token token, size_t first_row, size_t count, qw_token *out,
+                       float *logits, qw_error *err) {
     hash_backend fork = fork_of(b);
     assert(memcmp(mtp_row_at(b, first_row), row_at(b, first_row),
                   (b->length - first_row) * row_bytes(b)) == 0);
     assert(first_row == b->length || ((hash_backend *)b)->mtp_output[0] == fork.state[0]);
     for (size_t i = 0; i < count; token = out[i++]) {
         float row[HASH_VOCAB] = {0};
-        qw_error err;
-        forward(&fork.base, &token, 1, QW_LOGITS_LAST, row, &err);
+        forward(&fork.base, &token, 1, QW_LOGITS_LAST, row, err);
         out[i] = 0;
         for (qw_token id = 0; id < HASH_VOCAB && fork.state[0] % 4; id++)
             if (row[id] > row[out[i]]) out[i] = id;
     }
     free(fork.state);
+    return QW_OK;
 }
 
 static void export_mtp_rows(qw_backend *b, size_t first, size_t count, void *rows) {

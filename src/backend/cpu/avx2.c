@@ -122,7 +122,8 @@ VEC_INLINE void stream_tokens(const qw_product *p, size_t first, size_t tokens, 
             UNROLLED
             for (size_t i = 0; i < chain; i++) {
                 size_t q = span * chain + i;
-                __m256i weights[2] = {load_quad(coding, c.codes, q, 0), load_quad(coding, c.codes, q, 1)};
+                __m256i weights[2] = {load_quad(coding, c.codes, q, 0),
+                                      load_quad(coding, c.codes, q, 1)};
                 UNROLLED
                 for (size_t t = 0; t < tokens; t++) {
                     __m256i codes = splat_word(x[t * stride].codes + q * 4);
@@ -235,7 +236,8 @@ VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) 
         panel_product(p, panel, first, count, c.header, method_of(coding, spans));
     }
     size_t t = blocked;
-    for (; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS) stream_tokens(p, t, BLOCK_TOKENS, coding, spans);
+    for (; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS)
+        stream_tokens(p, t, BLOCK_TOKENS, coding, spans);
     if (p->tokens - t == 3) stream_tokens(p, t, 3, coding, spans);
     if (p->tokens - t == 2) stream_tokens(p, t, 2, coding, spans);
     if (p->tokens - t == 1) stream_tokens(p, t, 1, coding, spans);

@@ -59,8 +59,8 @@ static qw_token best_of(const float *logits, size_t count) {
     return (qw_token)best;
 }
 
-static void guess(qw_backend *backend, qw_token token, size_t first_row, size_t count,
-                  qw_token *out, float *logits) {
+static qw_status guess(qw_backend *backend, qw_token token, size_t first_row, size_t count,
+                       qw_token *out, float *logits, qw_error *err) {
     qw_cpu *cpu = (qw_cpu *)backend;
     const qw_mtp_weights *w = &cpu->weights->mtp;
     const qw_shape *s = backend->shape;
@@ -78,6 +78,7 @@ static void guess(qw_backend *backend, qw_token token, size_t first_row, size_t 
         token = out[i] = best_of(cpu->logits.data, s->vocab);
         if (logits) memcpy(logits + i * s->vocab, cpu->logits.data, s->vocab * sizeof *logits);
     }
+    return QW_OK;
 }
 
 static void export_rows(qw_backend *backend, size_t first, size_t count, void *rows) {

@@ -119,10 +119,6 @@ DEVICE float2 unpack(unsigned halves) {
     return __half22float2(bits_as<half2>(halves));
 }
 
-DEVICE float load1(const float *at) {
-    return *at;
-}
-
 DEVICE float load1(const qw_half *at) {
     return __half2float(bits_as<half>(*at));
 }

@@ -106,7 +106,7 @@ Graph::Graph(const Tensors &tensors, GraphSettings chosen)
       query_factors(constant(1 / float(QW_DELTA_DIM), tensors.type())),
       key_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
       first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))),
-      patterns(s.layers * PARTS) {}
+      patterns((s.layers + 1) * PARTS) {}
 
 /* The first input has a row for each token. */
 Arrays Graph::run_part(Part part, size_t layer, const Arrays &inputs,
@@ -176,13 +176,13 @@ array Graph::rotate(const array &heads, int position) const {
 
 /* Rows that the window hides from every query are cut out, and the others are masked. */
 array Graph::attend_block(const array &queries, const array &keys, const array &values,
-                          int position) const {
-    qw_window window = attention_window;
+                          int position, qw_window window) const {
     int end = position + queries.shape(2);
     int opening = int(qw_min(window.opening, size_t(end)));
     int resume = std::max(int(qw_window_start(window, size_t(position))), opening);
     auto seen = [&](const array &rows, size_t axis) {
         if (resume == opening) return cut(rows, axis, 0, end);
+        if (opening == 0) return cut(rows, axis, resume, end);
         return mx::concatenate({cut(rows, axis, 0, opening), cut(rows, axis, resume, end)},
                                int(axis));
     };
@@ -199,31 +199,44 @@ array Graph::attend_block(const array &queries, const array &keys, const array &
 }
 
 /* Where MLX has no fused kernel it holds every score, so the queries go in blocks, one by one. */
-array Graph::attend(const array &queries, const array &keys, const array &values,
-                    int position) const {
+array Graph::attend(const array &queries, const array &keys, const array &values, int position,
+                    qw_window window) const {
     int count = queries.shape(2);
     size_t query_bytes = s.heads * size_t(position + count) * queries.itemsize();
     int block = int(qw_min(qw_max(settings.score_bytes / query_bytes, 1), size_t(count)));
     Arrays blocks;
     for (int first = 0; first < count; first += block) {
         int end = std::min(first + block, count);
-        blocks.push_back(attend_block(cut(queries, 2, first, end), keys, values, position + first));
+        blocks.push_back(
+            attend_block(cut(queries, 2, first, end), keys, values, position + first, window));
         if (block < count) mx::eval(blocks.back());
     }
     return mx::concatenate(std::move(blocks), 2);
 }
 
-/* Every token leaves its key and value, and the last `wanted` attend. */
-array Graph::attention_layer(size_t index, array *kv, const array &residual, int position,
-                             int wanted) const {
-    const qw_layer &layer = held.plan.layers[index];
-    int end = position + residual.shape(0);
-    Arrays heads = run_part(BEFORE_ATTENTION, index, {residual},
-                            [&](const Arrays &in) { return project(layer, in[0], wanted); });
+const qw_layer &Graph::layer_at(size_t index) const {
+    return index < s.layers ? held.plan.layers[index] : held.plan.mtp.layer;
+}
+
+/* Stores every token's key and value, and returns what `project` does. */
+Arrays Graph::remember(size_t index, array *kv, const array &residual, int position,
+                       int wanted) const {
+    Arrays heads = run_part(BEFORE_ATTENTION, index, {residual}, [&](const Arrays &in) {
+        return project(layer_at(index), in[0], wanted);
+    });
     heads[0] = mx::astype(rotate(heads[0], position), mx::float16);
+    mx::Shape end = {1, int(s.kv_heads), position + residual.shape(0), int(s.head_dim)};
     for (size_t i = 0; i < 2; i++)
-        kv[i] = mx::slice_update(kv[i], heads[i], mx::Shape{0, 0, position, 0},
-                                 mx::Shape{1, int(s.kv_heads), end, int(s.head_dim)});
+        kv[i] = mx::slice_update(kv[i], heads[i], mx::Shape{0, 0, position, 0}, end);
+    return heads;
+}
+
+/* The last `wanted` tokens attend. */
+array Graph::attention_layer(size_t index, array *kv, const array &residual, int position,
+                             int wanted, qw_window window) const {
+    const qw_layer &layer = layer_at(index);
+    int end = position + residual.shape(0);
+    Arrays heads = remember(index, kv, residual, position, wanted);
     array queries = mx::astype(rotate(heads[2], end - wanted), settings.attention_type);
     auto finish = [&](const Arrays &in) -> Arrays {
         array mixed = mx::swapaxes(in[1], 1, 2);
@@ -232,7 +245,7 @@ array Graph::attention_layer(size_t index, array *kv, const array &residual, int
         mixed = times(layer.attention.out, mx::reshape(mixed, {wanted, -1}));
         return {add_ffn(layer, in[0] + mixed)};
     };
-    array attended = attend(queries, kv[0], kv[1], end - wanted);
+    array attended = attend(queries, kv[0], kv[1], end - wanted, window);
     return run_part(AFTER_ATTENTION, index, {last_rows(residual, wanted), attended, heads[3]},
                     finish)[0];
 }
@@ -343,12 +356,12 @@ array Graph::feed(Sequence &sequence, const array &tokens, int position, int wan
                   std::vector<DeltaInputs> *record) const {
     array residual = embed(tokens);
     for (size_t i = 0, attended = 0; i < s.layers; i++) {
-        int rows = i + 1 == s.layers ? wanted : residual.shape(0);
+        int rows = i + 1 == s.layers && !held.plan.has_mtp ? wanted : residual.shape(0);
         /* What a layer keeps is evaluated at once, which frees the rest of its buffers. */
         bool sends = tokens.size() > 1;
         if (s.attends[i]) {
             array *kv = &sequence.kv[2 * attended++];
-            residual = attention_layer(i, kv, residual, position, rows);
+            residual = attention_layer(i, kv, residual, position, rows, attention_window);
             if (sends) mx::async_eval(kv[0], kv[1]);
         } else {
             DeltaState &state = sequence.states[i - attended];
@@ -357,12 +370,16 @@ array Graph::feed(Sequence &sequence, const array &tokens, int position, int wan
                 mx::async_eval(state.heads, state.history[0], state.history[1], state.history[2]);
         }
     }
-    return residual;
+    if (held.plan.has_mtp) follow(sequence, tokens, residual, position);
+    return last_rows(residual, wanted);
+}
+
+array Graph::score(const array &output) const {
+    return wide(times(s.tied ? held.plan.embedding : held.plan.head, output));
 }
 
 array Graph::logits(const array &hidden) const {
-    const qw_weights &w = held.plan;
-    return wide(times(s.tied ? w.embedding : w.head, norm(hidden, w.final_norm)));
+    return score(norm(hidden, held.plan.final_norm));
 }
 
 } // namespace qw::mlx

@@ -31,6 +31,11 @@ class Graph {
     /* The state after only the first `count` tokens of a recorded pass. */
     static DeltaState replay(const DeltaState &before, const DeltaInputs &inputs, int count);
 
+    /* mtp.cpp. The model's output after the first `count` rows of a pass, and guesses: their ids
+     * and their logits. */
+    array output_after(const array &residual, int count) const;
+    Arrays guess(Sequence &sequence, qw_token token, int position, int oldest, int count) const;
+
     qw_window attention_window = {};
 
   private:
@@ -42,16 +47,21 @@ class Graph {
     array times(const qw_matrix &view, const array &x) const;
     array times_experts(const qw_matrix &view, const array &x, const std::optional<array> &rows,
                         const array &experts) const;
+    array score(const array &output) const;
     array embed(const array &tokens) const;
 
     array split_heads(const array &x, const float *const *factors) const;
     Arrays project(const qw_layer &layer, const array &residual, int wanted) const;
     array rotate(const array &heads, int position) const;
-    array attend_block(const array &queries, const array &keys, const array &values,
-                       int position) const;
-    array attend(const array &queries, const array &keys, const array &values, int position) const;
-    array attention_layer(size_t index, array *kv, const array &residual, int position,
-                          int wanted) const;
+    array attend_block(const array &queries, const array &keys, const array &values, int position,
+                       qw_window window) const;
+    array attend(const array &queries, const array &keys, const array &values, int position,
+                 qw_window window) const;
+    /* The MTP layer has the index after the last. */
+    const qw_layer &layer_at(size_t index) const;
+    Arrays remember(size_t index, array *kv, const array &residual, int position, int wanted) const;
+    array attention_layer(size_t index, array *kv, const array &residual, int position, int wanted,
+                          qw_window window) const;
 
     array regroup(const array &x, size_t outer, mx::Shape shape) const;
     DeltaInputs delta_inputs(const qw_delta_weights &w, const Arrays &history,
@@ -63,6 +73,9 @@ class Graph {
 
     array run_experts(const qw_expert_weights &w, const array &x, const array &chosen) const;
     array add_ffn(const qw_layer &layer, const array &residual) const;
+
+    array join(const array &tokens, const array &outputs) const;
+    void follow(Sequence &sequence, const array &tokens, const array &residual, int position) const;
 
     const Tensors &held;
     const qw_shape &s;

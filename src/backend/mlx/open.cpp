@@ -84,6 +84,7 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     use_stream(r.stream);
     r.label = gpu ? device_fact<std::string>(r, "device_name", "GPU") : "CPU device";
     r.ops = &RUNNER_OPS;
+    r.mtp = r.tensors.plan.has_mtp ? &RUNNER_MTP : nullptr;
     r.name = "mlx";
     r.device_name = r.label.c_str();
     r.shape = &r.tensors.plan.shape;
@@ -107,8 +108,8 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     }
     mx::Dtype attention_type = narrow ? mx::float16 : mx::float32;
     r.graph.emplace(r.tensors, GraphSettings{narrow, attention_type, score_bytes});
-    r.sequence.resize_kv(r.pool, *r.shape, 0, 0);
-    r.sequence.reset_states(*r.shape, r.tensors.type());
+    r.sequence.resize_kv(r.pool, r.tensors.plan, 0, 0);
+    r.sequence.reset_states(r.tensors.plan, r.tensors.type());
     if (narrow) r.stats.check_error = compare_devices(r, attention_type, stream_of(false));
     return qw_pages_alloc(QW_PIECE_BYTES, &r.staging, err);
 }

@@ -46,8 +46,8 @@ template <class Fn> qw_status run_pass(Runner &r, qw_error *err, Fn fn) {
     changing(&r).sequence = {};
     r.length = r.capacity = 0;
     must(r, [&] {
-        r.sequence.resize_kv(r.pool, *r.shape, 0, 0);
-        r.sequence.reset_states(*r.shape, r.tensors.type());
+        r.sequence.resize_kv(r.pool, r.tensors.plan, 0, 0);
+        r.sequence.reset_states(r.tensors.plan, r.tensors.type());
     });
     return st;
 }
@@ -150,9 +150,12 @@ qw_status verify(qw_backend *backend, const qw_token *tokens, size_t count, floa
     Runner &r = changing(backend);
     assert(count > 0 && count <= QW_MAX_DRAFT);
     return run_pass(r, err, [&] {
-        Draft draft = {count, r.sequence.states, {}};
-        fetch_logits(r, feed_tokens(r, tokens, count, count, &draft.inputs), logits);
+        Draft draft = {count, r.sequence.states, {}, {}};
+        std::optional<array> output = r.sequence.output;
+        draft.residual = feed_tokens(r, tokens, count, count, &draft.inputs);
+        fetch_logits(r, *draft.residual, logits);
         finish_pass(r);
+        r.sequence.output = output;
         std::swap(draft.after, r.sequence.states);
         r.draft = std::move(draft);
     });
@@ -167,6 +170,8 @@ qw_status commit(qw_backend *backend, size_t count, qw_error *err) {
             states[i] = count == r.draft->count
                             ? r.draft->after[i]
                             : Graph::replay(states[i], r.draft->inputs[i], int(count));
+        if (r.mtp && count > 0)
+            r.sequence.output = r.graph->output_after(*r.draft->residual, int(count));
         r.draft.reset();
         mx::eval(r.sequence.arrays());
         r.length += count;
@@ -182,7 +187,8 @@ void set_window(qw_backend *backend, qw_window window) {
 /* After a failure, every array has at least the lesser of the two capacities. */
 qw_status resize(Runner &r, size_t capacity, qw_error *err) {
     r.capacity = qw_min(r.capacity, capacity);
-    QW_TRY(guarded(r, err, [&] { r.sequence.resize_kv(r.pool, *r.shape, capacity, r.length); }));
+    QW_TRY(
+        guarded(r, err, [&] { r.sequence.resize_kv(r.pool, r.tensors.plan, capacity, r.length); }));
     r.capacity = capacity;
     return QW_OK;
 }
@@ -203,13 +209,13 @@ void release(qw_backend *backend, size_t length) {
 
 void export_kv(qw_backend *backend, size_t first, size_t count, void *rows) {
     Runner &r = runner_of(backend);
-    r.sequence.export_kv(r.pool, first, count, rows);
+    export_rows(r.pool, r.sequence.kv, first, count, rows);
 }
 
 void import_kv(qw_backend *backend, size_t count, const void *rows) {
     Runner &r = changing(backend);
     assert(r.length + count <= r.capacity);
-    r.sequence.import_kv(r.pool, r.length, count, rows);
+    import_rows(r.pool, r.sequence.kv, r.length, count, rows);
     r.length += count;
 }
 
@@ -230,7 +236,46 @@ void import_state(qw_backend *backend, size_t layer, const void *state) {
 
 void reset_state(qw_backend *backend) {
     Runner &r = changing(backend);
-    must(r, [&] { r.sequence.reset_states(*r.shape, r.tensors.type()); });
+    must(r, [&] { r.sequence.reset_states(r.tensors.plan, r.tensors.type()); });
+}
+
+qw_status guess(qw_backend *backend, qw_token token, size_t first_row, size_t count, qw_token *out,
+                float *logits, qw_error *err) {
+    Runner &r = changing(backend);
+    assert(r.length + count <= r.capacity && first_row <= r.length);
+    return run_pass(r, err, [&] {
+        Arrays made = r.graph->guess(r.sequence, token, int(r.length), int(first_row), int(count));
+        mx::eval(made);
+        finish_pass(r);
+        memcpy(out, made[0].data<qw_token>(), made[0].nbytes());
+        if (logits) memcpy(logits, made[1].data<float>(), made[1].nbytes());
+    });
+}
+
+void export_mtp_rows(qw_backend *backend, size_t first, size_t count, void *rows) {
+    Runner &r = runner_of(backend);
+    export_rows(r.pool, r.sequence.mtp_kv, first, count, rows);
+}
+
+void import_mtp_rows(qw_backend *backend, size_t first, size_t count, const void *rows) {
+    Runner &r = changing(backend);
+    import_rows(r.pool, r.sequence.mtp_kv, first, count, rows);
+}
+
+void export_output(qw_backend *backend, float *output) {
+    Runner &r = runner_of(backend);
+    must(r, [&] {
+        array floats = mx::astype(*r.sequence.output, mx::float32);
+        floats.eval();
+        memcpy(output, floats.data<float>(), floats.nbytes());
+    });
+}
+
+void import_output(qw_backend *backend, const float *output) {
+    Runner &r = changing(backend);
+    must(r, [&] {
+        r.sequence.output = array(output, {1, int(r.shape->hidden)}, r.tensors.type());
+    });
 }
 
 void close_runner(qw_backend *backend) {
@@ -245,6 +290,9 @@ void close_runner(qw_backend *backend) {
 }
 
 } // namespace
+
+const qw_mtp_ops RUNNER_MTP = {guess, export_mtp_rows, import_mtp_rows, export_output,
+                               import_output};
 
 const qw_backend_ops RUNNER_OPS = {
     .reserve = reserve,

@@ -25,6 +25,7 @@ struct Draft {
     size_t count;
     std::vector<DeltaState> after;
     std::vector<DeltaInputs> inputs;
+    std::optional<array> residual;
 };
 
 struct Runner : qw_backend, qw_weight_home {
@@ -49,6 +50,7 @@ struct Runner : qw_backend, qw_weight_home {
 };
 
 extern const qw_backend_ops RUNNER_OPS;
+extern const qw_mtp_ops RUNNER_MTP;
 
 /* MLX's default streams belong to a thread, and a back end passes between threads. */
 inline void use_stream(mx::Stream stream) {

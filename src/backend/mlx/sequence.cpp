@@ -48,20 +48,10 @@ array zeroed(mx::Shape shape, mx::Dtype type) {
     return out;
 }
 
-} // namespace
-
-Arrays Sequence::arrays() const {
-    Arrays all = kv;
-    for (const DeltaState &state : states) {
-        all.push_back(state.heads);
-        all.insert(all.end(), state.history.begin(), state.history.end());
-    }
-    return all;
-}
-
-void Sequence::resize_kv(qw_pool *pool, const qw_shape &s, size_t capacity, size_t kept) {
+void resize_rows(qw_pool *pool, const qw_shape &s, Arrays &kv, size_t layers, size_t capacity,
+                 size_t kept) {
     constexpr size_t TASK_ROWS = 4096;
-    for (size_t i = 0; i < 2 * qw_shape_attention_layers(&s); i++) {
+    for (size_t i = 0; i < 2 * layers; i++) {
         /* With a spare row: MLX answers an update of a whole array with the update itself, in
          * whatever order that has in memory. */
         array next =
@@ -79,19 +69,39 @@ void Sequence::resize_kv(qw_pool *pool, const qw_shape &s, size_t capacity, size
     }
 }
 
-void Sequence::export_kv(qw_pool *pool, size_t first, size_t count, void *rows) {
+} // namespace
+
+Arrays Sequence::arrays() const {
+    Arrays all = kv;
+    all.insert(all.end(), mtp_kv.begin(), mtp_kv.end());
+    if (output) all.push_back(*output);
+    for (const DeltaState &state : states) {
+        all.push_back(state.heads);
+        all.insert(all.end(), state.history.begin(), state.history.end());
+    }
+    return all;
+}
+
+void Sequence::resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity, size_t kept) {
+    resize_rows(pool, plan.shape, kv, qw_shape_attention_layers(&plan.shape), capacity, kept);
+    resize_rows(pool, plan.shape, mtp_kv, plan.has_mtp, capacity, kept);
+}
+
+void export_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, void *rows) {
     for_kv(pool, kv, first, count, [=](const qw_half *held, size_t at, size_t bytes) {
         memcpy(static_cast<qw_half *>(rows) + at, held, bytes);
     });
 }
 
-void Sequence::import_kv(qw_pool *pool, size_t first, size_t count, const void *rows) {
+void import_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, const void *rows) {
     for_kv(pool, kv, first, count, [=](qw_half *held, size_t at, size_t bytes) {
         memcpy(held, static_cast<const qw_half *>(rows) + at, bytes);
     });
 }
 
-void Sequence::reset_states(const qw_shape &s, mx::Dtype type) {
+void Sequence::reset_states(const qw_weights &plan, mx::Dtype type) {
+    const qw_shape &s = plan.shape;
+    if (plan.has_mtp) output = zeroed({1, int(s.hidden)}, type);
     states.clear();
     if (qw_shape_delta_layers(&s) == 0) return;
     /* Nothing writes to a state that has another owner, so all layers can start from one. */

@@ -16,17 +16,22 @@ struct Sequence {
      * on every device, so that a restore loses nothing. */
     Arrays kv;
     std::vector<DeltaState> states;
+    /* Only with an MTP layer: its key and value, and the model's last output [1][hidden]. */
+    Arrays mtp_kv;
+    std::optional<array> output;
 
     Arrays arrays() const;
 
     /* Keeps the first `kept` rows. One array at a time, so that KV is never held twice. */
-    void resize_kv(qw_pool *pool, const qw_shape &shape, size_t capacity, size_t kept);
-    void export_kv(qw_pool *pool, size_t first, size_t count, void *rows);
-    void import_kv(qw_pool *pool, size_t first, size_t count, const void *rows);
+    void resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity, size_t kept);
 
-    void reset_states(const qw_shape &shape, mx::Dtype type);
+    void reset_states(const qw_weights &plan, mx::Dtype type);
     void export_state(qw_pool *pool, const qw_shape &shape, size_t layer, float *out) const;
     void import_state(qw_pool *pool, const qw_shape &shape, size_t layer, const float *in);
 };
+
+/* For `kv` or `mtp_kv`. */
+void export_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, void *rows);
+void import_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, const void *rows);
 
 } // namespace qw::mlx
