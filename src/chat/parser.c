@@ -47,7 +47,8 @@ static match match_one(const qw_parser *p, qw_str text, const char *pattern) {
             bool gap = *pattern == '~';
             size_t most = gap ? MAX_GAP : QW_MAX_NAME_BYTES;
             size_t size = span(text, at, gap ? QW_SPACE : "<>\n", gap, most);
-            if (size > most) return (match){NO};
+            /* A key with NUL would be refused when the client sent the call back. */
+            if (size > most || (size > 0 && memchr(text.data + at, 0, size))) return (match){NO};
             if (!gap) m.name = qw_str_slice(text, at, at + size);
             at += size;
         } else if (at == text.size) {

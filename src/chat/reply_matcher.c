@@ -192,7 +192,7 @@ static bool expect(qw_reply_cursor *c, const char *tag, uint8_t phase) {
 
 static bool take_in_key(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
     if (byte != '>') {
-        if (byte == '<' || byte == '\n') return false;
+        if (byte == '<' || byte == '\n' || byte == 0) return false;
         return qw_cursor_take_content(&m->json, &c->json, byte) &&
                (!c->is_loose || c->json.length <= LOOSE_KEY_LENGTH);
     }

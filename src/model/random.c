@@ -158,8 +158,10 @@ static qw_status random_read_tile(qw_source *source, const qw_tensor *tensor, si
 static qw_digest random_digest(qw_source *source) {
     const random_source *r = (random_source *)source;
     uint64_t generator = 1;
-    for (const qw_layout *l = r->layouts; l < r->layouts + r->layout_count; l++)
-        generator = qw_mix64(generator + l->coding + (l->scaling << 8) + (l->block_cols << 16));
+    for (size_t i = 0; i < r->layout_count; i++) {
+        qw_layout l = r->layouts[i];
+        generator = qw_mix64(generator + l.coding + (l.scaling << 8) + (l.block_cols << 16));
+    }
     return (qw_digest){{generator, r->seed}};
 }
 
