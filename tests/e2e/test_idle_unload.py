@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -47,6 +48,7 @@ def test_changed_weights_are_refused_until_the_old_ones_are_back(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_unloading_gives_the_memory_back(tmp_path):
     with Server("random:35B-A3B:1", tmp_path, "--idle-unload", 0.2) as server:
         server.chat("Hi", max_tokens=2)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -86,7 +87,7 @@ def test_traces(tmp_path):
         assert replay(f"{name} copy.jsonl", "\r\n\r\n".join(lines)) == clean, name
 
 
-@pytest.mark.skipif(not shutil.which("localedef"), reason="there is no localedef")
+@pytest.mark.skipif(not Path("/usr/share/i18n/locales/tr_TR").exists(), reason="it needs glibc's")
 def test_a_locale_with_a_decimal_comma_and_a_dotless_i(tiny, tmp_path):
     subprocess.run(
         ["localedef", "-i", "tr_TR", "-f", "UTF-8", tmp_path / "tr_TR.UTF-8"], check=True
