@@ -63,8 +63,8 @@ def write_predictable(folder: Path, with_mtp: bool = True) -> Path:
 
 def check_guesses(path: Path, name: str) -> None:
     for length, guesses in zip(LENGTHS, golden(name), strict=True):
-        command = [Path(BINARY).with_name("dump_guesses"), path, *map(str, golden_ids(length))]
-        rows = np.frombuffer(subprocess.check_output(command), "f4").reshape(3, -1)
+        command = map(str, [Path(BINARY).with_name("dump_guesses"), path, *golden_ids(length)])
+        rows = np.frombuffer(subprocess.check_output(list(command)), "f4").reshape(3, -1)
         for row, want in zip(rows, guesses, strict=True):
             assert row.argmax() == want["ids"][0]
             np.testing.assert_allclose(row[want["ids"]], want["logits"], atol=0.02, equal_nan=False)
