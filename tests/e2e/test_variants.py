@@ -94,6 +94,9 @@ def test_a_locale_with_a_decimal_comma_and_a_dotless_i(tiny, tmp_path):
     )
     env = {"LOCPATH": str(tmp_path), "LC_ALL": "tr_TR.UTF-8"}
     assert subprocess.check_output(["locale", "decimal_point"], env=env) == b",\n"
+    # glibc's newlocale never frees its copy of LOCPATH.
+    (tmp_path / "leaks").write_text("leak:argz_add_sep\n")
+    env["LSAN_OPTIONS"] = f"suppressions={tmp_path / 'leaks'}"
     body = {"messages": [{"role": "ASSISTANT", "content": "I"}, user(TEXT)], "seed": 1}
     body |= {"max_tokens": 12, "logprobs": True}
     with Server(
