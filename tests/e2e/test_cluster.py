@@ -63,7 +63,6 @@ def home_of(workers, answer):
     return next(w for w in living if answer["id"] in str(w.get("/v1/requests")))
 
 
-@pytest.mark.threads
 def test_a_conversation_outlives_two_workers(cluster, fresh, tmp_path):
     workers, front = cluster
     messages, homes = [user("Read them all.")], []
