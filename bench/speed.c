@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "depth.h"
 #include "tool.h"
 
 #define READ_BYTES (1024 * QW_MIB) /* Well beyond the last-level cache. */
@@ -77,15 +78,6 @@ static qw_status time_tokens(qw_backend *backend, size_t depth, size_t count, si
     return st;
 }
 
-/* Copies of the rows already there take no time to make, and as long to attend to as real ones. */
-static void fill_to_depth(qw_backend *backend, size_t depth) {
-    size_t count = backend->length;
-    void *rows = qw_alloc(count, qw_shape_kv_row_bytes(backend->shape));
-    backend->ops->export_kv(backend, 0, count, rows);
-    while (backend->length < depth) backend->ops->import_kv(backend, count, rows);
-    free(rows);
-}
-
 static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err) {
     const counts *n = fields;
     qw_backend *backend = runtime->backend;
@@ -96,7 +88,7 @@ static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err)
         backend->ops->set_window(backend, (qw_window){4, runtime->window.recent});
     QW_TRY(backend->ops->reserve(backend, n->depth + qw_max(n->prefill, n->decode), err));
     QW_TRY(time_tokens(backend, 0, n->prefill, n->prefill, &prefill, err)); /* The warm-up. */
-    fill_to_depth(backend, n->depth);
+    qw_fill_to_depth(backend, n->depth);
     QW_TRY(time_tokens(backend, n->depth, n->prefill, n->prefill, &prefill, err));
     QW_TRY(time_tokens(backend, n->depth, n->decode, 1, &decode, err));
     QW_TRY(best_read_rate(runtime->pool, &bandwidth, err));

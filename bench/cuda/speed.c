@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "../depth.h"
 #include "backend/backend.h"
 #include "base/clock.h"
 #include "base/machine.h"
@@ -72,16 +73,12 @@ static qw_status median_rate(bench *b, qw_status (*work)(bench *, size_t, qw_err
     return QW_OK;
 }
 
-/* Depth is built from copies of real rows, which takes no time and attends the same. */
 static qw_status reach(bench *b, size_t depth, qw_error *err) {
     qw_backend *gpu = b->backend;
     QW_TRY(gpu->ops->reserve(gpu, depth + PREFILL_TOKENS, err));
     gpu->ops->cut(gpu, 0);
     QW_TRY(prefill(b, PREFILL_TOKENS, err));
-    void *rows = qw_alloc(PREFILL_TOKENS, qw_shape_kv_row_bytes(gpu->shape));
-    gpu->ops->export_kv(gpu, 0, PREFILL_TOKENS, rows);
-    while (gpu->length < depth) gpu->ops->import_kv(gpu, PREFILL_TOKENS, rows);
-    free(rows);
+    qw_fill_to_depth(gpu, depth);
     return QW_OK;
 }
 

@@ -9,11 +9,13 @@
 #define QW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define QW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* For small functions that GPU kernels call too. */
+/* For small functions that GPU kernels call too; with QW_CONSTEXPR, as they are compiled. */
 #ifdef __CUDACC__
 #define QW_INLINE __host__ __device__ static inline
+#define QW_CONSTEXPR __host__ __device__ static constexpr
 #else
 #define QW_INLINE static inline
+#define QW_CONSTEXPR static inline
 #endif
 
 #define QW_KIB ((size_t)1 << 10)

@@ -93,6 +93,15 @@ QW_INLINE size_t qw_group_bytes(qw_coding coding) {
     return (size_t)QW_TILE_ROWS * QW_GROUP_COLS / 8 * qw_coding_bits(coding);
 }
 
+QW_CONSTEXPR bool qw_scaling_is_centred(qw_scaling scaling) {
+    return scaling == QW_CENTRED || scaling == QW_NESTED_CENTRED_32 ||
+           scaling == QW_NESTED_CENTRED_16;
+}
+
+QW_CONSTEXPR bool qw_scaling_is_affine(qw_scaling scaling) {
+    return scaling >= QW_AFFINE_F16 && !qw_scaling_is_centred(scaling);
+}
+
 /* Whether each half of a group has a scale of its own. */
 QW_INLINE bool qw_scaling_splits_groups(qw_scaling scaling) {
     return scaling >= QW_NESTED_CENTRED_16;

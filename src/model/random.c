@@ -109,8 +109,7 @@ static void put_float(qw_coding type, uint8_t *field, size_t index, float value)
 static void draw_header(qw_layout layout, float deviation, uint64_t bits, uint8_t *header) {
     qw_scaling scaling = layout.scaling;
     bool nested = scaling >= QW_NESTED_CENTRED_32;
-    bool affine = scaling == QW_NESTED_AFFINE_32 || scaling == QW_NESTED_AFFINE_16 ||
-                  (scaling >= QW_AFFINE_F16 && !nested);
+    bool affine = qw_scaling_is_affine(scaling);
     qw_coding type = scaling == QW_AFFINE_BF16                              ? QW_BF16
                      : scaling == QW_SCALED_F32 || scaling == QW_AFFINE_F32 ? QW_F32
                                                                             : QW_F16;

@@ -98,8 +98,7 @@ bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, const float *scales, s
 
 bool qw_tile_is_finite(qw_layout layout, size_t cols, const uint8_t *tile) {
     qw_scaling scaling = layout.scaling;
-    bool centred =
-        scaling == QW_CENTRED || scaling == QW_NESTED_CENTRED_32 || scaling == QW_NESTED_CENTRED_16;
+    bool centred = qw_scaling_is_centred(scaling);
     size_t float_bytes = centred ? 32 : scaling == QW_AFFINE_F32 ? 128 : 64;
     /* Adding one to an exponent that is all ones carries into the sign's place. */
     uint32_t signs = 0x80008000;

@@ -95,8 +95,7 @@ DEVICE float2 times_bytes(float2 pair, unsigned bytes, float bias) {
 
 /* `col` is the span's in its block, and `pair` the lane's g. */
 template <qw_scaling SCALING, class Bytes> DEVICE Span load_span(Bytes header, int col, int pair) {
-    constexpr bool AFFINE = SCALING == QW_NESTED_AFFINE_32 || SCALING == QW_NESTED_AFFINE_16 ||
-                            (SCALING >= QW_AFFINE_F16 && SCALING <= QW_AFFINE_F32);
+    constexpr bool AFFINE = qw_scaling_is_affine(SCALING);
     if constexpr (SCALING == QW_UNSCALED) {
         return {{1, 1}, {0, 0}};
     } else if constexpr (SCALING == QW_SCALED_F32 || SCALING == QW_AFFINE_F32) {
@@ -123,8 +122,7 @@ template <qw_scaling SCALING, class Bytes> DEVICE Span load_span(Bytes header, i
 /* A coding with a scaling. */
 template <class C, qw_scaling SCALING> struct Scaled {
     static constexpr qw_scaling ID = SCALING;
-    static constexpr bool CENTRED =
-        SCALING == QW_CENTRED || SCALING == QW_NESTED_CENTRED_32 || SCALING == QW_NESTED_CENTRED_16;
+    static constexpr bool CENTRED = qw_scaling_is_centred(SCALING);
     static constexpr int CENTRE = !CENTRED ? 0 : C::ID == QW_TABLE4 ? 128 : 1 << (C::BITS - 1);
 };
 
