@@ -77,6 +77,10 @@ static void play_round(world *w) {
         asks[i].reply_tokens =
             asks[i].ahead ? 0 : 1 + random_below(&w->seed, one_in(w, 4) ? 250 : 20);
         CHECK(rig_submit(&w->rig, &w->dialogues[i], &asks[i]) == QW_OK);
+        /* A long reply is slow and gets a start, so that later requests pre-empt it. */
+        if (asks[i].reply_tokens < 150) continue;
+        atomic_store(&w->rig.backend->token_us, 200);
+        usleep(10000);
     }
     for (size_t i = 0; i < DIALOGUES; i++) {
         usleep((useconds_t)random_below(&w->seed, 3000));
