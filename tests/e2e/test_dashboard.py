@@ -140,8 +140,10 @@ def test_the_chat_box_behind_a_key(page, smollm, tmp_path):
         page.await_text("#messages", "tokens/s")
         assert "Paris" in page.text("#messages .answer")
         await_true(lambda: page.text("#send") == "Send")
-        box.send_keys("<img src=x> Write a very long story.", Keys.ENTER)
-        page.find("#send").click()
-        page.await_text("#messages", "Stopped.")
+        with server.paused():
+            box.send_keys("<img src=x> Write a very long story.", Keys.ENTER)
+            page.await_text("#send", "Stop")
+            page.find("#send").click()
+            page.await_text("#messages", "Stopped.")
         assert "<img src=x>" in page.text("#messages .user")
         assert page.ask("document.querySelector('img')") is None

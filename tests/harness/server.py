@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -113,6 +114,15 @@ class Server:
     def restart(self, how: int = signal.SIGTERM) -> None:
         self.stop(how)
         self.start()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Holds the process still, so that no reply can end before the test has acted."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def __enter__(self) -> "Server":
         return self
