@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.models import VARIANTS, write_hybrid
-from harness.server import ROOT, SMOLLM, Server, run
+from harness.server import ROOT, SMOLLM, Server, reserved_port, run
 
 DOWNLOADS = ROOT / "build" / "downloads"
 
@@ -62,6 +62,13 @@ def smollm():
 def hybrid(tmp_path_factory):
     """Read-only: copy it before changing it."""
     return write_hybrid(tmp_path_factory.mktemp("a model") / "hybrid", VARIANTS["released"])
+
+
+@pytest.fixture
+def port():
+    """For a server that the test addresses before it listens, or after it has gone."""
+    with reserved_port() as number:
+        yield number
 
 
 @pytest.fixture(scope="module")

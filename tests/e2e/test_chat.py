@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from agent import CHAT, assistant, cached, computed, force, logprobs, message_of, user
-from harness.server import SMOLLM, Server, events
+from harness.server import SMOLLM, Server, await_true, events
 
 
 def client(server):
@@ -123,8 +123,7 @@ def test_a_hang_up_stops_the_work(fresh, stream):
     body = json.dumps({"messages": [user("Go on.")], "ignore_eos": True, "stream": stream})
     connection = fresh.connect()
     connection.request("POST", CHAT, body)
-    while fresh.get("/v1/status")["num_running"] == 0:
-        pass
+    fresh.await_running()
     connection.close()
     fresh.await_log("finish=cancelled")
     fresh.await_idle()
@@ -136,8 +135,7 @@ def test_a_hang_up_stops_the_work(fresh, stream):
 def test_the_cancel_route_keeps_the_prefill(fresh, method, path):
     body = {"messages": [user(fresh.filler(100_000, 1))], "stream": True}
     with fresh.open("POST", CHAT, body) as response:
-        while fresh.get("/v1/status")["cache"]["checkpoints"] == 0:
-            pass
+        await_true(lambda: fresh.get("/v1/status")["cache"]["checkpoints"])
         request_id = response.headers["X-Request-Id"]
         assert fresh.request(method, path % request_id) == (
             200,

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from agent import CHAT, cached, call_text, computed, force, logprobs, message_of, result, tool, user
-from harness.server import ROOT, Server, await_true, events, run
+from harness.server import ROOT, Server, await_true, events, reserved_port, run
 
 INTERVAL = 2048
 pytestmark = pytest.mark.skipif(not shutil.which("haproxy"), reason="there is no haproxy")
@@ -22,10 +22,12 @@ def cluster(tmp_path):
     """The workers, and a client of the proxy."""
     folders = [tmp_path / name for name in "abc"]
     flags = [word for folder in folders for word in ("--cache-read-dir", folder)]
+    flags.append("--allow-forced-output")
     with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(reserved_port()) for _ in folders]
         workers = [
-            stack.enter_context(Server("random:tiny", folder, "--allow-forced-output", *flags))
-            for folder in folders
+            stack.enter_context(Server("random:tiny", folder, *flags, "--port", port))
+            for folder, port in zip(folders, ports, strict=True)
         ]
         door = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         door.setblocking(False)

@@ -9,7 +9,7 @@ from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 
 from agent import CHAT, assistant, system, user
-from harness.server import Server, await_true
+from harness.server import Server, await_true, reserved_port
 
 HOSTILE = "<img src=x onerror=window.hit=1></pre><script>hit=1</script>‮"
 
@@ -55,8 +55,10 @@ def browser():
         options.add_argument(flag)
     options.add_argument("host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
+    with reserved_port() as port:
+        service = webdriver.ChromeService(shutil.which("chromedriver"), port)
+        with webdriver.Chrome(options, service) as driver:
+            yield driver
 
 
 @pytest.fixture
@@ -68,8 +70,8 @@ def page(browser):
     browser.get_log("browser")
 
 
-def test_it_shows_reuse_and_explains_a_miss_as_text(page, tmp_path):
-    with Server("random:tiny", tmp_path, "--served-model-name", HOSTILE) as server:
+def test_it_shows_reuse_and_explains_a_miss_as_text(page, tmp_path, port):
+    with Server("random:tiny", tmp_path, "--served-model-name", HOSTILE, "--port", port) as server:
         page.driver.get(server.url)
         page.await_text("#recent", "None yet")
         opening = system(server.filler(1200, 1))

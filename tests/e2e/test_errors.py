@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from agent import CHAT, MESSAGES, RESPONSES, force, logprobs, user
-from harness.server import BINARY, Server, run
+from harness.server import BINARY, PATIENCE, Server, run
 
 HELLO = {"messages": [user("Hi")], "max_tokens": 1}
 
@@ -130,25 +130,21 @@ def test_a_qmlx_command_line_works(tmp_path):
         assert (cache["max_bytes"], cache["low_water"]) == (10**9, 0.5)
 
 
-def test_health_while_loading_and_a_stop_before_the_end(tmp_path):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as hub,
-        socket.create_server(("127.0.0.1", 0)) as spare,
-    ):
+def test_health_while_loading_and_a_stop_before_the_end(tmp_path, port):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
         probe = Server.__new__(Server)
-        probe.port = spare.getsockname()[1]
-        spare.close()
+        probe.port = port
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
         process = subprocess.Popen(
-            [BINARY, "serve", "a/b", "--port", str(probe.port)], env=os.environ | env
+            [BINARY, "serve", "a/b", "--port", str(port)], env=os.environ | env
         )
-        hub.settimeout(60)
+        hub.settimeout(PATIENCE)
         with hub.accept()[0]:  # A hub that never answers holds the server in its start.
             paths = ["/health", "/health/ready", "/readyz", "/v1/models", "/healthz", "/livez"]
             assert [probe.request("GET", path)[0] for path in paths] == [503] * 4 + [200] * 2
             assert probe.request("HEAD", "/")[0] == 200
             process.terminate()
-            assert process.wait(60) == 0
+            assert process.wait(PATIENCE) == 0
 
 
 @pytest.mark.parametrize(

@@ -89,10 +89,10 @@ def test_the_agent_gets_the_server_and_print_does_the_same(server, env, agent):
         )
 
 
-def test_what_is_missing_is_named(server, env, tmp_path):
+def test_what_is_missing_is_named(server, env, tmp_path, port):
     absent = launch(server, env | {"PATH": str(tmp_path)}, "pi")
     assert absent.returncode == 1 and "'pi' is not on the PATH" in absent.stderr
     assert "see --api-key" in run("launch", "pi", "--url", server.url, env=env).stderr
-    with Server("random:tiny", tmp_path / "cache", "--ctx-size", 4096) as small:
+    with Server("random:tiny", tmp_path / "cache", "--ctx-size", 4096, "--port", port) as small:
         assert "little room" in launch(small, env, "pi").stderr
     assert "no server answers" in launch(small, env, "pi").stderr

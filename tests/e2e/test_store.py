@@ -179,8 +179,7 @@ def test_a_short_request_does_not_wait_for_a_long_one(fresh):
     long_reply = {"messages": [user("Go on.")], "ignore_eos": True}
     for body in ({"messages": [user(fresh.filler(200_000, 1))]}, long_reply):
         with fresh.open("POST", CHAT, {**body, "stream": True}):
-            while fresh.get("/v1/status")["num_running"] == 0:
-                pass
+            fresh.await_running()
             fresh.chat("Quick.")
             assert fresh.get("/v1/status")["status"] != "idle"
         fresh.await_idle()

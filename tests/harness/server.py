@@ -6,6 +6,7 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -52,6 +53,15 @@ def await_true(look: Callable[[], T]) -> T:
         assert time.monotonic() < until
         time.sleep(0.005)
     return found
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that a server may listen on, and that the system gives to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))  # BSD shares a port only between different addresses.
+        yield holder.getsockname()[1]
 
 
 def events(response: http.client.HTTPResponse) -> Iterator[Json]:
@@ -120,6 +130,7 @@ class Server:
         """Holds the process still, so that no reply can end before the test has acted."""
         self.process.send_signal(signal.SIGSTOP)
         try:
+            assert os.WIFSTOPPED(os.waitpid(self.process.pid, os.WUNTRACED)[1]), self.log
             yield
         finally:
             self.process.send_signal(signal.SIGCONT)
@@ -184,6 +195,9 @@ class Server:
 
     def await_idle(self) -> None:
         await_true(lambda: self.get("/v1/status")["status"] == "idle")
+
+    def await_running(self) -> None:
+        await_true(lambda: self.get("/v1/status")["num_running"])
 
     def process_status(self, field: str) -> int:
         """Linux only."""
