@@ -14,6 +14,8 @@ from harness.scores import errors, golden, prompt_logprobs
 from harness.server import SMOLLM, Server, run
 
 MLX = ("--backend", "mlx")
+# The length of a draft follows measured times, and MLX's rounding follows that length.
+EXACT = (*MLX, "--draft", "none")
 
 
 def on_gpu(server):
@@ -68,8 +70,8 @@ def test_a_restart_changes_no_bit(tmp_path):
     """Two servers hold one conversation, and one of them is restarted before every turn."""
     settings = {"logprobs": True, "temperature": 0.8, "seed": 1, "max_tokens": 12}
     with (
-        Server("random:tiny-moe", tmp_path / "a", *MLX) as steady,
-        Server("random:tiny-moe", tmp_path / "b", *MLX) as restarted,
+        Server("random:tiny-moe", tmp_path / "a", *EXACT) as steady,
+        Server("random:tiny-moe", tmp_path / "b", *EXACT) as restarted,
     ):
         messages = [user(steady.filler(900, 0))]
         for turn in range(3):
@@ -102,7 +104,7 @@ def test_a_shortlist_and_the_whole_row_give_one_reply(tmp_path):
     settings = {"logprobs": True, "top_logprobs": 5, "temperature": 1, "seed": 3, "max_tokens": 32}
     answers = []
     for penalty in (0, -1e-12):
-        with Server("random:tiny-moe", tmp_path / str(penalty), *MLX) as server:
+        with Server("random:tiny-moe", tmp_path / str(penalty), *EXACT) as server:
             answers.append(server.chat("Hi", presence_penalty=penalty, top_k=20, **settings))
     listed, whole = (answer["choices"][0]["logprobs"]["content"] for answer in answers)
     for ours, theirs in zip(listed, whole, strict=True):
