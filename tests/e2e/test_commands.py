@@ -129,6 +129,7 @@ def chat_from_pipe(text, *arguments):
 
 def test_chat_from_a_pipe_shows_no_control_character(tmp_path, port):
     flags = "--ctx-size", 600, "--record", tmp_path / "trace", "--api-key", "k", "--port", port
+    flags += "--default-temperature", 0, "--default-presence-penalty", 100  # No token twice.
     with Server("random:tiny", tmp_path / "cache", *flags) as server:
         where = "--url", f"127.0.0.1:{server.port}/v1/"
         typed = '﻿/nothink\r\nOne\r\n\r\n/clear\r\n"""\r\na\r\n\r\nb\r\n"""\r\n'

@@ -69,7 +69,7 @@ def entry(name, data):
 @pytest.fixture
 def hub(hybrid, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {path.name: path.read_bytes() for path in hybrid.iterdir()}
+    server.files = {path.name: path.read_bytes() for path in sorted(hybrid.iterdir())}
     server.listing = [entry(*file) for file in server.files.items()]
     server.listing += [entry("../escape.json", b""), entry("onnx/model.onnx", b"")]
     server.requests, server.refused, server.ranges, server.stop_at = [], [], True, 10**9

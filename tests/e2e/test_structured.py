@@ -27,7 +27,7 @@ def record(**properties):
 
 def body_for(route, schema=None, tools=None, choice=None, strict=True, **settings):
     """One request in a protocol's words. `choice` is "required", "none" or a tool's name."""
-    body = {"max_tokens": 600, "temperature": 1, "enable_thinking": False, **settings}
+    body = {"max_tokens": 600, "temperature": 1, "seed": 0, "enable_thinking": False, **settings}
     body["input" if route == RESPONSES else "messages"] = [user("Go.")]
     form = {"name": "answer", "schema": schema, "strict": strict}
     if schema is not None and route == CHAT:
