@@ -4,11 +4,13 @@ import json
 import os
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pexpect
 import pytest
 
-from harness.server import BINARY, PATIENCE, ROOT, SMOLLM, Server, run
+from harness.server import BINARY, PATIENCE, ROOT, SMOLLM, Server, await_true, run
 
 COMMANDS = ["serve", "chat", "launch", "models", "pull", "cache"]
 COMMANDS += ["bench sweep", "bench warm", "bench replay"]
@@ -61,12 +63,17 @@ def completed_by(shell, line, folder):
         "zsh": ("zsh -f", f"fpath+=('{scripts}'); autoload compinit; compinit -u -D"),
     }[shell]
     env = {"PATH": f"{os.path.dirname(BINARY)}:{os.environ['PATH']}", "TERM": "dumb"}
+    env["HOME"] = str(folder)
     with pexpect.spawn(start, cwd=folder, env=env, timeout=PATIENCE, encoding="utf-8") as child:
         child.sendline(setup + "; set -o emacs; echo $((6 * 7))up")
         child.expect("42up")
         child.sendline(f"{line}\t\x01printf '<%s>' \x05; echo $((6 * 7))end")
         child.expect(r"(<qwarm>.*)42end")
-        return re.findall("<(.*?)>", child.match[1])[-1]
+        words = re.findall("<(.*?)>", child.match[1])
+        child.sendline("exit")  # pexpect gives a child that it kills only a moment to go.
+        child.expect(pexpect.EOF)
+        child.wait()
+    return words[-1]
 
 
 @pytest.mark.heavy
@@ -119,6 +126,7 @@ def test_the_context_that_models_gives_is_one_that_serve_reaches(tmp_path):
 
 
 def traced(path):
+    """In no certain order: a request is recorded after its answer has gone out."""
     return [json.loads(line)["body"]["messages"] for line in path.read_text().splitlines()]
 
 
@@ -141,9 +149,21 @@ def test_chat_from_a_pipe_shows_no_control_character(tmp_path, port):
         long = chat_from_pipe(b"word " * 2000, *where, "--api-key", "k")
         assert long.returncode == 1 and b"600" in long.stderr
     sent = [[m["content"] for m in messages] for messages in traced(tmp_path / "trace")]
-    assert sent == [["S", "One"], ["S", "a\n\nb"]]
+    assert sorted(sent) == [["S", "One"], ["S", "a\n\nb"]]
     gone = chat_from_pipe(b"Hi\n", *where)
     assert gone.returncode == 1 and b"no server answers" in gone.stderr
+
+
+def is_asleep(pid):
+    if sys.platform == "linux":
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("S")
+    return subprocess.check_output(["ps", "-o", "stat=", "-p", str(pid)]).strip()[:1] in b"SI"
+
+
+def await_reading(chat, shown):
+    """The editor prompts before it takes over the terminal, and sees Ctrl-C only within a read."""
+    chat.expect(shown)
+    await_true(lambda: not chat.getecho() and is_asleep(chat.pid))
 
 
 @pytest.mark.heavy
@@ -153,25 +173,25 @@ def test_chat_on_a_terminal_edits_lines_and_interrupts(smollm, tmp_path):
         env = {**os.environ, "LC_ALL": "C", "TERM": "xterm"}
         arguments = ["chat", "--url", server.url]
         chat = pexpect.spawn(BINARY, arguments, env=env, timeout=PATIENCE, encoding="utf-8")
-        chat.expect("> ")
+        await_reading(chat, "> ")
         chat.send("dropped")
-        chat.expect("dropped")
+        await_reading(chat, "dropped")
         chat.sendintr()
-        while chat.expect(["> ", pexpect.TIMEOUT], timeout=5):  # It came between two reads.
-            chat.sendintr()
+        await_reading(chat, "> ")
         chat.send("is the capital of Fré\x7fance?\x01What \r")
-        chat.expect(r"Paris.*tokens reused.*> ")
+        await_reading(chat, r"Paris.*tokens reused.*> ")
         chat.send("Write a very long story, in a café.\r")
         chat.expect(r"café\.\r*\n.{20}")
         chat.sendintr()
-        chat.expect(r"\[interrupted\].*> ")
+        await_reading(chat, r"\[interrupted\].*> ")
         server.await_log("finish=cancelled")
         chat.send("\x1b[A\x1b[A\r")
-        chat.expect(r"\[[1-9]\d* of \d+ tokens reused.*> ")
+        await_reading(chat, r"\[[1-9]\d* of \d+ tokens reused.*> ")
         chat.sendeof()
         chat.expect(pexpect.EOF)
         assert chat.wait() == 0
-    questions = [m["content"] for m in traced(tmp_path / "trace")[-1] if m["role"] == "user"]
+    whole = max(traced(tmp_path / "trace"), key=len)
+    questions = [m["content"] for m in whole if m["role"] == "user"]
     first = "What is the capital of France?"
     assert questions == [first, "Write a very long story, in a café.", first]
 

@@ -40,6 +40,8 @@ class Page:
         self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+        applied = f"matchMedia('(width: {width}px) and (prefers-color-scheme: {scheme})')"
+        await_true(lambda: self.ask(applied + ".matches"))
 
     def brightness(self):
         colour = self.ask("getComputedStyle(document.body).backgroundColor")

@@ -21,7 +21,7 @@ from agent import (
     tool,
     user,
 )
-from harness.server import Server, events, prose, run
+from harness.server import Server, await_true, events, prose, run
 
 TOOLS = [tool(), tool("grep")]
 NEW = 40  # More than a short message and the turn's frame, and less than any reply here.
@@ -141,6 +141,7 @@ def test_an_interrupted_loop_keeps_its_reasoning_for_good(fresh, partial):
     body = {"messages": messages, "tools": TOOLS, "stream": True, "ignore_eos": True, "seed": 1}
     with fresh.open("POST", CHAT, body) as response:
         next(c for c in events(response) if c["choices"][0]["delta"].get("reasoning_content"))
+    fresh.await_idle()
     messages += [*partial, user("Stop.")]
     answer = step(fresh, messages, 1)
     assert cached(answer) > 4000
@@ -197,7 +198,11 @@ def test_a_recorded_trace_replays_and_holds_no_key(tmp_path):
         "random:tiny", tmp_path / "cache", "--allow-forced-output", "--record", trace
     ) as server:
         messages = [system(prose(500, 1)), user("Go.")]
-        answers = [step(server, messages, number) for number in range(2)]
+        answers = []
+        for number in range(2):
+            answers.append(step(server, messages, number))
+            # A request is recorded after its answer has gone out, so the next could overtake it.
+            await_true(lambda: trace.read_bytes().count(b"\n") == len(answers))
         keys = {"Authorization": "Bearer hunter2", "X-Api-Key": "hunter2", "X-App": "cli"}
         assert (
             server.request("POST", MESSAGES + "/count_tokens", {"messages": [user("x")]}, keys)[0]

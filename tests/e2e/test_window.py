@@ -34,7 +34,8 @@ def test_logprobs_equal_a_masked_reference_also_after_a_restore(hybrid, tmp_path
             [got] = answer["choices"][0]["logprobs"]["token_logprobs"]
             assert cached(answer) >= 799 and got == pytest.approx(want[end - 1], abs=0.02)
             checked += 1
-        assert "from=disk" in server.log and checked >= 5
+        server.await_log("from=disk")
+        assert checked >= 5
 
 
 @pytest.mark.heavy
