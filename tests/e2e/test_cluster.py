@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from agent import CHAT, cached, call_text, computed, force, logprobs, message_of, result, tool, user
-from harness.server import ROOT, Server, await_true, events, reserved_port, run
+from harness.server import PATIENCE, ROOT, Server, await_true, events, reserved_port, run
 
 INTERVAL = 2048
 pytestmark = pytest.mark.skipif(not shutil.which("haproxy"), reason="there is no haproxy")
@@ -33,6 +33,8 @@ def cluster(tmp_path):
         door.setblocking(False)
         config = (ROOT / "packaging/haproxy.cfg").read_text()
         config = config.replace("127.0.0.1:8000", f"fd@{door.fileno()}")
+        # A worker that a busy machine holds up must not pass for a dead one.
+        config = config.replace("defaults\n", f"defaults\n    timeout check {PATIENCE}s\n")
         for i, worker in enumerate(workers):
             config = config.replace(f"127.0.0.1:800{i + 1}", f"127.0.0.1:{worker.port}")
         (tmp_path / "haproxy.cfg").write_text(config)

@@ -1,5 +1,6 @@
 """Bad input gets one clear message, and the guards keep strangers out."""
 
+import http.client
 import json
 import os
 import shutil
@@ -195,12 +196,21 @@ def test_unknown_routes_and_methods(tiny):
 
 def test_a_body_past_the_limit(tiny):
     big = b" " * ((64 << 20) + 1)
-    assert tiny.request("POST", MESSAGES, big)[1]["error"]["type"] == "request_too_large"
+    request = (
+        b"POST %s HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (MESSAGES.encode(), len(big)) + big
+    )
+    with socket.create_connection(("127.0.0.1", tiny.port), timeout=PATIENCE) as sending:
+        with tiny.paused():  # Only a body that is already on its way gets drained.
+            sent = sending.send(request)
+        sending.sendall(request[sent:])
+        with http.client.HTTPResponse(sending) as response:
+            response.begin()
+            assert json.load(response)["error"]["type"] == "request_too_large"
     connection = tiny.connect()
     connection.request("POST", CHAT, iter([big]))  # Chunked.
     assert connection.getresponse().status == 413
     for expect in (b"", b"Expect: 100-continue\r\n"):  # With no body sent yet.
-        with socket.create_connection(("127.0.0.1", tiny.port), timeout=60) as asking:
+        with socket.create_connection(("127.0.0.1", tiny.port), timeout=PATIENCE) as asking:
             asking.sendall(
                 b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999\r\n%s\r\n" % expect
             )
