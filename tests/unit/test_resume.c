@@ -7,7 +7,55 @@ typedef struct {
     memory_fs *fs;
     rig rig;
     dialogue a, b;
+
+    /* The back end's own calls, and the same behind a gate. */
+    const qw_backend_ops *ops;
+    qw_backend_ops gated_ops;
+    atomic_size_t gate; /* The engine stands still once it has been fed this many tokens. */
 } scene;
+
+#define OPEN SIZE_MAX
+
+static const qw_backend_ops *pass_gate(qw_backend *b) {
+    const scene *s = (const scene *)((const char *)b->ops - offsetof(scene, gated_ops));
+    while (atomic_load(&((hash_backend *)b)->fed) >= atomic_load(&s->gate)) usleep(200);
+    return s->ops;
+}
+
+static qw_status gated_forward(qw_backend *b, const qw_token *tokens, size_t count, qw_logits want,
+                               float *logits, qw_error *err) {
+    return pass_gate(b)->forward(b, tokens, count, want, logits, err);
+}
+
+static qw_status gated_step(qw_backend *b, qw_token token, qw_shortlist *out, qw_error *err) {
+    return pass_gate(b)->step(b, token, out, err);
+}
+
+/* Submits the first request, and holds the engine after `fed` tokens until the gate is moved. */
+static void submit_and_hold(scene *s, const dialogue *d, ask *a, size_t fed) {
+    s->ops = s->rig.backend->base.ops;
+    s->gated_ops = *s->ops;
+    s->gated_ops.forward = gated_forward;
+    s->gated_ops.step = gated_step;
+    s->rig.backend->base.ops = &s->gated_ops;
+    atomic_store(&s->gate, fed);
+    CHECK(rig_submit(&s->rig, d, a) == QW_OK);
+    rig_await_fed(&s->rig, fed);
+}
+
+/* Submits a request to an engine that is held, and lets that go on to `fed` tokens in all. */
+static void submit_and_release(scene *s, const dialogue *d, ask *a, size_t fed) {
+    CHECK(rig_submit(&s->rig, d, a) == QW_OK);
+    atomic_store(&s->gate, fed);
+}
+
+/* Likewise for a short request, which must be answered by then. */
+static void interpose(scene *s, size_t fed) {
+    ask a = {.reply_tokens = 2};
+    submit_and_release(s, &s->b, &a, fed);
+    qw_outcome o = rig_finish(&s->rig, &a, NULL);
+    CHECK(o.status == QW_OK && o.generated_tokens == 2);
+}
 
 static int set_up(void **state) {
     scene *s = *state = qw_alloc(1, sizeof *s);
@@ -19,6 +67,7 @@ static int set_up(void **state) {
 
 static int tear_down(void **state) {
     scene *s = *state;
+    atomic_store(&s->gate, OPEN);
     rig_stop(&s->rig);
     CHECK(s->fs->open_files == 0);
     memory_fs_free(s->fs);
@@ -173,17 +222,15 @@ static void a_discarded_side_request_costs_the_conversation_nothing(void **state
 
 static void a_cancelled_prefill_is_kept(void **state) {
     scene *s = *state;
-    atomic_store(&s->rig.backend->token_us, 200);
     dialogue_add(&s->a, 15000, 1);
     ask a = {.reply_tokens = 5};
-    CHECK(rig_submit(&s->rig, &s->a, &a) == QW_OK);
-    rig_await_fed(&s->rig, 300);
+    submit_and_hold(s, &s->a, &a, 300);
     CHECK(qw_engine_cancel(s->rig.engine, a.id));
+    atomic_store(&s->gate, OPEN);
     qw_outcome o = rig_finish(&s->rig, &a, NULL);
     CHECK(o.status == QW_CANCELLED && o.cached_tokens == 0 &&
           !qw_engine_cancel(s->rig.engine, a.id));
     CHECK(stored_rows(s) + RIG_MIN_GAIN > o.computed_tokens);
-    atomic_store(&s->rig.backend->token_us, 0);
     CHECK(rig_probe(&s->rig, &s->a).cached_tokens == o.computed_tokens);
 }
 
@@ -204,12 +251,12 @@ static void a_short_request_passes_a_long_prefill_and_a_long_reply(void **state)
     dialogue_add(&s->a, 4000, 1);
     dialogue_add(&s->b, 10, 2);
     ask slow = {.reply_tokens = 2500};
-    CHECK(rig_submit(&s->rig, &s->a, &slow) == QW_OK);
-    rig_await_fed(&s->rig, 100);
-    rig_probe(&s->rig, &s->b);
+    submit_and_hold(s, &s->a, &slow, 100);
+    interpose(s, 3900);
     CHECK(atomic_load(&s->rig.backend->fed) < 4000);
+    atomic_store(&s->gate, 4200);
     ask_await_tokens(&slow, 100);
-    rig_probe(&s->rig, &s->b);
+    interpose(s, OPEN);
     qw_outcome o = rig_finish(&s->rig, &slow, NULL);
     CHECK(o.status == QW_OK && o.preemptions == 2 && o.computed_tokens == 4000 + RIG_OPENING);
     CHECK(o.decode_steps == 2499 && count_kind(s, QW_SAVE_PARKED) == 0);
@@ -224,15 +271,13 @@ static void nothing_is_preempted_while_nothing_can_be_written(void **state) {
     dialogue_add(&s->a, 3000, 1);
     dialogue_add(&s->b, 10, 2);
     ask slow = {.reply_tokens = 2};
-    CHECK(rig_submit(&s->rig, &s->a, &slow) == QW_OK);
-    rig_await_fed(&s->rig, 100);
-    rig_probe(&s->rig, &s->b);
+    submit_and_hold(s, &s->a, &slow, 100);
+    interpose(s, OPEN);
     CHECK(rig_finish(&s->rig, &slow, NULL).preemptions == 0);
 }
 
 static void agents_launched_together_compute_their_opening_once(void **state) {
     scene *s = *state;
-    atomic_store(&s->rig.backend->token_us, 300);
     dialogue_add(&s->a, 950, 1); /* With no mark at its end. */
     s->a.tokens.items[949] = HASH_NEWLINE;
     ask asks[3] = {{.reply_tokens = 1}, {.reply_tokens = 1}, {.reply_tokens = 1}};
@@ -240,7 +285,10 @@ static void agents_launched_together_compute_their_opening_once(void **state) {
         s->b = dialogue_copy(&s->a, 950);
         QW_PUSH(&s->b.tokens, i);
         dialogue_add(&s->b, 60, 2);
-        CHECK(rig_submit(&s->rig, &s->b, &asks[i]) == QW_OK);
+        if (i == 0)
+            submit_and_hold(s, &s->b, &asks[i], 1);
+        else
+            submit_and_release(s, &s->b, &asks[i], i == 2 ? OPEN : 1);
         dialogue_free(&s->b);
     }
     for (size_t i = 0; i < 3; i++) CHECK(rig_finish(&s->rig, &asks[i], NULL).status == QW_OK);
@@ -249,18 +297,15 @@ static void agents_launched_together_compute_their_opening_once(void **state) {
 
 static void work_ahead_yields_and_is_dropped_once_overtaken(void **state) {
     scene *s = *state;
-    atomic_store(&s->rig.backend->token_us, 200);
     dialogue_add(&s->a, 8000, 1);
     dialogue_add(&s->b, 500, 2);
     ask ahead = {.ahead = true};
-    CHECK(rig_submit(&s->rig, &s->a, &ahead) == QW_OK);
-    rig_await_fed(&s->rig, 100);
-    rig_probe(&s->rig, &s->b);
-    rig_await_fed(&s->rig, atomic_load(&s->rig.backend->fed) + 100);
+    submit_and_hold(s, &s->a, &ahead, 100);
+    interpose(s, 1000);
+    rig_await_fed(&s->rig, 1000);
     ask real = {.reply_tokens = 2};
-    CHECK(rig_submit(&s->rig, &s->a, &real) == QW_OK);
+    submit_and_release(s, &s->a, &real, OPEN);
     qw_outcome warmed = rig_finish(&s->rig, &ahead, NULL);
-    atomic_store(&s->rig.backend->token_us, 0);
     CHECK(warmed.status == QW_CANCELLED && warmed.preemptions == 1);
     CHECK(rig_finish(&s->rig, &real, NULL).cached_tokens + RIG_MIN_GAIN > warmed.computed_tokens);
 }
