@@ -64,14 +64,8 @@ template <int DIM> DEVICE void warm_keys(const Attention &a, const Block &b) {
     const qw_half *keys = key_at(a, b.first_key, b.kv_head);
     for (int i = threadIdx.x; i < min(KEY_TILE, b.end_key - b.first_key) * 2 * LINES;
          i += blockDim.x)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(keys + i / (2 * LINES) * a.row_halves +
-                                                      i / LINES % 2 * a.kv_heads * DIM +
-                                                      i % LINES * 64));
-}
-
-DEVICE float exp2_fast(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
+        prefetch_line(keys + i / (2 * LINES) * a.row_halves + i / LINES % 2 * a.kv_heads * DIM +
+                      i % LINES * 64);
 }
 
 /* Of a lane's two rows. */

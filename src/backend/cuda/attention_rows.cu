@@ -16,7 +16,7 @@ DEVICE float2 rotation_of(const Attention &a, int position, int pair, int pairs)
 
 /* A warp per token and head, of the queries, the keys and then the values. */
 template <Path PATH> __global__ void place_kernel(const Attention a) {
-    __shared__ alignas(16) float heads[WARPS][QW_MAX_HEAD_DIM];
+    alignas(16) __shared__ float heads[WARPS][QW_MAX_HEAD_DIM];
     allow_next_kernel();
     int token = blockIdx.x;
     int head = blockIdx.y * WARPS + warp_id();
@@ -41,7 +41,7 @@ template <Path PATH> __global__ void place_kernel(const Attention a) {
         weights[i] = norm && at < dim ? load4(norm + at) : float4{1, 1, 1, 1};
     int pairs = is_value ? 0 : a.rotary_dim / 2;
     float2 rotation = rotation_of(a, position, lane_id(), pairs);
-    asm volatile("" ::"f"(rotation.x), "f"(rotation.y), "l"(out)); /* Have these ready by then. */
+    have_ready(rotation, out);
     await_previous_kernel();
     float squares = 0;
 #pragma unroll

@@ -1,7 +1,6 @@
 /* A batch of Gated DeltaNet, between its two products. The recurrence runs token by token with the
  * state in registers. The chunked form would be faster, but its bits would depend on where a batch
  * starts. */
-#include "backend/cuda/async.cuh"
 #include "backend/cuda/delta_net.cuh"
 
 namespace qw {
@@ -19,13 +18,8 @@ DEVICE float sum_of_squares(float4 a) {
 }
 
 /* The tensor core would cut the digits off instead. */
-DEVICE float4 nearest_tf32(float4 a) {
-    auto round = [](float x) {
-        unsigned bits;
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-        return __uint_as_float(bits);
-    };
-    return {round(a.x), round(a.y), round(a.z), round(a.w)};
+DEVICE float4 round_to_tf32(float4 a) {
+    return {nearest_tf32(a.x), nearest_tf32(a.y), nearest_tf32(a.z), nearest_tf32(a.w)};
 }
 
 /* A warp per head of channels and run of tokens. */
@@ -58,8 +52,8 @@ __global__ void convolve_kernel(const DeltaNet d) {
             store4(d.values + (token * d.value_heads + value_head) * DIM + 4 * lane_id(), y);
         else
             store4(d.keys + token * 2 * d.key_heads * DIM + channel,
-                   nearest_tf32(y * (rsqrtf(sum_of_squares(y) + KEY_EPS) *
-                                     (head < d.key_heads ? QUERY_SCALE : 1))));
+                   round_to_tf32(y * (rsqrtf(sum_of_squares(y) + KEY_EPS) *
+                                      (head < d.key_heads ? QUERY_SCALE : 1))));
     }
     int token = first + lane_id();
     if (value_head < 0 || lane_id() >= RUN_TOKENS || token >= d.tokens) return;
@@ -95,9 +89,8 @@ DEVICE void fetch_run(const DeltaNet &d, const float *keys, int first, ScanRun &
     int token = min(first + t, d.tokens - 1);
     copy_async(shared_address(run.values[t] + col), scan_values(d, token) + col);
     if (col == 0)
-        asm volatile(
-            "cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(run.gates + t)),
-            "l"(d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2));
+        copy_cached<8>(shared_address(run.gates + t),
+                       d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2);
 }
 
 /* A warp's 16 columns of a head's state. Lane 4 g + t has columns 2 g and 2 g + 1 of the keys in
@@ -117,16 +110,9 @@ struct Strip {
     DEVICE float4 recall(const float (&probe)[LANE_KEYS]) const {
         float4 sums[4] = {};
 #pragma unroll
-        for (int i = 0; i < LANE_KEYS; i += 2) {
-            float4 &s = sums[i / 2 % 4];
-            asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, "
-                "%7}, "
-                "{%8, %9}, {%0, %1, %2, %3};"
-                : "+f"(s.x), "+f"(s.y), "+f"(s.z), "+f"(s.w)
-                : "r"(__float_as_uint(cells[i].x)), "r"(__float_as_uint(cells[i].y)),
-                  "r"(__float_as_uint(cells[i + 1].x)), "r"(__float_as_uint(cells[i + 1].y)),
-                  "r"(__float_as_uint(probe[i])), "r"(__float_as_uint(probe[i + 1])));
-        }
+        for (int i = 0; i < LANE_KEYS; i += 2)
+            mma_tf32(sums[i / 2 % 4], {cells[i].x, cells[i].y, cells[i + 1].x, cells[i + 1].y},
+                     {probe[i], probe[i + 1]});
         return (sums[0] + sums[1]) + (sums[2] + sums[3]);
     }
 

@@ -105,7 +105,7 @@ __global__ __launch_bounds__(32 * STEP_WARPS, 2) void step_kernel(const DeltaNet
     float out = (gates.x * by[0] + lane_sum(dot(query, key)) * change) * query_scale;
     float squares = lane_sum(out * out);
     if (lane_id() == 0) s.squares[warp] = squares;
-    asm volatile("bar.sync 1, %0;" ::"n"(DIM) : "memory");
+    sync_some<DIM>();
     float scale = rsqrtf(dot(load4(s.squares), {1, 1, 1, 1}) / DIM + d.eps);
     store_step_input(d.out, head * DIM + col, out * scale * norm * silu(z));
 }

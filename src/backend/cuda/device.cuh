@@ -1,7 +1,5 @@
 /* device.cuh: small things that all kernels use. */
 #pragma once
-#include <cuda_fp16.h>
-
 #include "backend/cuda/kernels.h"
 
 #define DEVICE __device__ __forceinline__
@@ -11,6 +9,8 @@
 #else
 #define HAS_WARPGROUPS 0
 #endif
+
+#include "backend/cuda/ptx.cuh"
 
 namespace qw {
 
@@ -39,20 +39,6 @@ void start(const Launch &launch, void (*kernel)(Params...), dim3 grid, dim3 bloc
     cudaLaunchKernelEx(&config, kernel, args...);
 }
 
-/* In a step, a kernel may start once every block of the one before has allowed it, and must not
- * touch what that one writes, or write what it reads, until it has waited. */
-DEVICE void allow_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-DEVICE void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 DEVICE int lane_id() {
     return threadIdx.x % 32;
 }
@@ -70,11 +56,7 @@ DEVICE float lane_sum(float value, int from = 1, int to = 32) {
 }
 
 DEVICE float sigmoid(float x) {
-    float out;
-    asm("{ ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0; }"
-        : "=f"(out)
-        : "f"(x * -LOG2_E));
-    return out;
+    return logistic2(x * -LOG2_E);
 }
 
 DEVICE float silu(float x) {
@@ -105,13 +87,6 @@ template <class To, class From> DEVICE To bits_as(From value) {
     static_assert(sizeof(To) == sizeof(From));
     To out;
     memcpy(&out, &value, sizeof out);
-    return out;
-}
-
-/* Two binary16. Saturates instead of overflowing; NaN stays NaN. */
-DEVICE unsigned pack(float low, float high) {
-    unsigned out;
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(high), "f"(low));
     return out;
 }
 

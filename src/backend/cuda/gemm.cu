@@ -168,20 +168,6 @@ DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fr
     });
 }
 
-/* As predicates: the compiler would branch around each store. */
-DEVICE void store_if(bool valid, char *at, unsigned word) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(unsigned(valid)),
-        "l"(at), "r"(word));
-}
-
-DEVICE void store_if(bool valid, char *at, float2 pair) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
-            unsigned(valid)),
-        "l"(at), "f"(pair.x), "f"(pair.y));
-}
-
 /* Stores result(panel, index among its sums) at column `col` of each of the lane's tokens. */
 template <class Element, int PANELS, class Result>
 DEVICE void store_tokens(const Gemm &g, const Item &item, bool has_tile, int col, Result result) {

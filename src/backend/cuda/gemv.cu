@@ -106,7 +106,7 @@ struct Opening {
         await_previous_kernel();
 #pragma unroll
         for (int i = 0; i < 3; i++)
-            if (32 * i < sectors) touch(input + 512 * i, sink + 4 * 32 * i);
+            if (32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, input + 512 * i);
 #pragma unroll
         for (int i = 0; i < 2; i++)
             if (32 * i < early_quads) copy_async(early_slot + 512 * i, early + 128 * i);
@@ -169,8 +169,7 @@ DEVICE float sum_warps(unsigned sums, int ring_bytes) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < MAX_WARPS / 2; i++)
-        if (i < count)
-            sum += __uint_as_float(SharedBytes<false>{sums, 0}.get<unsigned>(i * ring_bytes));
+        if (i < count) sum += __uint_as_float(load_shared<unsigned>(sums + i * ring_bytes));
     return sum;
 }
 
@@ -208,13 +207,12 @@ template <Layouts LAYOUTS>
 __global__
 __maxnreg__(LAYOUTS == Layouts::ALL ? 72 : 64) void gemv_kernel(const __grid_constant__ Gemv g) {
     __shared__ Shared shared;
-    extern __shared__ uint4 dynamic_shared[];
     int index = 0;
     while (blockIdx.x >= g.parts[index].end_block) index++;
     const GemvPart &part = g.parts[index];
     int block = blockIdx.x - (index ? g.parts[index - 1].end_block : 0);
     if (g.ahead_bytes) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
-    SlabRing ring(shared_address(dynamic_shared) + warp_id() * g.ring_bytes);
+    SlabRing ring(dynamic_shared() + warp_id() * g.ring_bytes);
     Term term = find_term(g, part, block, shared);
     ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
 
@@ -222,9 +220,7 @@ __maxnreg__(LAYOUTS == Layouts::ALL ? 72 : 64) void gemv_kernel(const __grid_con
         multiply_term<LAYOUTS>(term, ring, Opening(g.stream, part, block, term, ring, shared));
     unsigned own_sums = ring.barriers + SlabRing::HEAD_BYTES;
     if (lane_id() % 4 == 0)
-        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(own_sums + 2 * lane_id()),
-                     "f"(sums.x * term.share), "f"(sums.y * term.share)
-                     : "memory");
+        store_shared(own_sums + 2 * lane_id(), {sums.x * term.share, sums.y * term.share});
     await_copies();
     float scale =
         threadIdx.x < 32 && part.finish != Finish::RESIDUAL ? inverse_norm(g.stream, shared) : 1;

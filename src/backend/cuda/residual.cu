@@ -114,7 +114,7 @@ cudaError_t probe_code(Device *device) {
     Device *copy = nullptr;
     if (cudaError_t error = cudaMallocHost(&copy, sizeof *copy)) return error;
     *copy = *device;
-    probe_kernel<<<1, 1>>>(copy);
+    start({device}, probe_kernel, 1, 1, 0, copy);
     cudaError_t error = cudaGetLastError();
     if (!error) error = cudaDeviceSynchronize();
     *device = *copy;

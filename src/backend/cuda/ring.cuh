@@ -1,7 +1,7 @@
 /* ring.cuh: slots of shared memory that four producer warps fill with asynchronous copies, while
  * consumer warps empty them at their own pace. */
 #pragma once
-#include "backend/cuda/async.cuh"
+#include "backend/cuda/device.cuh"
 
 namespace qw {
 
@@ -16,8 +16,7 @@ struct Ring {
 
     /* Every thread of the block calls this. */
     DEVICE Ring(int count, int consumer_warps) : slots(count), slot(0), round(0) {
-        extern __shared__ uint4 dynamic_shared[];
-        barriers = shared_address(dynamic_shared);
+        barriers = dynamic_shared();
         memory = (barriers + 16 * MAX_SLOTS + 1023) & ~1023U;
         if (threadIdx.x < 2 * MAX_SLOTS)
             init_barrier(barriers + 8 * threadIdx.x,
@@ -46,8 +45,7 @@ struct Ring {
     }
 
     DEVICE void release(int done) const {
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barriers + 16 * done + 8)
-                     : "memory");
+        arrive(barriers + 16 * done + 8);
     }
 };
 

@@ -1,8 +1,6 @@
 /* slab.cuh: one warp multiplies part of a tile by one token. It takes the tile in slabs, which are
  * whole blocks, so copying them needs no knowledge of the layout. */
 #pragma once
-#include "backend/cuda/async.cuh"
-#include "backend/cuda/tensor_core.cuh"
 #include "backend/cuda/unpack.cuh"
 
 namespace qw {
@@ -20,11 +18,23 @@ __host__ DEVICE int slab_bytes(const Tiles &m) {
 }
 
 DEVICE void warm_cache(const uint8_t *data, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
-#endif
+    if (threadIdx.x == 0) prefetch_run(data, bytes);
 }
+
+#if __CUDA_ARCH__ >= 900
+constexpr int RUN_ARRIVALS = 1;
+
+DEVICE void copy_run(unsigned to, const uint8_t *from, int bytes, unsigned barrier) {
+    copy_in_bulk(to, from, bytes, barrier);
+}
+#else
+constexpr int RUN_ARRIVALS = 32;
+
+DEVICE void copy_run(unsigned to, const uint8_t *from, int bytes, unsigned barrier) {
+    for (int at = 16 * lane_id(); at < bytes; at += 512) copy_async(to + at, from + at);
+    arrive_after_copies(barrier);
+}
+#endif
 
 /* A warp's own: barriers, a sink for three touches by each lane, then slots. Every lane calls every
  * method. */
@@ -39,7 +49,7 @@ struct SlabRing {
     int slots, slot, round;
 
     DEVICE explicit SlabRing(unsigned memory) : barriers(memory), slots(0), slot(0), round(0) {
-        if (lane_id() < MAX_SLOTS) init_barrier(barriers + 8 * lane_id(), HAS_BULK_COPIES ? 1 : 32);
+        if (lane_id() < MAX_SLOTS) init_barrier(barriers + 8 * lane_id(), RUN_ARRIVALS);
         admit_async();
         __syncwarp();
     }

@@ -62,15 +62,7 @@ template <bool SPREAD> struct SharedBytes {
     }
 
     template <class T> DEVICE T get(int offset) const {
-        unsigned at = base + (SPREAD ? spread(start + offset) : start + offset);
-        T out;
-        if constexpr (sizeof(T) == 8)
-            asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(out.x), "=r"(out.y) : "r"(at));
-        else if constexpr (sizeof(T) == 4)
-            asm volatile("ld.shared.u32 %0, [%1];" : "=r"(out) : "r"(at));
-        else
-            asm volatile("ld.shared.u16 %0, [%1];" : "=h"(out) : "r"(at));
-        return out;
+        return load_shared<T>(base + (SPREAD ? spread(start + offset) : start + offset));
     }
 };
 
@@ -215,9 +207,7 @@ template <class C> struct Codes {
             return __byte_perm(quad(step, row, side), exponent, first ? 0x5351 : 0x5250);
         unsigned bits = word(step / 2, row) >> 8 * first;
         unsigned mask = step % 2 ? 0x00f000f0 : 0x000f000f;
-        if (exponent == 0) return bits & mask;
-        asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(exponent));
-        return bits;
+        return exponent == 0 ? bits & mask : and_or(bits, mask, exponent);
     }
 
     /* Both rows of a column of floats; FP8 over 256. */
