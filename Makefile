@@ -5,7 +5,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTHON ?= python3
 VENV := build/venv
 C_FILES = $(shell find src tests bench -name '*.[ch]')
-CUDA_FILES = $(shell find src bench -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+CUDA_FILES = $(shell find src tests bench -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 ARM_FILES = $(wildcard src/backend/cpu/neon*.c)
 X86_FILES = $(wildcard src/backend/cpu/avx*.c src/backend/cpu/amx.c)
 ON_ARM := $(filter arm64 aarch64,$(shell uname -m))
@@ -34,7 +34,7 @@ define compile
 	@MAKEFLAGS=--no-print-directory cmake --build $(1) --parallel $(JOBS) --target $(3)
 endef
 
-.PHONY: all cuda test-cuda gpu-check mlx mlx-tools test-mlx mac-check \
+.PHONY: all cuda test-cuda test-emulated test-emulated-all gpu-check mlx mlx-tools test-mlx mac-check \
 	run demo test test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
 	bench-tools test-tools test-install install package clean
 
@@ -54,7 +54,23 @@ test-cuda: $(VENV)/ready
 	$(call compile,build/cuda,-DQWARM_CUDA=ON -DQWARM_TESTS=ON,$(GPU_PROGRAMS))
 	cd build/cuda && ctest --output-on-failure -L cuda
 	QWARM_BINARY=$(CURDIR)/build/cuda/qwarm $(VENV)/bin/pytest tests/cuda
-GPU_PROGRAMS := qwarm test_backend test_cuda bench_cuda
+GPU_PROGRAMS := qwarm test_backend test_cuda dump_guesses bench_cuda
+
+# The CUDA kernels on the CPU: some tests of the code for an H100, or all of those for ARCH=90 or 86.
+ARCH ?= 90
+EMULATED = $(NATIVE) -DQWARM_TESTS=ON -DQWARM_EMULATE_GPU=ON
+test-emulated: $(VENV)/ready
+	@scripts/install-packages build test
+	$(call compile,build,$(EMULATED),sm90_test_cuda sm90_qwarm)
+	echo '*cut*' '*mixed*' 'drafts*' 'guesses*' | xargs -n 1 -P $(JOBS) build/sm90/test_cuda
+	QWARM_BINARY=$(CURDIR)/build/sm90/qwarm $(VENV)/bin/pytest tests/cuda/test_decoding.py -m 'not heavy'
+
+test-emulated-all: $(VENV)/ready
+	@scripts/install-packages build test
+	$(call compile,build,$(EMULATED),$(addprefix sm$(ARCH)_,qwarm test_backend test_cuda dump_guesses))
+	build/sm$(ARCH)/test_backend cuda
+	build/sm$(ARCH)/test_cuda
+	QWARM_BINARY=$(CURDIR)/build/sm$(ARCH)/qwarm $(VENV)/bin/pytest tests/cuda/test_decoding.py
 
 # On a GPU host: builds, checks and times it all.
 gpu-check: test-cuda

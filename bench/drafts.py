@@ -72,7 +72,7 @@ def forced(cache: Path, model: str, flags: list[str]) -> None:
     for tokens in (2, 4, 8):
         cost = pass_ms(run("--draft", "lookup", "--draft-tokens", tokens - 1))
         print(f"verifying {tokens} tokens: {cost:.2f} ms, {cost / pass_ms(plain):.2f} steps")
-    report("by default", plain, run())
+    report("with lengths that adapt", plain, run("--draft", "lookup"))
 
 
 def window(cache: Path) -> None:

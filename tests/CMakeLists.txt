@@ -47,6 +47,9 @@ foreach(name constraint drafter eviction faults memory model parser peers resume
 endforeach()
 
 add_subdirectory(fuzz)
+if(QWARM_EMULATE_GPU)
+  add_subdirectory(cuda/emulated)
+endif()
 
 # The AVX-512 and AMX kernels once more, emulated, so that every machine tests them.
 find_path(SIMDE_INCLUDE simde/x86/avx512.h)

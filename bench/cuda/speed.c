@@ -1,5 +1,6 @@
 /* Times the CUDA back end alone, on random weights, beside the card's measured limits.
- * Usage: bench_cuda [--q4-k-m] SHAPE [DEPTH...]. Prints a row of a Markdown table per depth. */
+ * Usage: bench_cuda [--q4-k-m] [--window] SHAPE [DEPTH...]. Prints a row of a Markdown table per
+ * depth. With --window, attention has a window of 8,192 tokens. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +12,7 @@
 #include "card.h"
 #include "model/random.h"
 
-enum { PREFILL_TOKENS = 8192, DECODE_TOKENS = 256, ROUNDS = 3 };
+enum { PREFILL_TOKENS = 8192, DECODE_TOKENS = 256, ROUNDS = 3, WINDOW_TOKENS = 8192 };
 
 typedef struct {
     const qw_weights *weights;
@@ -20,10 +21,15 @@ typedef struct {
     qw_token tokens[PREFILL_TOKENS];
     float *logits;
     uint64_t seed;
+    qw_window window;
 } bench;
 
+static size_t keys_at(const bench *b, size_t position) {
+    return position - qw_window_start(b->window, position);
+}
+
 /* What the model asks of the tensor cores, per token. */
-static double prefill_flops(const qw_weights *w, size_t depth) {
+static double prefill_flops(const qw_weights *w, size_t positions) {
     const qw_shape *s = &w->shape;
     double weights = 0;
     for (size_t i = 0; i < w->slots.count; i++) {
@@ -31,14 +37,12 @@ static double prefill_flops(const qw_weights *w, size_t depth) {
         size_t rows = t->experts ? t->rows / t->experts * s->active_experts : t->rows;
         if (t->kind <= QW_TENSOR_ROUTER) weights += (double)(rows * t->cols);
     }
-    size_t positions = depth + PREFILL_TOKENS / 2;
     return 2 * weights +
            (double)(4 * qw_shape_attention_layers(s) * s->heads * s->head_dim * positions);
 }
 
 /* The state is read and written. */
-static double decode_bytes(const qw_weights *w, size_t depth) {
-    size_t positions = depth + DECODE_TOKENS / 2;
+static double decode_bytes(const qw_weights *w, size_t positions) {
     return (double)(w->decode_bytes + 2 * qw_shape_state_bytes(&w->shape) +
                     positions * qw_shape_kv_row_bytes(&w->shape));
 }
@@ -92,8 +96,11 @@ static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err
     QW_TRY(median_rate(b, prefill, depth, PREFILL_TOKENS, &prefilled, err));
     QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &decoded, err));
     printf("| %s | %zu | %.0f | %.0f%% | %.0f | %.0f%% |\n", name, depth, prefilled,
-           100 * prefilled * prefill_flops(b->weights, depth) / b->flop_rate, decoded,
-           100 * decoded * decode_bytes(b->weights, depth) / b->read_rate);
+           100 * prefilled * prefill_flops(b->weights, keys_at(b, depth + PREFILL_TOKENS / 2)) /
+               b->flop_rate,
+           decoded,
+           100 * decoded * decode_bytes(b->weights, keys_at(b, depth + DECODE_TOKENS / 2)) /
+               b->read_rate);
     return QW_OK;
 }
 
@@ -116,8 +123,11 @@ int main(int argc, char **argv) {
     bool k_quants = argc > 1 && strcmp(argv[1], "--q4-k-m") == 0;
     argc -= k_quants;
     argv += k_quants;
+    bool windowed = argc > 1 && strcmp(argv[1], "--window") == 0;
+    argc -= windowed;
+    argv += windowed;
     if (argc < 2) {
-        fputs("usage: bench_cuda [--q4-k-m] SHAPE [DEPTH...]\n", stderr);
+        fputs("usage: bench_cuda [--q4-k-m] [--window] SHAPE [DEPTH...]\n", stderr);
         return 2;
     }
     bench b = {.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
@@ -136,6 +146,8 @@ int main(int argc, char **argv) {
         st = qw_weights_load(weights, source, b.backend->home, pool, (qw_progress){0}, &err);
     if (st == QW_OK) {
         b.weights = weights;
+        if (windowed)
+            b.backend->ops->set_window(b.backend, b.window = (qw_window){4, WINDOW_TOKENS});
         b.logits = qw_alloc(shape.vocab, sizeof *b.logits);
         printf(
             "%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n"

@@ -61,8 +61,8 @@ typedef struct {
     qw_status (*forward)(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
                          float *logits, qw_error *err);
     /* Optional: appends a generated token, and keeps the row of logits where it was computed. It
-     * may round differently from forward. step_logits fetches that row, until the next token is
-     * fed. */
+     * may round differently from forward. step_logits fetches the row of the last shortlist, until
+     * the next token is fed or guessed. */
     qw_status (*step)(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err);
     void (*step_logits)(qw_backend *backend, float *logits);
     /* Optional, for drafts: computes logits [token][vocab] for 1 to most_verified tokens, and
@@ -71,6 +71,9 @@ typedef struct {
     qw_status (*verify)(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
                         qw_error *err);
     qw_status (*commit)(qw_backend *backend, size_t count, qw_error *err);
+    /* Optional: the shortlist after the draft's token `index`. verify then takes NULL for logits.
+     */
+    void (*shortlist)(qw_backend *backend, size_t index, qw_shortlist *out);
     /* Optional: applies to the tokens that are fed from now on. */
     void (*set_window)(qw_backend *backend, qw_window window);
 
@@ -126,7 +129,7 @@ extern const bool qw_cuda_is_built;
 
 /* The first NVIDIA GPU. `limit_bytes` caps its memory, unless it is 0. QW_NOT_FOUND means that
  * there is none to use, and any other failure that there is one. The results of forward do not
- * depend on how tokens are split over calls. */
+ * depend on how tokens are split over calls, and those of verify equal those of step. */
 QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
                                    qw_backend **out, qw_error *err);
 

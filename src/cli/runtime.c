@@ -27,10 +27,17 @@ static qw_status open_mlx(qw_runtime *rt, const qw_options *options, qw_error *e
     return qw_mlx_open(rt->weights, rt->pool, QW_MLX_CPU, limit, &rt->backend, err);
 }
 
+/* No GPU has run CUDA's kernels for drafts yet, so there a user must ask for them. */
+static size_t draft_of(const qw_runtime *rt) {
+    bool holds_back = rt->options->draft == QW_DRAFT_AUTO && rt->backend_choice == QW_BACKEND_CUDA;
+    return holds_back ? QW_DRAFT_NONE : rt->options->draft;
+}
+
 /* Random weights only get an MTP layer on demand, as its guesses are worthless. */
 static qw_status plan_mtp(qw_runtime *rt, const qw_model_files *files, qw_error *err) {
-    bool insists = rt->options->draft == QW_DRAFT_MTP;
-    if (!insists && (rt->options->draft != QW_DRAFT_AUTO || files->is_random)) return QW_OK;
+    bool insists = draft_of(rt) == QW_DRAFT_MTP;
+    if (rt->weights->has_mtp) return QW_OK;
+    if (!insists && (draft_of(rt) != QW_DRAFT_AUTO || files->is_random)) return QW_OK;
     qw_status st = qw_weights_plan_mtp(rt->weights, files->source, err);
     if (st != QW_OK && insists) qw_error_prefix(err, "--draft mtp");
     if (st != QW_OK && st != QW_NOT_FOUND && !insists)
@@ -47,7 +54,7 @@ static qw_status open_backend(qw_runtime *rt, const qw_model_files *files, qw_er
         *choice = qw_cuda_is_built ? QW_BACKEND_CUDA : QW_BACKEND_MLX;
     if (*choice == QW_BACKEND_REFERENCE) return qw_reference_open(rt->weights, &rt->backend, err);
     bool tries_cuda = *choice == QW_BACKEND_CUDA;
-    if (!tries_cuda) QW_TRY(plan_mtp(rt, files, err));
+    QW_TRY(plan_mtp(rt, files, err));
     if (tries_cuda || *choice == QW_BACKEND_MLX) {
         qw_status st = tries_cuda ? qw_cuda_open(rt->weights, rt->pool, options->memory_limit,
                                                  &rt->backend, err)
@@ -242,10 +249,11 @@ static qw_status describe_window(qw_runtime *rt, qw_error *err) {
                                &rt->window.system_start, err);
 }
 
-static qw_drafting drafting_of(const qw_options *options) {
-    bool automatic = options->draft == QW_DRAFT_AUTO;
-    return (qw_drafting){automatic || options->draft == QW_DRAFT_LOOKUP,
-                         automatic || options->draft == QW_DRAFT_MTP, options->draft_tokens};
+static qw_drafting drafting_of(const qw_runtime *rt) {
+    size_t draft = draft_of(rt);
+    return (qw_drafting){draft == QW_DRAFT_AUTO || draft == QW_DRAFT_LOOKUP,
+                         draft == QW_DRAFT_AUTO || draft == QW_DRAFT_MTP,
+                         rt->options->draft_tokens};
 }
 
 static void unload(void *context) {
@@ -299,7 +307,7 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *o
         .spelling = qw_runtime_spelling(rt),
         .policy = save_policy(&rt->files.shape, options),
         .window = rt->window,
-        .drafting = drafting_of(options),
+        .drafting = drafting_of(rt),
         .deadline_seconds = DEADLINE_SECONDS,
         .idle_seconds = IDLE_SECONDS,
         .unloading = {options->idle_unload_seconds, unload, reload, rt},

@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "engine/job.h"
 
-/* After a step there is a shortlist, and the row is only fetched if that does not settle it. */
+/* With a shortlist, the row is only fetched if that does not settle it. */
 static qw_status sample_next(qw_job *job, qw_backend *backend, const qw_logit_row *row,
                              const qw_shortlist *list, qw_sample *out, qw_error *err) {
     qw_steering steering = job->request.steer(job->request.context);
@@ -80,11 +80,14 @@ static qw_status try_draft(qw_job *job, qw_runner *runner, qw_draft_plan plan, q
         qw_match_guess(runner->drafter.match, text->items, text->count, tokens + 1, plan.tokens);
     double guessed = qw_now();
     qw_logit_row row = runner->logits;
-    QW_TRY(qw_live_verify(live, tokens, plan.tokens + 1, row.values, err));
+    qw_shortlist list;
+    bool lists = live->backend->ops->shortlist != NULL;
+    QW_TRY(qw_live_verify(live, tokens, plan.tokens + 1, lists ? NULL : row.values, err));
     double seconds = qw_now() - guessed;
     size_t kept = 0;
     do {
-        QW_TRY(emit(job, runner, &row, NULL, qw_live_length(live) + ++kept, err));
+        if (lists) live->backend->ops->shortlist(live->backend, kept, &list);
+        QW_TRY(emit(job, runner, &row, lists ? &list : NULL, qw_live_length(live) + ++kept, err));
         row.values += row.size;
     } while (!job->ended && kept <= plan.tokens && text->items[text->count - 1] == tokens[kept]);
     double sampled = qw_now();

@@ -1,16 +1,15 @@
 """A build with CUDA, as a user meets it: with a GPU, and without one."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from harness.gpu import HAS_GPU
 from harness.server import BINARY, Server, run
 
 HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
-HAS_GPU = shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi"], check=False).returncode == 0
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no NVIDIA GPU")
 
 

@@ -61,9 +61,10 @@ def write_predictable(folder: Path, with_mtp: bool = True) -> Path:
     return write(folder, m, main, mtp if with_mtp else {})
 
 
-def check_guesses(path: Path, name: str) -> None:
+def check_guesses(path: Path, name: str, backend: str = "cpu") -> None:
+    program = Path(BINARY).with_name("dump_guesses")
     for length, guesses in zip(LENGTHS, golden(name), strict=True):
-        command = map(str, [Path(BINARY).with_name("dump_guesses"), path, *golden_ids(length)])
+        command = map(str, [program, backend, path, *golden_ids(length)])
         rows = np.frombuffer(subprocess.check_output(list(command)), "f4").reshape(3, -1)
         for row, want in zip(rows, guesses, strict=True):
             assert row.argmax() == want["ids"][0]

@@ -127,7 +127,8 @@ def test_real_smollm2_answers(tmp_path):
 @pytest.mark.parametrize("name", mtp.MODELS)
 def test_mtp_logits(name, tmp_path):
     m = mtp.MODELS[name]
-    mtp.check_guesses(mtp.write(tmp_path / "model", m, make_tensors(m), mtp.mtp_tensors(m)), name)
+    folder = mtp.write(tmp_path / "model", m, make_tensors(m), mtp.mtp_tensors(m))
+    mtp.check_guesses(folder, name, "mlx")
 
 
 def test_drafts_of_a_fixed_length_repeat_exactly_after_a_restore(tmp_path):

@@ -1,8 +1,9 @@
-/* dump_guesses MODEL ID...: feeds all ids but the last to the CPU back end, or to MLX in a build
- * that has it, and writes to standard
- * output the floats [3][vocab] from which the MTP layer guesses the tokens after the last. */
+/* dump_guesses cpu|cuda|mlx MODEL ID...: feeds all ids but the last to that back end, and writes to
+ * standard output the floats [3][vocab] from which the MTP layer guesses the tokens after the last.
+ */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/runtime.h"
 
@@ -25,18 +26,20 @@ static qw_status dump(qw_backend *b, char **words, qw_error *err) {
 }
 
 int main(int argc, char **argv) {
-    if (argc < 4) return 2;
+    if (argc < 5) return 2;
     qw_options options = qw_options_default();
-    options.backend = qw_mlx_is_built ? QW_BACKEND_MLX : QW_BACKEND_CPU;
+    options.backend = strcmp(argv[1], "cuda") == 0  ? QW_BACKEND_CUDA
+                      : strcmp(argv[1], "mlx") == 0 ? QW_BACKEND_MLX
+                                                    : QW_BACKEND_CPU;
     options.draft = QW_DRAFT_MTP;
     options.quantize = QW_QUANTIZE_NONE;
     options.cache_disabled = true;
     qw_runtime runtime;
     qw_error err;
     qw_status st =
-        qw_runtime_open(&runtime, argv[1], &options, (qw_observer){0}, (qw_progress){0}, &err);
+        qw_runtime_open(&runtime, argv[2], &options, (qw_observer){0}, (qw_progress){0}, &err);
     qw_runtime_stop(&runtime);
-    if (st == QW_OK) st = dump(runtime.backend, argv + 2, &err);
+    if (st == QW_OK) st = dump(runtime.backend, argv + 3, &err);
     if (st != QW_OK) fprintf(stderr, "%s\n", err.message);
     qw_runtime_close(&runtime);
     return st != QW_OK;

@@ -49,9 +49,9 @@ static qw_status forward(qw_backend *b, const qw_token *tokens, size_t count, qw
 }
 
 /* The shortlist has the logits above a level that the row itself decides. */
-static qw_status step(qw_backend *b, qw_token token, qw_shortlist *out, qw_error *err) {
-    float *logits = ((hash_backend *)b)->step_logits;
-    QW_TRY(forward(b, &token, 1, QW_LOGITS_LAST, logits, err));
+static void shortlist(qw_backend *b, size_t index, qw_shortlist *out) {
+    hash_backend *h = (hash_backend *)b;
+    const float *logits = h->rows_of_logits[h->listed_row = index];
     float top = logits[0];
     double total = 0;
     out->count = 0;
@@ -61,11 +61,17 @@ static qw_status step(qw_backend *b, qw_token token, qw_shortlist *out, qw_error
     }
     for (size_t i = 0; i < HASH_VOCAB; i++) total += (double)expf(logits[i] - top);
     out->normalizer = top + (float)log(total);
+}
+
+static qw_status step(qw_backend *b, qw_token token, qw_shortlist *out, qw_error *err) {
+    QW_TRY(forward(b, &token, 1, QW_LOGITS_LAST, ((hash_backend *)b)->rows_of_logits[0], err));
+    shortlist(b, 0, out);
     return QW_OK;
 }
 
 static void step_logits(qw_backend *b, float *logits) {
-    memcpy(logits, ((hash_backend *)b)->step_logits, HASH_VOCAB * sizeof *logits);
+    const hash_backend *h = (hash_backend *)b;
+    memcpy(logits, h->rows_of_logits[h->listed_row], HASH_VOCAB * sizeof *logits);
 }
 
 static void release(qw_backend *b, size_t length) {
@@ -130,7 +136,9 @@ static qw_status verify(qw_backend *b, const qw_token *tokens, size_t count, flo
                         qw_error *err) {
     hash_backend *h = (hash_backend *)b;
     hash_backend fork = fork_of(b);
-    qw_status st = forward(&fork.base, tokens, count, QW_LOGITS_ALL, logits, err);
+    assert(!logits);
+    qw_status st =
+        forward(&fork.base, tokens, count, QW_LOGITS_ALL, (float *)h->rows_of_logits, err);
     free(fork.state);
     memcpy(h->draft, tokens, (h->draft_count = count) * sizeof *tokens);
     return st;
@@ -192,6 +200,7 @@ hash_backend *hash_backend_open(void) {
         .step_logits = step_logits,
         .verify = verify,
         .commit = commit,
+        .shortlist = shortlist,
         .export_kv = export_kv,
         .import_kv = import_kv,
         .cut = cut,

@@ -18,7 +18,8 @@ typedef struct {
     uint64_t salt;        /* Stands for rounding: other salts write other bits. */
     atomic_uint token_us; /* How long a token takes. */
     atomic_size_t fed;    /* Tokens so far. */
-    float step_logits[HASH_VOCAB];
+    float rows_of_logits[QW_MAX_DRAFT][HASH_VOCAB];
+    size_t listed_row;
 
     /* The MTP layer's rows and output are those of the model again, so a guess can check them. */
     uint64_t *mtp_rows, mtp_output[HASH_HIDDEN / 2];

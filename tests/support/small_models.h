@@ -78,18 +78,23 @@ static inline void skew_router(const qw_matrix *router) {
 }
 
 /* Takes over the source. */
-static inline model load_shape(qw_shape shape, qw_source *source, qw_quantize quantize) {
+static inline model load_parts(qw_shape shape, qw_source *source, qw_quantize quantize, bool mtp) {
     qw_error err;
     model m = {0};
     CHECK_OK(qw_shape_check(&shape, &err));
     CHECK_OK(qw_pool_create(1, &m.pools[0], &err));
     CHECK_OK(qw_pool_create(3, &m.pools[1], &err));
     CHECK_OK(qw_weights_plan(&shape, source, quantize, &m.weights, &err));
+    if (mtp) CHECK_OK(qw_weights_plan_mtp(m.weights, source, &err));
     CHECK_OK(qw_weights_load(m.weights, source, NULL, m.pools[1], (qw_progress){0}, &err));
     source->close(source);
     uint64_t seed = 1;
     for (size_t i = 0; i < MANY_TOKENS; i++) m.tokens[i] = (qw_token)random_below(&seed, VOCAB);
     return m;
+}
+
+static inline model load_shape(qw_shape shape, qw_source *source, qw_quantize quantize) {
+    return load_parts(shape, source, quantize, false);
 }
 
 static inline model load_from(model_kind kind, qw_source *source, qw_quantize quantize) {
@@ -153,6 +158,7 @@ static inline qw_status open_device(model *m, const char *kernels, size_t pool, 
     qw_weights *w = NULL;
     QW_TRY(qw_weights_plan(&host->shape, &source.base, QW_QUANTIZE_NONE, &w, err));
     QW_PUSH(&m->mirrors, w);
+    if (host->has_mtp) QW_TRY(qw_weights_plan_mtp(w, &source.base, err));
     QW_TRY(is_mlx(kernels) ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
                            : qw_cuda_open(w, m->pools[pool], 0, out, err));
     qw_weight_home *home = (*out)->home;

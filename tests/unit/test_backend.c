@@ -204,8 +204,7 @@ static void attends_across_many_pages(void **state) {
 static void a_window_agrees_with_the_reference(void **state) {
     static const qw_window WINDOWS[] = {{4, 1},    {0, 20},   {256, 250},    {300, 500},
                                         {995, 10}, {1010, 5}, {SIZE_MAX, 8}, {4, 1005}};
-    for (size_t i = 0; i < QW_COUNT(WINDOWS) && !is_cuda(*state); i++)
-        check_at_depth(*state, 1000, WINDOWS[i]);
+    for (size_t i = 0; i < QW_COUNT(WINDOWS); i++) check_at_depth(*state, 1000, WINDOWS[i]);
 }
 
 static void check_steps(model *m, const char *kernels, qw_backend *plain, size_t first,
@@ -221,7 +220,7 @@ static void check_drafts(model m, const char *kernels) {
     qw_error err;
     qw_backend *plain = open_backend(&m, kernels, 0);
     qw_backend *b = open_backend(&m, kernels, 1);
-    for (size_t kept = 0; kept <= DRAFT && b->ops->verify; kept++) {
+    for (size_t kept = 0; kept <= DRAFT; kept++) {
         size_t count = kept == 1 ? b->most_verified : DRAFT;
         float *draft = qw_alloc(count * VOCAB, sizeof *draft);
         size_t length = b->length;

@@ -18,6 +18,12 @@ struct Block {
     int kv_head, first_row, teams;
     int position; /* Of the wave's first token. */
     int first_key, end_key;
+    int opening, recent;
+    int first_skipped, end_skipped; /* Whole tiles that the window hides from every row. */
+
+    template <bool WINDOWED> DEVICE int tile_from(int key) const {
+        return WINDOWED && key >= first_skipped ? max(key, end_skipped) : key;
+    }
 };
 
 /* 64 rows of DIM, as DIM / 64 panels. Rows from `valid` on become zero. */
@@ -36,7 +42,7 @@ DEVICE void copy_tile(unsigned to, const qw_half *from, size_t stride, int valid
     }
 }
 
-template <int DIM> DEVICE void produce(const Wave &w, const Block &b, Ring &ring) {
+template <int DIM, bool WINDOWED> DEVICE void produce(const Wave &w, const Block &b, Ring &ring) {
     constexpr int TILE_BYTES = DIM / 64 * PANEL_BYTES;
     const Attention &a = w.a;
     for (int team = 0; team < b.teams; team++) {
@@ -45,7 +51,7 @@ template <int DIM> DEVICE void produce(const Wave &w, const Block &b, Ring &ring
         copy_tile<DIM>(ring.memory + team * TILE_BYTES, a.queries + first * DIM, DIM,
                        w.rows() - row);
     }
-    for (int key = b.first_key; key < b.end_key; key += KEY_TILE) {
+    for (int key = b.first_key; key < b.end_key; key = b.tile_from<WINDOWED>(key + KEY_TILE)) {
         const qw_half *keys = key_at(a, key, b.kv_head);
 #pragma unroll 1
         for (int values = 0; values < 2; values++) {
@@ -127,14 +133,25 @@ template <int DIM, class Products> DEVICE void take_tile(Ring &ring, Products pr
     ring.advance();
 }
 
-template <int DIM> DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
+/* Calls hides(key, r) for the keys of a lane's scores in its two rows. */
+template <class Hides> DEVICE void mask(Sums &scores, int first_key, Hides hides) {
+#pragma unroll
+    for (int i = 0; i < 32; i++)
+        if (hides(first_key + i / 4 * 8 + lane_id() % 4 * 2 + i % 2, i / 2 % 2))
+            scores[i] = -INFINITY;
+}
+
+template <int DIM, bool WINDOWED>
+DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
     int row = b.first_row + 16 * warp + lane_id() / 4;
     int last_key[2] = {b.position + row / w.group(), b.position + (row + 8) / w.group()};
     int seen_by_all = b.position + b.first_row / w.group();
     unsigned queries = ring.memory + warp / 4 * (DIM / 64 * PANEL_BYTES);
-    Softmax<DIM> s = {.top = {-INFINITY, -INFINITY}};
+    /* A window may hide a row's first tiles, whose weights must come out as zeros. */
+    constexpr float LOWEST = WINDOWED ? -1e30F : -INFINITY;
+    Softmax<DIM> s = {.top = {LOWEST, LOWEST}};
 #pragma unroll 1
-    for (int key = b.first_key; key < b.end_key; key += KEY_TILE) {
+    for (int key = b.first_key; key < b.end_key; key = b.tile_from<WINDOWED>(key + KEY_TILE)) {
         Sums scores;
         clear(scores);
         take_tile<DIM>(ring, [&](unsigned keys) {
@@ -144,12 +161,11 @@ template <int DIM> DEVICE void consume(const Wave &w, const Block &b, Ring &ring
                                 i % 4);
         });
         pin(scores);
-        if (key + KEY_TILE - 1 > seen_by_all) {
-#pragma unroll
-            for (int i = 0; i < 32; i++)
-                if (key + i / 4 * 8 + lane_id() % 4 * 2 + i % 2 > last_key[i / 2 % 2])
-                    scores[i] = -INFINITY;
-        }
+        if (key + KEY_TILE - 1 > seen_by_all)
+            mask(scores, key, [&](int at, int r) { return at > last_key[r]; });
+        if (WINDOWED && key + KEY_TILE > b.opening && key + b.recent < seen_by_all + 64 * TEAMS)
+            mask(scores, key,
+                 [&](int at, int r) { return at >= b.opening && at + b.recent <= last_key[r]; });
         Fragment weights[4];
         s.weigh(scores, weights);
 #pragma unroll
@@ -168,7 +184,7 @@ template <int DIM> DEVICE void consume(const Wave &w, const Block &b, Ring &ring
     s.store(w, b, row);
 }
 
-template <int DIM>
+template <int DIM, bool WINDOWED>
 __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
                              1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
     allow_next_kernel();
@@ -176,9 +192,15 @@ __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
     Block b = {int(blockIdx.y), int(gridDim.x - 1 - blockIdx.x) * 64 * TEAMS};
     int rows = min(64 * TEAMS, w.rows() - b.first_row);
     b.teams = div_up(rows, 64);
-    b.position = w.a.cursor->position + w.first_token;
-    b.first_key = blockIdx.z * w.segment_keys(b.position);
-    b.end_key = min(b.first_key + w.segment_keys(b.position),
+    Cursor cursor = WINDOWED ? *w.a.cursor : Cursor{w.a.cursor->position};
+    b.position = cursor.position + w.first_token;
+    b.opening = cursor.opening;
+    b.recent = cursor.recent;
+    b.first_skipped = after_opening(cursor);
+    b.end_skipped = cursor.window_start(b.position + b.first_row / w.group()) / KEY_TILE * KEY_TILE;
+    Cut cut(w.path, w.segments, cursor, b.position);
+    b.first_key = b.tile_from<WINDOWED>(cut.first_key(cursor, blockIdx.z));
+    b.end_key = min(cut.first_key(cursor, blockIdx.z + 1),
                     b.position + (b.first_row + rows - 1) / w.group() + 1);
     b.end_key = __shfl_sync(ALL_LANES, b.end_key, 0);
     if (b.first_key >= b.end_key) return;
@@ -188,10 +210,10 @@ __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
     int warp = warp_id();
     if (warp >= 4 * TEAMS) {
         become_producer();
-        produce<DIM>(w, b, ring);
+        produce<DIM, WINDOWED>(w, b, ring);
     } else {
         become_consumer();
-        if (warp < 4 * b.teams) consume<DIM>(w, b, ring, warp);
+        if (warp < 4 * b.teams) consume<DIM, WINDOWED>(w, b, ring, warp);
     }
 }
 
@@ -199,16 +221,23 @@ int step_segments(const Device &device, int kv_heads) {
     return std::max(1, device.multiprocessors / kv_heads);
 }
 
-void launch_wave(const Launch &launch, const Wave &w) {
+template <bool WINDOWED> auto kernel_for(int head_dim) {
+    return head_dim == 256   ? attend_kernel<256, WINDOWED>
+           : head_dim == 128 ? attend_kernel<128, WINDOWED>
+                             : attend_kernel<64, WINDOWED>;
+}
+
+void launch_wave(const Launch &launch, const Wave &w, bool windowed) {
     int teams = launch.device->warpgroups ? 2 : 1;
     int tile_bytes = w.a.head_dim / 64 * PANEL_BYTES;
     int slots =
         std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / tile_bytes - teams);
-    auto kernel = w.a.head_dim == 256   ? attend_kernel<256>
-                  : w.a.head_dim == 128 ? attend_kernel<128>
-                                        : attend_kernel<64>;
-    start(launch, kernel, dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments),
-          128 * teams + PRODUCERS, (teams + slots) * tile_bytes + RING_BYTES, w, slots);
+    /* Later waves would only queue up, each with all of a multiprocessor's shared memory. */
+    Launch attending = launch;
+    attending.overlap &= w.first_token == 0;
+    start(attending, windowed ? kernel_for<true>(w.a.head_dim) : kernel_for<false>(w.a.head_dim),
+          dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments), 128 * teams + PRODUCERS,
+          (teams + slots) * tile_bytes + RING_BYTES, w, slots);
     launch_merging(launch, w);
 }
 
@@ -219,14 +248,23 @@ size_t attention_part_rows(const Device &device, const qw_shape &shape, size_t c
                                 qw_div_up(context, BATCH_SEGMENT_KEYS));
 }
 
-void launch_attention(const Launch &launch, const Attention &a, size_t length) {
+AttentionPlan plan_attention(const Device &device, Path path, const qw_shape &shape,
+                             const Cursor &cursor, int tokens) {
+    int segments = path == Path::STEP ? step_segments(device, int(shape.kv_heads))
+                                      : div_up(cursor.position + tokens, BATCH_SEGMENT_KEYS);
+    Cut first(path, segments, cursor, cursor.position);
+    Cut last(path, segments, cursor, cursor.position + tokens - 1);
+    return {segments, cursor.recent > 0, first.keys != last.keys || first.gap != last.gap};
+}
+
+void launch_attention(const Launch &launch, const Attention &a, const AttentionPlan &plan) {
     launch_placing(launch, a);
-    int segments = launch.path == Path::STEP ? step_segments(*launch.device, a.kv_heads)
-                                             : int(qw_div_up(length, BATCH_SEGMENT_KEYS));
-    int room = int(qw_min(a.part_rows / a.heads / segments, a.tokens));
+    int room = plan.apart ? 1 : int(qw_min(a.part_rows / a.heads / plan.segments, a.tokens));
     int tokens = div_up(a.tokens, div_up(a.tokens, room));
     for (int first = 0; first < a.tokens; first += tokens)
-        launch_wave(launch, {a, launch.path, first, std::min(tokens, a.tokens - first), segments});
+        launch_wave(launch,
+                    {a, launch.path, first, std::min(tokens, a.tokens - first), plan.segments},
+                    plan.windowed);
 }
 
 } // namespace qw

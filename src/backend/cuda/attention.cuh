@@ -2,7 +2,7 @@
  *
  * The keys are cut into segments, each segment gives a softmax of its own, and those are merged in
  * order. A batch cuts at fixed positions, so that its bits do not depend on the batch. A step cuts
- * by its position alone, into enough segments for every multiprocessor. */
+ * by its position and window alone, into enough segments for every multiprocessor. */
 #pragma once
 #include "backend/cuda/device.cuh"
 
@@ -10,6 +10,36 @@ namespace qw {
 
 constexpr int KEY_TILE = 64;
 constexpr int BATCH_SEGMENT_KEYS = 8192;
+
+/* The first key of the first tile that lies wholly past the window's opening. */
+__host__ DEVICE int after_opening(const Cursor &cursor) {
+    return div_up(cursor.opening, KEY_TILE) * KEY_TILE;
+}
+
+/* Segments have `keys` keys each. They leave out `gap` keys after the opening, which the window
+ * hides. That grows in large steps, so that a draft's tokens seldom differ in it. */
+struct Cut {
+    static constexpr int GAP_STEP = 4 * KEY_TILE;
+
+    int keys, gap;
+
+    __host__ DEVICE Cut(Path path, int segments, const Cursor &cursor, int position)
+        : keys(BATCH_SEGMENT_KEYS), gap(0) {
+        if (path == Path::BATCH) return;
+        int hidden = cursor.window_start(position) / GAP_STEP * GAP_STEP - after_opening(cursor);
+        if (hidden > 0) gap = hidden;
+        keys = div_up(div_up(position + 1 - gap, segments), KEY_TILE) * KEY_TILE;
+    }
+
+    DEVICE int first_key(const Cursor &cursor, int segment) const {
+        return segment * keys + (segment * keys >= after_opening(cursor) ? gap : 0);
+    }
+
+    /* Of a key that is not before the window's start. */
+    DEVICE int segment_of(int key) const {
+        return (key - gap) / keys;
+    }
+};
 
 /* As many of a pass's tokens as have room for their parts. A row is a token's query to one head. */
 struct Wave {
@@ -23,11 +53,6 @@ struct Wave {
 
     __host__ DEVICE int rows() const {
         return tokens * group();
-    }
-
-    DEVICE int segment_keys(int position) const {
-        if (path == Path::BATCH) return BATCH_SEGMENT_KEYS;
-        return div_up(div_up(position + 1, segments), KEY_TILE) * KEY_TILE;
     }
 
     DEVICE size_t part(int segment, int kv_head, int row) const {
@@ -49,8 +74,7 @@ DEVICE qw_half *key_at(const Attention &a, int position, int kv_head) {
            a.layer_offset + kv_head * a.head_dim;
 }
 
-/* attention_rows.cu. The first normalises and rotates, and appends keys and values. */
-void launch_placing(const Launch &launch, const Attention &attention);
+/* attention_rows.cu */
 void launch_merging(const Launch &launch, const Wave &wave);
 
 } // namespace qw

@@ -93,8 +93,13 @@ template <Path PATH> __global__ void merge_kernel(const Wave w) {
     if (row >= w.rows()) return;
     int token = w.first_token + row / w.group();
     int head = blockIdx.y * w.group() + row % w.group();
-    int position = a.cursor->position + token;
-    int segments = position / w.segment_keys(position) + 1;
+    Cursor cursor = *a.cursor;
+    int position = cursor.position + token;
+    Cut cut(PATH, w.segments, cursor, position);
+    /* Segments that the window hides from this row may not have been computed. */
+    int first_hidden = div_up(cursor.opening, cut.keys);
+    int hidden = max(0, cut.segment_of(cursor.window_start(position)) - first_hidden);
+    int segments = cut.segment_of(position) + 1 - hidden;
     int col = 4 * threadIdx.x;
     await_previous_kernel();
     auto *gates =
@@ -103,7 +108,7 @@ template <Path PATH> __global__ void merge_kernel(const Wave w) {
     Merged all = {{}, -1e30F, 0};
 #pragma unroll 9
     for (int segment = threadIdx.y; segment < segments; segment += WAYS) {
-        size_t part = w.part(segment, blockIdx.y, row);
+        size_t part = w.part(segment + (segment >= first_hidden ? hidden : 0), blockIdx.y, row);
         float2 softmax = *w.softmax(part);
         all.add({load4(w.sums(part) + col), softmax.x, softmax.y});
     }

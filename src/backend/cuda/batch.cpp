@@ -58,10 +58,9 @@ struct Pass {
         launch_update(launch, {stream_of(gpu, norm), tokens, by, experts, b.routing});
     }
 
-    void attention(const qw_attention_weights &w, size_t index) const {
+    void attention(const qw_attention_weights &w, size_t index, const AttentionPlan &plan) const {
         side_by_side({projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
-        launch_attention(launch, attention_of(gpu, w, index, size_t(tokens)),
-                         gpu.base.length + size_t(tokens));
+        launch_attention(launch, attention_of(gpu, w, index, size_t(tokens)), plan);
         launch_gemm(launch, projection_back(w.out));
     }
 
@@ -76,9 +75,9 @@ struct Pass {
     void mixture(const qw_expert_weights &w, const Gemm &expand, const Gemm &contract) const {
         Routing r = b.routing;
         r.tokens = tokens;
-        side_by_side(
-            {expand, paired(product(w.router, b.input, Output::FLOATS, b.scores, size_t(r.stride)),
-                            w.shared_gate)});
+        side_by_side({expand, paired(product(w.router, b.input, Output::FLOATS, b.scores,
+                                             size_t(r.router.stride)),
+                                     w.shared_gate)});
         launch_routing(launch, r);
         int rows = tokens * r.router.active;
         launch_gemm(launch, {.first = tiles_of(w.gate, shape.experts),
@@ -119,15 +118,17 @@ struct Pass {
 
 } // namespace
 
-void enqueue_batch(const Gpu &gpu, size_t tokens, bool needs_output) {
+void enqueue_batch(const Gpu &gpu, size_t tokens, const AttentionPlan &plan, bool needs_output) {
     const qw_weights &w = *gpu.weights;
     Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), int(tokens)};
-    launch_embed_batch(pass.launch, tiles_of(w.embedding), gpu.buffers.tokens, pass.tokens,
-                       gpu.buffers.residual);
+    launch_embedding(pass.launch, {.embedding = tiles_of(w.embedding),
+                                   .tokens = gpu.buffers.tokens,
+                                   .count = pass.tokens,
+                                   .stream = stream_of(gpu, nullptr)});
     pass.update(nullptr, nullptr, w.layers[0].mixer_norm);
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         if (w.shape.attends[i])
-            pass.attention(w.layers[i].attention, attended++);
+            pass.attention(w.layers[i].attention, attended++, plan);
         else
             pass.delta_net(w.layers[i].delta, i - attended);
         if (needs_output || i + 1 < w.shape.layers)
@@ -141,6 +142,19 @@ void enqueue_head(const Gpu &gpu, size_t first, size_t count) {
     launch_gemm(pass.launch,
                 pass.product(w.head, gpu.buffers.input + first * w.shape.hidden, Output::FLOATS,
                              gpu.buffers.logits, size_t(gpu.columns.logits)));
+}
+
+void enqueue_mtp_rows(const Gpu &gpu, size_t tokens) {
+    const qw_mtp_weights &w = gpu.weights->mtp;
+    Pass pass = {gpu, gpu.buffers, gpu.weights->shape, launch_of(gpu), int(tokens)};
+    launch_join(pass.launch, join_of(gpu, gpu.buffers.tokens, tokens, false));
+    launch_gemm(pass.launch, pass.projection_back(w.join));
+    pass.update(gpu.buffers.update, nullptr, w.layer.mixer_norm);
+    launch_gemm(pass.launch,
+                Pass::paired(pass.projection(w.layer.attention.key, 0), w.layer.attention.value));
+    Attention a = mtp_attention_of(gpu, tokens);
+    a.heads = 0;
+    launch_placing(pass.launch, a);
 }
 
 } // namespace qw

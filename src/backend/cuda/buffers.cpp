@@ -1,4 +1,6 @@
 /* The device's memory besides weights and KV, and the views of it that kernels take. */
+#include <algorithm>
+
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -19,14 +21,18 @@ size_t head_floats(const qw_shape &s) {
     return s.value_heads * QW_DELTA_DIM * QW_DELTA_DIM;
 }
 
+size_t pending_floats(const qw_shape &s) {
+    return s.value_heads * STEP_TOKENS * PENDING_FLOATS;
+}
+
 void lay_out_routing(Gpu &gpu, size_t batch, Carver &c) {
     const qw_shape &s = gpu.weights->shape;
     Buffers &b = gpu.buffers;
     Routing &r = b.routing;
     size_t routes = batch * s.active_experts;
     c.carve(b.scores, batch * size_t(gpu.columns.scores));
-    r.router = {b.scores, int(s.experts), int(s.active_experts), gpu.columns.gate};
-    r.stride = gpu.columns.scores;
+    r.router = {b.scores, gpu.columns.scores, int(s.experts), int(s.active_experts),
+                gpu.columns.gate};
     c.carve(r.routes, routes);
     c.carve(r.counts, s.experts);
     c.carve(r.starts, s.experts);
@@ -78,21 +84,36 @@ size_t lay_out(Gpu &gpu, size_t batch, void *block) {
     Buffers &b = gpu.buffers;
     Carver c = {static_cast<char *>(block), 0};
     c.carve(b.state, qw_shape_delta_layers(&s) * head_floats(s));
-    c.carve(b.history, qw_shape_delta_layers(&s) * CONV_SLOTS * qw_shape_conv_channels(&s));
-    c.carve(b.pending, qw_shape_delta_layers(&s) * s.value_heads * PENDING_FLOATS);
+    c.carve(b.history, qw_shape_delta_layers(&s) * RING_SLOTS * qw_shape_conv_channels(&s));
+    c.carve(b.pending, qw_shape_delta_layers(&s) * pending_floats(s));
+    size_t joined = gpu.weights->has_mtp ? 2 * s.hidden : 0;
+    if (joined) c.carve(b.outputs, RING_SLOTS * s.hidden);
     c.carve(b.turns, s.rotary_dim / 2);
     c.carve(b.pages, qw_div_up(s.context, PAGE_TOKENS));
     c.carve(b.cursor, 1);
     c.carve(b.tokens, batch);
     c.carve(b.residual, batch * s.hidden);
-    c.carve(b.squares, s.hidden / QW_TILE_ROWS);
+    c.carve(b.squares, STEP_TOKENS * s.hidden / QW_TILE_ROWS);
     c.carve(b.logits, LOGIT_ROWS * size_t(gpu.columns.logits));
     c.carve(b.input, batch * s.hidden);
     c.carve(b.update, batch * s.hidden);
     c.carve(b.mixed,
-            batch * qw_max(s.ffn, qw_max(s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM)));
+            batch * std::max({s.ffn, s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM, joined}));
     if (s.experts) lay_out_routing(gpu, batch, c);
     return lay_out_overlapping(gpu, batch, c);
+}
+
+PageRows model_rows(const Gpu &gpu) {
+    return {0, qw_shape_kv_row_bytes(gpu.base.shape)};
+}
+
+PageRows mtp_rows(const Gpu &gpu) {
+    return {PAGE_TOKENS * model_rows(gpu).row_bytes,
+            gpu.weights->has_mtp ? qw_shape_mtp_row_bytes(gpu.base.shape) : 0};
+}
+
+size_t page_bytes(const Gpu &gpu) {
+    return PAGE_TOKENS * (model_rows(gpu).row_bytes + mtp_rows(gpu).row_bytes);
 }
 
 Stream stream_of(const Gpu &gpu, const float *norm) {
@@ -120,7 +141,7 @@ Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t ind
         .stride = gpu.columns.projected,
         .queries = b.queries,
         .pages = b.pages,
-        .row_halves = int(qw_shape_kv_row_bytes(&s) / sizeof(qw_half)),
+        .row_halves = int(model_rows(gpu).row_bytes / sizeof(qw_half)),
         .layer_offset = int(index * 2 * s.kv_heads * s.head_dim),
         .parts = b.parts,
         .part_rows = b.part_rows,
@@ -148,12 +169,37 @@ DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, s
         .a_col = gpu.columns.a,
         .b_col = gpu.columns.b,
         .state = b.state + index * head_floats(s),
-        .history = b.history + index * CONV_SLOTS * qw_shape_conv_channels(&s),
-        .pending = b.pending + index * s.value_heads * PENDING_FLOATS,
+        .history = b.history + index * RING_SLOTS * qw_shape_conv_channels(&s),
+        .pending = b.pending + index * pending_floats(s),
         .out = b.mixed,
         .keys = b.keys,
         .values = b.values,
         .gates = b.gates,
+    };
+}
+
+Attention mtp_attention_of(const Gpu &gpu, size_t tokens) {
+    Attention a = attention_of(gpu, gpu.weights->mtp.layer.attention, 0, tokens);
+    a.row_halves = int(mtp_rows(gpu).row_bytes / sizeof(qw_half));
+    a.layer_offset = int(mtp_rows(gpu).offset / sizeof(qw_half));
+    return a;
+}
+
+Join join_of(const Gpu &gpu, const qw_token *tokens, size_t count, bool guesses) {
+    const Buffers &b = gpu.buffers;
+    const qw_weights &w = *gpu.weights;
+    return {
+        .entry = {.embedding = tiles_of(w.embedding),
+                  .tokens = tokens,
+                  .count = int(count),
+                  .from = guesses ? &gpu.mailbox->cursor : b.cursor,
+                  .to = guesses ? b.cursor : nullptr,
+                  .stream = stream_of(gpu, guesses ? w.mtp.final_norm : w.final_norm)},
+        .guesses = guesses,
+        .embedding_norm = w.mtp.embedding_norm,
+        .hidden_norm = w.mtp.hidden_norm,
+        .outputs = b.outputs,
+        .out = b.mixed,
     };
 }
 

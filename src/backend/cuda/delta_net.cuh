@@ -18,8 +18,7 @@ DEVICE int key_head_of(const DeltaNet &d, int head) {
 
 /* The raw inputs of the pass's token `token`, which may be -3 to -1. */
 DEVICE float *history_of(const DeltaNet &d, int token) {
-    return d.history +
-           (d.cursor->conv_slot + CONV_SLOTS + token) % CONV_SLOTS * channel_heads(d) * DIM;
+    return d.history + d.cursor->slot_of(token) * channel_heads(d) * DIM;
 }
 
 /* The state's decay and the write's strength. */

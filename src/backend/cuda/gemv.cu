@@ -3,7 +3,10 @@
  * A block makes 16 outputs. They are a sum of terms (one matrix, a gate and an up matrix, or the
  * experts), and each term's columns are split over warps. A warp streams its weights through a ring
  * of its own in shared memory, and fills that before it waits for the kernel before: the memory
- * stays busy from one phase to the next. */
+ * stays busy from one phase to the next.
+ *
+ * In a draft a block takes all tokens, except where each has experts of its own. Columns are split
+ * as for a single token, so the sums are the same. */
 #include <algorithm>
 
 #include "backend/cuda/slab.cuh"
@@ -26,9 +29,12 @@ struct Term {
     float share;
 };
 
-struct Shared {
-    Choice choices[QW_MAX_ACTIVE_EXPERTS + 1]; /* The shared expert, then the routed ones. */
-    float4 early[64];                          /* What the first warp will need to finish. */
+using Choices = Choice[QW_MAX_ACTIVE_EXPERTS + 1]; /* The shared expert, then the routed ones. */
+using Early = float4[64]; /* What the first warp will need to finish a token. */
+
+/* A block's place in its part. */
+struct Job {
+    int block, token, tokens;
 };
 
 __host__ DEVICE int terms_of(const GemvPart &part, int active) {
@@ -38,13 +44,14 @@ __host__ DEVICE int terms_of(const GemvPart &part, int active) {
 
 /* The scores are there even before a RESIDUAL kernel has waited: the kernel before it waited for
  * them before it let this one start. */
-DEVICE void route(const Router &router, int wanted, bool with_shares, Shared &shared) {
+DEVICE void route(const Router &router, int token, int wanted, bool with_shares, Choices &choices) {
     if (threadIdx.x < 32) {
-        float gate = __ldcg(router.scores + router.gate_col);
-        Choice choice = choose_experts(router.scores, router.experts, wanted);
+        const float *scores = router.scores + token * router.stride;
+        float gate = __ldcg(scores + router.gate_col);
+        Choice choice = choose_experts(scores, router.experts, wanted);
         if (with_shares) choice.share = share_of(choice, wanted);
-        if (threadIdx.x < wanted) shared.choices[1 + threadIdx.x] = choice;
-        if (with_shares && threadIdx.x == 0) shared.choices[0] = {0, sigmoid(gate)};
+        if (threadIdx.x < wanted) choices[1 + threadIdx.x] = choice;
+        if (with_shares && threadIdx.x == 0) choices[0] = {0, sigmoid(gate)};
     }
     __syncthreads();
 }
@@ -54,7 +61,8 @@ DEVICE int quotient(int n, int divisor) {
     return int(__fdividef(float(n) + 0.5F, float(divisor)));
 }
 
-DEVICE Term find_term(const Gemv &g, const GemvPart &part, int block, Shared &shared) {
+template <int TOKENS>
+DEVICE Term find_term(const Gemv &g, const GemvPart &part, Job job, Choices &choices) {
     int splits = quotient(blockDim.x / 32, terms_of(part, g.router.active));
     int index = __shfl_sync(ALL_LANES, quotient(threadIdx.x / 32, splits), 0);
     int split = warp_id() - index * splits;
@@ -62,15 +70,19 @@ DEVICE Term find_term(const Gemv &g, const GemvPart &part, int block, Shared &sh
     Term term = {index ? &part.second : &part.first, nullptr, g.stream.input, 0, 0, 1};
     term.first = min(split * units, term.matrix->units);
     term.end = min(term.first + units, term.matrix->units);
-    if (part.finish == Finish::RESIDUAL)
-        term.input = index ? g.expert_input + (index - 1) * part.second.units * UNIT_COLS : g.input;
-    int tile = block;
-    if (part.routed) {
+    int row = job.token;
+    if (part.finish == Finish::RESIDUAL) {
+        term.input = index ? g.expert_input : g.input;
+        if (index) row = job.token * g.router.active + index - 1;
+    }
+    term.input += row * term.matrix->units * UNIT_COLS;
+    int tile = job.block;
+    if (TOKENS == 1 && part.routed) {
         bool expanding = part.finish == Finish::SWIGLU;
-        int slot = expanding ? quotient(block, part.first.tiles) : 0;
+        int slot = expanding ? quotient(job.block, part.first.tiles) : 0;
         if (expanding) await_previous_kernel();
-        route(g.router, expanding ? slot + 1 : g.router.active, !expanding, shared);
-        Choice choice = shared.choices[expanding ? slot + 1 : index];
+        route(g.router, job.token, expanding ? slot + 1 : g.router.active, !expanding, choices);
+        Choice choice = choices[expanding ? slot + 1 : index];
         tile += (__shfl_sync(ALL_LANES, choice.expert, 0) - slot) * part.second.tiles;
         if (!expanding) term.share = choice.share;
     }
@@ -80,26 +92,32 @@ DEVICE Term find_term(const Gemv &g, const GemvPart &part, int block, Shared &sh
 
 /* What a thread asks for the moment that the kernel before has ended. Once the next kernel asks for
  * its weights, these would queue behind them. */
-struct Opening {
+template <int TOKENS> struct Opening {
     const qw_half *input;
     int sectors; /* Of the warp's input, from this lane's on. */
     const float *early;
     int early_quads; /* Likewise; 0 in all but the first warp. */
+    int early_stride, tokens;
     unsigned early_slot, sink;
 
     /* The first warp will need the rows' residuals and norms, or the sums of squares. */
-    DEVICE Opening(const Stream &s, const GemvPart &part, int block, const Term &term,
-                   const SlabRing &ring, Shared &shared) {
+    DEVICE Opening(const Stream &s, const GemvPart &part, Job job, const Term &term,
+                   const SlabRing &ring, Early (&slots)[TOKENS]) {
         int lane = lane_id();
         bool adds = part.finish == Finish::RESIDUAL;
         input = term.input + term.first * UNIT_COLS + 16 * lane;
         sectors = (term.end - term.first) * 4 - lane;
-        early = adds ? (lane & 4 ? s.norm : s.residual) + block * QW_TILE_ROWS + lane % 4 * 4
+        early = adds ? (lane & 4 ? s.norm : s.residual) + job.block * QW_TILE_ROWS + lane % 4 * 4
                      : s.squares + 4 * lane;
+        early_stride = !adds ? s.width / QW_TILE_ROWS : lane & 4 ? 0 : s.width;
+        early += job.token * early_stride;
+        tokens = job.tokens;
         early_quads = threadIdx.x >= 32 ? 0 : (adds ? 8 : s.width / 64) - lane;
-        early_slot = shared_address(shared.early + lane);
+        early_slot = shared_address(slots[0] + lane);
         sink = ring.barriers + SlabRing::SINK_OFFSET + 4 * lane;
-        if (threadIdx.x < 32) shared.early[lane] = shared.early[32 + lane] = {};
+#pragma unroll
+        for (Early &slot : slots)
+            if (threadIdx.x < 32) slot[lane] = slot[32 + lane] = {};
     }
 
     DEVICE void run() const {
@@ -108,31 +126,44 @@ struct Opening {
         for (int i = 0; i < 3; i++)
             if (32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, input + 512 * i);
 #pragma unroll
-        for (int i = 0; i < 2; i++)
-            if (32 * i < early_quads) copy_async(early_slot + 512 * i, early + 128 * i);
+        for (int i = 0; i < 2 * TOKENS; i++)
+            if (32 * (i % 2) < early_quads && i / 2 < tokens)
+                copy_async(early_slot + 512 * i, early + i / 2 * early_stride + 128 * (i % 2));
         allow_next_kernel();
     }
 };
 
-template <class C, class S>
-DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring,
-                            const Opening &opening) {
-    using R = Round<C, S>;
-    /* Through a shuffle, or the compiler would read the thread's id again in every round. */
-    R round(*term.matrix, block_shift, term.input,
-            __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
-    opening.run();
-    float2 total = {0, 0};
+template <class R, class Totals>
+DEVICE void take_slabs(const R &round, Totals &totals, const Term &term, SlabRing &ring) {
 #pragma unroll 1
     for (int slab = term.first; slab < term.end; slab += R::SLAB_UNITS) {
         unsigned bytes = ring.await();
         int count = min(R::SLAB_UNITS, term.end - slab);
 #pragma unroll 1
         for (int unit = 0; unit < (R::UNITS == R::SLAB_UNITS ? 1 : count); unit += R::UNITS)
-            round.add_to(total, bytes, slab, unit, count);
+            round.add_to(totals, bytes, slab, unit, count);
         ring.refill();
     }
-    return {lane_sum(total.x, 1, 4), lane_sum(total.y, 1, 4)};
+}
+
+/* A single token's sums are returned, as shares of four lanes. A draft's are left in the ring. */
+template <class C, class S, int TOKENS>
+DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring,
+                            const Opening<TOKENS> &opening) {
+    /* Through a shuffle, or the compiler would read the thread's id again in every round. */
+    Round<C, S> round(*term.matrix, block_shift, term.input,
+                      __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
+    opening.run();
+    float2 total = {0, 0};
+    if constexpr (TOKENS == 1) {
+        take_slabs(round, total, term, ring);
+    } else {
+        DraftRound<C, S> draft(round, opening.tokens);
+        typename DraftRound<C, S>::Totals totals = {};
+        take_slabs(draft, totals, term, ring);
+        draft.store(totals, ring.free_memory());
+    }
+    return total;
 }
 
 /* Knowing only the flagship's layout makes the kernel shorter, and leaves it fewer registers. */
@@ -144,8 +175,8 @@ Layouts layouts_for(const Tiles &m) {
     return Layouts::ALL;
 }
 
-template <Layouts LAYOUTS>
-DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening &opening) {
+template <Layouts LAYOUTS, int TOKENS>
+DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening<TOKENS> &opening) {
     const Tiles &m = *term.matrix;
     if constexpr (LAYOUTS == Layouts::MLX_4_BITS)
         return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>>(
@@ -173,59 +204,85 @@ DEVICE float sum_warps(unsigned sums, int ring_bytes) {
     return sum;
 }
 
-DEVICE float inverse_norm(const Stream &stream, const Shared &shared) {
-    float4 sums = shared.early[lane_id()] + shared.early[32 + lane_id()];
+DEVICE float inverse_norm(const Stream &stream, int token, const Early &early) {
+    float4 sums = early[lane_id()] + early[32 + lane_id()];
 #pragma unroll 1
     for (int i = 256 + 4 * lane_id(); i < stream.width / 16; i += 128)
-        sums = sums + load4(stream.squares + i);
+        sums = sums + load4(stream.squares + token * (stream.width / 16) + i);
     float squares = lane_sum(sums.x + sums.y + sums.z + sums.w);
     return rsqrtf(__fdividef(squares, float(stream.width)) + stream.eps) / HEADROOM;
 }
 
-DEVICE void finish(const Gemv &g, const GemvPart &part, const Shared &shared, int block,
+DEVICE void finish(const Gemv &g, const GemvPart &part, const Early &early, int block, int token,
                    float first, float scale) {
-    int row = block * QW_TILE_ROWS + lane_id() % 16;
     bool writes = lane_id() < QW_TILE_ROWS;
     float second = __shfl_xor_sync(ALL_LANES, first, 16);
+    int at = token * part.out_stride + block * QW_TILE_ROWS + lane_id() % 16;
     if (part.finish == Finish::RESIDUAL) {
-        const float *early = &shared.early->x + lane_id() % 16;
-        float value = early[0] + (first + second);
-        if (writes) g.stream.residual[row] = value;
-        if (writes) store_step_input(g.stream.input, row, value * early[16] * HEADROOM);
+        const float *before = &early->x + lane_id() % 16;
+        float value = before[0] + (first + second);
+        if (writes) g.stream.residual[at] = value;
+        if (writes) store_step_input(g.stream.input, at, value * before[16] * HEADROOM);
         float squares = lane_sum(value * value, 1, 16);
-        if (lane_id() == 0) g.stream.squares[block] = squares;
+        if (lane_id() == 0) g.stream.squares[unsigned(at) / QW_TILE_ROWS] = squares;
     } else if (writes && part.finish == Finish::STORE) {
-        static_cast<float *>(part.out)[row] = (first + second) * scale;
+        static_cast<float *>(part.out)[at] = (first + second) * scale;
     } else if (writes) {
-        store_step_input(static_cast<qw_half *>(part.out), row,
+        store_step_input(static_cast<qw_half *>(part.out), at,
                          silu(first * scale) * second * scale);
     }
 }
 
-/* With fewer registers it spills, which costs more than the warps that it would make room for. */
-template <Layouts LAYOUTS>
-__global__
-__maxnreg__(LAYOUTS == Layouts::ALL ? 72 : 64) void gemv_kernel(const __grid_constant__ Gemv g) {
-    __shared__ Shared shared;
+/* With fewer it spills, which costs more than the warps that it would make room for. More than 96
+ * leave no room for a block of MAX_WARPS. */
+constexpr int registers_for(Layouts layouts, int tokens) {
+    return tokens > 1 ? 96 : layouts == Layouts::ALL ? 72 : 64;
+}
+
+/* TOKENS is the most that a block takes. */
+template <Layouts LAYOUTS, int TOKENS>
+__global__ __maxnreg__(registers_for(LAYOUTS,
+                                     TOKENS)) void gemv_kernel(const __grid_constant__ Gemv g) {
+    __shared__ Choices choices;
+    __shared__ Early early[TOKENS];
     int index = 0;
     while (blockIdx.x >= g.parts[index].end_block) index++;
     const GemvPart &part = g.parts[index];
     int block = blockIdx.x - (index ? g.parts[index - 1].end_block : 0);
+    Job job = TOKENS == 1 ? Job{block, int(blockIdx.y), 1} : Job{block, 0, g.tokens};
     if (g.ahead_bytes) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
     SlabRing ring(dynamic_shared() + warp_id() * g.ring_bytes);
-    Term term = find_term(g, part, block, shared);
+    Term term = find_term<TOKENS>(g, part, job, choices);
     ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
 
     float2 sums =
-        multiply_term<LAYOUTS>(term, ring, Opening(g.stream, part, block, term, ring, shared));
-    unsigned own_sums = ring.barriers + SlabRing::HEAD_BYTES;
-    if (lane_id() % 4 == 0)
-        store_shared(own_sums + 2 * lane_id(), {sums.x * term.share, sums.y * term.share});
-    await_copies();
-    float scale =
-        threadIdx.x < 32 && part.finish != Finish::RESIDUAL ? inverse_norm(g.stream, shared) : 1;
-    __syncthreads();
-    if (threadIdx.x < 32) finish(g, part, shared, block, sum_warps(own_sums, g.ring_bytes), scale);
+        multiply_term<LAYOUTS>(term, ring, Opening<TOKENS>(g.stream, part, job, term, ring, early));
+    auto scale_of = [&](int t) {
+        return part.finish == Finish::RESIDUAL ? 1
+                                               : inverse_norm(g.stream, job.token + t, early[t]);
+    };
+    if constexpr (TOKENS == 1) {
+        sums = {lane_sum(sums.x, 1, 4) * term.share, lane_sum(sums.y, 1, 4) * term.share};
+        if (lane_id() % 4 == 0) store_shared(ring.free_memory() + 2 * lane_id(), sums);
+        await_copies();
+        float scale = threadIdx.x < 32 ? scale_of(0) : 1;
+        __syncthreads();
+        if (threadIdx.x < 32)
+            finish(g, part, early[0], block, job.token, sum_warps(ring.free_memory(), g.ring_bytes),
+                   scale);
+    } else {
+        await_copies();
+        __syncthreads();
+        unsigned first_sums = dynamic_shared() + SlabRing::HEAD_BYTES;
+        for (int t = warp_id(); t < job.tokens; t += blockDim.x / 32)
+            finish(g, part, early[t], block, t,
+                   sum_warps(first_sums + 4 * t * QW_TILE_ROWS, g.ring_bytes), scale_of(t));
+    }
+}
+
+template <int TOKENS> auto kernel_for(Layouts layouts) {
+    return layouts == Layouts::ALL ? gemv_kernel<Layouts::ALL, TOKENS>
+                                   : gemv_kernel<Layouts::MLX_4_BITS, TOKENS>;
 }
 
 int slabs_of(const Tiles &m) {
@@ -242,7 +299,7 @@ int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
 }
 
 /* Sets the parts' units per warp, and returns the size of a warp's ring. */
-int split_parts(const Device &device, Gemv &g, int blocks, int warps) {
+int split_parts(const Device &device, Gemv &g, int blocks, int warps, int block_tokens) {
     int slab = 0;
     int whole = 0;
     for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
@@ -256,7 +313,7 @@ int split_parts(const Device &device, Gemv &g, int blocks, int warps) {
             whole = std::max(whole, std::min(slabs, SlabRing::MAX_SLOTS) * slab_bytes(*m));
         }
     }
-    int overhead = 1024 + int(sizeof(Shared));
+    int overhead = 1024 + int(sizeof(Choices) + block_tokens * sizeof(Early));
     int fair = (device.shared_bytes * SHARED_PERCENT / 100 *
                     std::min(device.multiprocessors, blocks) / blocks -
                 overhead) /
@@ -274,17 +331,20 @@ void launch_gemv(const Launch &launch, Gemv g) {
     Layouts layouts = Layouts::MLX_4_BITS;
     for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
         bool per_expert = part->routed && part->finish == Finish::SWIGLU;
-        part->end_block = blocks += part->first.tiles * (per_expert ? g.router.active : 1);
+        int tiles = part->first.tiles * (per_expert ? g.router.active : 1);
+        part->end_block = blocks += tiles;
+        if (part->finish != Finish::STORE) part->out_stride = tiles * QW_TILE_ROWS;
         terms = std::max(terms, terms_of(*part, g.router.active));
         layouts = std::max({layouts, layouts_for(part->first),
                             layouts_for(part->second.data ? part->second : part->first)});
     }
     int warps = choose_warps(*launch.device, g, blocks, terms);
-    g.ring_bytes = split_parts(*launch.device, g, blocks, warps);
+    int block_tokens = g.tokens > 1 && !g.parts[0].routed ? STEP_TOKENS : 1;
+    int groups = div_up(g.tokens, block_tokens);
+    g.ring_bytes = split_parts(*launch.device, g, blocks * groups, warps, block_tokens);
     g.ahead_bytes = g.ahead_bytes / size_t(blocks) & ~size_t{15};
-    start(launch,
-          layouts == Layouts::ALL ? gemv_kernel<Layouts::ALL> : gemv_kernel<Layouts::MLX_4_BITS>,
-          blocks, 32 * warps, warps * g.ring_bytes, g);
+    start(launch, block_tokens > 1 ? kernel_for<STEP_TOKENS>(layouts) : kernel_for<1>(layouts),
+          dim3(blocks, groups), 32 * warps, warps * g.ring_bytes, g);
 }
 
 } // namespace qw

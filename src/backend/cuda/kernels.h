@@ -2,7 +2,8 @@
  * cudaGetLastError. No kernel uses float atomics, and every sum has one order.
  *
  * There are two paths. A batch goes through tensor-core matrix products, and a token's bits do not
- * depend on the other tokens of its batch. A step is one generated token, in kernels that overlap.
+ * depend on the other tokens of its batch. A step is one generated token, or a draft of a few, in
+ * kernels that overlap. A token's bits do not depend on the rest of its step either.
  *
  * The inputs of products are binary16, and shuffled within each 64 columns so that they meet the
  * weights as those come out of a tile: see store_inputs. */
@@ -17,7 +18,10 @@ namespace qw {
 
 constexpr int UNIT_COLS = 64;     /* A warp unpacks 16 rows by this many columns at once. */
 constexpr int PAGE_TOKENS = 1024; /* Of KV. */
-constexpr int CONV_SLOTS = 4;
+constexpr int STEP_TOKENS = 8;    /* At most. */
+/* What later tokens need of earlier ones is kept in rings, where a draft overwrites none of it. */
+constexpr int RING_SLOTS = 16;
+static_assert(QW_CONV_HISTORY + STEP_TOKENS <= RING_SLOTS);
 
 /* Sums of the residual stream can outgrow binary16, so they are held at this share of their size.
  */
@@ -42,12 +46,23 @@ struct Launch {
 /* Fills in what depends on which of the compiled architectures the driver chose. */
 cudaError_t probe_code(Device *device);
 
-/* Where a pass starts. It lies in device memory, so that one graph serves every step. */
+/* Where a pass starts. It lies in device memory, so that one graph serves step after step. */
 struct Cursor {
-    int token; /* Of a step. */
     int position;
-    int unsettled; /* The last step's updates of the state are still pending. */
-    int conv_slot; /* Token i's raw inputs go to slot (conv_slot + i) % 4. */
+    int unsettled;       /* The last step's tokens whose updates of the state are still pending. */
+    int slot;            /* The first token's, in the rings. */
+    int opening, recent; /* As in qw_window. */
+    int guessed;         /* Guesses before this one. */
+
+    /* `token` counts from the pass's first, and may be negative. */
+    __host__ __device__ int slot_of(int token) const {
+        return (slot + token) & (RING_SLOTS - 1);
+    }
+
+    /* As qw_window_start. */
+    __host__ __device__ int window_start(int at) const {
+        return recent && at >= recent ? at + 1 - recent : 0;
+    }
 };
 
 /* A qw_matrix, or each of a stack of experts, with the sizes that kernels need worked out. */
@@ -85,10 +100,10 @@ struct Stream {
     float eps;
 };
 
-/* A row of router scores; the shared expert's gate follows at gate_col. */
+/* A row of router scores per token; the shared expert's gate follows at gate_col. */
 struct Router {
     const float *scores;
-    int experts, active, gate_col;
+    int stride, experts, active, gate_col;
 };
 
 enum class Finish {
@@ -102,12 +117,13 @@ struct GemvPart {
     Tiles first, second;
     bool routed;
     void *out;
+    int out_stride; /* Between tokens. launch_gemv sets it, except for STORE. */
     int end_block, first_units, second_units; /* Set by launch_gemv; units are per warp. */
 };
 
 struct Gemv {
     GemvPart parts[4];
-    int count;
+    int count, tokens;
     Stream stream;
     const qw_half *input, *expert_input; /* For RESIDUAL. */
     Router router;
@@ -159,7 +175,6 @@ struct Route {
 
 struct Routing {
     Router router;
-    int stride; /* Of the scores. */
     int tokens;
     Route *routes; /* [token][active] */
     int *counts;   /* [expert]; zero before and after. */
@@ -173,11 +188,31 @@ void launch_routing(const Launch &launch, const Routing &routing);
 
 /* --- residual.cu --- */
 
-void launch_embed_batch(const Launch &launch, const Tiles &embedding, const qw_token *tokens,
-                        int count, float *residual);
-/* Also copies the cursor from the host's memory. */
-void launch_embed_step(const Launch &launch, const Tiles &embedding, const Cursor *from, Cursor *to,
-                       const Stream &stream);
+/* How a pass begins. A step's tokens and cursor come straight from the host's memory. */
+struct Entry {
+    Tiles embedding;
+    const qw_token *tokens;
+    int count;
+    const Cursor *from;
+    Cursor *to; /* Gets a copy, unless it is NULL. */
+    Stream stream;
+};
+
+/* Fills the residual, and in a step the rest of the stream too. */
+void launch_embedding(const Launch &launch, const Entry &entry);
+
+/* Makes the input of the MTP layer's first product from each token and the output before it, and
+ * clears the residual. After the model's pass, the residual gives each token's output. A first
+ * guess takes the output that was kept, and a later one takes it from the guess before. */
+struct Join {
+    Entry entry; /* Its stream's norm is the one that makes an output. */
+    bool guesses;
+    const float *embedding_norm, *hidden_norm;
+    float *outputs; /* [RING_SLOTS][width] */
+    qw_half *out;   /* [token][embedding | output] */
+};
+
+void launch_join(const Launch &launch, const Join &join);
 
 /* residual += update, and the experts' outputs if routed; input = the normalised residual. */
 struct Update {
@@ -211,8 +246,20 @@ struct Attention {
     qw_half *out;
 };
 
-/* `length` counts this pass's tokens too. A step ignores it. */
-void launch_attention(const Launch &launch, const Attention &attention, size_t length);
+/* What the kernels of a pass's attention, and so a step's graph, depend on. */
+struct AttentionPlan {
+    int segments;
+    bool windowed;
+    bool apart; /* A draft's tokens cut the keys differently, and each must attend alone. */
+};
+
+AttentionPlan plan_attention(const Device &device, Path path, const qw_shape &shape,
+                             const Cursor &cursor, int tokens);
+
+/* Normalises and rotates, and appends keys and values. With no heads, it places only those. */
+void launch_placing(const Launch &launch, const Attention &attention);
+/* That, and all the rest. */
+void launch_attention(const Launch &launch, const Attention &attention, const AttentionPlan &plan);
 
 /* The least part_rows that serves any position below `context`. */
 size_t attention_part_rows(const Device &device, const qw_shape &shape, size_t context);
@@ -220,7 +267,8 @@ size_t attention_part_rows(const Device &device, const qw_shape &shape, size_t c
 /* --- delta_batch.cu, delta_step.cu --- */
 
 /* A step does not update the state, which would hold up the next kernel. It leaves the update (a
- * key, a change of values and a decay) to the next step, which applies it while it waits. */
+ * key, a change of values and a decay) to the next step, which applies it while it waits. So the
+ * updates of a draft's rejected tokens are simply never applied. */
 constexpr int PENDING_FLOATS = 2 * QW_DELTA_DIM + 4;
 
 struct DeltaNet {
@@ -233,8 +281,8 @@ struct DeltaNet {
     const void *projected; /* [token][channels | z | a | b]: floats in a step, else halves. */
     int stride, z_col, a_col, b_col;
     float *state;   /* As exported. */
-    float *history; /* [CONV_SLOTS][channel] */
-    float *pending; /* [value head][PENDING_FLOATS] */
+    float *history; /* [RING_SLOTS][channel] */
+    float *pending; /* [value head][STEP_TOKENS][PENDING_FLOATS] */
     qw_half *out;
 
     /* A batch's scratch. */
@@ -245,8 +293,9 @@ struct DeltaNet {
 
 void launch_delta_batch(const Launch &launch, const DeltaNet &delta);
 void launch_delta_step(const Launch &launch, const DeltaNet &delta);
-/* Applies the pending updates of `heads` heads, exactly as the next step would have. */
-void launch_settling(const Launch &launch, float *state, const float *pending, int heads);
+/* Applies `tokens` pending updates to `heads` heads, exactly as the next step would have. */
+void launch_settling(const Launch &launch, float *state, const float *pending, int heads,
+                     int tokens);
 
 /* --- shortlist.cu --- */
 
@@ -260,6 +309,8 @@ struct alignas(16) ShortlistPart {
     float total; /* Of exp(value - values[0]) over all of them. */
 };
 
-void launch_shortlist(const Launch &launch, const float *logits, int vocab, ShortlistPart *parts);
+/* For `rows` rows of logits, `stride` apart. */
+void launch_shortlist(const Launch &launch, const float *logits, int vocab, int rows, int stride,
+                      ShortlistPart (*parts)[SHORTLIST_PARTS]);
 
 } // namespace qw

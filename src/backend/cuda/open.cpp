@@ -7,6 +7,7 @@
 #include "backend/cuda/gpu.h"
 
 extern "C" {
+#include "base/log.h"
 #include "base/units.h"
 }
 
@@ -16,7 +17,7 @@ namespace {
 /* At 8,192 an expert of 256 sees 256 tokens, and its products stop waiting for memory. */
 constexpr size_t MAX_BATCH = 8192;
 constexpr size_t MIN_BATCH = 256;
-/* The driver takes more later: kernels load at their first use, and the step's graph is built. */
+/* The driver takes more later: kernels load at their first use, and the steps' graphs are built. */
 constexpr size_t DRIVER_RESERVE_BYTES = 128 * QW_MIB;
 /* What its context is taken to have cost, against a limit that the user gave. */
 constexpr size_t CONTEXT_BYTES = 640 * QW_MIB;
@@ -55,8 +56,7 @@ qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *
     base.least_batch = qw_min(base.best_batch, MAX_BATCH / 4);
     /* KV comes in whole pages. */
     base.fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES +
-                       lay_out(gpu, base.best_batch, nullptr) +
-                       PAGE_TOKENS * qw_shape_kv_row_bytes(base.shape);
+                       lay_out(gpu, base.best_batch, nullptr) + page_bytes(gpu);
     size_t needed = gpu.weights->bytes + base.fixed_bytes;
     if (needed <= base.device_bytes) return QW_OK;
     if (base.device_bytes == limit_bytes)
@@ -123,12 +123,20 @@ qw_status cuda_failure(cudaError_t error, qw_error *err) {
                    "the GPU failed: %s", cudaGetErrorString(error));
 }
 
+void must(cudaError_t error) {
+    if (!error) return;
+    qw_warn("the GPU failed, and qwarm must be restarted: %s", cudaGetErrorString(error));
+    abort();
+}
+
 void close_gpu(qw_backend *backend) {
     Gpu *gpu = reinterpret_cast<Gpu *>(backend);
     if (gpu->stream) {
         cudaStreamSynchronize(gpu->stream);
         backend->ops->release(backend, 0);
-        if (gpu->step_graph) cudaGraphExecDestroy(gpu->step_graph);
+        for (cudaGraphExec_t graph : gpu->graphs.steps)
+            if (graph) cudaGraphExecDestroy(graph);
+        if (gpu->graphs.guess) cudaGraphExecDestroy(gpu->graphs.guess);
         cudaFree(gpu->block);
         cudaFree(const_cast<uint8_t *>(gpu->home.base));
         cudaFreeHost(gpu->mailbox);
@@ -148,10 +156,12 @@ qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_by
                        qw_backend **out, qw_error *err) {
     auto *gpu = static_cast<qw::Gpu *>(qw_alloc(1, sizeof(qw::Gpu)));
     gpu->base = {.ops = &qw::GPU_OPS,
+                 .mtp = weights->has_mtp ? &qw::GPU_MTP : nullptr,
                  .name = "cuda",
                  .device_name = gpu->name,
                  .shape = &weights->shape,
-                 .home = &gpu->home};
+                 .home = &gpu->home,
+                 .most_verified = qw::STEP_TOKENS};
     gpu->weights = weights;
     size_t pages = qw_div_up(weights->shape.context, qw::PAGE_TOKENS);
     gpu->pages = static_cast<qw_half **>(qw_alloc(pages, sizeof *gpu->pages));

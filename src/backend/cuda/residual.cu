@@ -1,4 +1,5 @@
-/* The residual stream: where it starts, and a batch's updates and norms. */
+/* The residual stream: where it starts, for the model and its MTP layer, and a batch's updates and
+ * norms. */
 #include "backend/cuda/unpack.cuh"
 
 namespace qw {
@@ -27,38 +28,100 @@ template <class Take> DEVICE void embed_unit(const Tiles &m, int token, int unit
     take(col, quads);
 }
 
-/* A block per token; a step also prepares the first product's input. */
-__global__ void embed_kernel(const Tiles m, const qw_token *tokens, const Cursor *from, Cursor *to,
-                             const Stream s) {
+/* The block's token. The reads from the host's memory are on their way together. */
+DEVICE int enter(const Entry &e) {
     __shared__ int token;
-    if (threadIdx.x == 0) {
-        if (to) *to = *from;
-        token = to ? to->token : tokens[blockIdx.x];
-    }
+    if (threadIdx.x == 0) token = e.tokens[blockIdx.x];
+    if (threadIdx.x == 32 && blockIdx.x == 0 && e.to) *e.to = *e.from;
     __syncthreads();
-    for (int unit = threadIdx.x / 4; unit < m.units; unit += THREADS / 4)
-        embed_unit(m, token, unit, [&](int col, const float4(&quads)[4]) {
+    return token;
+}
+
+/* Into the block's row of the residual. It can also prepare the input of a step's first product. */
+DEVICE void embed(const Entry &e, int token, bool with_input) {
+    const Stream &s = e.stream;
+    size_t row = size_t(blockIdx.x) * s.width;
+    for (int unit = threadIdx.x / 4; unit < e.embedding.units; unit += THREADS / 4)
+        embed_unit(e.embedding, token, unit, [&](int col, const float4(&quads)[4]) {
             float squares = 0;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int at = col + 4 * i;
-                store4(s.residual + size_t(blockIdx.x) * m.units * UNIT_COLS + at, quads[i]);
+                store4(s.residual + row + at, quads[i]);
                 squares += dot(quads[i], quads[i]);
-                if (to)
-                    store_inputs<Path::STEP>(s.input, at, quads[i] * load4(s.norm + at) * HEADROOM);
+                if (with_input)
+                    store_inputs<Path::STEP>(s.input + row, at,
+                                             quads[i] * load4(s.norm + at) * HEADROOM);
             }
-            if (to) s.squares[col / 16] = squares;
+            if (with_input) s.squares[(row + col) / 16] = squares;
         });
 }
 
-__global__ void update_kernel(const Update u) {
+/* These kernels have a block per token. */
+__global__ void embed_kernel(const Entry e, Path path) {
+    embed(e, enter(e), path == Path::STEP);
+}
+
+/* From each thread's sum of squares. */
+DEVICE float inverse_norm(const Stream &s, float squares) {
     __shared__ float warp_squares[THREADS / 32];
+    squares = lane_sum(squares);
+    if (lane_id() == 0) warp_squares[threadIdx.x / 32] = squares;
+    __syncthreads();
+    squares = lane_sum(warp_squares[lane_id() % (THREADS / 32)], 1, THREADS / 32);
+    return rsqrtf(squares / float(s.width) + s.eps);
+}
+
+/* Calls take(col, quad) for the row, normalised. A thread always has the same columns. */
+template <class Take>
+DEVICE void normalize(const Stream &s, const float *row, const float *norm, Take take) {
+    __syncthreads();
+    float squares = 0;
+    for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
+        squares += dot(load4(row + col), load4(row + col));
+    float scale = inverse_norm(s, squares);
+    for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
+        take(col, load4(row + col) * scale * load4(norm + col));
+}
+
+/* A block hands its token's output to the next token. The last serves the first instead, from the
+ * ring, and only then writes there: after a batch, that may be the same slot. */
+template <Path PATH> __global__ void join_kernel(const Join j) {
+    const Entry &e = j.entry;
+    const Stream &s = e.stream;
+    await_previous_kernel();
+    allow_next_kernel();
+    int token = enter(e);
+    Cursor cursor = e.to ? *e.to : *e.from;
+    float *row = s.residual + size_t(blockIdx.x) * s.width;
+    auto input = [&](size_t to, int side) {
+        return [&, to, side](int col, float4 quad) {
+            store_inputs<PATH>(j.out + (2 * to + side) * s.width, col, quad);
+        };
+    };
+    bool last = blockIdx.x + 1 == e.count;
+    if (!j.guesses || cursor.guessed)
+        normalize(s, row, s.norm, [&](int col, float4 quad) { store4(row + col, quad); });
+    normalize(s, last && !cursor.guessed ? j.outputs + cursor.slot_of(-1) * s.width : row,
+              j.hidden_norm, input(last ? 0 : blockIdx.x + 1, 1));
+    if (!j.guesses && (last || PATH == Path::STEP))
+        for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
+            store4(j.outputs + cursor.slot_of(blockIdx.x) * s.width + col, load4(row + col));
+    __syncthreads();
+    embed(e, token, false);
+    normalize(s, row, j.embedding_norm, [&](int col, float4 quad) {
+        input(blockIdx.x, 0)(col, quad);
+        store4(row + col, {});
+    });
+}
+
+__global__ void update_kernel(const Update u) {
     __shared__ Route routes[QW_MAX_ACTIVE_EXPERTS];
     const Stream &s = u.stream;
     const Router &router = u.routing.router;
     size_t token = blockIdx.x;
     int active = u.expert_updates ? router.active : 0;
-    float share = active ? sigmoid(router.scores[token * u.routing.stride + router.gate_col]) : 1;
+    float share = active ? sigmoid(router.scores[token * router.stride + router.gate_col]) : 1;
     if (threadIdx.x < active) routes[threadIdx.x] = u.routing.routes[token * active + threadIdx.x];
     __syncthreads();
     float *residual = s.residual + token * s.width;
@@ -76,11 +139,7 @@ __global__ void update_kernel(const Update u) {
         }
         squares += dot(value, value);
     }
-    squares = lane_sum(squares);
-    if (lane_id() == 0) warp_squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = lane_sum(warp_squares[lane_id() % (THREADS / 32)], 1, THREADS / 32);
-    float scale = rsqrtf(squares / float(s.width) + s.eps);
+    float scale = inverse_norm(s, squares);
     for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
         store_inputs<Path::BATCH>(s.input + token * s.width, col,
                                   load4(residual + col) * scale * load4(s.norm + col));
@@ -95,15 +154,13 @@ __global__ void probe_kernel(Device *device) {
 
 } // namespace
 
-void launch_embed_batch(const Launch &launch, const Tiles &embedding, const qw_token *tokens,
-                        int count, float *residual) {
-    start(launch, embed_kernel, count, THREADS, 0, embedding, tokens, nullptr, nullptr,
-          Stream{.residual = residual});
+void launch_embedding(const Launch &launch, const Entry &entry) {
+    start(launch, embed_kernel, entry.count, THREADS, 0, entry, launch.path);
 }
 
-void launch_embed_step(const Launch &launch, const Tiles &embedding, const Cursor *from, Cursor *to,
-                       const Stream &stream) {
-    start(launch, embed_kernel, 1, THREADS, 0, embedding, nullptr, from, to, stream);
+void launch_join(const Launch &launch, const Join &join) {
+    start(launch, launch.path == Path::STEP ? join_kernel<Path::STEP> : join_kernel<Path::BATCH>,
+          join.entry.count, THREADS, 0, join);
 }
 
 void launch_update(const Launch &launch, const Update &update) {

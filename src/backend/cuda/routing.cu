@@ -11,7 +11,7 @@ constexpr int THREADS = 256;
 __global__ void choose_kernel(const Routing r) {
     int token = blockIdx.x * (THREADS / 32) + warp_id();
     if (token >= r.tokens) return;
-    Choice c = choose_experts(r.router.scores + size_t(token) * r.stride, r.router.experts,
+    Choice c = choose_experts(r.router.scores + size_t(token) * r.router.stride, r.router.experts,
                               r.router.active);
     c.share = share_of(c, r.router.active);
     if (lane_id() < r.router.active)

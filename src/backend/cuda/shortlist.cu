@@ -5,8 +5,6 @@
 namespace qw {
 namespace {
 
-constexpr int THREADS = 256;
-
 struct Best {
     float value;
     int id;
@@ -25,9 +23,12 @@ DEVICE Best best_of_lanes(Best best, int lanes) {
     return best;
 }
 
-__global__ void shortlist_kernel(const float *logits, int vocab, ShortlistPart *parts) {
+template <int THREADS>
+__global__ void shortlist_kernel(const float *logits, int vocab, int stride,
+                                 ShortlistPart (*parts)[SHORTLIST_PARTS]) {
     __shared__ Best warp_best[SHORTLIST_DEPTH][THREADS / 32];
     __shared__ float warp_totals[THREADS / 32];
+    logits += size_t(blockIdx.y) * stride;
     await_previous_kernel();
     int first = threadIdx.x * SHORTLIST_PARTS + blockIdx.x;
     ShortlistPart part;
@@ -54,13 +55,16 @@ __global__ void shortlist_kernel(const float *logits, int vocab, ShortlistPart *
     if (lane_id() == 0) warp_totals[threadIdx.x / 32] = total;
     __syncthreads();
     part.total = lane_sum(warp_totals[lane_id() % (THREADS / 32)], 1, THREADS / 32);
-    if (threadIdx.x == 0) parts[blockIdx.x] = part;
+    if (threadIdx.x == 0) parts[blockIdx.y][blockIdx.x] = part;
 }
 
 } // namespace
 
-void launch_shortlist(const Launch &launch, const float *logits, int vocab, ShortlistPart *parts) {
-    start(launch, shortlist_kernel, SHORTLIST_PARTS, THREADS, 0, logits, vocab, parts);
+void launch_shortlist(const Launch &launch, const float *logits, int vocab, int rows, int stride,
+                      ShortlistPart (*parts)[SHORTLIST_PARTS]) {
+    bool small = vocab <= 32 * SHORTLIST_PARTS;
+    start(launch, small ? shortlist_kernel<32> : shortlist_kernel<256>, dim3(SHORTLIST_PARTS, rows),
+          small ? 32 : 256, 0, logits, vocab, stride, parts);
 }
 
 } // namespace qw

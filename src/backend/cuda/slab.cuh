@@ -1,5 +1,5 @@
-/* slab.cuh: one warp multiplies part of a tile by one token. It takes the tile in slabs, which are
- * whole blocks, so copying them needs no knowledge of the layout. */
+/* slab.cuh: one warp multiplies part of a tile by a step's tokens. It takes the tile in slabs,
+ * which are whole blocks, so copying them needs no knowledge of the layout. */
 #pragma once
 #include "backend/cuda/unpack.cuh"
 
@@ -74,6 +74,11 @@ struct SlabRing {
     DEVICE unsigned await() const {
         await_barrier(barriers + 8 * slot, round);
         return barriers + HEAD_BYTES + slot * slab;
+    }
+
+    /* Once the last slab is used up. */
+    DEVICE unsigned free_memory() const {
+        return barriers + HEAD_BYTES;
     }
 
     DEVICE void refill() {
@@ -158,30 +163,56 @@ template <class C, class S> struct Round {
                                    : sums[0][j];
     }
 
-    /* The round from unit `first` of a slab that has `count`, and that starts at the row's
-     * `origin`. Units past the end meet inputs of zero. */
-    DEVICE void add_to(float2 &total, unsigned slab, int origin, int first, int count) const {
-        uint4 inputs[2] = {};
-        if (first + pair / PIECES < count &&
-            (BY_LINES || (pair < UNITS * PIECES && pair % PIECES == span * PIECES / 4)))
-            for (int i = 0; i < (BY_LINES ? 1 : 2); i++)
-                inputs[i] = __ldca(input + (origin + first) * 8 + i);
-        Span spans[2];
-        unsigned col =
-            min(first + 2 * span / PIECES, count - 1) * UNIT_COLS + 2 * span % PIECES * 16;
+    /* The lane's share of its column, if `present`; `units` moves it along the input. */
+    DEVICE void load_inputs(uint4 (&inputs)[2], int units, bool present) const {
+        inputs[0] = inputs[1] = {};
+        if (present && (BY_LINES || pair % PIECES == span * PIECES / 4))
+            for (int i = 0; i < (BY_LINES ? 1 : 2); i++) inputs[i] = __ldca(input + units * 8 + i);
+    }
+
+    /* For the lane's two pieces, in this unit of the slab. */
+    DEVICE void load_spans(Span (&spans)[2], unsigned slab, int unit) const {
+        unsigned col = unit * UNIT_COLS + 2 * span % PIECES * 16;
 #pragma unroll
         for (int j = 0; j < 2; j++, col |= UNIT_COLS / PIECES)
             spans[j] =
                 j && m.block_shift > 5 && S::ID < QW_NESTED_CENTRED_32
                     ? spans[0]
                     : load_span<S::ID>(SharedBytes<false>{slab, header_offset(m, col)}, col, pair);
+    }
+
+    static DEVICE void sum_pieces(float (&sums)[4], const uint4 (&inputs)[2]) {
         constexpr unsigned ONES = 0x3c003c00;
-        float dots[4] = {};
-        float input_sums[4] = {};
 #pragma unroll
         for (int step = 0; step < (BY_LINES ? 2 : 4 * C::INTEGER); step++)
-            multiply(input_sums, {ONES, ONES, ONES, ONES}, inputs, step);
-            /* Unrolled in full, the compiler unpacks every unit first, and spills. */
+            multiply(sums, {ONES, ONES, ONES, ONES}, inputs, step);
+    }
+
+    static DEVICE void add_pieces(float2 &total, const Span (&spans)[2], const float (&dots)[4],
+                                  const float (&input_sums)[4]) {
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            float shift = S::CENTRE ? -S::CENTRE * input_sums[j] : -0.0F;
+            total.x = fmaf(spans[j].scale.x, fmaf(dots[j], Codes<C>::RAW_UNIT, shift), total.x);
+            total.y = fmaf(spans[j].scale.y, fmaf(dots[2 + j], Codes<C>::RAW_UNIT, shift), total.y);
+            if (!S::CENTRED && C::INTEGER)
+                total = {fmaf(spans[j].offset.x, input_sums[j], total.x),
+                         fmaf(spans[j].offset.y, input_sums[j], total.y)};
+        }
+    }
+
+    /* The round from unit `first` of a slab that has `count`, and that starts at the row's
+     * `origin`. Units past the end meet inputs of zero. */
+    DEVICE void add_to(float2 &total, unsigned slab, int origin, int first, int count) const {
+        uint4 inputs[2];
+        load_inputs(inputs, origin + first,
+                    first + pair / PIECES < count && (BY_LINES || pair < UNITS * PIECES));
+        Span spans[2];
+        load_spans(spans, slab, min(first + 2 * span / PIECES, count - 1));
+        float dots[4] = {};
+        float input_sums[4] = {};
+        sum_pieces(input_sums, inputs);
+        /* Unrolled in full, the compiler unpacks every unit first, and spills. */
 #pragma unroll 1
         for (int i = 0; i < UNITS; i += TOGETHER) {
             Codes<C> codes[TOGETHER];
@@ -191,14 +222,71 @@ template <class C, class S> struct Round {
             for (int j = 0; j < TOGETHER; j++)
                 dot_unit(dots, codes[j], inputs, i + j == 2 * span / PIECES);
         }
+        add_pieces(total, spans, dots, input_sums);
+    }
+};
+
+/* In a draft, the columns hold one unit of a set of tokens in place of a round of one token. What
+ * a single token sums in different lanes is then kept apart in one, so the order is the same. */
+template <class C, class S> struct DraftRound : Round<C, S> {
+    using R = Round<C, S>;
+    static constexpr int SET_TOKENS = 8 / R::PIECES;
+    static constexpr int SETS = STEP_TOKENS / SET_TOKENS;
+    using Totals = float2[SETS][R::UNITS];
+
+    int tokens;
+
+    DEVICE DraftRound(const R &round, int count) : R(round), tokens(count) {
+        R::input += R::pair / R::PIECES * (R::m.units - 1) * 8;
+    }
+
+    DEVICE void add_unit(Totals &totals, unsigned slab, int origin, int unit) const {
+        Codes<C> codes = R::load_codes(slab, unit);
+        Span spans[2];
+        R::load_spans(spans, slab, unit);
 #pragma unroll
-        for (int j = 0; j < 2; j++) {
-            float shift = S::CENTRE ? -S::CENTRE * input_sums[j] : -0.0F;
-            total.x = fmaf(spans[j].scale.x, fmaf(dots[j], Codes<C>::RAW_UNIT, shift), total.x);
-            total.y = fmaf(spans[j].scale.y, fmaf(dots[2 + j], Codes<C>::RAW_UNIT, shift), total.y);
-            if (!S::CENTRED && C::INTEGER)
-                total = {fmaf(spans[j].offset.x, input_sums[j], total.x),
-                         fmaf(spans[j].offset.y, input_sums[j], total.y)};
+        for (int set = 0; set < SETS; set++) {
+            uint4 inputs[2];
+            R::load_inputs(inputs, set * SET_TOKENS * R::m.units + origin + unit,
+                           set * SET_TOKENS + R::pair / R::PIECES < tokens);
+            float dots[4];
+            float input_sums[4] = {};
+            R::sum_pieces(input_sums, inputs);
+            R::dot_unit(dots, codes, inputs, true);
+            R::add_pieces(totals[set][0], spans, dots, input_sums);
+        }
+    }
+
+    /* The totals take turns in the first place, so that the loop need not be unrolled. */
+    DEVICE void add_to(Totals &totals, unsigned slab, int origin, int first, int count) const {
+#pragma unroll 1
+        for (int unit = first; unit < first + R::UNITS; unit++) {
+            if (unit < count) add_unit(totals, slab, origin, unit);
+#pragma unroll
+            for (auto &own : totals) {
+                float2 done = own[0];
+#pragma unroll
+                for (int i = 0; i < R::UNITS; i++) own[i] = i + 1 < R::UNITS ? own[i + 1] : done;
+            }
+        }
+    }
+
+    /* To [token][row] in shared memory. */
+    DEVICE void store(Totals &totals, unsigned sums) const {
+#pragma unroll
+        for (int set = 0; set < SETS; set++) {
+            float2(&own)[R::UNITS] = totals[set];
+#pragma unroll
+            for (float2 &total : own)
+                total = {lane_sum(total.x, 1, R::PIECES / 2), lane_sum(total.y, 1, R::PIECES / 2)};
+#pragma unroll
+            for (int gap = 1; gap < R::UNITS; gap *= 2)
+#pragma unroll
+                for (int i = 0; i < R::UNITS; i += 2 * gap)
+                    own[i] = {own[i].x + own[i + gap].x, own[i].y + own[i + gap].y};
+            int token = set * SET_TOKENS + 2 * R::span / R::PIECES;
+            if (2 * R::span % R::PIECES == 0)
+                store_shared(sums + 4 * (token * QW_TILE_ROWS + 2 * R::pair), own[0]);
         }
     }
 };

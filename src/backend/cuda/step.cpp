@@ -13,9 +13,17 @@ struct Step {
     const Buffers &b;
     const qw_shape &shape;
     Launch launch;
+    size_t tokens;
+    AttentionPlan plan;
+
+    Step(const Gpu &owner, size_t count, const AttentionPlan &attending)
+        : gpu(owner), b(owner.buffers),
+          shape(owner.weights->shape), launch{&owner.device, owner.stream, Path::STEP, false},
+          tokens(count), plan(attending) {}
 
     Gemv gemv(const float *next_norm = nullptr) const {
-        return {.stream = stream_of(gpu, next_norm),
+        return {.tokens = int(tokens),
+                .stream = stream_of(gpu, next_norm),
                 .input = b.mixed,
                 .expert_input = b.expert_hidden,
                 .router = b.routing.router};
@@ -25,15 +33,20 @@ struct Step {
         g.parts[g.count++] = part;
     }
 
-    static void store(Gemv &g, const qw_matrix &m, void *row, int col) {
+    static void store(Gemv &g, const qw_matrix &m, void *rows, int stride, int col) {
         add(g, {.finish = Finish::STORE,
                 .first = tiles_of(m),
-                .out = static_cast<float *>(row) + col});
+                .out = static_cast<float *>(rows) + col,
+                .out_stride = stride});
+    }
+
+    void project(Gemv &g, const qw_matrix &m, int col) const {
+        store(g, m, b.projected, gpu.columns.projected, col);
     }
 
     void run(const Gemv &g) {
         launch_gemv(launch, g);
-        /* The first product waits for the embedding in full, so every later kernel sees the cursor.
+        /* The first product waits for the first kernel in full, so all later ones see the cursor.
          */
         launch.overlap = gpu.device.overlaps;
     }
@@ -44,26 +57,26 @@ struct Step {
         run(g);
     }
 
-    void attention(const qw_layer &layer, size_t index) {
+    void attention(const qw_layer &layer, const Attention &a) {
         const qw_attention_weights &w = layer.attention;
         Gemv g = gemv();
-        store(g, w.query, b.projected, 0);
-        store(g, w.key, b.projected, gpu.columns.key);
-        store(g, w.value, b.projected, gpu.columns.value);
+        project(g, w.query, 0);
+        project(g, w.key, gpu.columns.key);
+        project(g, w.value, gpu.columns.value);
         run(g);
-        launch_attention(launch, attention_of(gpu, w, index, 1), 0);
+        launch_attention(launch, a, plan);
         project_back(w.out, layer.ffn_norm);
     }
 
     void delta_net(const qw_layer &layer, size_t index) {
         const qw_delta_weights &w = layer.delta;
         Gemv g = gemv();
-        store(g, w.qkv, b.projected, 0);
-        store(g, w.z, b.projected, gpu.columns.z);
-        store(g, w.a, b.projected, gpu.columns.a);
-        store(g, w.b, b.projected, gpu.columns.b);
+        project(g, w.qkv, 0);
+        project(g, w.z, gpu.columns.z);
+        project(g, w.a, gpu.columns.a);
+        project(g, w.b, gpu.columns.b);
         run(g);
-        launch_delta_step(launch, delta_net_of(gpu, w, index, 1));
+        launch_delta_step(launch, delta_net_of(gpu, w, index, tokens));
         project_back(w.out, layer.ffn_norm);
     }
 
@@ -86,39 +99,72 @@ struct Step {
             run(g);
             return project_back(layer.down, next_norm);
         }
-        store(g, w.router, b.scores, 0);
-        store(g, w.shared_gate, b.scores, gpu.columns.gate);
+        store(g, w.router, b.scores, gpu.columns.scores, 0);
+        store(g, w.shared_gate, b.scores, gpu.columns.scores, gpu.columns.gate);
         run(g);
         g = gemv();
         add(g, {Finish::SWIGLU, tiles_of(w.gate, shape.experts), tiles_of(w.up, shape.experts),
                 true, b.expert_hidden});
-        look_ahead(g, next_norm);
+        if (tokens == 1) look_ahead(g, next_norm);
         run(g);
         g = gemv(next_norm);
         add(g, {Finish::RESIDUAL, tiles_of(layer.down), tiles_of(w.down, shape.experts), true});
         run(g);
     }
+
+    void score() {
+        Gemv g = gemv();
+        store(g, gpu.weights->head, b.logits, gpu.columns.logits, 0);
+        run(g);
+        launch_shortlist(launch, b.logits, int(shape.vocab), int(tokens), gpu.columns.logits,
+                         gpu.mailbox->parts);
+    }
+
+    void enter_mtp(bool guesses) {
+        launch_join(launch, join_of(gpu, gpu.mailbox->tokens, tokens, guesses));
+        project_back(gpu.weights->mtp.join, gpu.weights->mtp.layer.mixer_norm);
+    }
+
+    void add_mtp_rows() {
+        const qw_attention_weights &w = gpu.weights->mtp.layer.attention;
+        enter_mtp(false);
+        Gemv g = gemv();
+        project(g, w.key, 0);
+        project(g, w.value, gpu.columns.value - gpu.columns.key);
+        run(g);
+        Attention a = mtp_attention_of(gpu, tokens);
+        a.heads = 0;
+        launch_placing(launch, a);
+    }
 };
 
 } // namespace
 
-void enqueue_step(const Gpu &gpu) {
+void enqueue_step(const Gpu &gpu, size_t tokens, const AttentionPlan &plan) {
     const qw_weights &w = *gpu.weights;
-    const Buffers &b = gpu.buffers;
-    Step step = {gpu, b, w.shape, {&gpu.device, gpu.stream, Path::STEP, false}};
-    launch_embed_step(step.launch, tiles_of(w.embedding), &gpu.mailbox->cursor, b.cursor,
-                      stream_of(gpu, w.layers[0].mixer_norm));
+    Step step(gpu, tokens, plan);
+    launch_embedding(step.launch,
+                     {tiles_of(w.embedding), gpu.mailbox->tokens, int(tokens), &gpu.mailbox->cursor,
+                      gpu.buffers.cursor, stream_of(gpu, w.layers[0].mixer_norm)});
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
+        const qw_layer &layer = w.layers[i];
         if (w.shape.attends[i])
-            step.attention(w.layers[i], attended++);
+            step.attention(layer, attention_of(gpu, layer.attention, attended++, tokens));
         else
-            step.delta_net(w.layers[i], i - attended);
-        step.feed_forward(w.layers[i], norm_after(w, i));
+            step.delta_net(layer, i - attended);
+        step.feed_forward(layer, norm_after(w, i));
     }
-    Gemv head = step.gemv();
-    Step::store(head, w.head, b.logits, 0);
-    step.run(head);
-    launch_shortlist(step.launch, b.logits, int(w.shape.vocab), gpu.mailbox->parts);
+    step.score();
+    if (w.has_mtp) step.add_mtp_rows();
+}
+
+void enqueue_guess(const Gpu &gpu, const AttentionPlan &plan) {
+    const qw_mtp_weights &w = gpu.weights->mtp;
+    Step step(gpu, 1, plan);
+    step.enter_mtp(true);
+    step.attention(w.layer, mtp_attention_of(gpu, 1));
+    step.feed_forward(w.layer, w.final_norm);
+    step.score();
 }
 
 } // namespace qw

@@ -1,0 +1,193 @@
+/* Kernels wait in a queue until something needs their results, so that they can overlap. */
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <map>
+#include <utility>
+
+#include "simt.h"
+
+struct EmulatedStream {};
+struct EmulatedEvent {};
+
+struct EmulatedGraph {
+    std::vector<simt::Kernel> kernels;
+};
+
+namespace {
+
+/* An H100's, or a GeForce's. */
+constexpr bool IS_HOPPER = EMULATED_ARCH == 90;
+constexpr int MULTIPROCESSORS = IS_HOPPER ? 132 : 28;
+constexpr size_t SHARED_BYTES = IS_HOPPER ? simt::MAX_SHARED_BYTES : 99 * 1024;
+/* Little, so that batches and their buffers are small. */
+constexpr size_t MEMORY_BYTES = size_t{640} << 20;
+
+struct Mapping {
+    char *start;
+    size_t bytes;
+};
+
+EmulatedStream the_stream;
+EmulatedEvent any_event;
+std::vector<simt::Kernel> queue;
+cudaGraph_t capture;
+std::map<void *, Mapping> mappings;
+
+cudaError_t drain() {
+    if (capture) simt::fail("only kernels can be captured");
+    simt::run(std::exchange(queue, {}));
+    return cudaSuccess;
+}
+
+} // namespace
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    *count = 1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *about, int) {
+    *about = {"emulated GPU", EMULATED_ARCH / 10, EMULATED_ARCH % 10, MULTIPROCESSORS,
+              SHARED_BYTES};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetLastError() {
+    return cudaSuccess;
+}
+
+const char *cudaGetErrorString(cudaError_t) {
+    return "out of memory";
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    *free_bytes = *total_bytes = MEMORY_BYTES;
+    return cudaSuccess;
+}
+
+/* It ends where a page begins that cannot be touched. */
+cudaError_t cudaMallocHost(void **out, size_t bytes) {
+    auto page = size_t(getpagesize());
+    bytes = (bytes + 255) / 256 * 256;
+    size_t usable = (bytes + page - 1) / page * page;
+    auto *start = static_cast<char *>(
+        mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    if (start == MAP_FAILED) return cudaErrorMemoryAllocation;
+    mprotect(start + usable, page, PROT_NONE);
+    *out = start + usable - bytes;
+    mappings[*out] = {start, usable + page};
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **out, size_t bytes) {
+    cudaError_t error = cudaMallocHost(out, bytes);
+    if (!error) memset(*out, 0xff, bytes);
+    return error;
+}
+
+cudaError_t cudaFree(void *memory) {
+    drain();
+    if (auto node = mappings.extract(memory))
+        munmap(node.mapped().start, node.mapped().bytes);
+    else if (memory)
+        simt::fail("memory was freed that was not allocated");
+    return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *memory) {
+    return cudaFree(memory);
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t) {
+    drain();
+    memcpy(to, from, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t) {
+    drain();
+    memset(to, byte, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned) {
+    *out = &the_stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t) {
+    return drain();
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) {
+    return drain();
+}
+
+cudaError_t cudaDeviceSynchronize() {
+    return drain();
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned) {
+    *out = &any_event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) {
+    return drain();
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t, int) {
+    capture = new EmulatedGraph();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t *out) {
+    *out = std::exchange(capture, nullptr);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t graph, int) {
+    *out = new EmulatedGraph(*graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+    queue.insert(queue.end(), graph->kernels.begin(), graph->kernels.end());
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+    return cudaGraphDestroy(graph);
+}
+
+cudaError_t emulate_launch(const cudaLaunchConfig_t &c, std::function<void()> body) {
+    dim3 grid = c.gridDim;
+    unsigned threads = c.blockDim.x * c.blockDim.y * c.blockDim.z;
+    if (threads - 1 >= 1024 || grid.x - 1 >= 0x7fffffff || grid.y - 1 >= 0xffff ||
+        grid.z - 1 >= 0xffff || c.dynamicSmemBytes > SHARED_BYTES || (c.numAttrs && !IS_HOPPER))
+        simt::fail("a launch is past the GPU's limits");
+    (capture ? capture->kernels : queue)
+        .push_back({std::move(body), grid, c.blockDim, int(c.dynamicSmemBytes), c.numAttrs > 0});
+    return cudaSuccess;
+}

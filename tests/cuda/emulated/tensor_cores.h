@@ -1,0 +1,26 @@
+/* tensor_cores.h: the instructions on whole matrices, over the operands of a warp's 32 lanes. */
+#pragma once
+#include <stdint.h>
+
+namespace simt {
+
+struct Product {
+    float *sums;
+    const unsigned *a; /* Four registers; without them A is in shared memory. */
+    unsigned b[2];
+    uint64_t a_descriptor, b_descriptor;
+    bool b_is_transposed;
+};
+
+struct MatrixLoad {
+    unsigned *out;
+    unsigned address;
+    bool transposed;
+};
+
+void mma(Product **lanes);
+void mma_tf32(Product **lanes);
+void wgmma(Product **lanes); /* The warp's 16 of the 64 rows. */
+void load_matrices(MatrixLoad **lanes);
+
+} // namespace simt

@@ -1,0 +1,72 @@
+"""Drafts and the attention window through the server, on a GPU or on the emulated one."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from agent import assistant, cached, logprobs, message_of, user
+from harness import mtp
+from harness.gpu import HAS_GPU
+from harness.models import VARIANTS, make_tensors, write_hybrid
+from harness.scores import golden, prompt_logprobs
+from harness.server import BINARY, Server
+from harness.windows import WINDOW, prompts
+
+EMULATED = Path(BINARY).parent.name in ("sm90", "sm86")
+pytestmark = pytest.mark.skipif(not (HAS_GPU or EMULATED), reason="there is no NVIDIA GPU")
+CUDA = "--backend", "cuda"
+
+
+def converse(server):
+    """A greedy turn, a restart, and a sampled turn."""
+    settings = {"max_tokens": 12, "ignore_eos": True, "logprobs": True, "enable_thinking": False}
+    messages = [user(server.filler(260, 1))]
+    first = server.chat(messages, **settings)
+    server.restart()
+    messages += [assistant(message_of(first)["content"]), user("Go on.")]
+    second = server.chat(messages, temperature=0.8, seed=5, presence_penalty=1, **settings)
+    assert cached(second) > 260
+    return [first, second]
+
+
+@pytest.mark.heavy
+def test_drafts_change_no_bit_across_a_restore(tmp_path):
+    model, answers = mtp.write_predictable(tmp_path / "model"), {}
+    for kind in ("auto", "mtp"):
+        flags = "--draft", kind, "--draft-tokens", 4
+        with Server(model, tmp_path / kind, *CUDA, *flags) as server:
+            answers[kind] = converse(server)
+    for plain, drafted in zip(answers["auto"], answers["mtp"], strict=True):
+        assert logprobs(drafted) == logprobs(plain)
+        assert "draft_n" not in plain["timings"] and drafted["timings"]["draft_n_accepted"] > 0
+
+
+def test_a_copy_is_drafted_by_lookup(tmp_path):
+    answers = []
+    for kind in ("none", "lookup"):
+        flags = "--draft", kind, "--draft-tokens", 15, "--allow-forced-output"
+        with Server("random:tiny-moe", tmp_path / kind, *CUDA, *flags) as server:
+            text = server.filler(40, 1)
+            body = {"prompt": text, "max_tokens": 32, "logprobs": 2, "qwarm_force": {"text": text}}
+            answers.append(server.post("/v1/completions", body))
+    assert answers[0]["choices"] == answers[1]["choices"]
+    assert answers[1]["timings"]["draft_n_accepted"] > 20
+
+
+@pytest.mark.heavy
+def test_mtp_logits(tmp_path):
+    """Of the dense model only: rounding flips a choice of experts in the other's prompt."""
+    m = mtp.MODELS["mtp"]
+    folder = mtp.write(tmp_path / "model", m, make_tensors(m), mtp.mtp_tensors(m))
+    mtp.check_guesses(folder, "mtp", "cuda")
+
+
+@pytest.mark.heavy
+def test_windowed_logprobs_equal_a_masked_reference(tmp_path):
+    model = write_hybrid(tmp_path / "model", VARIANTS["released"])
+    flags = "--quantize", "none", "--attention-window", WINDOW
+    with Server(model, tmp_path / "cache", *CUDA, *flags) as server:
+        for (ids, _), want in zip(prompts(), golden("window"), strict=True):
+            got = prompt_logprobs(server, ids)
+            np.testing.assert_allclose(got, want, atol=0.05, equal_nan=False)
