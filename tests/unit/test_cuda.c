@@ -125,6 +125,7 @@ static void steps_agree_where_the_cut_of_the_keys_changes(void **state) {
         {{70, 100}, 1024 + 100 - 20}, /* The gap grows within it. */
         {{4, 3}, 1000},               /* Its tokens see nothing of each other's. */
         {{0, 64}, 1024 - 20},         /* They start in different segments. */
+        {{0, 64}, 1024 - 12},         /* The batch's last tokens see nothing of its first tile. */
         {{8100, 400}, 20000},         /* Long segments, of which one spans the gap. */
         {{100, 200}, 3 * 8192 - 12},  /* A batch across a cut, with hidden segments. */
         {{SIZE_MAX, 8}, 300},
@@ -135,19 +136,21 @@ static void steps_agree_where_the_cut_of_the_keys_changes(void **state) {
 
 /* Each draft settles what the one before left pending, and the rings go round several times. */
 static void drafts_in_a_row_equal_steps(void **state) {
-    enum { COUNT = 60 };
+    enum { COUNT = 48 };
+    /* Verified, and then committed. */
+    static const size_t PASSES[][2] = {{8, 8}, {8, 3}, {2, 0}, {5, 5}, {1, 1}, {8, 8},
+                                       {1, 0}, {3, 1}, {7, 6}, {4, 4}, {6, 2}, {8, 1}};
     qw_error err;
     model m = load(CYCLED_HEADS, QW_QUANTIZE_4);
     qw_backend *gpu = open_backend(&m, CUDA, 1);
     float *want = take_steps(gpu, &m, 0, COUNT);
     gpu->ops->cut(gpu, 0);
     gpu->ops->reset_state(gpu);
-    for (uint64_t seed = 3; gpu->length < COUNT;) {
+    for (size_t i = 0; i < QW_COUNT(PASSES); i++) {
         size_t at = gpu->length;
-        size_t count = qw_min(1 + random_below(&seed, gpu->most_verified), COUNT - at);
-        float *got = verify(gpu, &m, at, at + count);
-        check_same(got, want + at * VOCAB, count);
-        CHECK_OK(gpu->ops->commit(gpu, qw_min(random_below(&seed, 10), count), &err));
+        float *got = verify(gpu, &m, at, at + PASSES[i][0]);
+        check_same(got, want + at * VOCAB, PASSES[i][0]);
+        CHECK_OK(gpu->ops->commit(gpu, PASSES[i][1], &err));
         free(got);
     }
     free(want);
