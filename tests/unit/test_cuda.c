@@ -80,6 +80,17 @@ static void steps_agree_in_every_layout(void **state) {
         }
 }
 
+/* Each of these experts would take two warps, whose slabs are the largest that there are. */
+static void steps_agree_when_shared_memory_is_short(void **state) {
+    qw_layout layout = {QW_INT8, QW_AFFINE_F32, 32};
+    qw_shape shape = shape_of(WIDE_EXPERTS);
+    shape.layers = 1;
+    shape.experts = shape.active_experts = 8;
+    shape.expert_ffn = 512;
+    check_both_paths(load_shape(shape, qw_random_packed_source(1, &layout, 1), QW_QUANTIZE_NONE), 0,
+                     2);
+}
+
 static void steps_agree_with_mixed_layouts(void **state) {
     for (uint64_t seed = 0; seed < 6; seed++)
         check_both_paths(load_packed(seed, qw_all_layouts, qw_all_layouts_count), 0,
@@ -317,6 +328,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(steps_agree_with_the_reference),
         cmocka_unit_test(steps_agree_in_every_layout),
         cmocka_unit_test(steps_agree_with_mixed_layouts),
+        cmocka_unit_test(steps_agree_when_shared_memory_is_short),
         cmocka_unit_test(released_head_counts_agree),
         cmocka_unit_test(attention_agrees_past_64k),
         cmocka_unit_test(steps_agree_where_the_cut_of_the_keys_changes),

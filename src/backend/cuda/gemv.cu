@@ -289,18 +289,33 @@ int slabs_of(const Tiles &m) {
     return div_up(m.units, slab_units(m.coding));
 }
 
+int largest_slab(const Gemv &g) {
+    int slab = 0;
+    for (const GemvPart *part = g.parts; part < g.parts + g.count; part++)
+        slab = std::max({slab, slab_bytes(part->first), slab_bytes(part->second)});
+    return slab;
+}
+
+/* A block's shared memory besides the rings, with what the GPU keeps for itself. */
+int overhead_bytes(int block_tokens) {
+    return 1024 + int(sizeof(Choices) + block_tokens * sizeof(Early));
+}
+
+/* The same for any number of tokens. */
 int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
     int room = device.multiprocessors * RESIDENT_WARPS;
     int slabs = slabs_of(g.parts[0].first);
-    int splits =
-        std::clamp(room / (blocks * terms), 1, std::min(slabs, std::max(1, MAX_WARPS / terms)));
+    int rings = (device.shared_bytes - overhead_bytes(STEP_TOKENS)) /
+                (largest_slab(g) + SlabRing::HEAD_BYTES);
+    int most = std::min(MAX_WARPS, rings & ~1);
+    int splits = std::clamp(room / (blocks * terms), 1, std::min(slabs, std::max(1, most / terms)));
     int warps = terms * div_up(slabs, div_up(slabs, splits));
     return g.parts[0].finish == Finish::RESIDUAL ? warps : warps + warps % 2;
 }
 
 /* Sets the parts' units per warp, and returns the size of a warp's ring. */
 int split_parts(const Device &device, Gemv &g, int blocks, int warps, int block_tokens) {
-    int slab = 0;
+    int slab = largest_slab(g);
     int whole = 0;
     for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
         int ways = warps / terms_of(*part, g.router.active);
@@ -309,11 +324,10 @@ int split_parts(const Device &device, Gemv &g, int blocks, int warps, int block_
             if (!m->data) continue;
             int slabs = div_up(slabs_of(*m), ways);
             *units = slabs * slab_units(m->coding);
-            slab = std::max(slab, slab_bytes(*m));
             whole = std::max(whole, std::min(slabs, SlabRing::MAX_SLOTS) * slab_bytes(*m));
         }
     }
-    int overhead = 1024 + int(sizeof(Choices) + block_tokens * sizeof(Early));
+    int overhead = overhead_bytes(block_tokens);
     int fair = (device.shared_bytes * SHARED_PERCENT / 100 *
                     std::min(device.multiprocessors, blocks) / blocks -
                 overhead) /
