@@ -58,7 +58,7 @@ struct Mailbox {
     qw_token tokens[STEP_TOKENS];
 };
 
-/* Each is captured at its first use, when the weights are in place. */
+/* They are captured when first needed: by then the weights are in place. */
 struct Graphs {
     cudaGraphExec_t steps[STEP_TOKENS * 4]; /* By tokens, and the plan's `windowed` and `apart`. */
     cudaGraphExec_t guess;

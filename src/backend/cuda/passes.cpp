@@ -2,6 +2,8 @@
 #include <math.h>
 #include <string.h>
 
+#include <initializer_list>
+
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -42,7 +44,9 @@ qw_status score(Gpu &gpu, size_t first, size_t end, float *logits, qw_error *err
     return QW_OK;
 }
 
+/* Unless the graph exists already. */
 template <class Enqueue> cudaError_t capture(Gpu &gpu, cudaGraphExec_t &out, Enqueue enqueue) {
+    if (out) return cudaSuccess;
     cudaGraph_t graph = nullptr;
     cudaError_t error = cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeThreadLocal);
     if (error) return error;
@@ -55,13 +59,27 @@ template <class Enqueue> cudaError_t capture(Gpu &gpu, cudaGraphExec_t &out, Enq
     return error;
 }
 
-/* Runs the graph to its end. If it does not exist yet, it becomes what `enqueue` enqueues. */
-template <class Enqueue>
-qw_status run_graph(Gpu &gpu, cudaGraphExec_t &graph, Enqueue enqueue, qw_error *err) {
-    if (!graph) CUDA_TRY(capture(gpu, graph, enqueue));
-    CUDA_TRY(cudaGraphLaunch(graph, gpu.stream));
-    CUDA_TRY(cudaStreamSynchronize(gpu.stream));
-    return QW_OK;
+cudaGraphExec_t &graph_of(Gpu &gpu, size_t tokens, const AttentionPlan &plan) {
+    return gpu.graphs.steps[(tokens - 1) * 4 + plan.windowed * 2U + plan.apart];
+}
+
+cudaError_t capture_step(Gpu &gpu, size_t tokens, const AttentionPlan &plan) {
+    return capture(gpu, graph_of(gpu, tokens, plan), [&] { enqueue_step(gpu, tokens, plan); });
+}
+
+/* All at once: the engine times drafts, and would give up on them after several slow ones. */
+cudaError_t capture_drafts(Gpu &gpu, AttentionPlan plan) {
+    for (size_t tokens = 2; tokens <= STEP_TOKENS; tokens++)
+        for (bool apart : {false, true}) {
+            plan.apart = apart;
+            if (cudaError_t error = capture_step(gpu, tokens, plan)) return error;
+        }
+    return cudaSuccess;
+}
+
+cudaError_t run(Gpu &gpu, cudaGraphExec_t graph) {
+    cudaError_t error = cudaGraphLaunch(graph, gpu.stream);
+    return error ? error : cudaStreamSynchronize(gpu.stream);
 }
 
 /* 0 if no logit is a number. */
@@ -115,9 +133,8 @@ qw_status verify(qw_backend *backend, const qw_token *tokens, size_t count, floa
     gpu.mailbox->cursor = cursor_of(gpu);
     memcpy(gpu.mailbox->tokens, tokens, count * sizeof *tokens);
     AttentionPlan plan = plan_for(gpu, Path::STEP, gpu.mailbox->cursor, count);
-    cudaGraphExec_t &graph = gpu.graphs.steps[(count - 1) * 4 + plan.windowed * 2U + plan.apart];
-    auto enqueue = [&] { enqueue_step(gpu, count, plan); };
-    QW_TRY(run_graph(gpu, graph, enqueue, err));
+    CUDA_TRY(count == 1 ? capture_step(gpu, 1, plan) : capture_drafts(gpu, plan));
+    CUDA_TRY(run(gpu, graph_of(gpu, count, plan)));
     gpu.unsettled = 0;
     if (logits) CUDA_TRY(fetch_rows(gpu, 0, count, logits));
     return QW_OK;
@@ -174,10 +191,9 @@ qw_status guess(qw_backend *backend, qw_token token, size_t first_row, size_t co
                                .recent = int(position + 1 - first_row),
                                .guessed = int(i)};
         gpu.mailbox->tokens[0] = token;
-        auto enqueue = [&] {
-            enqueue_guess(gpu, plan_for(gpu, Path::STEP, gpu.mailbox->cursor, 1));
-        };
-        QW_TRY(run_graph(gpu, gpu.graphs.guess, enqueue, err));
+        AttentionPlan plan = plan_for(gpu, Path::STEP, gpu.mailbox->cursor, 1);
+        CUDA_TRY(capture(gpu, gpu.graphs.guess, [&] { enqueue_guess(gpu, plan); }));
+        CUDA_TRY(run(gpu, gpu.graphs.guess));
         token = out[i] = best_of(gpu.mailbox->parts[0]);
         if (logits) CUDA_TRY(fetch_rows(gpu, 0, 1, logits + i * backend->shape->vocab));
     }
