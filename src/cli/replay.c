@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "api/exchange.h"
 #include "api/routes.h"
@@ -117,8 +116,7 @@ static qw_status run_exchange(qw_replayer *r, qw_exchange *x, qw_error *err) {
     if (!x->done) return QW_FAIL(err, QW_CANCELLED, "interrupted");
     *err = x->turn->outcome.error;
     QW_TRY(x->turn->outcome.status);
-    for (qw_engine_load load = {1, 0}; load.running + load.waiting > 0; usleep(1000))
-        load = qw_engine_get_load(r->runtime.engine);
+    qw_engine_drain(r->runtime.engine); /* Work done ahead adds to this request's row. */
     return QW_OK;
 }
 

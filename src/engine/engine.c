@@ -23,9 +23,10 @@ struct qw_engine {
 
     /* Guarded by `lock`. */
     pthread_mutex_t lock;
-    pthread_cond_t wake;
+    pthread_cond_t wake, drained;
     job_list jobs;     /* Every job that has not ended. */
     job_list arrivals; /* Those that the thread has not seen yet. */
+    size_t unreported; /* Jobs whose on_end has not returned. */
     const qw_job *shown_running;
     bool has_news, unloaded, forget, stopping, stopped;
 
@@ -64,6 +65,9 @@ static void finish(qw_engine *engine, qw_job *job) {
     engine->shown_running = engine->running;
     pthread_mutex_unlock(&engine->lock);
     qw_job_finish(job, &engine->runner, running && job->outcome.started);
+    pthread_mutex_lock(&engine->lock);
+    if (--engine->unreported == 0) pthread_cond_broadcast(&engine->drained);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 static void show_progress(qw_engine *engine) {
@@ -332,6 +336,7 @@ qw_status qw_engine_open(const qw_engine_config *config, qw_engine **out, qw_err
     qw_live_reset(&engine->runner.live);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->wake, NULL);
+    pthread_cond_init(&engine->drained, NULL);
     int failure = pthread_create(&engine->thread, NULL, run, engine);
     if (failure) {
         engine->stopped = true;
@@ -363,6 +368,7 @@ void qw_engine_close(qw_engine *engine) {
     qw_live_free(&engine->runner.live);
     free(engine->runner.logits.values);
     free(engine->runner.logits.holes.items);
+    pthread_cond_destroy(&engine->drained);
     pthread_cond_destroy(&engine->wake);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -385,6 +391,7 @@ qw_status qw_engine_submit(qw_engine *engine, const qw_request *request, qw_erro
     } else {
         engine->jobs.items[engine->jobs.count++] = job;
         engine->arrivals.items[engine->arrivals.count++] = job;
+        engine->unreported++;
         announce(engine);
     }
     pthread_mutex_unlock(&engine->lock);
@@ -403,6 +410,12 @@ bool qw_engine_cancel(qw_engine *engine, const char *id) {
     }
     pthread_mutex_unlock(&engine->lock);
     return found;
+}
+
+void qw_engine_drain(qw_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    while (engine->unreported > 0) pthread_cond_wait(&engine->drained, &engine->lock);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 void qw_engine_forget(qw_engine *engine) {

@@ -118,6 +118,9 @@ QW_MUST_USE qw_status qw_engine_submit(qw_engine *engine, const qw_request *requ
 /* Ends the request at its next step. Returns whether there is one with this id. */
 bool qw_engine_cancel(qw_engine *engine, const char *id);
 
+/* Blocks until no job is left, and the last on_end has returned. */
+void qw_engine_drain(qw_engine *engine);
+
 /* The next request starts without the live sequence, and nothing of it is saved. */
 void qw_engine_forget(qw_engine *engine);
 

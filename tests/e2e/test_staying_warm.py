@@ -220,3 +220,15 @@ def test_a_recorded_trace_replays_and_holds_no_key(tmp_path):
     assert report["ratio"] == 1
     trace.write_text('{"path": "/v1/messages", "body": {}}')
     assert "line 1: 'messages' must be" in run("bench", "replay", trace).stderr
+
+
+@pytest.mark.threads
+def test_replay_counts_the_work_ahead_after_the_last_request(tmp_path):
+    body = {"messages": [user("Go.")], "tools": [tool()]}
+    trace = tmp_path / "trace.jsonl"
+    reply = {"reasoning": "Hm.", "text": "Done."}
+    trace.write_text(json.dumps({"path": CHAT, "body": body, "reply": reply}))
+    done = run("bench", "replay", trace, trace, "--json")
+    assert done.returncode == 0, done.stderr
+    first, second = json.loads(done.stdout)["traces"]
+    assert first["ahead"] > 0 and first == second
