@@ -1,5 +1,6 @@
 """What `make package` made, unpacked outside the checkout."""
 
+import gzip
 import hashlib
 import json
 import plistlib
@@ -21,7 +22,8 @@ def prefix(request, tmp_path):
     root = tmp_path / "a root"
     if request.param == "deb":
         subprocess.run(["dpkg", "-x", *BUILD.glob("qwarm_*.deb"), root], check=True)
-        assert (root / "usr/share/zsh/vendor-completions/_qwarm").exists()
+        for path in ("zsh/vendor-completions/_qwarm", "man/man1/qwarm.1.gz", "doc/qwarm/copyright"):
+            assert (root / "usr/share" / path).exists()
         return root / "usr"
     if request.param == "tarball":
         with tarfile.open(*BUILD.glob("qwarm-*-linux-*.tar.gz")) as archive:
@@ -46,8 +48,12 @@ def test_it_serves_real_weights_under_qmlx_flags(prefix, tmp_path, monkeypatch):
         "lib/systemd/system/qwarm.service",
     ):
         assert (prefix / path).exists()
-    command = ["groff", "-man", "-Tascii", "-P-cbou", "-ww", prefix / "share/man/man1/qwarm.1"]
-    page = subprocess.run(command, capture_output=True, text=True, check=True)
+    [manual] = prefix.glob("share/man/man1/qwarm.1*")
+    with (gzip.open if manual.suffix == ".gz" else open)(manual, "rt") as source:
+        command = ["groff", "-man", "-Tascii", "-P-cbou", "-ww"]
+        page = subprocess.run(
+            command, input=source.read(), capture_output=True, text=True, check=True
+        )
     assert "--idle-unload SECONDS" in page.stdout and page.stderr == ""
 
 
