@@ -6,8 +6,6 @@
 #define QW_MAX_BODY_BYTES (64 * QW_MIB)
 #define QW_MAX_BODY_VALUES ((size_t)1000000)
 
-typedef QW_ARRAY(const char *) qw_names;
-
 typedef struct {
     const char *api_key; /* Or NULL. */
     qw_names origins, hosts;

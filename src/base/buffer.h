@@ -7,6 +7,7 @@
 
 #define QW_STR(literal) ((qw_str){"" literal, sizeof(literal) - 1})
 #define QW_NOWHERE SIZE_MAX
+#define QW_SPACE " \t\r\n"
 
 static inline qw_str qw_str_of(const char *text) {
     return (qw_str){text, strlen(text)};

@@ -51,6 +51,12 @@ void qw_tokens_append(qw_tokens *tokens, const qw_token *more, size_t count) {
     tokens->count += count;
 }
 
+void qw_strings_free(qw_strings *strings) {
+    for (size_t i = 0; i < strings->count; i++) free(strings->items[i]);
+    free((void *)strings->items);
+    *strings = (qw_strings){0};
+}
+
 qw_status qw_pages_alloc(size_t size, qw_pages *out, qw_error *err) {
     *out = (qw_pages){0};
     size_t mapped = qw_round_up(qw_max(size, 1), (size_t)sysconf(_SC_PAGESIZE));

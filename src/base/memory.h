@@ -30,6 +30,10 @@ void *qw_grow(void *items, size_t *capacity, size_t needed, size_t size)
 typedef QW_ARRAY(qw_token) qw_tokens;
 void qw_tokens_append(qw_tokens *tokens, const qw_token *more, size_t count);
 
+typedef QW_ARRAY(const char *) qw_names; /* Borrows its strings. */
+typedef QW_ARRAY(char *) qw_strings;     /* Owns them. */
+void qw_strings_free(qw_strings *strings);
+
 /* Zeroed memory straight from the system, on huge pages where it has them. */
 typedef struct {
     void *data;

@@ -10,11 +10,10 @@
 
 void qw_conversation_free(qw_conversation *c) {
     for (size_t i = 0; i < c->messages.count; i++) free(c->messages.items[i].calls.items);
-    for (size_t i = 0; i < c->kept_text.count; i++) free(c->kept_text.items[i]);
     for (size_t i = 0; i < c->kept_json.count; i++) qw_json_free(c->kept_json.items[i]);
     free(c->messages.items);
     free(c->tools.items);
-    free(c->kept_text.items);
+    qw_strings_free(&c->kept_text);
     free(c->kept_json.items);
     *c = (qw_conversation){0};
 }

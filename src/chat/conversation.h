@@ -23,8 +23,7 @@ typedef struct {
 
     /* Set while the prompt is prepared: */
     bool keeps_reasoning;
-    const qw_json
-        *generated; /* The reply as the model wrote it: an array of text and control ids. */
+    const qw_json *generated; /* As the model wrote it: an array of text and control ids. */
 } qw_message;
 
 typedef struct {
@@ -61,7 +60,7 @@ typedef struct {
     qw_effort effort;
     bool continues_last; /* The reply goes on from the last message, which is the assistant's. */
 
-    QW_ARRAY(char *) kept_text;
+    qw_strings kept_text;
     QW_ARRAY(qw_json *) kept_json;
     size_t argument_values;
 } qw_conversation;

@@ -350,8 +350,7 @@ void qw_grammar_init(qw_grammar *g) {
 }
 
 void qw_grammar_free(qw_grammar *g) {
-    for (size_t i = 0; i < g->spellings.count; i++) free(g->spellings.items[i]);
-    free((void *)g->spellings.items);
+    qw_strings_free(&g->spellings);
     free(g->rules.items);
     free(g->forms.items);
     free(g->words.items);

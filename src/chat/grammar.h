@@ -73,7 +73,7 @@ typedef struct {
     QW_ARRAY(qw_form) forms;
     qw_words words;
     qw_ids ids;
-    QW_ARRAY(char *) spellings;
+    qw_strings spellings;
     qw_json *known; /* The ids of rules, by what they were made from. */
     size_t work, measured_rules, measured_forms;
     bool too_wide;

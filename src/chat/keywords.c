@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/utf8.h"
 #include "chat/parser.h"
 #include "chat/schema.h"
 
@@ -387,9 +386,4 @@ qw_status qw_compile_schema(qw_grammar *g, qw_rule_source source, const qw_json 
     qw_status st = judge(&c, err);
     free(c.overlaps.items);
     return st;
-}
-
-bool qw_name_fits_tag(qw_str name) {
-    return name.size <= QW_MAX_NAME_BYTES && strcspn(name.data, "<>\n") == name.size &&
-           qw_utf8_trim(name).size == name.size;
 }

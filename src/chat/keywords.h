@@ -7,6 +7,3 @@
 QW_MUST_USE qw_status qw_compile_schema(qw_grammar *grammar, qw_rule_source source,
                                         const qw_json *schema, bool strict, qw_rule_id *out,
                                         qw_error *err);
-
-/* Whether the parser would read this name back from within a tag. */
-bool qw_name_fits_tag(qw_str name);

@@ -350,3 +350,8 @@ void qw_parser_finish(qw_parser *p, bool by_model) {
                     : qw_reply_complete_calls(reply) > 0 ? QW_FINISH_TOOL_CALLS
                                                          : QW_FINISH_STOP;
 }
+
+bool qw_name_fits_tag(qw_str name) {
+    return name.size <= QW_MAX_NAME_BYTES && strcspn(name.data, "<>\n") == name.size &&
+           qw_utf8_trim(name).size == name.size;
+}

@@ -5,6 +5,9 @@
 
 enum { QW_MAX_NAME_BYTES = 256 }; /* Of a tool or a parameter. */
 
+/* Whether the parser would read this name back from within a tag. */
+bool qw_name_fits_tag(qw_str name);
+
 typedef QW_ARRAY(unsigned) qw_value_types;
 
 typedef struct {

@@ -21,8 +21,6 @@ typedef struct {
     bool stopped;      /* A stop string came; reply->stop_string is set. */
 } qw_prose;
 
-#define QW_SPACE " \t\r\n"
-
 void qw_prose_add(qw_prose *prose, qw_str text);
 
 /* Passes on what is held: all of it, or all but the trailing space. */

@@ -138,8 +138,8 @@ qw_launch qw_launch_of(size_t agent, const qw_target *target) {
 }
 
 void qw_launch_free(qw_launch *launch) {
-    qw_paths_free(&launch->variables);
-    qw_paths_free(&launch->words);
+    qw_strings_free(&launch->variables);
+    qw_strings_free(&launch->words);
     free(launch->file_path);
     free(launch->file_text);
 }

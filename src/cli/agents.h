@@ -1,6 +1,6 @@
 /* agents.h: what points each coding agent at a server, without touching its own settings. */
 #pragma once
-#include "model/file_names.h"
+#include "base/memory.h"
 
 typedef struct {
     const char *url; /* Without /v1. */
@@ -11,10 +11,10 @@ typedef struct {
 
 /* Owns its strings. */
 typedef struct {
-    qw_paths variables; /* NAME=VALUE, or a bare NAME to remove. */
-    qw_paths words;     /* The program and its flags. */
-    char *file_path;    /* A file in our own cache that the others refer to, or NULL. */
-    char *file_text;    /* It holds no key. */
+    qw_strings variables; /* NAME=VALUE, or a bare NAME to remove. */
+    qw_strings words;     /* The program and its flags. */
+    char *file_path;      /* A file in our own cache that the others refer to, or NULL. */
+    char *file_text;      /* It holds no key. */
 } qw_launch;
 
 #define QW_AGENT_NAMES "claude|codex|opencode|pi|qwen"

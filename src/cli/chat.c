@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "chat/prose.h"
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "cli/progress.h"

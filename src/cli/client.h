@@ -2,8 +2,6 @@
 #pragma once
 #include "base/json.h"
 
-#define QW_DEFAULT_URL "http://127.0.0.1:8000"
-
 typedef struct {
     char *url;           /* Without /v1 or a final slash. */
     const char *api_key; /* Borrowed, or NULL. */

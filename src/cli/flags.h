@@ -1,6 +1,7 @@
 /* flags.h: command lines from tables. Every flag can also be set as QWARM_FLAG_NAME. */
 #pragma once
-#include "api/service.h"
+#include "base/buffer.h"
+#include "base/memory.h"
 
 typedef enum {
     QW_FLAG_SWITCH, /* bool */

@@ -98,10 +98,10 @@ static qw_status open_gguf(const char *path, qw_model_files *f, qw_error *err) {
 /* Any file is taken for GGUF, since Ollama's have no extension. */
 static qw_status open_path(const char *path, qw_model_files *f, qw_error *err) {
     if (!qw_is_dir(path)) return open_gguf(path, f, err);
-    qw_paths files = qw_paths_below(path);
+    qw_strings files = qw_paths_below(path);
     const char *name = qw_safetensors_among(&files) ? NULL : qw_paths_choose_gguf(&files, NULL);
     char *gguf = name ? qw_format("%s/%s", path, name) : NULL;
-    qw_paths_free(&files);
+    qw_strings_free(&files);
     qw_status st = gguf ? open_gguf(gguf, f, err) : open_safetensors(path, f, err);
     free(gguf);
     return st;

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "cli/client.h"
 
 qw_options qw_options_default(void) {
     return (qw_options){

@@ -1,6 +1,9 @@
 /* options.h: the settings of every command, and the flags that set them. */
 #pragma once
+#include "api/service.h"
 #include "cli/flags.h"
+
+#define QW_DEFAULT_URL "http://127.0.0.1:8000"
 
 enum { QW_BACKEND_AUTO, QW_BACKEND_CPU, QW_BACKEND_CUDA, QW_BACKEND_MLX, QW_BACKEND_REFERENCE };
 enum { QW_DRAFT_AUTO, QW_DRAFT_NONE, QW_DRAFT_LOOKUP, QW_DRAFT_MTP };
@@ -49,8 +52,9 @@ qw_options qw_options_default(void);
 void qw_options_free(qw_options *options);
 
 char *qw_options_cache_dir(const qw_options *options); /* The caller frees it. */
-const char *
-qw_options_url(const qw_options *options); /* The last that was given, or the default. */
+
+/* The last that was given, or the default. */
+const char *qw_options_url(const qw_options *options);
 
 /* The start of a qw_flag whose field is in qw_options. */
 #define QW_FLAG(flag_name, flag_kind, field)                                                       \

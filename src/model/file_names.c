@@ -6,19 +6,13 @@
 
 #include "base/file.h"
 
-void qw_paths_free(qw_paths *paths) {
-    for (size_t i = 0; i < paths->count; i++) free(paths->items[i]);
-    free((void *)paths->items);
-    *paths = (qw_paths){0};
-}
-
-bool qw_paths_have(const qw_paths *paths, const char *path) {
+bool qw_paths_have(const qw_strings *paths, const char *path) {
     for (size_t i = paths->count; i > 0; i--)
         if (strcmp(paths->items[i - 1], path) == 0) return true;
     return false;
 }
 
-static void list_folder(const char *root, const char *prefix, int levels, qw_paths *out) {
+static void list_folder(const char *root, const char *prefix, int levels, qw_strings *out) {
     char *dir = qw_format("%s/%s", root, prefix);
     DIR *folder = opendir(dir);
     for (const struct dirent *item = NULL; folder && (item = readdir(folder));) {
@@ -35,8 +29,8 @@ static void list_folder(const char *root, const char *prefix, int levels, qw_pat
     free(dir);
 }
 
-qw_paths qw_paths_below(const char *dir) {
-    qw_paths paths = {0};
+qw_strings qw_paths_below(const char *dir) {
+    qw_strings paths = {0};
     list_folder(dir, "", 2, &paths);
     return paths;
 }
@@ -55,8 +49,8 @@ static const char *find_part(const char *path) {
     return part;
 }
 
-qw_paths qw_paths_of_parts(const char *path) {
-    qw_paths parts = {0};
+qw_strings qw_paths_of_parts(const char *path) {
+    qw_strings parts = {0};
     const char *part = find_part(path);
     size_t count = part ? strtoul(part + strlen("-00000-of-"), NULL, 10) : 0;
     for (size_t i = 1; i <= count; i++)
@@ -92,7 +86,7 @@ static size_t stem_size(const char *path) {
 }
 
 /* Of several with the quantisation the shortest name wins: Q4_K_M before UD-Q4_K_M. */
-static const char *best_match(const qw_paths *paths, const char *quant) {
+static const char *best_match(const qw_strings *paths, const char *quant) {
     const char *best = "";
     size_t best_size = SIZE_MAX;
     for (size_t i = 0; i < paths->count; i++) {
@@ -106,14 +100,14 @@ static const char *best_match(const qw_paths *paths, const char *quant) {
     return best_size == SIZE_MAX ? NULL : best;
 }
 
-const char *qw_paths_choose_gguf(const qw_paths *paths, const char *quant) {
+const char *qw_paths_choose_gguf(const qw_strings *paths, const char *quant) {
     if (quant) return best_match(paths, quant);
     const char *path = best_match(paths, "Q4_K_M");
     if (!path) path = best_match(paths, "Q8_0");
     return path ? path : best_match(paths, NULL);
 }
 
-char *qw_paths_list_gguf(const qw_paths *paths) {
+char *qw_paths_list_gguf(const qw_strings *paths) {
     qw_buf list = {0};
     for (size_t i = 0; i < paths->count; i++) {
         const char *part = find_part(paths->items[i]);

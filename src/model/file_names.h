@@ -2,21 +2,17 @@
 #pragma once
 #include "base/memory.h"
 
-/* Owns its strings. */
-typedef QW_ARRAY(char *) qw_paths;
-
-void qw_paths_free(qw_paths *paths);
-bool qw_paths_have(const qw_paths *paths, const char *path);
+bool qw_paths_have(const qw_strings *paths, const char *path);
 
 /* The files in dir and two levels below it, relative to it. Hidden ones are left out. */
-qw_paths qw_paths_below(const char *dir);
+qw_strings qw_paths_below(const char *dir);
 
 /* All N files for a name that ends in -0000i-of-0000N.EXTENSION, or else just that name. */
-qw_paths qw_paths_of_parts(const char *path);
+qw_strings qw_paths_of_parts(const char *path);
 
 /* The GGUF file of a quantisation such as "Q4_K_M", in any case, or NULL. Without one it is Q4_K_M,
  * Q8_0 or else the first. Files that hold no language model are passed over. */
-const char *qw_paths_choose_gguf(const qw_paths *paths, const char *quant);
+const char *qw_paths_choose_gguf(const qw_strings *paths, const char *quant);
 
 /* The GGUF files that could be chosen, as a list for a message. The caller frees it. */
-char *qw_paths_list_gguf(const qw_paths *paths);
+char *qw_paths_list_gguf(const qw_strings *paths);

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "model/config.h"
 #include "model/file_names.h"
 #include "model/gguf_shape.h"
 #include "model/reader.h"
@@ -182,7 +181,7 @@ static qw_status check_numbering(const qw_gguf_header *header, size_t index, siz
 /* The first part has the settings. */
 static qw_status read_parts(qw_reader *reader, const char *path, qw_gguf_header *first,
                             qw_error *err) {
-    qw_paths parts = qw_paths_of_parts(path);
+    qw_strings parts = qw_paths_of_parts(path);
     qw_status st = QW_OK;
     for (size_t i = 0; i < parts.count && st == QW_OK; i++) {
         qw_gguf_header later = {0};
@@ -194,7 +193,7 @@ static qw_status read_parts(qw_reader *reader, const char *path, qw_gguf_header 
         if (st != QW_OK) qw_error_prefix(err, "%s", parts.items[i]);
         qw_gguf_header_free(&later);
     }
-    qw_paths_free(&parts);
+    qw_strings_free(&parts);
     qw_catalog_sort(&reader->catalog);
     return st;
 }

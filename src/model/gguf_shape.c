@@ -3,8 +3,6 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "model/config.h"
-
 typedef struct {
     const qw_gguf_header *header;
     qw_str architecture; /* The prefix of its keys. */

@@ -59,7 +59,7 @@ bool qw_hub_is_name(const char *name) {
 typedef struct {
     char *name;
     const char *quant;  /* Or NULL. */
-    qw_paths parts;     /* The GGUF files that were chosen, if any. */
+    qw_strings parts;   /* The GGUF files that were chosen, if any. */
     char *root, *locks; /* The model's folders in the cache. */
     char commit[GIT_ID_DIGITS + 1];
     char *snapshot;
@@ -89,24 +89,24 @@ static bool set_commit(repository *repo, qw_str commit) {
 }
 
 /* Without a quantisation, safetensors come first. */
-static void choose_gguf(repository *repo, const qw_paths *files) {
+static void choose_gguf(repository *repo, const qw_strings *files) {
     bool wanted = repo->quant || !qw_safetensors_among(files);
     const char *path = wanted ? qw_paths_choose_gguf(files, repo->quant) : NULL;
-    qw_paths_free(&repo->parts);
+    qw_strings_free(&repo->parts);
     if (path) repo->parts = qw_paths_of_parts(path);
 }
 
-static bool have_all(const qw_paths *files, const qw_paths *needed) {
+static bool have_all(const qw_strings *files, const qw_strings *needed) {
     for (size_t i = 0; i < needed->count; i++)
         if (!qw_paths_have(files, needed->items[i])) return false;
     return true;
 }
 
 /* Another client may have fetched only some of the files. */
-static bool is_whole(repository *repo, const qw_paths *files) {
+static bool is_whole(repository *repo, const qw_strings *files) {
     choose_gguf(repo, files);
     if (repo->parts.count > 0) return have_all(files, &repo->parts);
-    qw_paths shards = {0};
+    qw_strings shards = {0};
     qw_error ignored;
     bool whole = !repo->quant && qw_paths_have(files, "config.json") &&
                  qw_paths_have(files, "tokenizer.json") &&
@@ -114,7 +114,7 @@ static bool is_whole(repository *repo, const qw_paths *files) {
                   qw_paths_have(files, "chat_template.jinja")) &&
                  qw_safetensors_shards(repo->snapshot, files, &shards, &ignored) == QW_OK &&
                  have_all(files, &shards);
-    qw_paths_free(&shards);
+    qw_strings_free(&shards);
     return whole;
 }
 
@@ -124,9 +124,9 @@ static bool is_cached(repository *repo) {
     qw_error ignored;
     bool known = qw_file_read(path, QW_KIB, &ref, &ignored) == QW_OK &&
                  set_commit(repo, (qw_str){ref.data, strcspn(qw_buf_str(&ref).data, "\r\n")});
-    qw_paths files = known ? qw_paths_below(repo->snapshot) : (qw_paths){0};
+    qw_strings files = known ? qw_paths_below(repo->snapshot) : (qw_strings){0};
     bool whole = known && is_whole(repo, &files);
-    qw_paths_free(&files);
+    qw_strings_free(&files);
     qw_buf_free(&ref);
     free(path);
     return whole;
@@ -305,7 +305,7 @@ static qw_status write_ref(const repository *repo, qw_error *err) {
     return st;
 }
 
-static qw_status fetch_weights(repository *repo, const qw_paths *names, qw_error *err) {
+static qw_status fetch_weights(repository *repo, const qw_strings *names, qw_error *err) {
     for (size_t i = 0; i < names->count; i++)
         if (!qw_json_get(repo->files, names->items[i]))
             return QW_FAIL(err, QW_NOT_FOUND, "the model has no %s", names->items[i]);
@@ -313,7 +313,7 @@ static qw_status fetch_weights(repository *repo, const qw_paths *names, qw_error
     return QW_OK;
 }
 
-static qw_status fetch_safetensors(repository *repo, const qw_paths *files, qw_error *err) {
+static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw_error *err) {
     /* A model that qwarm cannot run is refused before its weights are fetched. */
     qw_shape shape;
     QW_TRY(fetch_file(repo, SETTINGS[0], err));
@@ -321,14 +321,14 @@ static qw_status fetch_safetensors(repository *repo, const qw_paths *files, qw_e
     for (size_t i = 1; i < QW_COUNT(SETTINGS); i++)
         if (i == 1 || qw_json_get(repo->files, SETTINGS[i]))
             QW_TRY(fetch_file(repo, SETTINGS[i], err));
-    qw_paths shards;
+    qw_strings shards;
     qw_status st = qw_safetensors_shards(repo->snapshot, files, &shards, err);
     if (st == QW_OK) st = fetch_weights(repo, &shards, err);
-    qw_paths_free(&shards);
+    qw_strings_free(&shards);
     return st;
 }
 
-static qw_status fetch_listed(repository *repo, const qw_paths *files, qw_error *err) {
+static qw_status fetch_listed(repository *repo, const qw_strings *files, qw_error *err) {
     choose_gguf(repo, files);
     if (repo->parts.count > 0) return fetch_weights(repo, &repo->parts, err);
     if (!repo->quant) return fetch_safetensors(repo, files, err);
@@ -344,11 +344,11 @@ static qw_status fetch_all(repository *repo, qw_error *err) {
     QW_TRY(make_folder(repo->root, "blobs", err));
     QW_TRY(make_folder(repo->root, "refs", err));
     QW_TRY(make_folder(repo->locks, "", err));
-    qw_paths files = {0};
+    qw_strings files = {0};
     for (qw_json_member m = qw_json_first(repo->files); m.key; m = qw_json_next(m))
         QW_PUSH(&files, qw_strdup(m.key));
     qw_status st = fetch_listed(repo, &files, err);
-    qw_paths_free(&files);
+    qw_strings_free(&files);
     return st == QW_OK ? write_ref(repo, err) : st;
 }
 
@@ -374,7 +374,7 @@ static void free_repository(repository *repo) {
     free(repo->locks);
     free(repo->root);
     free(repo->name);
-    qw_paths_free(&repo->parts);
+    qw_strings_free(&repo->parts);
 }
 
 bool qw_hub_has(const char *name) {

@@ -26,8 +26,8 @@ static char *read_token(void) {
         free(path);
     }
     const char *start = qw_utf8_skip_bom(qw_buf_str(&text)).data;
-    start += strspn(start, " \t\r\n");
-    int size = (int)strcspn(start, " \t\r\n");
+    start += strspn(start, QW_SPACE);
+    int size = (int)strcspn(start, QW_SPACE);
     char *token = size > 0 ? qw_format("%.*s", size, start) : NULL;
     qw_buf_free(&text);
     return token;

@@ -15,7 +15,7 @@
 #define SINGLE_FILE "model.safetensors"
 
 /* The file that the weights would start with if there were no index, or NULL. */
-static const char *find_unindexed(const qw_paths *files) {
+static const char *find_unindexed(const qw_strings *files) {
     if (qw_paths_have(files, SINGLE_FILE)) return SINGLE_FILE;
     for (size_t i = 0; i < files->count; i++) {
         qw_str name = qw_str_of(files->items[i]);
@@ -26,11 +26,11 @@ static const char *find_unindexed(const qw_paths *files) {
     return NULL;
 }
 
-bool qw_safetensors_among(const qw_paths *files) {
+bool qw_safetensors_among(const qw_strings *files) {
     return qw_paths_have(files, QW_SAFETENSORS_INDEX) || find_unindexed(files);
 }
 
-static qw_status read_index(const char *dir, qw_paths *out, qw_error *err) {
+static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
     qw_json *index = NULL;
     qw_status st = qw_json_load(dir, QW_SAFETENSORS_INDEX, &index, err);
     if (st == QW_NOT_FOUND) return QW_OK;
@@ -49,15 +49,15 @@ static qw_status read_index(const char *dir, qw_paths *out, qw_error *err) {
     return st;
 }
 
-qw_status qw_safetensors_shards(const char *dir, const qw_paths *files, qw_paths *out,
+qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_strings *out,
                                 qw_error *err) {
-    *out = (qw_paths){0};
+    *out = (qw_strings){0};
     qw_status st = read_index(dir, out, err);
     /* A converted model may carry the index of its original, which MLX never reads. */
     const char *unindexed = find_unindexed(files);
     bool stale = unindexed != NULL;
     for (size_t i = 0; i < out->count; i++) stale = stale && !qw_paths_have(files, out->items[i]);
-    if (st != QW_OK || stale) qw_paths_free(out);
+    if (st != QW_OK || stale) qw_strings_free(out);
     if (st == QW_OK && out->count == 0)
         *out = qw_paths_of_parts(unindexed ? unindexed : SINGLE_FILE);
     return st;
@@ -127,8 +127,8 @@ static qw_status read_shard(qw_catalog *catalog, const char *path, qw_error *err
 qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
     *out = NULL;
     qw_reader *reader = qw_reader_create(qw_safetensors_find);
-    qw_paths files = qw_paths_below(dir);
-    qw_paths shards;
+    qw_strings files = qw_paths_below(dir);
+    qw_strings shards;
     qw_status st = qw_safetensors_shards(dir, &files, &shards, err);
     for (size_t i = 0; i < shards.count && st == QW_OK; i++) {
         char *path = qw_format("%s/%s", dir, shards.items[i]);
@@ -136,8 +136,8 @@ qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
         if (st != QW_OK) qw_error_prefix(err, "%s", path);
         free(path);
     }
-    qw_paths_free(&shards);
-    qw_paths_free(&files);
+    qw_strings_free(&shards);
+    qw_strings_free(&files);
     qw_catalog_sort(&reader->catalog);
     reader->whole_norms = qw_safetensors_has_whole_norms(&reader->catalog);
     if (st == QW_OK)

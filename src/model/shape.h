@@ -12,6 +12,12 @@ enum {
     QW_CONV_HISTORY = QW_CONV_WIDTH - 1,
 };
 
+/* Far beyond any released model, and small enough that no product of sizes overflows. */
+#define QW_MAX_WIDTH ((size_t)1 << 20)
+#define QW_MAX_VOCAB ((size_t)1 << 22)
+#define QW_MAX_CONTEXT ((size_t)1 << 30)
+enum { QW_MAX_HEADS = 1024 };
+
 typedef enum {
     QW_FAMILY_QWEN,  /* Gated attention with query and key norms; DeltaNet in between. */
     QW_FAMILY_LLAMA, /* Plain attention in every layer. */

@@ -2,10 +2,11 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "model/shape.h"
 #include "text/byte_level.h"
 #include "text/tokenizer.h"
 
-#define MAX_ID (((size_t)1 << 22) - 1)
+#define MAX_ID (QW_MAX_VOCAB - 1)
 
 static qw_status raise_size(const qw_json *id, size_t *size, qw_error *err) {
     size_t value = 0;
