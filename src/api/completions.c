@@ -57,7 +57,7 @@ static qw_status read_request(qw_exchange *x, qw_error *err) {
     QW_TRY(qw_json_read_bool(x->body, "echo", &b->echo, err));
     QW_TRY(qw_read_generation(x, 0, DEFAULT_TOKENS, err));
     const qw_json *logprobs = qw_json_get(x->body, "logprobs");
-    bool is_switch = json_object_is_type(logprobs, json_type_boolean);
+    bool is_switch = qw_json_is_bool(logprobs);
     g->logprobs = is_switch ? qw_json_is_true(logprobs) : logprobs != NULL;
     if (!is_switch)
         QW_TRY(

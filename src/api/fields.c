@@ -13,8 +13,7 @@ static qw_status read_seed(const qw_json *body, uint64_t *seed, qw_error *err) {
     qw_json *value = qw_json_get(body, "seed");
     *seed = qw_entropy();
     if (!value || is_minus_one(value)) return QW_OK;
-    if (!json_object_is_type(value, json_type_int) && !json_object_is_type(value, json_type_double))
-        return QW_FAIL(err, QW_INVALID, "'seed' must be a number");
+    if (!qw_json_is_number(value)) return QW_FAIL(err, QW_INVALID, "'seed' must be a number");
     const char *digits = json_object_get_string(value);
     *seed = qw_checksum(digits, strcspn(digits, "."), 0).words[0];
     return QW_OK;
@@ -271,7 +270,7 @@ qw_status qw_read_format(qw_conversation *c, const qw_json *format, const char *
                        field);
     if (qw_json_get(format, "json_schema")) format = qw_json_get(format, "json_schema");
     const qw_json *schema = qw_json_get(format, "schema");
-    if (schema && !qw_json_is_object(schema) && !json_object_is_type(schema, json_type_boolean))
+    if (schema && !qw_json_is_object(schema) && !qw_json_is_bool(schema))
         return QW_FAIL(err, QW_INVALID, "the 'schema' of '%s' must be an object", field);
     c->format = (qw_output_format){.wanted = true, .schema = schema, .field = field};
     return qw_json_read_bool(format, "strict", &c->format.strict, err);

@@ -12,7 +12,7 @@ bool qw_str_equal(qw_str a, qw_str b) {
 int qw_str_compare(qw_str a, qw_str b) {
     size_t shared = qw_min(a.size, b.size);
     int order = shared > 0 ? memcmp(a.data, b.data, shared) : 0;
-    return order ? order : (a.size > b.size) - (a.size < b.size);
+    return order ? order : qw_compare(a.size, b.size);
 }
 
 bool qw_str_is(qw_str text, const char *other) {

@@ -1,8 +1,19 @@
 /* clock.h: time, and waiting for it. */
 #pragma once
 #include <pthread.h>
+#include <time.h>
 
 #include "base/common.h"
+
+#define QW_NS_PER_SECOND 1000000000U
+
+static inline uint64_t qw_timespec_to_ns(struct timespec time) {
+    return (uint64_t)time.tv_sec * QW_NS_PER_SECOND + (uint64_t)time.tv_nsec;
+}
+
+static inline struct timespec qw_timespec_from_ns(uint64_t ns) {
+    return (struct timespec){(time_t)(ns / QW_NS_PER_SECOND), (long)(ns % QW_NS_PER_SECOND)};
+}
 
 /* Seconds on a clock that never steps. */
 double qw_now(void);

@@ -58,6 +58,11 @@ QW_INLINE size_t qw_max(size_t a, size_t b) {
     return a > b ? a : b;
 }
 
+/* For qsort: -1, 0 or 1. */
+static inline int qw_compare(size_t a, size_t b) {
+    return (a > b) - (a < b);
+}
+
 QW_INLINE size_t qw_div_up(size_t n, size_t step) {
     return (n + step - 1) / step;
 }

@@ -10,9 +10,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
-
-#define NS_PER_SECOND 1000000000U
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -68,15 +67,13 @@ static int posix_stat(const qw_fs *fs, const char *path, qw_file_info *out) {
     struct stat info;
     if (stat(path, &info) < 0) return errno;
     out->size = (size_t)info.st_size;
-    out->modified_ns =
-        (uint64_t)info.st_mtim.tv_sec * NS_PER_SECOND + (uint64_t)info.st_mtim.tv_nsec;
+    out->modified_ns = qw_timespec_to_ns(info.st_mtim);
     out->identity = qw_mix64((uint64_t)info.st_dev) ^ (uint64_t)info.st_ino;
     return 0;
 }
 
 static int posix_touch(const qw_fs *fs, const char *path, uint64_t modified_ns) {
-    struct timespec when = {(time_t)(modified_ns / NS_PER_SECOND),
-                            (long)(modified_ns % NS_PER_SECOND)};
+    struct timespec when = qw_timespec_from_ns(modified_ns);
     return outcome(utimensat(AT_FDCWD, path, (struct timespec[]){when, when}, 0));
 }
 

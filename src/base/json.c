@@ -180,14 +180,12 @@ qw_str qw_json_get_text(const qw_json *object, const char *key) {
 }
 
 bool qw_json_is_true(const qw_json *value) {
-    return json_object_is_type(value, json_type_boolean) && json_object_get_boolean(value);
+    return qw_json_is_bool(value) && json_object_get_boolean(value);
 }
 
 /* NaN unless value is a number. */
 static double number_of(const qw_json *value) {
-    bool number =
-        json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
-    return number ? json_object_get_double(value) : (double)NAN;
+    return qw_json_is_number(value) ? json_object_get_double(value) : (double)NAN;
 }
 
 bool qw_json_as_size(const qw_json *value, size_t max, size_t *out) {
@@ -215,8 +213,7 @@ qw_json_member qw_json_next(qw_json_member member) {
 qw_status qw_json_read_bool(const qw_json *object, const char *key, bool *out, qw_error *err) {
     const qw_json *value = qw_json_get(object, key);
     if (!value) return QW_OK;
-    if (!json_object_is_type(value, json_type_boolean))
-        return QW_FAIL(err, QW_INVALID, "'%s' must be true or false", key);
+    if (!qw_json_is_bool(value)) return QW_FAIL(err, QW_INVALID, "'%s' must be true or false", key);
     *out = qw_json_is_true(value);
     return QW_OK;
 }

@@ -31,6 +31,15 @@ qw_str qw_json_text(const qw_json *string); /* NUL-terminated; lives as long as 
 qw_str qw_json_get_text(const qw_json *object, const char *key);
 bool qw_json_is_true(const qw_json *value);
 
+static inline bool qw_json_is_bool(const qw_json *value) {
+    return json_object_is_type(value, json_type_boolean);
+}
+
+static inline bool qw_json_is_number(const qw_json *value) {
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
+}
+
 static inline bool qw_json_is_string(const qw_json *value) {
     return json_object_is_type(value, json_type_string);
 }

@@ -66,7 +66,7 @@ static size_t space_size(qw_str text) {
     return space ? (size_t)size : 0;
 }
 
-qw_str qw_utf8_trim_start(qw_str text) {
+static qw_str trim_start(qw_str text) {
     for (size_t size = space_size(text); size > 0; size = space_size(text))
         text = qw_str_from(text, size);
     return text;
@@ -83,7 +83,7 @@ qw_str qw_utf8_trim_end(qw_str text) {
 }
 
 qw_str qw_utf8_trim(qw_str text) {
-    return qw_utf8_trim_end(qw_utf8_trim_start(text));
+    return qw_utf8_trim_end(trim_start(text));
 }
 
 qw_str qw_utf8_skip_bom(qw_str text) {

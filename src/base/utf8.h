@@ -18,8 +18,7 @@ size_t qw_utf8_length(qw_str text);
  * and returns the bytes taken. Unless `last`, a character that is cut off at the end is left. */
 size_t qw_utf8_append_repaired(qw_buf *out, qw_str text, bool last);
 
-/* Python's str.lstrip, rstrip and strip. The text must be valid. */
-qw_str qw_utf8_trim_start(qw_str text);
+/* Python's str.rstrip and strip. The text must be valid. */
 qw_str qw_utf8_trim_end(qw_str text);
 qw_str qw_utf8_trim(qw_str text);
 

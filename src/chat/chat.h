@@ -31,8 +31,8 @@ typedef struct {
     atomic_bool warned_of_tools;
     pthread_mutex_t index_lock;
     qw_token_index *token_index;
-    qw_token end_of_turn, end_of_text, end_of_thought,
-        call_start; /* Only the first is sure to exist. */
+    qw_token end_of_turn;
+    qw_token end_of_text, end_of_thought, call_start; /* Or QW_NO_TOKEN. */
 } qw_chat;
 
 /* Refuses a tokenizer that cannot spell the template's turns. */

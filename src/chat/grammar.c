@@ -30,7 +30,7 @@ static qw_rule_id intern(qw_grammar *g, qw_buf *key, qw_rule rule) {
 }
 
 qw_rule_id qw_grammar_rule(qw_grammar *g, qw_rule_source source, const qw_json *json) {
-    if (source == QW_FROM_SCHEMA && json_object_is_type(json, json_type_boolean))
+    if (source == QW_FROM_SCHEMA && qw_json_is_bool(json))
         return qw_json_is_true(json) ? QW_RULE_ANY : QW_RULE_NONE;
     if (source == QW_FROM_SCHEMA && !json) return QW_RULE_ANY;
     qw_buf key = {0};
@@ -95,9 +95,7 @@ qw_word qw_grammar_literal(qw_grammar *g, const qw_json *value) {
 }
 
 static int by_order(const void *a, const void *b) {
-    uint32_t left = ((const qw_word *)a)->order;
-    uint32_t right = ((const qw_word *)b)->order;
-    return (left > right) - (left < right);
+    return qw_compare(((const qw_word *)a)->order, ((const qw_word *)b)->order);
 }
 
 static int by_spelling(const void *a, const void *b) {
@@ -177,8 +175,7 @@ uint32_t qw_grammar_add(qw_grammar *g, qw_form form, qw_words *words) {
 }
 
 static int by_id(const void *a, const void *b) {
-    return (*(const uint32_t *)a > *(const uint32_t *)b) -
-           (*(const uint32_t *)a < *(const uint32_t *)b);
+    return qw_compare(*(const uint32_t *)a, *(const uint32_t *)b);
 }
 
 /* All literals become one form, so that a long union of constants is one alternative. */
@@ -216,9 +213,7 @@ static bool takes_literal(const qw_grammar *g, const qw_form *form, const qw_wor
         size_t length = qw_utf8_length(qw_json_text(word->value));
         return length >= form->least && length <= form->most;
     }
-    bool is_number = json_object_is_type(word->value, json_type_int) ||
-                     json_object_is_type(word->value, json_type_double);
-    if (form->kind != QW_NUMBERS || !is_number) return false;
+    if (form->kind != QW_NUMBERS || !qw_json_is_number(word->value)) return false;
     double number = json_object_get_double(word->value);
     return number >= form->bounds.low && number <= form->bounds.high &&
            (!form->bounds.whole || number == floor(number));

@@ -371,13 +371,9 @@ bool qw_cursor_take_content(qw_json_matcher *m, qw_cursor *c, uint8_t byte) {
     return qw_cursor_take_text(m, c, m->escaped.data);
 }
 
-bool qw_cursor_is_after_value(const qw_cursor *c, size_t depth) {
-    return c->phase == AFTER_VALUE && c->depth == depth;
-}
-
 bool qw_cursor_end_value(qw_json_matcher *m, qw_cursor *c, size_t depth) {
     if (c->phase == SCALAR && !end_value(m, c, is_whole_scalar)) c->phase = DEAD;
-    return kill_unless(c, qw_cursor_is_after_value(c, depth));
+    return kill_unless(c, c->phase == AFTER_VALUE && c->depth == depth);
 }
 
 uint32_t qw_cursor_room(const qw_cursor *c) {

@@ -44,8 +44,8 @@ typedef struct {
     uint32_t length, room; /* Characters of this string so far, and the most that any form takes. */
     uint16_t unit;         /* Of a \u escape. */
     uint8_t phase, depth, space;
-    uint8_t lexer, missing, low,
-        high; /* Within a character: the bytes to come, the next's range. */
+    uint8_t lexer;
+    uint8_t missing, low, high; /* Within a character: the bytes to come, the next's range. */
     bool broke_line;
     bool ordered;   /* Required properties come in the order of their declaration. */
     bool is_free;   /* The text may be one that the schema does not spell out. */
@@ -68,9 +68,6 @@ bool qw_cursor_take_text(qw_json_matcher *matcher, qw_cursor *cursor, const char
 bool qw_cursor_take_content(qw_json_matcher *matcher, qw_cursor *cursor, uint8_t byte);
 /* Ends a number or a keyword, and succeeds if a value has then just ended at this depth. */
 bool qw_cursor_end_value(qw_json_matcher *matcher, qw_cursor *cursor, size_t depth);
-
-/* Whether a string, a list or an object has just ended at this depth. */
-bool qw_cursor_is_after_value(const qw_cursor *cursor, size_t depth);
 
 /* How many characters of any kind a string can take now. */
 uint32_t qw_cursor_room(const qw_cursor *cursor);

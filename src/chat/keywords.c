@@ -35,7 +35,7 @@ static void skip_malformed(compiler *c, const char *keyword) {
 }
 
 static bool is_schema(const qw_json *json) {
-    return qw_json_is_object(json) || json_object_is_type(json, json_type_boolean);
+    return qw_json_is_object(json) || qw_json_is_bool(json);
 }
 
 static qw_rule_id rule_of(compiler *c, const char *keyword, const qw_json *schema) {
@@ -103,10 +103,8 @@ static void read_count(compiler *c, const qw_json *schema, const char *keyword, 
         skip_malformed(c, keyword);
 }
 
-static bool is_number(const qw_json *value) {
-    return (json_object_is_type(value, json_type_int) ||
-            json_object_is_type(value, json_type_double)) &&
-           isfinite(json_object_get_double(value));
+static bool is_finite_number(const qw_json *value) {
+    return qw_json_is_number(value) && isfinite(json_object_get_double(value));
 }
 
 /* The inclusive bound from one side. `sign` is 1 for the lower one, and -1 for the upper. */
@@ -117,8 +115,8 @@ static double read_bound(compiler *c, const qw_json *schema, const char *inclusi
     double bound = -(double)INFINITY;
     for (size_t i = 0; i < QW_COUNT(keywords); i++) {
         const qw_json *value = qw_json_get(schema, keywords[i]);
-        if (!value || (i == 1 && json_object_is_type(value, json_type_boolean))) continue;
-        if (!is_number(value)) {
+        if (!value || (i == 1 && qw_json_is_bool(value))) continue;
+        if (!is_finite_number(value)) {
             skip_malformed(c, keywords[i]);
             continue;
         }
@@ -251,7 +249,7 @@ static qw_range read_values(compiler *c, const qw_json *list, const qw_json *one
         const qw_json *value = list ? qw_json_at(list, i) : one;
         if (qw_json_is_array(value) || qw_json_is_object(value))
             QW_PUSH(&forms, read_compound(c, value));
-        else if (!json_object_is_type(value, json_type_double) || is_number(value))
+        else if (!json_object_is_type(value, json_type_double) || is_finite_number(value))
             QW_PUSH(&literals, qw_grammar_literal(g, value));
     }
     if (literals.items) QW_PUSH(&forms, qw_grammar_add(g, qw_form_of(QW_LITERALS), &literals));

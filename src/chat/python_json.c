@@ -85,7 +85,7 @@ void qw_python_dumps(qw_buf *out, const qw_json *value) {
 void qw_python_str(qw_buf *out, const qw_json *value) {
     if (!value)
         qw_buf_puts(out, "None");
-    else if (json_object_is_type(value, json_type_boolean))
+    else if (qw_json_is_bool(value))
         qw_buf_puts(out, qw_json_is_true(value) ? "True" : "False");
     else
         print_number(out, value, "inf", "nan");

@@ -12,10 +12,7 @@ typedef struct {
 } ranked_call;
 
 static int by_id(const void *a, const void *b) {
-    qw_str x = ((const ranked_call *)a)->id;
-    qw_str y = ((const ranked_call *)b)->id;
-    if (x.size != y.size) return x.size < y.size ? -1 : 1;
-    return x.size ? memcmp(x.data, y.data, x.size) : 0;
+    return qw_str_compare(((const ranked_call *)a)->id, ((const ranked_call *)b)->id);
 }
 
 typedef struct {
@@ -26,8 +23,7 @@ typedef struct {
 static int by_rank(const void *a, const void *b) {
     const ranked_result *x = a;
     const ranked_result *y = b;
-    if (x->rank != y->rank) return x->rank < y->rank ? -1 : 1;
-    return (x->position > y->position) - (x->position < y->position);
+    return x->rank != y->rank ? qw_compare(x->rank, y->rank) : qw_compare(x->position, y->position);
 }
 
 /* Results that answer no call go last, in the order that they came. */

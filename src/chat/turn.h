@@ -14,10 +14,9 @@ typedef struct {
     bool score_prompt;
     QW_ARRAY(qw_str) stops; /* None is empty. */
     bool ignore_eos;
-    qw_str forced_text; /* Takes the sampler's place, unless its data is NULL. */
-    qw_str
-        forced_reasoning; /* Likewise; it goes before the text if the reply starts by thinking. */
-    bool forced_cut;      /* It ends as if by the token limit. */
+    qw_str forced_text;      /* Takes the sampler's place, unless its data is NULL. */
+    qw_str forced_reasoning; /* Likewise, before the text, if the reply starts by thinking. */
+    bool forced_cut;         /* It ends as if by the token limit. */
 } qw_generation;
 
 typedef QW_ARRAY(qw_sample) qw_samples;

@@ -30,7 +30,7 @@ typedef struct {
 typedef QW_ARRAY(size_t) sizes;
 
 static int ascending(const void *a, const void *b) {
-    return (*(const size_t *)a > *(const size_t *)b) - (*(const size_t *)a < *(const size_t *)b);
+    return qw_compare(*(const size_t *)a, *(const size_t *)b);
 }
 
 static qw_status read_sizes(const char *text, sizes *out, qw_error *err) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
@@ -12,9 +13,7 @@
 enum { LIST, VERIFY, PRUNE, CLEAR };
 
 static int least_recent_first(const void *a, const void *b) {
-    uint64_t x = ((const qw_listing *)a)->used_ns;
-    uint64_t y = ((const qw_listing *)b)->used_ns;
-    return (x > y) - (x < y);
+    return qw_compare(((const qw_listing *)a)->used_ns, ((const qw_listing *)b)->used_ns);
 }
 
 static size_t snapshot_bytes(const qw_listing *c) {
@@ -37,7 +36,7 @@ static void put_json_row(qw_buf *out, const qw_listing *c) {
 
 static void put_table_row(qw_buf *out, const qw_listing *c) {
     const qw_description *a = &c->about;
-    time_t used = (time_t)(c->used_ns / 1000000000);
+    time_t used = (time_t)(c->used_ns / QW_NS_PER_SECOND);
     struct tm local;
     char when[32];
     strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime_r(&used, &local));

@@ -10,8 +10,8 @@ typedef struct {
     qw_model_files files;
     qw_noise noise;
     qw_pool *pool;
-    qw_weights
-        *weights; /* Once the engine runs, these two are its thread's, which may free them. */
+    /* Once the engine runs, these two are its thread's, which may free them. */
+    qw_weights *weights;
     qw_backend *backend;
     size_t backend_choice; /* Never QW_BACKEND_AUTO. */
     const char *backend_name;

@@ -8,8 +8,8 @@ typedef struct {
     size_t token_bytes;
     size_t context;    /* The longest sequence that is served. */
     bool memory_bound; /* Memory set `context`, not the model or the user. */
-    const char
-        *system_root; /* See qw_machine_memory_now. NULL if KV is not in the host's memory. */
+    /* See qw_machine_memory_now. NULL if KV is not in the host's memory. */
+    const char *system_root;
 } qw_budget;
 
 /* Tokens between checkpoints: as many as take the bytes of one snapshot, and at least 2,048. */

@@ -24,12 +24,8 @@ qw_status qw_catalog_add_file(qw_catalog *catalog, const char *path, qw_error *e
     return QW_OK;
 }
 
-static int compare_sizes(size_t a, size_t b) {
-    return (a > b) - (a < b);
-}
-
 static int by_offset(const void *a, const void *b) {
-    return compare_sizes(((const qw_entry *)a)->place.offset, ((const qw_entry *)b)->place.offset);
+    return qw_compare(((const qw_entry *)a)->place.offset, ((const qw_entry *)b)->place.offset);
 }
 
 qw_status qw_catalog_check_extents(qw_catalog *catalog, size_t first, qw_error *err) {
@@ -56,7 +52,7 @@ static int by_name(const void *left, const void *right) {
     const qw_entry *a = left;
     const qw_entry *b = right;
     int order = strcmp(a->name, b->name);
-    return order ? order : compare_sizes(a->place.file, b->place.file);
+    return order ? order : qw_compare(a->place.file, b->place.file);
 }
 
 void qw_catalog_sort(qw_catalog *catalog) {

@@ -39,20 +39,6 @@ void qw_group_put_quads(qw_coding coding, qw_quad *quads, uint8_t *group) {
     if (high == 1) put_plane(quads, low, 1, group + low * QW_QUAD_BYTES);
 }
 
-void qw_group_put_codes(qw_coding coding, const uint8_t *codes, size_t stride, uint8_t *group) {
-    if (coding == QW_FP8) {
-        for (size_t c = 0; c < QW_GROUP_COLS; c++)
-            for (size_t r = 0; r < QW_TILE_ROWS; r++)
-                group[c * QW_TILE_ROWS + r] = codes[r * stride + c];
-        return;
-    }
-    qw_quad quads[QW_GROUP_QUADS];
-    for (size_t r = 0; r < QW_TILE_ROWS; r++)
-        for (size_t q = 0; q < QW_GROUP_QUADS; q++)
-            memcpy(&quads[q][r], codes + r * stride + q * 4, 4);
-    qw_group_put_quads(coding, quads, group);
-}
-
 static float float_at(qw_coding coding, const uint8_t *values, size_t index) {
     if (coding == QW_F32) return ((const float *)values)[index];
     if (coding == QW_FP8) return qw_fp8_to_float(values[index]);

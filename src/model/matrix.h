@@ -49,6 +49,3 @@ typedef uint32_t qw_quad[QW_TILE_ROWS];
 
 /* Writes an integer group from its 8 quads. */
 void qw_group_put_quads(qw_coding coding, qw_quad *quads, uint8_t *group);
-
-/* Writes an integer or FP8 group from a byte per code, codes[16 rows][stride]. */
-void qw_group_put_codes(qw_coding coding, const uint8_t *codes, size_t stride, uint8_t *group);

@@ -42,16 +42,13 @@ typedef struct {
 } plan;
 
 static int deepest_first(const void *a, const void *b) {
-    size_t x = (*(entry *const *)a)->end_token;
-    size_t y = (*(entry *const *)b)->end_token;
-    return (x < y) - (x > y);
+    return qw_compare((*(entry *const *)b)->end_token, (*(entry *const *)a)->end_token);
 }
 
 /* A parent is never older than its children, so it comes after them. */
 static int oldest_first(const void *a, const void *b) {
-    uint64_t x = (*(entry *const *)a)->used_ns;
-    uint64_t y = (*(entry *const *)b)->used_ns;
-    return x != y ? (x > y) - (x < y) : deepest_first(a, b);
+    int order = qw_compare((*(entry *const *)a)->used_ns, (*(entry *const *)b)->used_ns);
+    return order ? order : deepest_first(a, b);
 }
 
 /* Call once all of its children have been folded into the entry. */

@@ -10,7 +10,7 @@
 #define MAX_SHARE_BYTES (64 * QW_MIB)
 #define BLOCK_BYTES (4 * QW_KIB) /* What the smallest file takes on disk. */
 /* A use is recorded at most this often, as every request reads the notes of its whole history. */
-#define TOUCH_AFTER_NS ((uint64_t)600 * 1000000000)
+#define TOUCH_AFTER_NS ((uint64_t)600 * QW_NS_PER_SECOND)
 
 size_t qw_store_note_share(size_t cap_bytes) {
     return cap_bytes ? qw_min(cap_bytes / 16, MAX_SHARE_BYTES) : MAX_SHARE_BYTES;
@@ -117,9 +117,7 @@ static void list_note(void *context, const char *name) {
 }
 
 static int oldest_first(const void *a, const void *b) {
-    uint64_t x = ((const note *)a)->used_ns;
-    uint64_t y = ((const note *)b)->used_ns;
-    return (x > y) - (x < y);
+    return qw_compare(((const note *)a)->used_ns, ((const note *)b)->used_ns);
 }
 
 void qw_store_trim_notes(qw_store *store, size_t max_bytes) {
