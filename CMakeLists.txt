@@ -58,7 +58,7 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
   libedit)
 
 add_library(qwarm_server STATIC
-  src/base/hash.c src/base/json.c src/base/summer.c src/base/utf8.c
+  src/base/hash.c src/base/json.c src/base/json_write.c src/base/summer.c src/base/utf8.c
   src/model/catalog.c src/model/config.c src/model/file_names.c src/model/gguf.c
   src/model/gguf_header.c src/model/gguf_shape.c src/model/gguf_types.c src/model/hub.c
   src/model/hub_client.c src/model/reader.c src/model/repack.c src/model/safetensors.c

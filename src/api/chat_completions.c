@@ -72,9 +72,9 @@ static qw_status read_request(qw_exchange *x, qw_error *err) {
 static void put_scored(qw_exchange *x, qw_scored scored) {
     qw_str piece = qw_vocab_piece(&x->service->chat->config.tokenizer->vocab, scored.token);
     qw_buf_printf(&x->out, "{\"id\":%d,\"logprob\":%.9g", scored.token, (double)scored.value);
-    qw_put_field(&x->out, "token", piece);
+    qw_json_put_text(&x->out, "token", piece);
     qw_buf_puts(&x->out, ",\"bytes\":");
-    qw_put_byte_array(&x->out, piece);
+    qw_json_list_bytes(&x->out, piece);
 }
 
 /* Those that have not been sent yet. */
@@ -128,7 +128,7 @@ static void put_call(qw_buf *out, const qw_item *item, qw_str arguments) {
     qw_buf_printf(out,
                   "\"id\":\"call_%s\",\"type\":\"function\",\"function\":{\"name\":", item->id);
     qw_json_quote(out, qw_buf_str(&item->name));
-    qw_put_field(out, "arguments", arguments);
+    qw_json_put_text(out, "arguments", arguments);
     qw_buf_putc(out, '}');
 }
 
@@ -163,8 +163,8 @@ static void put_message(qw_buf *out, const qw_reply *reply) {
     if (text.size == 0 && qw_reply_complete_calls(reply) > 0)
         qw_buf_puts(out, ",\"content\":null");
     else
-        qw_put_field(out, "content", qw_buf_str(&text));
-    if (reasoning.size > 0) qw_put_field(out, "reasoning_content", qw_buf_str(&reasoning));
+        qw_json_put_text(out, "content", qw_buf_str(&text));
+    if (reasoning.size > 0) qw_json_put_text(out, "reasoning_content", qw_buf_str(&reasoning));
     size_t calls = 0;
     for (size_t i = 0; i < reply->items.count; i++) {
         const qw_item *item = &reply->items.items[i];

@@ -160,7 +160,7 @@ static void put_choice(qw_exchange *x, qw_buf *out, qw_str text, const char *fin
         qw_tokenizer_decode(tokenizer_of(x), p->tokens.items, p->tokens.count, &whole);
     qw_buf_append(&whole, text);
     qw_buf_printf(out, "{\"index\":%zu", b->current);
-    qw_put_field(out, "text", qw_buf_str(&whole));
+    qw_json_put_text(out, "text", qw_buf_str(&whole));
     qw_buf_free(&whole);
     qw_buf_puts(out, ",\"logprobs\":");
     if (x->generation.logprobs)
@@ -235,7 +235,6 @@ static void release(qw_exchange *x) {
     for (size_t i = 0; i < b->prompts.count; i++) free(b->prompts.items[i].tokens.items);
     free(b->prompts.items);
     qw_buf_free(&b->choices);
-    free(b);
 }
 
 qw_status qw_route_completions(qw_http_call *call, qw_error *err) {

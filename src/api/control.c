@@ -1,7 +1,7 @@
 /* The routes that change the server's state. */
 #include <stdio.h>
 
-#include "api/exchange.h"
+#include "api/service.h"
 #include "base/log.h"
 #include "base/units.h"
 
@@ -12,7 +12,7 @@ qw_status qw_route_cancel(qw_http_call *call, qw_error *err) {
     if (!*id || !qw_engine_cancel(call->service->chat->config.engine, id))
         return QW_FAIL(err, QW_NOT_FOUND, "no request with the id '%s' is running or waiting", id);
     qw_buf_puts(&call->out, "{\"cancelled\":true");
-    qw_put_field(&call->out, "id", qw_str_of(id));
+    qw_json_put_text(&call->out, "id", qw_str_of(id));
     qw_buf_putc(&call->out, '}');
     return QW_OK;
 }

@@ -5,11 +5,6 @@
 #include <stdlib.h>
 #include <time.h>
 
-void qw_put_field(qw_buf *out, const char *key, qw_str text) {
-    qw_buf_printf(out, ",\"%s\":", key);
-    qw_json_quote(out, text);
-}
-
 void qw_event_begin(qw_buf *out, const char *type) {
     qw_buf_printf(out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
 }
@@ -114,6 +109,7 @@ void qw_exchange_free(qw_exchange *x) {
                           x->turn->outcome.status != QW_OK);
     qw_turn_close(x->turn);
     if (x->protocol->release) x->protocol->release(x);
+    free(x->own);
     qw_conversation_free(&x->conversation);
     free(x->generation.stops.items);
     qw_buf_free(&x->out);

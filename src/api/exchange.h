@@ -25,7 +25,7 @@ typedef struct {
 
     /* The turn has ended: writes the last events, or the whole answer. May start another turn. */
     qw_status (*finish)(qw_exchange *x, qw_error *err);
-    void (*release)(qw_exchange *x); /* Frees `own`; may be NULL. */
+    void (*release)(qw_exchange *x); /* Frees the parts of `own`; may be NULL. */
 } qw_protocol;
 
 struct qw_exchange {
@@ -49,7 +49,7 @@ struct qw_exchange {
     bool item_open;
     size_t samples_sent;
     size_t counter; /* The protocol's: calls, blocks or events so far. */
-    void *own;      /* Likewise. */
+    void *own;      /* Likewise; from the heap, and freed with the exchange. */
 };
 
 /* Takes over the call's body and reads it. *out is set even after a failure. */
@@ -68,9 +68,6 @@ void qw_exchange_keep_alive(qw_exchange *x);
 
 /* Cancels the turn if it still runs. Accepts NULL. */
 void qw_exchange_free(qw_exchange *x);
-
-/* Appends `,"key":"text"`. */
-void qw_put_field(qw_buf *out, const char *key, qw_str text);
 
 /* Starts a named event whose data is an object of the same type; qw_event_end closes it. */
 void qw_event_begin(qw_buf *out, const char *type);

@@ -1,7 +1,7 @@
 /* The probes, and the model's description. */
 #include <inttypes.h>
 
-#include "api/exchange.h"
+#include "api/service.h"
 
 qw_status qw_route_live(qw_http_call *call, qw_error *err) {
     qw_buf_puts(&call->out, "{\"status\":\"ok\"}");
@@ -22,8 +22,8 @@ qw_status qw_route_model(qw_http_call *call, qw_error *err) {
         "{\"object\":\"model\",\"type\":\"model\",\"owned_by\":\"qwarm\",\"created\":%" PRIu64
         ",\"context_length\":%zu,\"max_model_len\":%zu",
         service->loaded_at, context, context);
-    qw_put_field(&call->out, "id", qw_str_of(service->model_name));
-    qw_put_field(&call->out, "display_name", qw_str_of(service->model_name));
+    qw_json_put_text(&call->out, "id", qw_str_of(service->model_name));
+    qw_json_put_text(&call->out, "display_name", qw_str_of(service->model_name));
     qw_buf_putc(&call->out, '}');
     return QW_OK;
 }

@@ -1,6 +1,4 @@
 /* Anthropic's Messages, and its count_tokens. */
-#include <stdlib.h>
-
 #include "api/fields.h"
 
 /* Some clients only return reasoning that is signed. Nothing checks it. */
@@ -126,14 +124,14 @@ static void put_stop(qw_buf *out, const qw_reply *reply) {
     static const char *const REASONS[] = {"end_turn", "stop_sequence", "tool_use", "max_tokens"};
     qw_buf_printf(out, "\"stop_reason\":\"%s\"", REASONS[reply->finish]);
     if (reply->finish == QW_FINISH_STOP_STRING)
-        qw_put_field(out, "stop_sequence", reply->stop_string);
+        qw_json_put_text(out, "stop_sequence", reply->stop_string);
     else
         qw_buf_puts(out, ",\"stop_sequence\":null");
 }
 
 static void begin_message(qw_exchange *x) {
     qw_buf_printf(&x->out, "{\"id\":\"%s\",\"type\":\"message\",\"role\":\"assistant\"", x->id);
-    qw_put_field(&x->out, "model", qw_str_of(x->service->model_name));
+    qw_json_put_text(&x->out, "model", qw_str_of(x->service->model_name));
     qw_buf_puts(&x->out, ",\"content\":[");
 }
 
@@ -142,15 +140,15 @@ static void put_block(qw_buf *out, const qw_item *item, bool whole) {
     qw_str text = whole ? qw_buf_str(&item->text) : QW_STR("");
     if (item->kind == QW_ITEM_CALL) {
         qw_buf_printf(out, "{\"type\":\"tool_use\",\"id\":\"toolu_%s\"", item->id);
-        qw_put_field(out, "name", qw_buf_str(&item->name));
+        qw_json_put_text(out, "name", qw_buf_str(&item->name));
         qw_buf_puts(out, ",\"input\":");
         qw_buf_append(out, whole ? text : QW_STR("{}"));
     } else if (item->kind == QW_ITEM_TEXT) {
         qw_buf_puts(out, "{\"type\":\"text\"");
-        qw_put_field(out, "text", text);
+        qw_json_put_text(out, "text", text);
     } else {
         qw_buf_printf(out, "{\"type\":\"thinking\",\"signature\":\"%s\"", whole ? SIGNATURE : "");
-        qw_put_field(out, "thinking", text);
+        qw_json_put_text(out, "thinking", text);
     }
     qw_buf_putc(out, '}');
 }
@@ -176,7 +174,7 @@ static void open_stream(qw_exchange *x) {
 static void put_delta(qw_exchange *x, const char *type, const char *key, qw_str text) {
     qw_event_begin(&x->out, "content_block_delta");
     qw_buf_printf(&x->out, ",\"index\":%zu,\"delta\":{\"type\":\"%s\"", x->counter, type);
-    qw_put_field(&x->out, key, text);
+    qw_json_put_text(&x->out, key, text);
     qw_buf_putc(&x->out, '}');
     qw_event_end(&x->out);
 }
@@ -257,10 +255,6 @@ static qw_status finish(qw_exchange *x, qw_error *err) {
     return QW_OK;
 }
 
-static void release(qw_exchange *x) {
-    free(x->own);
-}
-
 static const qw_protocol MESSAGES = {
     .dialect = QW_ANTHROPIC,
     .id_prefix = "msg_",
@@ -272,7 +266,6 @@ static const qw_protocol MESSAGES = {
     .keep_alive = keep_alive,
     .fail = fail,
     .finish = finish,
-    .release = release,
 };
 
 qw_status qw_route_messages(qw_http_call *call, qw_error *err) {

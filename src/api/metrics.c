@@ -1,8 +1,8 @@
 #include "api/metrics.h"
 
+#include <math.h>
 #include <stdlib.h>
 
-#include "api/exchange.h"
 #include "base/clock.h"
 
 /* A chunk of fewer tokens mostly measures the cost of starting one. */
@@ -83,7 +83,7 @@ static void count_request(qw_totals *t, const qw_report *report) {
 }
 
 static void put_measure(qw_buf *out, const char *key, bool known, double value) {
-    qw_buf_printf(out, known ? ",\"%s\":%.6g" : ",\"%s\":null", key, value);
+    qw_json_put_number(out, key, known ? value : (double)NAN);
 }
 
 static void describe(qw_buf *out, const qw_report *report) {
@@ -94,25 +94,25 @@ static void describe(qw_buf *out, const qw_report *report) {
                   "\"computed_tokens\":%zu,\"generated_tokens\":%zu,\"restored_bytes\":%zu",
                   (double)qw_wall_ns() / 1e9, o->prompt_tokens, o->cached_tokens,
                   o->computed_tokens, o->generated_tokens, o->restored_bytes);
-    qw_put_field(out, "id", qw_str_of(report->id));
-    qw_put_field(out, "finish", qw_str_of(qw_ending_name(report->ending)));
-    qw_put_field(out, "from", qw_str_of(qw_origin_name(o->origin)));
+    qw_json_put_text(out, "id", qw_str_of(report->id));
+    qw_json_put_text(out, "finish", qw_str_of(qw_ending_name(report->ending)));
+    qw_json_put_text(out, "from", qw_str_of(qw_origin_name(o->origin)));
     if (o->origin == QW_FROM_DISK)
-        qw_put_field(out, "save_point", qw_str_of(qw_save_kind_name(o->save_kind)));
+        qw_json_put_text(out, "save_point", qw_str_of(qw_save_kind_name(o->save_kind)));
     if (report->ending == QW_ENDED_IN_ERROR)
-        qw_put_field(out, "error", qw_str_of(o->error.message));
-    put_measure(out, "queue_seconds", true, o->queue_seconds);
+        qw_json_put_text(out, "error", qw_str_of(o->error.message));
+    qw_json_put_number(out, "queue_seconds", o->queue_seconds);
     put_measure(out, "ttft_seconds", o->generated_tokens > 0, o->first_token_seconds);
     put_measure(out, "prefill_tps", o->computed_tokens >= LEAST_TIMED_PREFILL, qw_prefill_rate(o));
     put_measure(out, "decode_tps", o->decode_steps > 0, qw_decode_rate(o));
     if (why->cause) {
         qw_buf_printf(out, ",\"divergence\":{\"token\":%zu", o->divergence.token);
-        qw_put_field(out, "place", qw_buf_str(&why->place));
-        qw_put_field(out, "before", qw_buf_str(&why->before));
-        qw_put_field(out, "had", qw_buf_str(&why->had));
-        qw_put_field(out, "got", qw_buf_str(&why->got));
-        qw_put_field(out, "cause", qw_str_of(why->cause));
-        if (why->advice.size > 0) qw_put_field(out, "advice", qw_buf_str(&why->advice));
+        qw_json_put_text(out, "place", qw_buf_str(&why->place));
+        qw_json_put_text(out, "before", qw_buf_str(&why->before));
+        qw_json_put_text(out, "had", qw_buf_str(&why->had));
+        qw_json_put_text(out, "got", qw_buf_str(&why->got));
+        qw_json_put_text(out, "cause", qw_str_of(why->cause));
+        if (why->advice.size > 0) qw_json_put_text(out, "advice", qw_buf_str(&why->advice));
         qw_buf_putc(out, '}');
     }
     qw_buf_putc(out, '}');

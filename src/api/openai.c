@@ -5,7 +5,7 @@
 void qw_openai_begin(qw_exchange *x, const char *object) {
     qw_buf_printf(&x->out, "%s{\"id\":\"%s\",\"object\":\"%s\",\"created\":%" PRIu64,
                   x->stream ? "data: " : "", x->id, object, x->created);
-    qw_put_field(&x->out, "model", qw_str_of(x->service->model_name));
+    qw_json_put_text(&x->out, "model", qw_str_of(x->service->model_name));
     qw_buf_puts(&x->out, ",\"choices\":[");
 }
 
@@ -68,11 +68,4 @@ void qw_openai_fail(qw_exchange *x, qw_failure failure) {
     qw_buf_puts(&x->out, "data: ");
     qw_failure_write(&x->out, QW_OPENAI, failure);
     qw_buf_puts(&x->out, "\n\ndata: [DONE]\n\n");
-}
-
-void qw_put_byte_array(qw_buf *out, qw_str bytes) {
-    qw_buf_putc(out, '[');
-    for (size_t i = 0; i < bytes.size; i++)
-        qw_buf_printf(out, "%s%u", i ? "," : "", (unsigned char)bytes.data[i]);
-    qw_buf_putc(out, ']');
 }

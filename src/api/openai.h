@@ -16,6 +16,3 @@ void qw_openai_put_timings(qw_buf *out, const qw_outcome *outcome);
 void qw_openai_end(qw_exchange *x, const char *chunk_object, const qw_outcome *outcome);
 
 void qw_openai_fail(qw_exchange *x, qw_failure failure);
-
-/* Appends a token's bytes as a JSON array. */
-void qw_put_byte_array(qw_buf *out, qw_str bytes);

@@ -1,7 +1,6 @@
 #include "api/responses.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "api/openai.h"
 #include "chat/python_json.h"
@@ -48,7 +47,7 @@ static void put_item_id(qw_exchange *x, const char *key, const qw_item *item) {
 
 static void put_part(qw_buf *out, const qw_item *item, bool whole) {
     qw_buf_puts(out, SPELLINGS[type_of(item)].part);
-    qw_put_field(out, "text", whole ? content_of(item) : QW_STR(""));
+    qw_json_put_text(out, "text", whole ? content_of(item) : QW_STR(""));
     qw_buf_putc(out, '}');
 }
 
@@ -69,9 +68,9 @@ static void put_item(qw_exchange *x, const qw_item *item, bool whole) {
     if (item->kind == QW_ITEM_CALL) {
         bool grouped = item->tool && item->tool->group.size > 0;
         qw_buf_printf(out, ",\"call_id\":\"call_%s\"", item->id);
-        if (grouped) qw_put_field(out, "namespace", item->tool->group);
-        qw_put_field(out, "name", grouped ? item->tool->short_name : qw_buf_str(&item->name));
-        qw_put_field(out, SPELLINGS[type].field, whole ? content_of(item) : QW_STR(""));
+        if (grouped) qw_json_put_text(out, "namespace", item->tool->group);
+        qw_json_put_text(out, "name", grouped ? item->tool->short_name : qw_buf_str(&item->name));
+        qw_json_put_text(out, SPELLINGS[type].field, whole ? content_of(item) : QW_STR(""));
     } else {
         qw_buf_puts(out, type == MESSAGE ? ",\"role\":\"assistant\",\"content\":["
                                          : ",\"summary\":[],\"content\":[");
@@ -95,7 +94,7 @@ static void begin_response(qw_exchange *x, const char *status) {
                   "{\"id\":\"%s\",\"object\":\"response\",\"created_at\":%" PRIu64
                   ",\"status\":\"%s\",\"store\":false",
                   x->id, x->created, status);
-    qw_put_field(&x->out, "model", qw_str_of(x->service->model_name));
+    qw_json_put_text(&x->out, "model", qw_str_of(x->service->model_name));
     echo_setting(x, "instructions", "null");
     echo_setting(x, "max_output_tokens", "null");
     echo_setting(x, "parallel_tool_calls", "true");
@@ -174,9 +173,9 @@ static void put_item_event(qw_exchange *x, const qw_item *item, bool done) {
 static void put_text_event(qw_exchange *x, const char *type, const qw_item *item, const char *key,
                            qw_str text) {
     begin_item_event(x, type, item);
-    qw_put_field(&x->out, key, text);
+    qw_json_put_text(&x->out, key, text);
     if (item->kind == QW_ITEM_TEXT) qw_buf_puts(&x->out, ",\"logprobs\":[]");
-    if (strcmp(key, "arguments") == 0) qw_put_field(&x->out, "name", qw_buf_str(&item->name));
+    if (strcmp(key, "arguments") == 0) qw_json_put_text(&x->out, "name", qw_buf_str(&item->name));
     qw_event_end(&x->out);
 }
 
@@ -210,7 +209,7 @@ static void fail(qw_exchange *x, qw_failure failure) {
         &x->out,
         ",\"incomplete_details\":null,\"output\":[],\"usage\":null,\"error\":{\"code\":\"%s\"",
         qw_failure_code(failure));
-    qw_put_field(&x->out, "message", qw_str_of(failure.message));
+    qw_json_put_text(&x->out, "message", qw_str_of(failure.message));
     qw_buf_puts(&x->out, "}}");
     qw_event_end(&x->out);
 }
@@ -226,10 +225,6 @@ static qw_status finish(qw_exchange *x, qw_error *err) {
     return QW_OK;
 }
 
-static void release(qw_exchange *x) {
-    free(x->own);
-}
-
 qw_status qw_route_responses(qw_http_call *call, qw_error *err) {
     static const qw_protocol RESPONSES = {
         .dialect = QW_OPENAI,
@@ -243,7 +238,6 @@ qw_status qw_route_responses(qw_http_call *call, qw_error *err) {
         .fail = fail,
         .streams_overflow = true,
         .finish = finish,
-        .release = release,
     };
     return qw_exchange_begin(call, &RESPONSES, err);
 }

@@ -1,5 +1,7 @@
 /* The server's state as JSON, for the dashboard and for scripts. */
-#include "api/exchange.h"
+#include <math.h>
+
+#include "api/service.h"
 
 void qw_put_cache_stats(qw_buf *out, qw_store *store) {
     qw_store_stats s = qw_store_get_stats(store);
@@ -12,7 +14,7 @@ void qw_put_cache_stats(qw_buf *out, qw_store *store) {
 }
 
 static void put_ratio(qw_buf *out, const char *key, double amount, double per) {
-    qw_buf_printf(out, per > 0 ? ",\"%s\":%.6g" : ",\"%s\":null", key, per > 0 ? amount / per : 0);
+    qw_json_put_number(out, key, per > 0 ? amount / per : (double)NAN);
 }
 
 static void put_totals(qw_buf *out, const qw_totals *t) {
@@ -48,7 +50,7 @@ static void put_job(qw_buf *out, const qw_job_view *job) {
                   "\"reused_tokens\":%zu,\"computed_tokens\":%zu,\"generated_tokens\":%zu",
                   phase, job->ahead ? "true" : "false", job->seconds, job->prompt_tokens,
                   job->cached_tokens, job->computed_tokens, job->generated_tokens);
-    qw_put_field(out, "id", qw_str_of(job->id));
+    qw_json_put_text(out, "id", qw_str_of(job->id));
     put_ratio(out, "prefill_tps", job->prefill_rate, job->prefill_rate > 0);
     put_ratio(out, "decode_tps", job->decode_rate, job->decode_rate > 0);
     qw_buf_putc(out, '}');
@@ -67,8 +69,8 @@ qw_status qw_route_status(qw_http_call *call, qw_error *err) {
                   load.running + load.waiting > 0 ? "generating" : "idle", load.running,
                   load.waiting, qw_engine_budget(chat->engine)->context,
                   load.loaded ? "true" : "false");
-    qw_put_field(out, "model", qw_str_of(service->model_name));
-    qw_put_field(out, "backend", qw_str_of(service->backend_name));
+    qw_json_put_text(out, "model", qw_str_of(service->model_name));
+    qw_json_put_text(out, "backend", qw_str_of(service->backend_name));
     qw_buf_puts(out, ",\"totals\":");
     put_totals(out, &totals);
     qw_buf_puts(out, ",\"queue\":[");

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "api/fields.h"
-#include "api/openai.h"
 #include "base/utf8.h"
 
 static void put_tokens(qw_buf *out, const qw_tokenizer *tokenizer, const qw_tokens *tokens,
@@ -16,7 +15,7 @@ static void put_tokens(qw_buf *out, const qw_tokenizer *tokenizer, const qw_toke
         if (qw_utf8_valid_prefix(piece) == piece.size)
             qw_json_quote(out, piece);
         else
-            qw_put_byte_array(out, piece);
+            qw_json_list_bytes(out, piece);
         qw_buf_putc(out, '}');
     }
     qw_buf_puts(out, "]}");
@@ -52,7 +51,7 @@ qw_status qw_route_detokenize(qw_http_call *call, qw_error *err) {
     qw_tokenizer_decode(tokenizer, tokens.items, tokens.count, &text);
     qw_buf_puts(&call->out, "{\"content\":");
     qw_json_quote(&call->out, qw_buf_str(&text));
-    qw_put_field(&call->out, "prompt", qw_buf_str(&text));
+    qw_json_put_text(&call->out, "prompt", qw_buf_str(&text));
     qw_buf_putc(&call->out, '}');
     qw_buf_free(&text);
     free(tokens.items);
@@ -62,8 +61,8 @@ qw_status qw_route_detokenize(qw_http_call *call, qw_error *err) {
 qw_status qw_route_tokenizer_info(qw_http_call *call, qw_error *err) {
     const qw_chat *chat = call->service->chat;
     qw_buf_puts(&call->out, "{\"bos_token\":null");
-    qw_put_field(&call->out, "eos_token",
-                 qw_vocab_piece(&chat->config.tokenizer->vocab, chat->end_of_turn));
+    qw_json_put_text(&call->out, "eos_token",
+                     qw_vocab_piece(&chat->config.tokenizer->vocab, chat->end_of_turn));
     qw_buf_putc(&call->out, '}');
     return QW_OK;
 }

@@ -280,27 +280,3 @@ size_t qw_json_count_values(const qw_json *value) {
 qw_json *qw_json_string(qw_str text) {
     return json_object_new_string_len(text.size ? text.data : "", (int)text.size);
 }
-
-void qw_json_escape(qw_buf *out, qw_str text) {
-    static const char SHORT_ESCAPED[] = "\"\\\b\f\n\r\t";
-    static const char SHORT_ESCAPES[] = "\"\\bfnrt";
-    size_t plain = 0;
-    for (size_t i = 0; i < text.size; i++) {
-        unsigned char c = (unsigned char)text.data[i];
-        if (c >= 0x20 && c != '"' && c != '\\') continue;
-        qw_utf8_append_repaired(out, qw_str_slice(text, plain, i), true);
-        plain = i + 1;
-        const char *known = c ? strchr(SHORT_ESCAPED, c) : NULL;
-        if (known)
-            qw_buf_append(out, (qw_str){(char[]){'\\', SHORT_ESCAPES[known - SHORT_ESCAPED]}, 2});
-        else
-            qw_buf_printf(out, "\\u%04x", c);
-    }
-    qw_utf8_append_repaired(out, qw_str_from(text, plain), true);
-}
-
-void qw_json_quote(qw_buf *out, qw_str text) {
-    qw_buf_putc(out, '"');
-    qw_json_escape(out, text);
-    qw_buf_putc(out, '"');
-}

@@ -1,4 +1,4 @@
-/* json.h: reading JSON with json-c, behind a guard that bounds its cost.
+/* json.h: reading JSON with json-c, behind a guard that bounds its cost, and writing it as text.
  *
  * Accessors take NULL, which is also how json-c spells null: an absent member and a null one are
  * the same thing here. */
@@ -83,7 +83,17 @@ size_t qw_json_count_values(const qw_json *value);
 
 qw_json *qw_json_string(qw_str text);
 
+/* --- json_write.c --- */
+
 /* Appends a quoted string, escaped as Python does without ensure_ascii. Bytes that are not UTF-8
  * become U+FFFD. */
 void qw_json_quote(qw_buf *out, qw_str text);
 void qw_json_escape(qw_buf *out, qw_str text); /* The same without the quotes. */
+
+/* Appends the bytes as a list of numbers. */
+void qw_json_list_bytes(qw_buf *out, qw_str bytes);
+
+/* These append a further member of an object: `,"key":value`. The key needs no escaping.
+ * A number has six digits, and is null unless it is finite. */
+void qw_json_put_text(qw_buf *out, const char *key, qw_str text);
+void qw_json_put_number(qw_buf *out, const char *key, double number);

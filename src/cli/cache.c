@@ -27,10 +27,10 @@ static void put_json_row(qw_buf *out, const qw_listing *c) {
     qw_buf_printf(out, a->first_token ? "\"%s\"" : "null", qw_digest_hex(a->parent).text);
     qw_buf_printf(out,
                   ",\"kind\":\"%s\",\"first_token\":%" PRIu64 ",\"tokens\":%" PRIu64
-                  ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f,\"model\":",
+                  ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f",
                   qw_save_kind_name(a->kind), a->first_token, a->end_token, c->segment_bytes,
                   snapshot_bytes(c), (double)c->used_ns / 1e9);
-    qw_json_quote(out, qw_str_of(a->model));
+    qw_json_put_text(out, "model", qw_str_of(a->model));
     qw_buf_putc(out, '}');
 }
 

@@ -189,8 +189,8 @@ qw_status qw_client_chat(const qw_client *client, qw_str messages, const char *s
                          qw_piece_fn *take, void *context, qw_answer *out, qw_error *err) {
     *out = (qw_answer){0};
     qw_buf body = {0};
-    qw_buf_puts(&body, "{\"stream\":true,\"stream_options\":{\"include_usage\":true},\"model\":");
-    qw_json_quote(&body, qw_str_of(client->model));
+    qw_buf_puts(&body, "{\"stream\":true,\"stream_options\":{\"include_usage\":true}");
+    qw_json_put_text(&body, "model", qw_str_of(client->model));
     qw_buf_printf(&body, "%s,\"messages\":[", settings);
     qw_buf_append(&body, messages);
     qw_buf_puts(&body, "]}");
@@ -208,11 +208,8 @@ qw_status qw_client_chat(const qw_client *client, qw_str messages, const char *s
 }
 
 void qw_messages_add(qw_buf *messages, const char *role, qw_str text, qw_str reasoning) {
-    qw_buf_printf(messages, "%s{\"role\":\"%s\",\"content\":", messages->size ? "," : "", role);
-    qw_json_quote(messages, text);
-    if (reasoning.size > 0) {
-        qw_buf_puts(messages, ",\"reasoning_content\":");
-        qw_json_quote(messages, reasoning);
-    }
+    qw_buf_printf(messages, "%s{\"role\":\"%s\"", messages->size ? "," : "", role);
+    qw_json_put_text(messages, "content", text);
+    if (reasoning.size > 0) qw_json_put_text(messages, "reasoning_content", reasoning);
     qw_buf_putc(messages, '}');
 }

@@ -31,8 +31,7 @@ static void put_row(const qw_results *results, const qw_result *row, qw_buf *out
     const qw_reading *r = &row->reading;
     qw_buf_printf(out, "{\"size\":%zu,\"prompt_tokens\":%zu", row->size, r->prompt_tokens);
     for (size_t i = 0; i < QW_PROBE_VALUES; i++)
-        qw_buf_printf(out, isfinite(r->values[i]) ? ",\"%s\":%.6g" : ",\"%s\":null",
-                      results->measures[i].key, r->values[i]);
+        qw_json_put_number(out, results->measures[i].key, r->values[i]);
     qw_buf_puts(out, ",\"reused_tokens\":{");
     for (size_t i = 0; i < QW_PROBE_VALUES; i++)
         qw_buf_printf(out, "%s\"%s\":%zu", i ? "," : "", results->measures[i].key,
@@ -46,8 +45,7 @@ void qw_results_put_json(const qw_results *results, qw_buf *out) {
         const qw_probe *probe = &results->servers[server];
         qw_buf_puts(out, server ? ",{\"label\":" : "{\"label\":");
         qw_json_quote(out, qw_str_of(probe->label));
-        qw_buf_puts(out, ",\"model\":");
-        qw_json_quote(out, qw_str_of(probe->client.model));
+        qw_json_put_text(out, "model", qw_str_of(probe->client.model));
         qw_buf_puts(out, ",\"results\":[");
         for (size_t i = 0, written = 0; i < results->rows.count; i++) {
             if (results->rows.items[i].server != server) continue;
