@@ -2,36 +2,18 @@
 
 #include <strings.h>
 
-enum { MAX_STOPS = 64, MAX_STOP_BYTES = 256 };
+#include "chat/sampling.h"
 
-/* Other servers take -1 for "no limit" or "off". */
-static bool is_minus_one(const qw_json *value) {
-    return json_object_is_type(value, json_type_int) && json_object_get_int64(value) == -1;
-}
+enum { MAX_STOPS = 64, MAX_STOP_BYTES = 256 };
 
 static qw_status read_seed(const qw_json *body, uint64_t *seed, qw_error *err) {
     qw_json *value = qw_json_get(body, "seed");
     *seed = qw_entropy();
-    if (!value || is_minus_one(value)) return QW_OK;
+    if (!value || qw_means_off(value)) return QW_OK;
     if (!qw_json_is_number(value)) return QW_FAIL(err, QW_INVALID, "'seed' must be a number");
     const char *digits = json_object_get_string(value);
     *seed = qw_checksum(digits, strcspn(digits, "."), 0).words[0];
     return QW_OK;
-}
-
-static qw_status read_sampling(const qw_json *body, qw_sampling *s, qw_error *err) {
-    QW_TRY(qw_json_read_float(body, "temperature", 0, 100, &s->temperature, err));
-    QW_TRY(qw_json_read_float(body, "top_p", 0, 1, &s->top_p, err));
-    QW_TRY(qw_json_read_float(body, "min_p", 0, 1, &s->min_p, err));
-    QW_TRY(qw_json_read_float(body, "presence_penalty", -100, 100, &s->presence_penalty, err));
-    QW_TRY(qw_json_read_float(body, "frequency_penalty", -100, 100, &s->frequency_penalty, err));
-    QW_TRY(qw_json_read_float(body, "repeat_penalty", 0.01, 100, &s->repetition_penalty, err));
-    QW_TRY(qw_json_read_float(body, "repetition_penalty", 0.01, 100, &s->repetition_penalty, err));
-    if (is_minus_one(qw_json_get(body, "top_k")))
-        s->top_k = 0;
-    else
-        QW_TRY(qw_json_read_size(body, "top_k", 0, SIZE_MAX, &s->top_k, err));
-    return read_seed(body, &s->seed, err);
 }
 
 static qw_status read_stops(const qw_json *body, const char *key, qw_generation *g, qw_error *err) {
@@ -75,7 +57,7 @@ static qw_status read_thinking_budget(const qw_json *body, size_t *budget, qw_er
     *budget = SIZE_MAX;
     for (size_t i = 0; i < QW_COUNT(PLACES); i++) {
         const qw_json *object = PLACES[i].object ? qw_json_get(body, PLACES[i].object) : body;
-        if (!is_minus_one(qw_json_get(object, PLACES[i].key)))
+        if (!qw_means_off(qw_json_get(object, PLACES[i].key)))
             QW_TRY(qw_json_read_size(object, PLACES[i].key, 0, SIZE_MAX, budget, err));
     }
     return QW_OK;
@@ -90,7 +72,7 @@ qw_status qw_read_generation(qw_exchange *x, size_t least_tokens, size_t default
     g->sampling = x->service->chat->config.default_sampling;
     g->max_tokens = default_tokens;
     for (size_t i = 0; i < QW_COUNT(LIMITS); i++) {
-        if (is_minus_one(qw_json_get(body, LIMITS[i])))
+        if (qw_means_off(qw_json_get(body, LIMITS[i])))
             g->max_tokens = SIZE_MAX;
         else
             QW_TRY(qw_json_read_size(body, LIMITS[i], least_tokens, SIZE_MAX, &g->max_tokens, err));
@@ -102,7 +84,8 @@ qw_status qw_read_generation(qw_exchange *x, size_t least_tokens, size_t default
     if (qw_json_first(qw_json_get(body, "logit_bias")).key)
         return QW_FAIL(err, QW_UNSUPPORTED, "'logit_bias' is not supported");
     QW_TRY(read_thinking_budget(body, &g->thinking_budget, err));
-    QW_TRY(read_sampling(body, &g->sampling, err));
+    QW_TRY(qw_sampling_read(body, &g->sampling, err));
+    QW_TRY(read_seed(body, &g->sampling.seed, err));
     QW_TRY(read_stops(body, "stop", g, err));
     QW_TRY(read_stops(body, "stop_sequences", g, err));
     QW_TRY(qw_json_read_bool(body, "ignore_eos", &g->ignore_eos, err));

@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "chat/chat.h"
+#include "chat/sampling.h"
 #include "model/config.h"
 #include "model/gguf.h"
 #include "model/hub.h"
@@ -26,21 +27,11 @@ static qw_sampling family_sampling(qw_family family) {
                          .top_p = qwen ? 0.95F : 1};
 }
 
-static qw_status read_sampling(const qw_json *config, qw_sampling *s, qw_error *err) {
-    QW_TRY(qw_json_read_float(config, "temperature", 0, 100, &s->temperature, err));
-    QW_TRY(qw_json_read_float(config, "top_p", 0, 1, &s->top_p, err));
-    QW_TRY(qw_json_read_float(config, "min_p", 0, 1, &s->min_p, err));
-    QW_TRY(
-        qw_json_read_float(config, "repetition_penalty", 0.01, 100, &s->repetition_penalty, err));
-    QW_TRY(qw_json_read_float(config, "presence_penalty", -100, 100, &s->presence_penalty, err));
-    return qw_json_read_size(config, "top_k", 0, SIZE_MAX, &s->top_k, err);
-}
-
 static qw_status load_sampling(const char *dir, qw_sampling *sampling, qw_error *err) {
     qw_json *config = NULL;
     qw_status st = qw_json_load(dir, "generation_config.json", &config, err);
     if (st != QW_OK) return st == QW_NOT_FOUND ? QW_OK : st;
-    st = read_sampling(config, sampling, err);
+    st = qw_sampling_read(config, sampling, err);
     if (st != QW_OK) qw_error_prefix(err, "%s/generation_config.json", dir);
     qw_json_free(config);
     return st;

@@ -1,6 +1,7 @@
 """Chat Completions and Completions, mostly through the official SDK."""
 
 import json
+import shutil
 
 import openai
 import pytest
@@ -182,3 +183,12 @@ def test_completions_stream_several_prompts(tiny):
         texts[chunk.choices[0].index] += chunk.choices[0].text
         reasons += filter(None, [chunk.choices[0].finish_reason])
     assert (texts, reasons) == (["axy", "bxy"], ["stop", "stop"])
+
+
+def test_the_models_defaults_are_read_as_a_requests_settings_are(hybrid, tmp_path):
+    model = shutil.copytree(hybrid, tmp_path / "model")
+    defaults = {"top_k": -1, "frequency_penalty": -100}  # The first token, for ever.
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    with Server(model, tmp_path / "cache") as server:
+        rows = server.chat("Hi", logprobs=True)["choices"][0]["logprobs"]["content"]
+    assert [row["id"] for row in rows] == [rows[0]["id"]] * 8
