@@ -76,7 +76,7 @@ add_library(qwarm_server STATIC
   src/chat/report.c src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c
   src/chat/constraint.c src/chat/grammar.c src/chat/json_matcher.c src/chat/keywords.c
   src/chat/loop.c src/chat/number.c src/chat/reply_matcher.c src/chat/sampling.c
-  src/chat/token_index.c
+  src/chat/prompt_tokens.c src/chat/token_index.c
   src/api/chat_completions.c src/api/completions.c src/api/control.c src/api/dashboard.c
   src/api/exchange.c src/api/failure.c src/api/fields.c src/api/guard.c src/api/http.c
   src/api/info.c src/api/listener.c src/api/messages.c src/api/metrics.c src/api/openai.c

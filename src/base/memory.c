@@ -46,9 +46,7 @@ void *qw_grow(void *items, size_t *capacity, size_t needed, size_t size) {
 }
 
 void qw_tokens_append(qw_tokens *tokens, const qw_token *more, size_t count) {
-    QW_RESERVE(tokens, tokens->count + count);
-    if (count > 0) memcpy(tokens->items + tokens->count, more, count * sizeof *more);
-    tokens->count += count;
+    QW_APPEND(tokens, more, count);
 }
 
 void qw_strings_free(qw_strings *strings) {

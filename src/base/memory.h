@@ -3,6 +3,8 @@
  * Bookkeeping comes from the heap, and running out of it aborts. Whatever scales with a model or
  * a conversation (weights, KV, snapshots) comes from qw_pages_alloc, which may fail. */
 #pragma once
+#include <string.h>
+
 #include "base/error.h"
 
 /* Zeroed; never NULL. Release with free(). */
@@ -26,6 +28,14 @@ void *qw_grow(void *items, size_t *capacity, size_t needed, size_t size)
          qw_grow((array)->items, &(array)->capacity, needed, sizeof(__typeof__(*(array)->items))))
 #define QW_PUSH(array, ...)                                                                        \
     (QW_RESERVE(array, (array)->count + 1), (array)->items[(array)->count++] = (__VA_ARGS__))
+#define QW_APPEND(array, more, n)                                                                  \
+    do {                                                                                           \
+        size_t added = (n);                                                                        \
+        QW_RESERVE(array, (array)->count + added);                                                 \
+        if (added > 0)                                                                             \
+            memcpy((array)->items + (array)->count, more, added * sizeof *(array)->items);         \
+        (array)->count += added;                                                                   \
+    } while (0)
 
 typedef QW_ARRAY(qw_token) qw_tokens;
 void qw_tokens_append(qw_tokens *tokens, const qw_token *more, size_t count);

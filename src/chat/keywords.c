@@ -264,7 +264,7 @@ static qw_range read_union(compiler *c, const qw_json *schema, const char *keywo
     for (size_t i = 0; i < qw_json_length(branches); i++) {
         qw_range branch = expand(c, rule_of(c, keyword, qw_json_at(branches, i)));
         if (!qw_grammar_spend(g, 1 + branch.count)) break;
-        for (size_t f = 0; f < branch.count; f++) QW_PUSH(&forms, g->ids.items[branch.first + f]);
+        QW_APPEND(&forms, g->ids.items + branch.first, branch.count);
     }
     return qw_grammar_unite(g, &forms);
 }

@@ -50,6 +50,11 @@ void qw_prompt_put_control(qw_prompt *prompt, qw_token control);
 void qw_prompt_mark(qw_prompt *prompt, qw_save_kind kind);
 void qw_prompt_begin_region(qw_prompt *prompt, size_t message);
 
+/* The message that a token belongs to, once the prompt is tokenized. */
+size_t qw_prompt_region_of(const qw_prompt *prompt, size_t token);
+
+/* --- prompt_tokens.c --- */
+
 /* The last prompt that was tokenized: the next usually starts with all of it. Thread-safe. */
 typedef struct qw_prompt_memo qw_prompt_memo;
 qw_prompt_memo *qw_prompt_memo_create(void);
@@ -58,6 +63,3 @@ void qw_prompt_memo_free(qw_prompt_memo *memo);
 /* Fills `tokens` and every place. QW_OVERFLOW as soon as there are more than max_tokens. */
 QW_MUST_USE qw_status qw_prompt_tokenize(qw_prompt *prompt, qw_prompt_memo *memo, size_t max_tokens,
                                          qw_error *err);
-
-/* The message that a token belongs to. */
-size_t qw_prompt_region_of(const qw_prompt *prompt, size_t token);

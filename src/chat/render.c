@@ -83,7 +83,7 @@ static size_t put_system_turn(const renderer *r) {
     return count;
 }
 
-void qw_render_call(const qw_template *t, const qw_call *call, qw_prompt *out) {
+static void put_call(const qw_template *t, const qw_call *call, qw_prompt *out) {
     qw_prompt_put_markup(out, "<tool_call>\n<function=");
     qw_prompt_put_text(out, call->name);
     qw_prompt_put_markup(out, ">\n");
@@ -98,6 +98,14 @@ void qw_render_call(const qw_template *t, const qw_call *call, qw_prompt *out) {
         qw_prompt_put_markup(out, "\n</parameter>\n");
     }
     qw_prompt_put_markup(out, "</function>\n</tool_call>");
+}
+
+void qw_render_answer(const qw_template *t, qw_str text, const qw_message *m, qw_prompt *out) {
+    qw_prompt_put_text(out, text);
+    for (size_t i = 0; i < m->calls.count; i++) {
+        qw_prompt_put_markup(out, i > 0 ? "\n" : qw_utf8_trim(text).size > 0 ? "\n\n" : "");
+        put_call(t, &m->calls.items[i], out);
+    }
 }
 
 /* Older clients leave the reasoning in the text. */
@@ -141,11 +149,7 @@ static void put_assistant_body(const renderer *r, size_t index) {
         qw_prompt_put_text(r->out, qw_utf8_trim(reasoning));
         qw_prompt_put_markup(r->out, "\n</think>\n\n");
     }
-    qw_prompt_put_text(r->out, text);
-    for (size_t i = 0; i < m->calls.count; i++) {
-        qw_prompt_put_markup(r->out, i > 0 ? "\n" : qw_utf8_trim(text).size > 0 ? "\n\n" : "");
-        qw_render_call(t, &m->calls.items[i], r->out);
-    }
+    qw_render_answer(t, text, m, r->out);
 }
 
 /* A run of results is one user turn. */

@@ -21,5 +21,6 @@ void qw_render(const qw_template *template, const qw_conversation *conversation,
 void qw_render_history(const qw_template *template, const qw_conversation *conversation,
                        qw_prompt *out);
 
-/* One call, as an assistant's turn holds it. */
-void qw_render_call(const qw_template *template, const qw_call *call, qw_prompt *out);
+/* What follows the reasoning in an assistant's turn: `text`, and then the message's calls. */
+void qw_render_answer(const qw_template *template, qw_str text, const qw_message *message,
+                      qw_prompt *out);

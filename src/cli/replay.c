@@ -91,15 +91,13 @@ static qw_json *force_for(const qw_chat_config *chat, const qw_json *entry) {
     qw_conversation scratch = {0};
     qw_message *message = qw_conversation_add(&scratch, QW_ASSISTANT, 0,
                                               qw_utf8_trim(qw_json_get_text(reply, "text")));
-    qw_prompt text = {.tokenizer = chat->tokenizer};
-    qw_prompt_put_text(&text, message->text);
     for (size_t i = 0; i < qw_json_length(calls); i++) {
         const qw_json *call = qw_json_at(calls, i);
         qw_conversation_add_call(&scratch, message, QW_STR(""), qw_json_get_text(call, "name"),
                                  qw_json_get(call, "arguments"));
-        qw_prompt_put_markup(&text, i > 0 ? "\n" : message->text.size > 0 ? "\n\n" : "");
-        qw_render_call(chat->template, &message->calls.items[i], &text);
     }
+    qw_prompt text = {.tokenizer = chat->tokenizer};
+    qw_render_answer(chat->template, message->text, message, &text);
     qw_json *force = json_object_new_object();
     json_object_object_add(force, "reasoning",
                            qw_json_string(qw_utf8_trim(qw_json_get_text(reply, "reasoning"))));

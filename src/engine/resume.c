@@ -198,7 +198,7 @@ static bool load(qw_live *live, const qw_path *path, const qw_key *stored) {
     }
     backend->ops->cut(backend, end);
     qw_key_append(&live->key, stored->tokens.items + kept, end - kept);
-    for (size_t i = shared; i < shared + verified; i++) QW_PUSH(&live->path, path->items[i]);
+    QW_APPEND(&live->path, path->items + shared, verified);
     live->lossy_tokens = qw_max(live->lossy_tokens, qw_min(in.lossy_tokens, end));
     live->first_mtp_row = in.mtp_end < end ? end : qw_min(in.first_mtp_row, end + 1);
     if (whole && !in.has_mtp_output) live->first_mtp_row = end + 1;

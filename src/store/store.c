@@ -173,7 +173,7 @@ void qw_store_touch(qw_store *store, qw_digest id) {
 void qw_store_pin(qw_store *store, const qw_digest *ids, size_t count) {
     pthread_mutex_lock(&store->lock);
     store->pins.count = 0;
-    for (size_t i = 0; i < count; i++) QW_PUSH(&store->pins, ids[i]);
+    QW_APPEND(&store->pins, ids, count);
     pthread_mutex_unlock(&store->lock);
 }
 
