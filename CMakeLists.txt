@@ -67,7 +67,7 @@ add_library(qwarm_server STATIC
   src/text/tokenizer_gguf.c src/text/tokenizer_json.c src/text/tokenizer_random.c src/text/vocab.c
   src/store/evict.c src/store/find.c src/store/folder.c src/store/format.c src/store/index.c
   src/store/key.c src/store/new_file.c src/store/notes.c src/store/peers.c src/store/read.c
-  src/store/restore.c src/store/store.c src/store/write.c
+  src/store/restore.c src/store/store.c src/store/upkeep.c src/store/write.c
   src/engine/budget.c src/engine/decode.c src/engine/drafter.c src/engine/engine.c src/engine/job.c
   src/engine/kv_codec.c src/engine/live.c src/engine/lookup.c
   src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c

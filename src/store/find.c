@@ -109,7 +109,7 @@ void qw_store_avoid(qw_store *store, qw_digest id) {
 
 /* Someone may have removed the file behind our back. */
 static void confirm(qw_store *store, qw_digest id, qw_part part) {
-    char *path = qw_store_path(store, qw_store_file(id, part, 0).name);
+    char *path = qw_store_part_path(store, id, part);
     pthread_mutex_lock(&store->lock);
     qw_node *node = qw_index_find(&store->index, id);
     bool expected = node && node->on_disk[part];

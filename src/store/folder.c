@@ -164,7 +164,7 @@ qw_status qw_store_learn(qw_store *store, qw_digest id, bool with_snapshot, qw_e
 /* Lets the disk work on many headers at once. */
 static void prefetch_headers(qw_store *store, const found_id *ids, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        char *path = qw_store_path(store, qw_store_file(ids[i].id, QW_SEGMENT, 0).name);
+        char *path = qw_store_part_path(store, ids[i].id, QW_SEGMENT);
         int file = 0;
         if (store->fs->open(store->fs, path, QW_OPEN_READ, &file) == 0) {
             store->fs->prefetch(store->fs, file, 0, 4 * QW_KIB);

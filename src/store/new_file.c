@@ -4,8 +4,7 @@
 #include "store/private.h"
 
 qw_new_file qw_new_file_begin(qw_store *store, const qw_header *header, qw_part part) {
-    qw_new_file f = {store->fs,
-                     qw_store_path(store, qw_store_file(header->about.id, part, 0).name)};
+    qw_new_file f = {store->fs, qw_store_part_path(store, header->about.id, part)};
     f.temporary = qw_format("%s.tmp", f.path);
     f.failure = f.fs->open(f.fs, f.temporary, QW_OPEN_REPLACE, &f.file);
     f.opened = !f.failure;

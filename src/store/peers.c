@@ -12,8 +12,7 @@ void qw_store_open_peers(qw_store *store, const char *const *dirs, size_t count)
                                   .dir = dirs[i],
                                   .mode = QW_STORE_INSPECT,
                                   .namespace_id = store->config.namespace_id};
-        QW_RESERVE(&store->peers, store->peers.count + 1);
-        store->peers.items[store->peers.count++].store = qw_store_open(&config);
+        QW_PUSH(&store->peers, qw_store_open(&config));
     }
 }
 
@@ -63,14 +62,15 @@ static size_t list_missing(qw_store *store, const qw_description *child, digests
 }
 
 typedef struct {
-    qw_new_file file;
-    qw_buf buffer;
+    qw_store *store;
+    qw_header header;
+    qw_new_file file; /* Zeroed until the original is open. */
 } copy;
 
-static void *lend_buffer(void *context, size_t size) {
+static void begin_copy(void *context, const qw_header *header) {
     copy *c = context;
-    qw_buf_truncate(&c->buffer, 0);
-    return qw_buf_extend(&c->buffer, size);
+    c->header = *header;
+    c->file = qw_new_file_begin(c->store, header, QW_SEGMENT);
 }
 
 static void append_slice(void *context, const qw_slice *slice) {
@@ -79,26 +79,15 @@ static void append_slice(void *context, const qw_slice *slice) {
 
 /* QW_CANCELLED if the peer's file is at fault, which that store has then noted. */
 static qw_status copy_segment(qw_store *store, qw_digest id, qw_error *err) {
-    qw_store *peer = qw_store_holder(store, id, QW_SEGMENT);
-    qw_header header;
-    qw_file_info info;
-    int original = 0;
-    qw_status st = qw_store_open_file(peer, id, QW_SEGMENT, &original, &header, &info, err);
-    if (st != QW_OK) {
-        qw_store_note_failure(peer, id, QW_SEGMENT, st, err);
-        return QW_CANCELLED;
-    }
-    store->fs->close(store->fs, original);
-    copy c = {qw_new_file_begin(store, &header, QW_SEGMENT)};
-    st = qw_store_stream(peer, id, QW_SEGMENT, 0, QW_MAX_SECTIONS,
-                         &(qw_slice_sink){lend_buffer, append_slice, &c}, err);
-    qw_buf_free(&c.buffer);
-    int failure = qw_new_file_end(&c.file, st == QW_OK, header.about.created_ns);
-    if (st != QW_OK) return QW_CANCELLED;
+    copy c = {store};
+    qw_slice_sink sink = {.opened = begin_copy, .filled = append_slice, .context = &c};
+    bool sound = qw_store_stream(store, id, QW_SEGMENT, 0, QW_MAX_SECTIONS, &sink, err) == QW_OK;
+    int failure = qw_new_file_end(&c.file, sound, c.header.about.created_ns);
+    if (!sound) return QW_CANCELLED;
     if (!failure) failure = store->fs->sync_dir(store->fs, store->config.dir);
     if (failure) return QW_FAIL(err, QW_IO, "%s", strerror(failure));
     pthread_mutex_lock(&store->lock);
-    store->stats.written_bytes += info.size;
+    store->stats.written_bytes += qw_header_offset(&c.header, c.header.section_count);
     pthread_mutex_unlock(&store->lock);
     return qw_store_learn(store, id, false, err);
 }

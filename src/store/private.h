@@ -26,7 +26,7 @@ typedef QW_ARRAY(qw_stored_file) qw_stored_files;
 struct qw_store {
     qw_store_config config; /* Constant but for `limits`, which `lock` guards. */
     const qw_fs *fs;
-    QW_ARRAY(struct { qw_store *store; }) peers; /* Constant. */
+    QW_ARRAY(qw_store *) peers; /* Constant. */
 
     /* Held while files are written, evicted or listed, and guards the two fields below.
      * Taken before `lock`. */
@@ -63,7 +63,7 @@ static inline size_t qw_store_members(const qw_store *store) {
 }
 
 static inline qw_store *qw_store_member(qw_store *store, size_t index) {
-    return index ? store->peers.items[index - 1].store : store;
+    return index ? store->peers.items[index - 1] : store;
 }
 
 /* Needs `lock`. */
@@ -80,7 +80,8 @@ qw_store *qw_store_holder(qw_store *store, qw_digest id, qw_part part);
 QW_MUST_USE qw_status qw_store_copy_ancestors(qw_store *store, const qw_description *child,
                                               qw_error *err);
 
-/* new_file.c. After a failure the rest does nothing, and the end returns its errno. */
+/* new_file.c. After a failure the rest does nothing, and the end returns its errno.
+ * A zeroed one may be ended, without `keep`. */
 typedef struct {
     const qw_fs *fs;
     char *path, *temporary;
@@ -94,7 +95,9 @@ int qw_new_file_end(qw_new_file *file, bool keep, uint64_t used_ns);
 
 /* store.c */
 qw_stored_file qw_store_file(qw_digest id, qw_part part, size_t bytes);
-char *qw_store_path(const qw_store *store, const char *name); /* The caller frees it. */
+/* The caller frees these two. */
+char *qw_store_path(const qw_store *store, const char *name);
+char *qw_store_part_path(const qw_store *store, qw_digest id, qw_part part);
 /* These four need `lock`. */
 void qw_store_set_on_disk(qw_store *store, qw_node *node, qw_part part, bool on_disk);
 /* Forgets a part. Losing the segment frees the node, unless it is about to be written. */

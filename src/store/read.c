@@ -17,7 +17,7 @@ static qw_status read_failure(int failure, qw_error *err) {
 qw_status qw_store_open_file(qw_store *store, qw_digest id, qw_part part, int *file,
                              qw_header *header, qw_file_info *info, qw_error *err) {
     const qw_fs *fs = store->fs;
-    char *path = qw_store_path(store, qw_store_file(id, part, 0).name);
+    char *path = qw_store_part_path(store, id, part);
     int failure = fs->stat(fs, path, info);
     if (!failure) failure = fs->open(fs, path, QW_OPEN_READ, file);
     free(path);
@@ -97,6 +97,7 @@ typedef struct {
     qw_part part;
     int file;
     qw_header header;
+    qw_buf scratch; /* For a sink that lends nothing. */
 } source;
 
 static qw_status open_source(qw_store *store, qw_digest id, qw_part part, source *out,
@@ -116,6 +117,7 @@ static qw_status open_source(qw_store *store, qw_digest id, qw_part part, source
 }
 
 static void close_source(source *s) {
+    qw_buf_free(&s->scratch);
     if (s->pending)
         qw_pending_release(s->store, s->pending);
     else
@@ -138,6 +140,12 @@ static int read_source(source *s, size_t index, size_t offset, size_t size, char
     return s->store->fs->read(s->store->fs, s->file, first, buffer, end - first);
 }
 
+static char *borrow(source *s, const qw_slice_sink *sink, size_t size) {
+    if (sink->lend) return sink->lend(sink->context, size);
+    qw_buf_truncate(&s->scratch, 0);
+    return qw_buf_extend(&s->scratch, size);
+}
+
 static qw_status stream_section(source *s, size_t index, const qw_slice_sink *sink, qw_error *err) {
     const qw_section *section = &s->header.sections[index];
     size_t step = qw_max(SLICE_BYTES / section->unit_bytes, 1) * section->unit_bytes;
@@ -145,13 +153,13 @@ static qw_status stream_section(source *s, size_t index, const qw_slice_sink *si
     int failure = 0;
     for (size_t offset = 0; offset < section->size && !failure; offset += step) {
         size_t size = qw_min(step, section->size - offset);
-        char *buffer = sink->lend(sink->context, size + 2 * QW_FS_BLOCK_BYTES);
+        char *buffer = borrow(s, sink, size + 2 * QW_FS_BLOCK_BYTES);
         qw_slice slice = {section->tag, offset, size, NULL};
         failure = buffer ? read_source(s, index, offset, size, buffer, &slice.data) : ENOMEM;
         if (failure) break;
         qw_summer_wait(sum); /* The buffer before this one may be lent next. */
         qw_summer_add(sum, slice.data, size);
-        sink->filled(sink->context, &slice);
+        if (sink->filled) sink->filled(sink->context, &slice);
     }
     qw_digest digest = qw_summer_end(sum);
     return failure ? read_failure(failure, err) : check_sum(section, digest, err);
@@ -176,6 +184,7 @@ qw_status qw_store_stream(qw_store *store, qw_digest id, qw_part part, size_t fi
     qw_status st = open_source(store, id, part, &s, err);
     if (st == QW_OK) {
         st = check_pairing(&s, err);
+        if (st == QW_OK && sink->opened) sink->opened(sink->context, &s.header);
         end_section = qw_min(end_section, s.header.section_count);
         for (size_t i = first_section; i < end_section && st == QW_OK; i++)
             st = stream_section(&s, i, sink, err);
@@ -185,29 +194,11 @@ qw_status qw_store_stream(qw_store *store, qw_digest id, qw_part part, size_t fi
     return st;
 }
 
-/* Takes slices in one buffer, and keeps only the tokens, if it has somewhere to put them. */
-typedef struct {
-    qw_buf scratch;
-    qw_tokens *tokens;
-} sieve;
-
-static void *lend_scratch(void *context, size_t size) {
-    sieve *s = context;
-    qw_buf_truncate(&s->scratch, 0);
-    return qw_buf_extend(&s->scratch, size);
-}
-
-static void keep_tokens(void *context, const qw_slice *slice) {
-    sieve *s = context;
-    if (s->tokens && slice->tag == QW_TAG_TOKENS)
-        qw_tokens_append(s->tokens, slice->data, slice->size / sizeof(qw_token));
-}
-
 void qw_store_expect(qw_store *store, const qw_checkpoint *segments, size_t count) {
     const qw_fs *fs = store->fs;
     for (const qw_checkpoint *c = segments; c < segments + count; c++) {
-        char *path = qw_store_path(qw_store_holder(store, c->id, QW_SEGMENT),
-                                   qw_store_file(c->id, QW_SEGMENT, 0).name);
+        char *path =
+            qw_store_part_path(qw_store_holder(store, c->id, QW_SEGMENT), c->id, QW_SEGMENT);
         int file = 0;
         int failure = fs->open(fs, path, QW_OPEN_READ, &file);
         free(path);
@@ -222,35 +213,12 @@ void qw_store_expect(qw_store *store, const qw_checkpoint *segments, size_t coun
     }
 }
 
-qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out, qw_error *err) {
-    sieve s = {.tokens = out};
-    qw_status st = qw_store_stream(store, id, QW_SEGMENT, 0, QW_FIRST_PAYLOAD,
-                                   &(qw_slice_sink){lend_scratch, keep_tokens, &s}, err);
-    qw_buf_free(&s.scratch);
-    return st;
+static void keep_tokens(void *tokens, const qw_slice *slice) {
+    if (slice->tag == QW_TAG_TOKENS)
+        qw_tokens_append(tokens, slice->data, slice->size / sizeof(qw_token));
 }
 
-void qw_store_verify(qw_store *store, qw_progress progress) {
-    size_t count = 0;
-    qw_listing *all = qw_store_list(store, &count);
-    size_t total = 0;
-    for (size_t i = 0; i < count; i++)
-        total += all[i].segment_bytes + (all[i].has_snapshot ? all[i].about.snapshot_bytes : 0);
-    sieve s = {0};
-    qw_slice_sink sink = {lend_scratch, keep_tokens, &s};
-    size_t done = 0;
-    for (size_t i = 0; i < count && qw_progress_report(progress, "verifying", done, total); i++) {
-        qw_digest id = all[i].about.id;
-        qw_error err;
-        qw_status st = qw_store_stream(store, id, QW_SEGMENT, 0, QW_MAX_SECTIONS, &sink, &err);
-        done += all[i].segment_bytes;
-        if (!all[i].has_snapshot) continue;
-        if (st == QW_OK)
-            st = qw_store_stream(store, id, QW_SNAPSHOT, 0, QW_MAX_SECTIONS, &sink, &err);
-        (void)st; /* Failures are logged and counted where they occur. */
-        done += all[i].about.snapshot_bytes;
-    }
-    qw_progress_report(progress, "verifying", done, total);
-    qw_buf_free(&s.scratch);
-    free(all);
+qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out, qw_error *err) {
+    return qw_store_stream(store, id, QW_SEGMENT, 0, QW_FIRST_PAYLOAD,
+                           &(qw_slice_sink){.filled = keep_tokens, .context = out}, err);
 }

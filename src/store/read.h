@@ -2,7 +2,9 @@
 #pragma once
 #include "store/private.h"
 
+/* Each of the functions may be left out. */
 typedef struct {
+    void (*opened)(void *context, const qw_header *header); /* Once it is found sound. */
     void *(*lend)(void *context, size_t size); /* A buffer for the next slice, or NULL. */
     qw_slice_fn *filled;
     void *context;

@@ -46,7 +46,8 @@ static void publish_slot(void *context, const qw_slice *slice) {
 
 static void *read_all(void *context) {
     pipeline *p = context;
-    qw_slice_sink sink = {lend_slot, publish_slot, p, true};
+    qw_slice_sink sink = {
+        .lend = lend_slot, .filled = publish_slot, .context = p, .alternates = true};
     while (p->verified < p->count && p->status == QW_OK) {
         p->status = qw_store_stream(p->store, p->segments[p->verified].id, QW_SEGMENT,
                                     QW_FIRST_PAYLOAD, QW_MAX_SECTIONS, &sink, p->err);

@@ -1,4 +1,4 @@
-/* The store's life, its bookkeeping, and the calls that need no reading. */
+/* The store's life, and its bookkeeping. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +16,10 @@ qw_stored_file qw_store_file(qw_digest id, qw_part part, size_t bytes) {
 
 char *qw_store_path(const qw_store *store, const char *name) {
     return qw_format("%s/%s", store->config.dir, name);
+}
+
+char *qw_store_part_path(const qw_store *store, qw_digest id, qw_part part) {
+    return qw_store_path(store, qw_store_file(id, part, 0).name);
 }
 
 void qw_store_set_on_disk(qw_store *store, qw_node *node, qw_part part, bool on_disk) {
@@ -165,7 +169,7 @@ void qw_store_touch(qw_store *store, qw_digest id) {
     if (node) node->used_ns = stamp;
     pthread_mutex_unlock(&store->lock);
     if (!persist) return;
-    char *path = qw_store_path(store, qw_store_file(id, QW_SEGMENT, 0).name);
+    char *path = qw_store_part_path(store, id, QW_SEGMENT);
     store->fs->touch(store->fs, path, stamp); /* Only the order of eviction depends on it. */
     free(path);
 }
@@ -197,41 +201,4 @@ qw_store_stats qw_store_get_stats(qw_store *store) {
     stats.writable = store->may_change && !store->write_failed;
     pthread_mutex_unlock(&store->lock);
     return stats;
-}
-
-qw_status qw_store_clear(qw_store *store, qw_error *err) {
-    pthread_mutex_lock(&store->disk_lock);
-    qw_store_scan(store);
-    pthread_mutex_lock(&store->lock);
-    bool allowed = store->may_change;
-    qw_stored_files doomed = {0};
-    if (allowed) {
-        doomed = store->junk;
-        store->junk = (qw_stored_files){0};
-        while (store->index.nodes.count > 0)
-            qw_store_drop(store, store->index.nodes.items[0], &doomed);
-        store->stats.held_bytes = 0;
-    }
-    pthread_mutex_unlock(&store->lock);
-    int failure = qw_store_remove_files(store, &doomed);
-    if (allowed) qw_store_trim_notes(store, 0);
-    pthread_mutex_unlock(&store->disk_lock);
-    if (!allowed) return QW_FAIL(err, QW_BUSY, "this server may only read %s", store->config.dir);
-    if (failure)
-        return QW_FAIL(err, QW_IO, "cannot remove files in %s: %s", store->config.dir,
-                       strerror(failure));
-    return QW_OK;
-}
-
-qw_listing *qw_store_list(qw_store *store, size_t *count) {
-    pthread_mutex_lock(&store->lock);
-    *count = store->index.nodes.count;
-    qw_listing *all = qw_alloc(*count, sizeof *all);
-    for (size_t i = 0; i < *count; i++) {
-        const qw_node *node = store->index.nodes.items[i];
-        all[i] = (qw_listing){node->about, node->segment_bytes, node->used_ns,
-                              qw_node_has_snapshot(node)};
-    }
-    pthread_mutex_unlock(&store->lock);
-    return all;
 }
