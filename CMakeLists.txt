@@ -87,7 +87,7 @@ add_library(qwarm_server STATIC
   src/cli/help.c src/cli/known_models.c src/cli/launch.c src/cli/memory_plan.c
   src/cli/model_files.c src/cli/models.c src/cli/options.c src/cli/probe.c src/cli/progress.c
   src/cli/pull.c src/cli/replay.c src/cli/results.c src/cli/runtime.c src/cli/serve.c
-  src/cli/server.c src/cli/terminal.c)
+  src/cli/namespace.c src/cli/nearest.c src/cli/server.c src/cli/signals.c src/cli/terminal.c)
 include(cmake/embed.cmake)
 set(dashboard index.html style.css main.js view.js chart.js chat.js)
 list(TRANSFORM dashboard PREPEND ${PROJECT_SOURCE_DIR}/src/api/dashboard/)

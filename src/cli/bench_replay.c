@@ -7,65 +7,96 @@
 
 #include "base/file.h"
 #include "cli/commands.h"
-#include "cli/progress.h"
 #include "cli/replay.h"
+#include "cli/signals.h"
 
 static void add_tally(qw_tally *sum, qw_tally more) {
     *sum = (qw_tally){sum->offered + more.offered, sum->computed + more.computed,
                       sum->least + more.least, sum->ahead + more.ahead};
 }
 
-static void put_tally(qw_buf *out, qw_tally t, bool json) {
-    qw_buf_printf(out,
-                  json ? "\"offered\":%zu,\"computed\":%zu,\"least\":%zu,\"ahead\":%zu"
-                       : "%9zu %9zu %9zu %9zu",
-                  t.offered, t.computed, t.least, t.ahead);
+/* One trace's results. */
+typedef struct {
+    const char *path;
+    qw_replay_log log;
+    qw_tally sum;
+} trace;
+
+static double times_the_least(qw_tally t) {
+    return (double)t.computed / (double)qw_max(t.least, 1);
 }
 
-static qw_tally put_trace(qw_buf *out, const char *path, const qw_replay_log *log, bool json) {
-    qw_tally sum = {0};
-    qw_buf_puts(out, json ? "{\"trace\":" : "");
-    (json ? qw_json_quote : qw_json_escape)(out, qw_str_of(path));
-    qw_buf_puts(out, json ? ",\"requests\":["
-                          : "\n   line   offered  computed     least     ahead  cause\n");
-    for (size_t i = 0; i < log->count; i++) {
-        const qw_replayed *row = &log->items[i];
-        add_tally(&sum, row->tally);
-        qw_buf_printf(out,
-                      !json   ? "%7zu "
-                      : i > 0 ? ",{\"line\":%zu,"
-                              : "{\"line\":%zu,",
-                      row->line);
-        put_tally(out, row->tally, json);
-        if (row->cause) qw_buf_printf(out, json ? ",\"cause\":\"%s\"" : "  %s", row->cause);
-        qw_buf_putc(out, json ? '}' : '\n');
+static void put_columns(qw_buf *out, qw_tally t) {
+    qw_buf_printf(out, " %9zu %9zu %9zu %9zu", t.offered, t.computed, t.least, t.ahead);
+}
+
+static void put_tables(qw_buf *out, const trace *traces, size_t count, qw_tally total) {
+    for (const trace *t = traces; t < traces + count; t++) {
+        qw_json_escape(out, qw_str_of(t->path));
+        qw_buf_puts(out, "\n   line   offered  computed     least     ahead  cause\n");
+        for (size_t i = 0; i < t->log.count; i++) {
+            const qw_replayed *row = &t->log.items[i];
+            qw_buf_printf(out, "%7zu", row->line);
+            put_columns(out, row->tally);
+            if (row->cause) qw_buf_printf(out, "  %s", row->cause);
+            qw_buf_putc(out, '\n');
+        }
+        qw_buf_puts(out, "    sum");
+        put_columns(out, t->sum);
+        qw_buf_puts(out, "\n\n");
     }
-    qw_buf_puts(out, json ? "]," : "    sum ");
-    put_tally(out, sum, json);
-    qw_buf_puts(out, json ? "}" : "\n\n");
-    return sum;
+    qw_buf_puts(out, "  total");
+    put_columns(out, total);
+    qw_buf_printf(out, "  %.3f times the least\n", times_the_least(total));
+}
+
+static void put_members(qw_buf *out, qw_tally t) {
+    qw_buf_printf(out, ",\"offered\":%zu,\"computed\":%zu,\"least\":%zu,\"ahead\":%zu", t.offered,
+                  t.computed, t.least, t.ahead);
+}
+
+static void put_json(qw_buf *out, const trace *traces, size_t count, qw_tally total) {
+    qw_buf_puts(out, "{\"traces\":[");
+    for (const trace *t = traces; t < traces + count; t++) {
+        qw_buf_puts(out, t > traces ? ",{\"trace\":" : "{\"trace\":");
+        qw_json_quote(out, qw_str_of(t->path));
+        qw_buf_puts(out, ",\"requests\":[");
+        for (size_t i = 0; i < t->log.count; i++) {
+            const qw_replayed *row = &t->log.items[i];
+            qw_buf_printf(out, "%s{\"line\":%zu", i ? "," : "", row->line);
+            put_members(out, row->tally);
+            if (row->cause) qw_json_put_text(out, "cause", qw_str_of(row->cause));
+            qw_buf_putc(out, '}');
+        }
+        qw_buf_putc(out, ']');
+        put_members(out, t->sum);
+        qw_buf_putc(out, '}');
+    }
+    qw_buf_putc(out, ']');
+    put_members(out, total);
+    qw_buf_printf(out, ",\"ratio\":%.4f}\n", times_the_least(total));
 }
 
 static qw_status replay_all(qw_replayer *replayer, const qw_names *paths, bool json,
                             qw_error *err) {
-    qw_buf out = {0};
-    qw_replay_log log = {0};
+    trace *traces = qw_alloc(paths->count, sizeof *traces);
     qw_tally total = {0};
     qw_status st = QW_OK;
-    qw_buf_puts(&out, json ? "{\"traces\":[" : "");
     for (size_t i = 0; i < paths->count && st == QW_OK; i++) {
-        log.count = 0;
-        st = qw_replay(replayer, paths->items[i], &log, err);
-        if (json && i > 0) qw_buf_putc(&out, ',');
-        add_tally(&total, put_trace(&out, paths->items[i], &log, json));
+        trace *t = &traces[i];
+        t->path = paths->items[i];
+        st = qw_replay(replayer, t->path, &t->log, err);
+        for (size_t row = 0; row < t->log.count; row++) add_tally(&t->sum, t->log.items[row].tally);
+        add_tally(&total, t->sum);
     }
-    qw_buf_puts(&out, json ? "]," : "  total ");
-    put_tally(&out, total, json);
-    qw_buf_printf(&out, json ? ",\"ratio\":%.4f}\n" : "  %.3f times the least\n",
-                  (double)total.computed / (double)qw_max(total.least, 1));
-    if (st == QW_OK) fputs(out.data, stdout);
-    free(log.items);
-    qw_buf_free(&out);
+    if (st == QW_OK) {
+        qw_buf out = {0};
+        (json ? put_json : put_tables)(&out, traces, paths->count, total);
+        fputs(out.data, stdout);
+        qw_buf_free(&out);
+    }
+    for (size_t i = 0; i < paths->count; i++) free(traces[i].log.items);
+    free(traces);
     return st;
 }
 
@@ -109,12 +140,10 @@ const qw_command QW_BENCH_REPLAY = {
     .arguments = "TRACE...",
     .max_arguments = SIZE_MAX,
     .summary = "play recorded traffic, and count what is computed",
-    .about =
-        "Plays traces of 'qwarm serve --record', each on an empty store of its own, with the\n"
-        "recorded replies forced. Per request it reports the prompt tokens offered, those "
-        "computed\n"
-        "while the client waited, the least that any server would compute, those computed ahead,\n"
-        "and the cause of a miss.",
+    .about = "Plays traces of 'qwarm serve --record', each on an empty store of its own, with the\n"
+             "recorded replies forced. Per request it reports the prompt tokens offered, those\n"
+             "computed while the client waited, the least that any server would compute, those\n"
+             "computed ahead, and the cause of a miss.",
     .examples =
         "qwarm bench replay trace.jsonl\nqwarm bench replay trace.jsonl --drop-line '^Date:'",
     .groups = (const qw_flag_group[]){{"Replay", FLAGS},

@@ -125,8 +125,7 @@ const qw_command QW_CACHE = {
     .summary = "look after the checkpoints",
     .about =
         "  list     shows every checkpoint, the most recently used last\n"
-        "  verify   checks every checksum and quarantines bad files; exits with 1 if there are "
-        "any\n"
+        "  verify   checks every checksum and quarantines bad files; exits with 1 if it finds any\n"
         "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
         "  clear    removes everything\n"
         "\n"

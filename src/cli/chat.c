@@ -7,8 +7,8 @@
 #include "base/log.h"
 #include "cli/client.h"
 #include "cli/commands.h"
-#include "cli/progress.h"
 #include "cli/server.h"
+#include "cli/signals.h"
 #include "cli/terminal.h"
 
 #define KEYS                                                                                       \

@@ -41,12 +41,3 @@ bool qw_is_help_flag(const char *word);
 /* The index of `word` in "a|b|c", in any case. */
 QW_MUST_USE qw_status qw_choose(const char *choices, const char *word, size_t *index,
                                 qw_error *err);
-
-/* The word that was most likely meant. Set `typed`, zero the rest, and offer each candidate. */
-typedef struct {
-    qw_str typed;
-    qw_str best; /* Its data is NULL while none is near enough. */
-    size_t distance;
-} qw_nearest;
-
-void qw_nearest_offer(qw_nearest *nearest, qw_str candidate);

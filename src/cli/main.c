@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "cli/help.h"
+#include "cli/nearest.h"
 
 static const qw_command *const COMMANDS[] = {
     &QW_SERVE, &QW_CHAT,        &QW_LAUNCH,     &QW_MODELS,       &QW_PULL,

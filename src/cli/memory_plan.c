@@ -31,10 +31,10 @@ static size_t tokens_within(const qw_budget *budget) {
 
 /* Replaces the host's budget by the device's, if that is what binds. Then returns how to raise it,
  * where there is a way. */
-static const char *apply_device_limit(const qw_runtime *rt, qw_budget *budget) {
-    const qw_backend *b = rt->backend;
+static const char *apply_device_limit(const qw_weights *weights, const qw_backend *b,
+                                      qw_budget *budget) {
     qw_budget device = {.limit_bytes = b->device_bytes,
-                        .fixed_bytes = rt->weights->bytes + b->fixed_bytes,
+                        .fixed_bytes = weights->bytes + b->fixed_bytes,
                         .token_bytes = qw_max(row_bytes(b), 1),
                         .system_root = b->shares_memory ? budget->system_root : NULL};
     if (!b->home || (b->shares_memory && tokens_within(budget) <= tokens_within(&device)))
@@ -43,9 +43,10 @@ static const char *apply_device_limit(const qw_runtime *rt, qw_budget *budget) {
     return b->limit_advice;
 }
 
-qw_status qw_plan_memory(const qw_runtime *rt, size_t interval, qw_budget *budget, qw_error *err) {
-    const qw_options *options = rt->options;
-    const qw_shape *shape = &rt->weights->shape;
+qw_status qw_plan_memory(const qw_options *options, const char *name, const qw_weights *weights,
+                         const qw_backend *backend, size_t interval, qw_budget *budget,
+                         qw_error *err) {
+    const qw_shape *shape = &weights->shape;
     size_t wanted = options->context ? qw_min(options->context, shape->context) : shape->context;
     if (options->context > shape->context)
         qw_warn("--ctx-size %zu is beyond the model's %zu tokens", options->context,
@@ -57,18 +58,17 @@ qw_status qw_plan_memory(const qw_runtime *rt, size_t interval, qw_budget *budge
         qw_shape_state_bytes(shape) + qw_write_queue_bytes(shape, qw_min(interval, wanted));
     *budget = (qw_budget){
         .limit_bytes = qw_memory_limit(options),
-        .fixed_bytes = PROCESS_BYTES +
-                       shape->vocab * (BYTES_PER_ID + rt->backend->most_verified * sizeof(float)) +
-                       rt->weights->bytes + rt->backend->fixed_bytes +
-                       (options->cache_disabled ? 0 : reuse_bytes),
-        .token_bytes = row_bytes(rt->backend) + KEY_BYTES_PER_TOKEN,
+        .fixed_bytes =
+            PROCESS_BYTES + shape->vocab * (BYTES_PER_ID + backend->most_verified * sizeof(float)) +
+            weights->bytes + backend->fixed_bytes + (options->cache_disabled ? 0 : reuse_bytes),
+        .token_bytes = row_bytes(backend) + KEY_BYTES_PER_TOKEN,
         .system_root = "",
     };
-    const char *advice = apply_device_limit(rt, budget);
-    bool could_shrink = rt->weights->quantize != QW_QUANTIZE_4 && !rt->weights->prequantized;
+    const char *advice = apply_device_limit(weights, backend, budget);
+    bool could_shrink = weights->quantize != QW_QUANTIZE_4 && !weights->prequantized;
     qw_status st = qw_budget_fit(budget, wanted, err);
     if (st != QW_OK)
-        qw_error_prefix(err, "%s does not fit%s", rt->files.name,
+        qw_error_prefix(err, "%s does not fit%s", name,
                         could_shrink ? " (--quantize 4 takes less)" : "");
     else if (budget->memory_bound)
         qw_warn("the context is %zu tokens and not %zu, because the memory limit is %s",

@@ -1,33 +1,16 @@
 #include "cli/progress.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "cli/signals.h"
 
 #define QUIET_SECONDS 1.0 /* Work that takes less shows nothing. */
 #define TERMINAL_SECONDS 0.1
 #define LOG_SECONDS 5.0
-
-sigset_t qw_block_stop_signals(void) {
-    sigset_t signals;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGINT);
-    sigaddset(&signals, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &signals, NULL);
-    /* A shell starts background jobs with SIGINT ignored. */
-    signal(SIGINT, SIG_DFL);
-    return signals;
-}
-
-bool qw_stop_is_pending(void) {
-    sigset_t pending;
-    return sigpending(&pending) == 0 &&
-           (sigismember(&pending, SIGINT) || sigismember(&pending, SIGTERM));
-}
 
 void qw_meter_clear(qw_meter *meter) {
     if (meter->shown && isatty(STDERR_FILENO)) fputs("\r\033[K", stderr);

@@ -1,8 +1,6 @@
 /* progress.h: shows long work, as one changing line on a terminal and as plain lines in a log, and
  * abandons it when SIGINT or SIGTERM is pending. */
 #pragma once
-#include <signal.h>
-
 #include "base/common.h"
 
 /* Starts zeroed. */
@@ -18,7 +16,3 @@ void qw_meter_wait(qw_meter *meter, const char *label);
 
 /* Ends a line that failed work left on the terminal. */
 void qw_meter_clear(qw_meter *meter);
-
-/* Blocks SIGINT and SIGTERM in this thread and all that it starts, and returns the set. */
-sigset_t qw_block_stop_signals(void);
-bool qw_stop_is_pending(void);

@@ -8,6 +8,7 @@
 #include "api/routes.h"
 #include "base/utf8.h"
 #include "cli/progress.h"
+#include "cli/signals.h"
 
 struct qw_replayer {
     qw_runtime runtime;

@@ -11,6 +11,7 @@
 #include "base/machine.h"
 #include "base/units.h"
 #include "cli/memory_plan.h"
+#include "cli/namespace.h"
 #include "model/random.h"
 
 #define DEADLINE_SECONDS 30.0
@@ -96,36 +97,14 @@ static qw_save_policy save_policy(const qw_shape *shape, const qw_options *optio
     size_t least = qw_default_interval(shape);
     if (options->interval > 0 && options->interval < least)
         qw_log("keeping the checkpoint interval at %zu tokens: %zu would write mostly snapshots, "
-               "and every "
-               "turn is saved anyway",
+               "and every turn is saved anyway",
                least, options->interval);
     return (qw_save_policy){qw_max(least, options->interval), QW_MIN_GAIN, kv_bits_of(options)};
 }
 
-/* Everything that decides which bytes a token leaves in KV and state. Released stores are found by
- * this text: docs/store.md has it, and it may only gain parts that are empty by default. */
 static qw_digest namespace_of(const qw_runtime *rt, qw_source *source) {
-    unsigned kv_bits = kv_bits_of(rt->options);
-    const qw_shape *s = &rt->weights->shape;
-    qw_buf text = {0};
-    qw_buf_printf(&text, "qwarm store 1; tensors %s", qw_digest_hex(source->digest(source)).text);
-    qw_buf_printf(&text,
-                  "; tokenizer %s; quantize %s; kv %u; family %d; sizes %zu %zu %zu; heads %zu %zu "
-                  "%zu %zu %zu %zu",
-                  qw_digest_hex(qw_tokenizer_digest(rt->files.tokenizer)).text,
-                  qw_quantize_name(rt->weights->quantize), kv_bits, (int)s->family, s->hidden,
-                  s->ffn, s->vocab, s->heads, s->kv_heads, s->head_dim, s->rotary_dim, s->key_heads,
-                  s->value_heads);
-    qw_buf_printf(&text, "; eps %08x; theta %08x; layers ", qw_float_bits(s->norm_eps),
-                  qw_float_bits(s->rope_theta));
-    for (size_t i = 0; i < s->layers; i++) qw_buf_putc(&text, s->attends[i] ? 'a' : 'd');
-    if (s->experts)
-        qw_buf_printf(&text, "; experts %zu %zu %zu", s->experts, s->active_experts, s->expert_ffn);
-    if (s->cycles_key_heads) qw_buf_printf(&text, "; key heads cycle");
-    if (rt->options->window) qw_buf_printf(&text, "; window %zu", rt->options->window);
-    qw_digest digest = qw_sha256(text.data, text.size);
-    qw_buf_free(&text);
-    return digest;
+    return qw_namespace_of(rt->weights, source->digest(source), rt->files.tokenizer,
+                           kv_bits_of(rt->options), rt->options->window);
 }
 
 static void open_store(qw_runtime *rt, const qw_options *options, size_t interval) {
@@ -179,22 +158,25 @@ static qw_sampling default_sampling(const qw_options *o, qw_sampling model) {
     };
 }
 
-static qw_status check_options(qw_runtime *rt, const qw_options *options, qw_error *err) {
+/* One that was left out says so when it is opened, which is best heard before a download. */
+static qw_status check_backend_is_built(const qw_options *options, qw_error *err) {
+    qw_backend *none = NULL;
     if (options->backend == QW_BACKEND_MLX && !qw_mlx_is_built)
-        return qw_mlx_open(NULL, NULL, QW_MLX_GPU, 0, &rt->backend, err);
+        return qw_mlx_open(NULL, NULL, QW_MLX_GPU, 0, &none, err);
     if (options->backend == QW_BACKEND_CUDA && !qw_cuda_is_built)
-        return qw_cuda_open(NULL, NULL, 0, &rt->backend, err); /* Says so before any download. */
-    for (size_t i = 0; i < options->drop_lines.count; i++) {
-        qw_status st = qw_noise_add(&rt->noise, options->drop_lines.items[i], err);
-        if (st == QW_OK) continue;
-        qw_error_prefix(err, "--drop-line");
-        return st;
-    }
-    if (options->strict_prompt && options->drop_lines.count > 0)
-        qw_warn("--strict-prompt turns --drop-line off");
-    if (options->max_sequences > 1)
-        qw_log("--max-num-seqs has no effect: any number of conversations take turns");
+        return qw_cuda_open(NULL, NULL, 0, &none, err);
     return QW_OK;
+}
+
+static qw_status compile_noise(const qw_options *options, qw_noise *noise, qw_error *err) {
+    qw_status st = QW_OK;
+    for (size_t i = 0; i < options->drop_lines.count && st == QW_OK; i++)
+        st = qw_noise_add(noise, options->drop_lines.items[i], err);
+    if (st != QW_OK)
+        qw_error_prefix(err, "--drop-line");
+    else if (options->strict_prompt && options->drop_lines.count > 0)
+        qw_warn("--strict-prompt turns --drop-line off");
+    return st;
 }
 
 static void start_chat(qw_runtime *rt, const qw_options *options, qw_observer observer) {
@@ -287,7 +269,8 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
 qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *options,
                           qw_observer observer, qw_progress progress, qw_error *err) {
     *rt = (qw_runtime){.options = options, .backend_choice = options->backend};
-    QW_TRY(check_options(rt, options, err));
+    QW_TRY(check_backend_is_built(options, err));
+    QW_TRY(compile_noise(options, &rt->noise, err));
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
     double start = qw_now();
     QW_TRY(plan_model(rt, &rt->files, err));
@@ -304,7 +287,8 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *o
         .idle_seconds = IDLE_SECONDS,
         .unloading = {options->idle_unload_seconds, unload, reload, rt},
     };
-    QW_TRY(qw_plan_memory(rt, engine.policy.interval, &engine.budget, err));
+    QW_TRY(qw_plan_memory(options, rt->files.name, rt->weights, rt->backend, engine.policy.interval,
+                          &engine.budget, err));
     QW_TRY(
         qw_weights_load(rt->weights, rt->files.source, rt->backend->home, rt->pool, progress, err));
     log_loading(rt, options, qw_now() - start, engine.budget.context);

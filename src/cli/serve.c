@@ -2,8 +2,8 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/commands.h"
-#include "cli/progress.h"
 #include "cli/server.h"
+#include "cli/signals.h"
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
     sigset_t stop_signals = qw_block_stop_signals();

@@ -21,6 +21,8 @@ qw_status qw_server_start(qw_server *server, const char *model, const qw_options
                                       .metrics_prefix = options->metrics_prefix}};
     qw_service *service = &server->service;
     QW_TRY(check_prefix(options->metrics_prefix, err));
+    if (options->max_sequences > 1)
+        qw_log("--max-num-seqs has no effect: any number of conversations take turns");
     if (options->record_path)
         QW_TRY(qw_recorder_open(options->record_path, &service->recorder, err));
     QW_TRY(qw_listen(options->host, (unsigned)options->port, &server->listener, err));

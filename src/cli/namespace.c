@@ -1,0 +1,27 @@
+#include "cli/namespace.h"
+
+/* Released stores are found by this text: docs/store.md has it, and it may only gain parts that are
+ * empty by default. */
+qw_digest qw_namespace_of(const qw_weights *weights, qw_digest tensors,
+                          const qw_tokenizer *tokenizer, unsigned kv_bits, size_t window) {
+    const qw_shape *s = &weights->shape;
+    qw_buf text = {0};
+    qw_buf_printf(&text, "qwarm store 1; tensors %s", qw_digest_hex(tensors).text);
+    qw_buf_printf(&text,
+                  "; tokenizer %s; quantize %s; kv %u; family %d; sizes %zu %zu %zu; heads %zu %zu "
+                  "%zu %zu %zu %zu",
+                  qw_digest_hex(qw_tokenizer_digest(tokenizer)).text,
+                  qw_quantize_name(weights->quantize), kv_bits, (int)s->family, s->hidden, s->ffn,
+                  s->vocab, s->heads, s->kv_heads, s->head_dim, s->rotary_dim, s->key_heads,
+                  s->value_heads);
+    qw_buf_printf(&text, "; eps %08x; theta %08x; layers ", qw_float_bits(s->norm_eps),
+                  qw_float_bits(s->rope_theta));
+    for (size_t i = 0; i < s->layers; i++) qw_buf_putc(&text, s->attends[i] ? 'a' : 'd');
+    if (s->experts)
+        qw_buf_printf(&text, "; experts %zu %zu %zu", s->experts, s->active_experts, s->expert_ffn);
+    if (s->cycles_key_heads) qw_buf_printf(&text, "; key heads cycle");
+    if (window) qw_buf_printf(&text, "; window %zu", window);
+    qw_digest digest = qw_sha256(text.data, text.size);
+    qw_buf_free(&text);
+    return digest;
+}
