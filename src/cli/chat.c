@@ -19,7 +19,7 @@
     "  /think         turns reasoning on, and /nothink off"
 
 typedef struct {
-    qw_client client;
+    qw_client *client;
     qw_terminal *terminal;
     qw_buf messages;
     size_t opening_bytes; /* Of the messages: the system text. */
@@ -64,7 +64,7 @@ static qw_status ask(dialogue *d, qw_str message, qw_error *err) {
     qw_buf_truncate(&d->text, 0);
     qw_buf_truncate(&d->reasoning, 0);
     qw_answer answer;
-    qw_status st = qw_client_chat(&d->client, qw_buf_str(&d->messages), d->settings, show_piece, d,
+    qw_status st = qw_client_chat(d->client, qw_buf_str(&d->messages), d->settings, show_piece, d,
                                   &answer, err);
     if (st == QW_OK || d->text.size > 0)
         qw_messages_add(&d->messages, "assistant", qw_buf_str(&d->text), qw_buf_str(&d->reasoning));
@@ -112,26 +112,21 @@ static qw_status converse(dialogue *d, qw_error *err) {
     return st;
 }
 
-static qw_status chat_at(const char *url, const qw_options *options, qw_error *err) {
-    dialogue d = {.settings = ""};
-    qw_status st = qw_client_open(&d.client, url, options->access.api_key, err);
-    if (st != QW_OK) goto done;
-    d.client.tick = is_wanted;
-    d.terminal = qw_terminal_open();
+static qw_status chat_with(qw_client *client, const qw_options *options, qw_error *err) {
+    dialogue d = {client, qw_terminal_open(), .settings = ""};
+    client->tick = is_wanted;
     if (options->system_text)
         qw_messages_add(&d.messages, "system", qw_str_of(options->system_text), QW_STR(""));
     d.opening_bytes = d.messages.size;
     if (qw_terminal_is_interactive(d.terminal)) {
-        qw_terminal_show(qw_str_of(d.client.model), true);
+        qw_terminal_show(qw_str_of(client->model), true);
         qw_terminal_show(QW_STR("; /help lists the keys\n"), true);
     }
-    st = converse(&d, err);
+    qw_status st = converse(&d, err);
     qw_terminal_close(d.terminal);
-done:
     qw_buf_free(&d.messages);
     qw_buf_free(&d.text);
     qw_buf_free(&d.reasoning);
-    qw_client_close(&d.client);
     return st;
 }
 
@@ -148,7 +143,10 @@ static qw_status chat_alone(const char *model, const qw_options *options, qw_err
     int nowhere = open("/dev/null", O_WRONLY);
     dup2(nowhere, STDERR_FILENO);
     close(nowhere);
-    if (st == QW_OK) st = chat_at(server.listener.url, &own, err);
+    qw_client client = {0};
+    if (st == QW_OK) st = qw_client_open(&client, server.listener.url, key.text, err);
+    if (st == QW_OK) st = chat_with(&client, options, err);
+    qw_client_close(&client);
     qw_server_stop(&server);
     dup2(log, STDERR_FILENO);
     close(log);
@@ -157,9 +155,12 @@ static qw_status chat_alone(const char *model, const qw_options *options, qw_err
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
     if (arguments->count > 0) return chat_alone(arguments->items[0], options, err);
-    if (options->urls.count > 0) return chat_at(qw_options_url(options), options, err);
-    qw_status st = chat_at(QW_DEFAULT_URL, options, err);
-    if (st != QW_UNAVAILABLE) return st;
+    qw_client client;
+    qw_status st = qw_client_open(&client, qw_options_url(options), options->access.api_key, err);
+    bool is_alone = st == QW_UNAVAILABLE && options->urls.count == 0;
+    if (st == QW_OK) st = chat_with(&client, options, err);
+    qw_client_close(&client);
+    if (!is_alone) return st;
     qw_log("no server answers at " QW_DEFAULT_URL "; loading the default model");
     return chat_alone(NULL, options, err);
 }
