@@ -115,7 +115,10 @@ void qw_drop_noise(const qw_noise *noise, qw_conversation *c) {
         qw_message *m = &c->messages.items[i];
         bool searched = m->role == QW_SYSTEM || (m->role == QW_USER && noise->patterns.count > 0);
         bool emptied = searched && drop_lines(noise, c, m, match) && m->text.size == 0;
-        if (!emptied || m->role != QW_SYSTEM) c->messages.items[kept++] = *m;
+        if (emptied && m->role == QW_SYSTEM)
+            free(m->calls.items);
+        else
+            c->messages.items[kept++] = *m;
     }
     c->messages.count = kept;
     pcre2_match_data_free(match);

@@ -124,6 +124,14 @@ def test_the_billing_line_never_reaches_the_prompt(fresh):
     assert total_input(first) == total_input(second) == total_input(third)
 
 
+def test_a_system_message_of_only_noise_goes_with_all_its_blocks(tiny):
+    noise = {"type": "text", "text": "x-anthropic-billing-header: 1"}
+    blocks = [noise, {"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+    messages = [{"role": "system", "content": blocks}, {"role": "user", "content": "Hi"}]
+    counts = [tiny.post(MESSAGES + "/count_tokens", {"messages": messages[i:]}) for i in (0, 1)]
+    assert counts[0] == counts[1]
+
+
 @pytest.mark.parametrize("name", ["R05a", "R27a"])
 def test_a_late_system_message_extends_the_prompt(fresh, name):
     body = CASES[name]["body"]
