@@ -61,22 +61,22 @@ add_library(qwarm_server STATIC
   src/base/hash.c src/base/json.c src/base/json_write.c src/base/summer.c src/base/utf8.c
   src/model/catalog.c src/model/config.c src/model/file_names.c src/model/gguf.c
   src/model/gguf_header.c src/model/gguf_shape.c src/model/gguf_types.c src/model/hub.c
-  src/model/hub_client.c src/model/reader.c src/model/repack.c src/model/safetensors.c
-  src/model/safetensors_find.c
-  src/text/bpe.c src/text/byte_level.c src/text/nfc.c src/text/tokenizer.c
-  src/text/tokenizer_gguf.c src/text/tokenizer_json.c src/text/tokenizer_random.c src/text/vocab.c
+  src/model/hub_blob.c src/model/hub_client.c src/model/reader.c src/model/repack.c
+  src/model/safetensors.c src/model/safetensors_find.c
+  src/text/bpe.c src/text/byte_level.c src/text/nfc.c src/text/tokenizer.c src/text/tokenizer_gguf.c
+  src/text/tokenizer_json.c src/text/tokenizer_random.c src/text/vocab.c
   src/store/evict.c src/store/find.c src/store/folder.c src/store/format.c src/store/index.c
   src/store/key.c src/store/new_file.c src/store/notes.c src/store/peers.c src/store/read.c
   src/store/restore.c src/store/store.c src/store/upkeep.c src/store/write.c
   src/engine/budget.c src/engine/decode.c src/engine/drafter.c src/engine/engine.c src/engine/job.c
-  src/engine/kv_codec.c src/engine/live.c src/engine/lookup.c
-  src/engine/resume.c src/engine/sampler.c src/engine/save.c src/engine/schedule.c
-  src/chat/chat.c src/chat/conversation.c src/chat/explain.c src/chat/parser.c src/chat/prompt.c
-  src/chat/prose.c src/chat/python_json.c src/chat/recall.c src/chat/render.c src/chat/reply.c
-  src/chat/report.c src/chat/schema.c src/chat/template.c src/chat/tidy.c src/chat/turn.c
-  src/chat/constraint.c src/chat/grammar.c src/chat/json_matcher.c src/chat/keywords.c
-  src/chat/loop.c src/chat/number.c src/chat/reply_matcher.c src/chat/sampling.c
-  src/chat/prompt_tokens.c src/chat/token_index.c
+  src/engine/kv_codec.c src/engine/live.c src/engine/lookup.c src/engine/resume.c
+  src/engine/sampler.c src/engine/save.c src/engine/schedule.c
+  src/chat/chat.c src/chat/constraint.c src/chat/conversation.c src/chat/explain.c
+  src/chat/grammar.c src/chat/json_matcher.c src/chat/keywords.c src/chat/loop.c src/chat/number.c
+  src/chat/parser.c src/chat/prompt.c src/chat/prompt_tokens.c src/chat/prose.c
+  src/chat/python_json.c src/chat/recall.c src/chat/render.c src/chat/reply.c
+  src/chat/reply_matcher.c src/chat/report.c src/chat/sampling.c src/chat/schema.c
+  src/chat/template.c src/chat/tidy.c src/chat/token_index.c src/chat/turn.c
   src/api/chat_completions.c src/api/completions.c src/api/control.c src/api/dashboard.c
   src/api/exchange.c src/api/failure.c src/api/fields.c src/api/guard.c src/api/http.c
   src/api/info.c src/api/listener.c src/api/messages.c src/api/metrics.c src/api/openai.c
@@ -84,10 +84,10 @@ add_library(qwarm_server STATIC
   src/api/routes.c src/api/status.c src/api/tokens.c
   src/cli/agents.c src/cli/bench.c src/cli/bench_replay.c src/cli/cache.c src/cli/chart.c
   src/cli/chat.c src/cli/client.c src/cli/commands.c src/cli/complete.c src/cli/flags.c
-  src/cli/help.c src/cli/known_models.c src/cli/launch.c src/cli/memory_plan.c
-  src/cli/model_files.c src/cli/models.c src/cli/options.c src/cli/probe.c src/cli/progress.c
-  src/cli/pull.c src/cli/replay.c src/cli/results.c src/cli/runtime.c src/cli/serve.c
-  src/cli/namespace.c src/cli/nearest.c src/cli/server.c src/cli/signals.c src/cli/terminal.c)
+  src/cli/help.c src/cli/known_models.c src/cli/launch.c src/cli/memory_plan.c src/cli/model_files.c
+  src/cli/models.c src/cli/namespace.c src/cli/nearest.c src/cli/options.c src/cli/probe.c
+  src/cli/progress.c src/cli/pull.c src/cli/replay.c src/cli/results.c src/cli/runtime.c
+  src/cli/serve.c src/cli/server.c src/cli/signals.c src/cli/terminal.c)
 include(cmake/embed.cmake)
 set(dashboard index.html style.css main.js view.js chart.js chat.js)
 list(TRANSFORM dashboard PREPEND ${PROJECT_SOURCE_DIR}/src/api/dashboard/)

@@ -41,7 +41,7 @@ qw_status qw_file_write(const char *path, qw_str bytes, qw_error *err) {
     int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     int failure = fd < 0 ? errno : qw_write_all(fd, bytes.data, bytes.size);
     if (fd >= 0 && close(fd) < 0 && !failure) failure = errno;
-    return failure ? QW_FAIL(err, QW_IO, "cannot write %s: %s", path, strerror(failure)) : QW_OK;
+    return failure ? qw_cannot_write(path, failure, err) : QW_OK;
 }
 
 bool qw_file_exists(const char *dir, const char *name) {

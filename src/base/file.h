@@ -8,6 +8,11 @@ QW_MUST_USE qw_status qw_file_read(const char *path, size_t max_bytes, qw_buf *o
 
 QW_MUST_USE qw_status qw_file_write(const char *path, qw_str bytes, qw_error *err);
 
+/* QW_IO, with the path and what the errno means. */
+static inline qw_status qw_cannot_write(const char *path, int failure, qw_error *err) {
+    return QW_FAIL(err, QW_IO, "cannot write %s: %s", path, strerror(failure));
+}
+
 /* Whether dir/name is a regular file, after links. */
 bool qw_file_exists(const char *dir, const char *name);
 bool qw_is_dir(const char *path);

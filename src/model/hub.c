@@ -1,25 +1,17 @@
 #include "model/hub.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/log.h"
 #include "model/config.h"
-#include "model/gguf.h"
-#include "model/hub_client.h"
+#include "model/hub_blob.h"
 #include "model/safetensors.h"
 
-enum { GIT_ID_DIGITS = 40, SHA256_DIGITS = 64, MAX_PAGES = 1000 };
-
-/* Enough for the header of a GGUF file with Qwen's vocabulary. */
-#define GGUF_START_BYTES (16 * QW_MIB)
+enum { MAX_PAGES = 1000 };
 
 static const char NAME_CHARS[] =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
@@ -61,7 +53,7 @@ typedef struct {
     const char *quant;  /* Or NULL. */
     qw_strings parts;   /* The GGUF files that were chosen, if any. */
     char *root, *locks; /* The model's folders in the cache. */
-    char commit[GIT_ID_DIGITS + 1];
+    char commit[QW_GIT_ID_DIGITS + 1];
     char *snapshot;
     qw_hub_client client;
     qw_json *files; /* Path to listing entry. */
@@ -70,9 +62,7 @@ typedef struct {
 static void locate(repository *repo) {
     const char *named =
         qw_env("HF_HUB_CACHE") ? qw_env("HF_HUB_CACHE") : qw_env("HUGGINGFACE_HUB_CACHE");
-    char *cache = named               ? qw_strdup(named)
-                  : qw_env("HF_HOME") ? qw_format("%s/hub", qw_env("HF_HOME"))
-                                      : qw_user_cache_path("huggingface/hub");
+    char *cache = named ? qw_strdup(named) : qw_hub_home_path("hub");
     int owner = (int)strcspn(repo->name, "/");
     const char *model = repo->name + owner + 1;
     repo->root = qw_format("%s/models--%.*s--%s", cache, owner, repo->name, model);
@@ -81,8 +71,8 @@ static void locate(repository *repo) {
 }
 
 static bool set_commit(repository *repo, qw_str commit) {
-    if (!is_hex(commit, GIT_ID_DIGITS)) return false;
-    memcpy(repo->commit, commit.data, GIT_ID_DIGITS);
+    if (!is_hex(commit, QW_GIT_ID_DIGITS)) return false;
+    memcpy(repo->commit, commit.data, QW_GIT_ID_DIGITS);
     free(repo->snapshot);
     repo->snapshot = qw_format("%s/snapshots/%s", repo->root, repo->commit);
     return true;
@@ -169,90 +159,16 @@ static qw_status list_files(repository *repo, qw_error *err) {
     return st;
 }
 
-typedef struct {
-    const char *name;
-    qw_str id; /* SHA-256 of the contents, or else git's SHA-1 of a blob. */
-    size_t size;
-} hub_file;
-
-static qw_status verify(const hub_file *file, int fd, qw_error *err) {
-    EVP_MD_CTX *hash = EVP_MD_CTX_new();
-    char *block = qw_alloc(QW_MIB, 1);
-    bool git = file->id.size == GIT_ID_DIGITS;
-    bool hashed = hash && EVP_DigestInit_ex(hash, git ? EVP_sha1() : EVP_sha256(), NULL);
-    if (hashed && git)
-        hashed = EVP_DigestUpdate(hash, block,
-                                  (size_t)snprintf(block, QW_MIB, "blob %zu", file->size) + 1);
-    for (size_t at = 0; hashed && at < file->size; at += QW_MIB) {
-        size_t size = qw_min(QW_MIB, file->size - at);
-        hashed = qw_read_at(fd, at, block, size) == 0 && EVP_DigestUpdate(hash, block, size);
-    }
-    unsigned char digest[EVP_MAX_MD_SIZE];
-    unsigned size = 0;
-    hashed = hashed && EVP_DigestFinal_ex(hash, digest, &size);
-    EVP_MD_CTX_free(hash);
-    free(block);
-    if (!hashed) return QW_FAIL(err, QW_IO, "cannot read the download back");
-    if (lseek(fd, 0, SEEK_END) == (off_t)file->size &&
-        qw_str_is(file->id, qw_hex_of(digest, size).text))
-        return QW_OK;
-    return QW_FAIL(err, QW_CORRUPT, "its checksum is not the one that the hub lists; try again");
-}
-
-static qw_status system_failure(const char *path, int failure, qw_error *err) {
-    return QW_FAIL(err, QW_IO, "cannot write %s: %s", path, strerror(failure));
-}
-
-static qw_status download(repository *repo, const hub_file *file, const char *blob, qw_error *err) {
-    char *partial = qw_format("%s.qwarm.incomplete", blob);
-    char *url = qw_format("%s/%s/resolve/%s/%s", repo->client.endpoint, repo->name, repo->commit,
-                          file->name);
-    char *label = qw_format("downloading %s", file->name);
-    int fd = open(partial, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    qw_status st = fd < 0 ? system_failure(partial, errno, err) : QW_OK;
-    /* A model that qwarm cannot run is refused before its weights are fetched. */
-    if (st == QW_OK && repo->parts.count > 0) {
-        st = qw_hub_get_file(&repo->client, url, label, fd, file->size, GGUF_START_BYTES, err);
-        if (st == QW_OK) st = qw_gguf_check_start(partial, file->size, err);
-    }
-    if (st == QW_OK) st = qw_hub_get_file(&repo->client, url, label, fd, file->size, SIZE_MAX, err);
-    if (st == QW_OK) st = verify(file, fd, err);
-    if (st == QW_CORRUPT || st == QW_UNSUPPORTED || st == QW_INVALID) unlink(partial);
-    if (st == QW_OK && (fsync(fd) < 0 || rename(partial, blob) < 0))
-        st = system_failure(blob, errno, err);
-    if (fd >= 0) close(fd);
-    free(label);
-    free(url);
-    free(partial);
-    return st;
-}
-
-/* Gives a descriptor that holds the blob's lock. */
-static qw_status lock_blob(repository *repo, const hub_file *file, int *fd, qw_error *err) {
-    char *path = qw_format("%s/%s.lock", repo->locks, file->id.data);
-    *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    qw_status st = *fd < 0 ? system_failure(path, errno, err) : QW_OK;
-    for (bool told = false; st == QW_OK && flock(*fd, LOCK_EX | LOCK_NB) < 0; told = true) {
-        if (errno != EWOULDBLOCK) st = system_failure(path, errno, err);
-        if (!qw_progress_report(repo->client.progress, "", 0, 0))
-            st = QW_FAIL(err, QW_CANCELLED, "interrupted");
-        if (!told && st == QW_OK) qw_log("waiting for another program to download %s", file->name);
-        usleep(100000);
-    }
-    free(path);
-    return st;
-}
-
 static qw_status make_folder(const char *parent, const char *name, qw_error *err) {
     char *path = qw_format("%s/%s", parent, name);
     int failure = qw_make_dirs(path, 0777);
-    qw_status st = failure ? system_failure(path, failure, err) : QW_OK;
+    qw_status st = failure ? qw_cannot_write(path, failure, err) : QW_OK;
     free(path);
     return st;
 }
 
 /* Links the file's name in the snapshot to its blob, by a relative path. */
-static qw_status link_blob(const repository *repo, const hub_file *file, qw_error *err) {
+static qw_status link_blob(const repository *repo, const qw_hub_blob *file, qw_error *err) {
     qw_buf target = {0};
     size_t folder_size = 0;
     for (size_t i = 0; file->name[i]; i++) {
@@ -265,7 +181,7 @@ static qw_status link_blob(const repository *repo, const hub_file *file, qw_erro
     char *link = qw_format("%s/%s", repo->snapshot, file->name);
     qw_status st = make_folder(repo->snapshot, folder, err);
     unlink(link); /* It may dangle. */
-    if (st == QW_OK && symlink(target.data, link) < 0) st = system_failure(link, errno, err);
+    if (st == QW_OK && symlink(target.data, link) < 0) st = qw_cannot_write(link, errno, err);
     free(link);
     free(folder);
     qw_buf_free(&target);
@@ -277,29 +193,34 @@ static qw_status fetch_file(repository *repo, const char *name, qw_error *err) {
     const qw_json *entry = qw_json_get(repo->files, name);
     if (!entry) return QW_FAIL(err, QW_NOT_FOUND, "the model has no %s", name);
     const qw_json *large = qw_json_get(entry, "lfs");
-    hub_file file = {name, qw_json_get_text(large ? large : entry, "oid"), 0};
-    if (!is_hex(file.id, large ? SHA256_DIGITS : GIT_ID_DIGITS) ||
+    qw_hub_blob file = {name, qw_json_get_text(large ? large : entry, "oid"),
+                        .is_gguf = repo->parts.count > 0};
+    if (!is_hex(file.id, large ? QW_SHA256_DIGITS : QW_GIT_ID_DIGITS) ||
         !qw_json_as_size(qw_json_get(entry, "size"), SIZE_MAX / 2, &file.size))
         return QW_FAIL(err, QW_CORRUPT, "the hub lists %s without a valid id and size", name);
+    char *url =
+        qw_format("%s/%s/resolve/%s/%s", repo->client.endpoint, repo->name, repo->commit, name);
     char *blob = qw_format("%s/blobs/%s", repo->root, file.id.data);
+    char *lock_path = qw_format("%s/%s.lock", repo->locks, file.id.data);
+    file.url = url;
+    file.path = blob;
     int lock = -1;
-    qw_status st = lock_blob(repo, &file, &lock, err);
-    if (st == QW_OK && access(blob, F_OK) < 0) st = download(repo, &file, blob, err);
+    qw_status st = qw_hub_blob_lock(&repo->client, &file, lock_path, &lock, err);
+    if (st == QW_OK && access(blob, F_OK) < 0) st = qw_hub_blob_download(&repo->client, &file, err);
     if (st == QW_OK && !qw_file_exists(repo->snapshot, name)) st = link_blob(repo, &file, err);
     if (st != QW_OK) qw_error_prefix(err, "%s", name);
     if (lock >= 0) close(lock);
+    free(lock_path);
     free(blob);
+    free(url);
     return st;
 }
 
 static qw_status write_ref(const repository *repo, qw_error *err) {
     char *path = qw_format("%s/refs/main", repo->root);
     char *partial = qw_format("%s/ref.%ld.incomplete", repo->root, (long)getpid());
-    int fd = open(partial, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    int failure = fd < 0 ? errno : qw_write_all(fd, repo->commit, GIT_ID_DIGITS);
-    if (fd >= 0) close(fd);
-    if (!failure && rename(partial, path) < 0) failure = errno;
-    qw_status st = failure ? system_failure(path, failure, err) : QW_OK;
+    qw_status st = qw_file_write(partial, qw_str_of(repo->commit), err);
+    if (st == QW_OK && rename(partial, path) < 0) st = qw_cannot_write(path, errno, err);
     free(partial);
     free(path);
     return st;

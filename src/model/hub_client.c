@@ -13,14 +13,21 @@
 #define MAX_JSON_VALUES ((size_t)1000000)
 enum { CONNECT_SECONDS = 20, STALL_SECONDS = 60, FRUITLESS_TRIES = 3 };
 
+char *qw_hub_home_path(const char *name) {
+    char *home =
+        qw_env("HF_HOME") ? qw_strdup(qw_env("HF_HOME")) : qw_user_cache_path("huggingface");
+    char *path = qw_format("%s/%s", home, name);
+    free(home);
+    return path;
+}
+
 static char *read_token(void) {
     qw_buf text = {0};
     if (qw_env("HF_TOKEN")) {
         qw_buf_puts(&text, qw_env("HF_TOKEN"));
     } else {
         char *path = qw_env("HF_TOKEN_PATH") ? qw_strdup(qw_env("HF_TOKEN_PATH"))
-                     : qw_env("HF_HOME")     ? qw_format("%s/token", qw_env("HF_HOME"))
-                                             : qw_user_cache_path("huggingface/token");
+                                             : qw_hub_home_path("token");
         qw_error ignored;
         if (qw_file_read(path, 4 * QW_KIB, &text, &ignored) != QW_OK) qw_buf_truncate(&text, 0);
         free(path);

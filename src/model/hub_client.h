@@ -10,6 +10,9 @@ typedef struct {
     qw_progress progress;
 } qw_hub_client;
 
+/* `name` under HF_HOME or its default. The caller frees it. */
+char *qw_hub_home_path(const char *name);
+
 /* Reads HF_ENDPOINT and the token. Close the client even on failure. */
 QW_MUST_USE qw_status qw_hub_client_open(qw_hub_client *client, qw_progress progress,
                                          qw_error *err);
