@@ -9,8 +9,7 @@
 enum {
     BLOCK_QUERIES = 48, /* Per task; a multiple of every float kernel's block. */
     WAVE_PAGES = 32,    /* Pages in flight when they are spread over threads. */
-    PAD = 16,           /* Keeps rows of a power of two from sharing cache sets. */
-    SCORE_STRIDE = QW_PAGE_TOKENS + PAD,
+    SCORE_STRIDE = QW_PAGE_TOKENS + QW_PAD_FLOATS,
 };
 
 typedef struct {
@@ -37,7 +36,7 @@ static size_t max_queries(const qw_shape *shape) {
 }
 
 static size_t block_floats(const qw_shape *shape) {
-    return max_queries(shape) * (shape->head_dim + PAD);
+    return max_queries(shape) * (shape->head_dim + QW_PAD_FLOATS);
 }
 
 /* Scores; then queries, one page's parts, and the merged parts. */
@@ -302,7 +301,7 @@ void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *k
                .window = window,
                .key_col = weights->query.rows,
                .group = s->heads / s->kv_heads,
-               .stride = s->head_dim + PAD};
+               .stride = s->head_dim + QW_PAD_FLOATS};
     l.block_tokens = max_queries(s) / l.group;
 
     const qw_matrix *matrices[] = {&weights->query, &weights->key, &weights->value};

@@ -34,8 +34,8 @@ size_t place_of(const qw_shape &s, size_t head) {
 }
 
 void transpose_head(const float *from, float *to) {
-    constexpr size_t BAND =
-        8; /* Of rows, so that each line of the cache is filled in few visits. */
+    /* Of rows, so that each line of the cache is filled in few visits. */
+    constexpr size_t BAND = 8;
     for (size_t band = 0; band < QW_DELTA_DIM; band += BAND)
         for (size_t j = 0; j < QW_DELTA_DIM; j++)
             for (size_t i = band; i < band + BAND; i++)
