@@ -46,9 +46,13 @@ void *qw_grow(void *items, size_t *capacity, size_t needed, size_t size) {
 }
 
 void qw_tokens_append(qw_tokens *tokens, const qw_token *more, size_t count) {
-    QW_RESERVE(tokens, tokens->count + count);
-    if (count > 0) memcpy(tokens->items + tokens->count, more, count * sizeof *more);
-    tokens->count += count;
+    QW_APPEND(tokens, more, count);
+}
+
+void qw_strings_free(qw_strings *strings) {
+    for (size_t i = 0; i < strings->count; i++) free(strings->items[i]);
+    free((void *)strings->items);
+    *strings = (qw_strings){0};
 }
 
 qw_status qw_pages_alloc(size_t size, qw_pages *out, qw_error *err) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
@@ -12,9 +13,7 @@
 enum { LIST, VERIFY, PRUNE, CLEAR };
 
 static int least_recent_first(const void *a, const void *b) {
-    uint64_t x = ((const qw_listing *)a)->used_ns;
-    uint64_t y = ((const qw_listing *)b)->used_ns;
-    return (x > y) - (x < y);
+    return qw_compare(((const qw_listing *)a)->used_ns, ((const qw_listing *)b)->used_ns);
 }
 
 static size_t snapshot_bytes(const qw_listing *c) {
@@ -28,16 +27,16 @@ static void put_json_row(qw_buf *out, const qw_listing *c) {
     qw_buf_printf(out, a->first_token ? "\"%s\"" : "null", qw_digest_hex(a->parent).text);
     qw_buf_printf(out,
                   ",\"kind\":\"%s\",\"first_token\":%" PRIu64 ",\"tokens\":%" PRIu64
-                  ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f,\"model\":",
+                  ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f",
                   qw_save_kind_name(a->kind), a->first_token, a->end_token, c->segment_bytes,
                   snapshot_bytes(c), (double)c->used_ns / 1e9);
-    qw_json_quote(out, qw_str_of(a->model));
+    qw_json_put_text(out, "model", qw_str_of(a->model));
     qw_buf_putc(out, '}');
 }
 
 static void put_table_row(qw_buf *out, const qw_listing *c) {
     const qw_description *a = &c->about;
-    time_t used = (time_t)(c->used_ns / 1000000000);
+    time_t used = (time_t)(c->used_ns / QW_NS_PER_SECOND);
     struct tm local;
     char when[32];
     strftime(when, sizeof when, "%Y-%m-%d %H:%M", localtime_r(&used, &local));
@@ -126,8 +125,7 @@ const qw_command QW_CACHE = {
     .summary = "look after the checkpoints",
     .about =
         "  list     shows every checkpoint, the most recently used last\n"
-        "  verify   checks every checksum and quarantines bad files; exits with 1 if there are "
-        "any\n"
+        "  verify   checks every checksum and quarantines bad files; exits with 1 if it finds any\n"
         "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
         "  clear    removes everything\n"
         "\n"
