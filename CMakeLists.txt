@@ -22,7 +22,7 @@ if(QWARM_WERROR)
   add_compile_options(-Werror)
 endif()
 if(QWARM_SANITIZE)
-  add_compile_options(-O2 -fsanitize=${QWARM_SANITIZE} -fno-sanitize-recover=all
+  add_compile_options(-O2 -g1 -fsanitize=${QWARM_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${QWARM_SANITIZE})
 else()

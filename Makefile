@@ -36,7 +36,7 @@ endef
 
 .PHONY: all cuda test-cuda test-emulated test-emulated-all gpu-check mlx mlx-tools test-mlx mac-check \
 	run demo test test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
-	bench-tools test-tools test-install install package clean
+	bench-tools test-tools sanitizer-tools test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build
@@ -139,13 +139,18 @@ test-agents: all $(VENV)/ready
 	$(VENV)/bin/pip install --quiet -r tests/agents/requirements.txt
 	$(VENV)/bin/pytest tests/agents
 
-test-sanitizers: $(VENV)/ready
-	@scripts/install-packages build test e2e
+sanitizer-tools:
+	@scripts/install-packages build test
 	$(call compile,build/asan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=address$(COMMA)undefined,all)
+	$(call compile,build/tsan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=thread,\
+		qwarm test_model test_peers test_resume test_eviction)
+
+test-sanitizers: sanitizer-tools $(VENV)/ready
+	@scripts/install-packages e2e
 	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
 	QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
-	$(call compile,build/tsan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=thread,all)
-	cd build/tsan && ctest --parallel $(JOBS) --output-on-failure -R 'model|peers|resume|eviction'
+	cd build/tsan && QWARM_TEST_SEEDS=3 ctest --parallel $(JOBS) --output-on-failure \
+		-R 'model|peers|resume|eviction'
 	QWARM_BINARY=$(CURDIR)/build/tsan/qwarm $(VENV)/bin/pytest -m threads
 COMMA := ,
 
@@ -157,10 +162,11 @@ fuzz: $(VENV)/ready
 	PYTHONPATH=tests:tests/e2e $(VENV)/bin/python tests/fuzz/seeds.py build/fuzzing/work
 	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
-lint: test-tools $(VENV)/ready
-	@scripts/install-packages lint
+lint: $(VENV)/ready
+	@scripts/install-packages build test lint
+	@cmake -S . -B build/lint -DQWARM_TESTS=ON --log-level=WARNING > /dev/null
 	@clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
-	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build --quiet 2> /dev/null
+	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build/lint --quiet 2> /dev/null
 	clang-tidy --quiet $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
 ifeq ($(shell uname -sm),Linux x86_64)
 	@scripts/install-packages arm
@@ -184,6 +190,7 @@ $(VENV)/ready: tests/requirements.txt
 	@touch $@
 
 install: all
+	@rm -f build/install_manifest.txt # After `sudo make install` it is root's.
 	DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
 
 package: all
