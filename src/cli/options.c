@@ -71,7 +71,7 @@ const qw_flag QW_JSON_FLAGS[] = {
 
 const qw_flag QW_MACHINE_FLAGS[] = {
     {QW_FLAG("backend", CHOICE, backend), "auto|cpu|cuda|mlx|reference", "auto is cuda or mlx if the model suits a GPU, else cpu"},
-    {QW_FLAG("cpu-kernels", TEXT, kernels), "avx512|amx|avx2|i8mm|dotprod|neon|portable", "(the first that this processor has)"},
+    {QW_FLAG("cpu-kernels", TEXT, kernels), "avx512|amx|avx512bw|avx2|i8mm|dotprod|neon|portable", "(the first that this processor has)"},
     {QW_FLAG("threads", COUNT, threads), "N", "(the cores that qwarm may use)", 1, 1024},
     {QW_FLAG("memory-limit", BYTES, memory_limit), "SIZE", "(the machine's, the container's or the GPU's)"},
     {0},

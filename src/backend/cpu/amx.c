@@ -4,10 +4,11 @@
  * the left one is read in place from the tokens' input groups. Each group has its own scales, so
  * its sums must come back through memory to the vector units. To hide that trip, two sets of tile
  * registers take turns: while one group is scaled, the next is stored and a third multiplied. */
-#include "backend/cpu/quads_avx512.h"
+#include "backend/cpu/vec_avx512.h"
 
 #include "backend/cpu/float_kernels.h"
 #include "backend/cpu/integer_kernels.h"
+#include "backend/cpu/quads.h"
 
 enum {
     BLOCK_TOKENS = 16,
@@ -105,7 +106,8 @@ VEC_INLINE void unpack_as(group_cursor *cursor, size_t groups, panel_group *pane
     for (panel_group *out = panel; out < panel + groups; out++, next_group(&c, coding)) {
         prefetch_group(&c, coding);
         UNROLLED
-        for (size_t q = 0; q < QW_GROUP_QUADS; q++) out->quads[q] = load_quad(coding, c.codes, q);
+        for (size_t q = 0; q < QW_GROUP_QUADS; q++)
+            out->quads[q] = load_quad(coding, c.codes, q, 0, false);
         out->scales = load_scales(&c, coding, 1, 0, 0);
     }
     *cursor = c;

@@ -1,17 +1,12 @@
 /* Kernels for AVX-512 with VNNI. One vpdpbusd takes a whole quad: 16 rows by 4 columns. */
-#include "backend/cpu/quads_avx512.h"
+#include "backend/cpu/vec_avx512.h"
 
 #include "backend/cpu/float_kernels.h"
 #include "backend/cpu/integer_kernels.h"
+#include "backend/cpu/quads.h"
 
 /* With the group's 8 quads, their sums and totals fill the 32 registers. */
 enum { BLOCK_TOKENS = 8 };
-
-VEC_INLINE __m512i splat_quad(const qw_input_group *x, size_t quad) {
-    int32_t codes = 0;
-    memcpy(&codes, x->codes + quad * 4, sizeof codes);
-    return _mm512_set1_epi32(codes);
-}
 
 VEC_INLINE void integer_block(const qw_product *p, size_t first, qw_coding coding, size_t spans,
                               size_t tokens) {
@@ -31,11 +26,12 @@ VEC_INLINE void integer_block(const qw_product *p, size_t first, qw_coding codin
             __m512i sums[BLOCK_TOKENS];
             UNROLLED
             for (size_t i = 0; i < chain; i++) {
-                __m512i weights = load_quad(coding, c.codes, span * chain + i);
+                __m512i weights = load_quad(coding, c.codes, span * chain + i, 0, false);
                 UNROLLED
                 for (size_t t = 0; t < tokens; t++)
-                    sums[t] = _mm512_dpbusd_epi32(i ? sums[t] : _mm512_setzero_si512(), weights,
-                                                  splat_quad(x + t * stride, span * chain + i));
+                    sums[t] = _mm512_dpbusd_epi32(
+                        i ? sums[t] : _mm512_setzero_si512(), weights,
+                        splat_word(x[t * stride].codes + (span * chain + i) * 4));
             }
             span_scales scales = load_scales(&c, coding, spans, span, 0);
             UNROLLED

@@ -21,8 +21,12 @@ static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+static bool has_avx512bw(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512bw");
+}
+
 static bool has_avx512(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
+    return has_avx512bw() && __builtin_cpu_supports("avx512vnni");
 }
 #endif
 
@@ -72,13 +76,13 @@ static const struct {
 #ifdef QW_HAS_AMX
     {&qw_kernels_amx, has_amx}, /* Never the default, as it has not been timed against AVX-512. */
 #endif
-    {&qw_kernels_avx2, has_avx2},
+    {&qw_kernels_avx512bw, has_avx512bw}, {&qw_kernels_avx2, has_avx2},
 #endif
 #ifdef __aarch64__
 #ifdef QW_HAS_I8MM
     {&qw_kernels_i8mm, has_i8mm},
 #endif
-    {&qw_kernels_dotprod, has_dotprod}, {&qw_kernels_neon, always},
+    {&qw_kernels_dotprod, has_dotprod},   {&qw_kernels_neon, always},
 #endif
     {&qw_kernels_portable, always},
 };

@@ -67,7 +67,7 @@ typedef struct {
 } qw_kernels;
 
 extern const qw_kernels qw_kernels_portable;
-extern const qw_kernels qw_kernels_avx2, qw_kernels_avx512, qw_kernels_amx;
+extern const qw_kernels qw_kernels_avx2, qw_kernels_avx512bw, qw_kernels_avx512, qw_kernels_amx;
 extern const qw_kernels qw_kernels_neon, qw_kernels_dotprod, qw_kernels_i8mm;
 
 /* The index-th set that this processor can run, or NULL. The first is the default. */

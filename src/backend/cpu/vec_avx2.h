@@ -8,7 +8,15 @@ typedef struct {
     __m256 low, high;
 } vec;
 
+/* A register of integers, and the intrinsics of its width. */
+typedef __m256i ints;
+#define INTS(name) _mm256_##name
+
 #define VEC_PRODUCT_TOKENS 6
+
+VEC_INLINE vec vec_from_ints(const ints parts[2]) {
+    return (vec){_mm256_cvtepi32_ps(parts[0]), _mm256_cvtepi32_ps(parts[1])};
+}
 
 VEC_INLINE vec vec_splat(float x) {
     __m256 all = _mm256_set1_ps(x);

@@ -6,6 +6,10 @@
 
 typedef __m512 vec;
 
+/* A register of integers, and the intrinsics of its width. */
+typedef __m512i ints;
+#define INTS(name) _mm512_##name
+
 #define VEC_PRODUCT_TOKENS 12
 
 #define vec_splat _mm512_set1_ps
@@ -20,6 +24,10 @@ typedef __m512 vec;
 #define vec_fma _mm512_fmadd_ps
 #define vec_sum _mm512_reduce_add_ps
 #define vec_top _mm512_reduce_max_ps
+
+VEC_INLINE vec vec_from_ints(const ints parts[1]) {
+    return _mm512_cvtepi32_ps(parts[0]);
+}
 
 VEC_INLINE vec vec_load_f16(const uint16_t *x) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)x));
