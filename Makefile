@@ -162,15 +162,18 @@ fuzz: $(VENV)/ready
 	PYTHONPATH=tests:tests/e2e $(VENV)/bin/python tests/fuzz/seeds.py build/fuzzing/work
 	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
+# The analyzer leaves a function after STEPS steps, which decide most of the time that this takes.
+STEPS ?= 225000
+TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STEPS))
 lint: $(VENV)/ready
 	@scripts/install-packages build test lint
 	@cmake -S . -B build/lint -DQWARM_TESTS=ON --log-level=WARNING > /dev/null
 	@clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
-	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) clang-tidy -p build/lint --quiet 2> /dev/null
-	clang-tidy --quiet $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
+	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) $(TIDY) -p build/lint 2> /dev/null
+	$(TIDY) $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
 ifeq ($(shell uname -sm),Linux x86_64)
 	@scripts/install-packages arm
-	clang-tidy --quiet $(ARM_FILES) src/backend/cpu/kernels.c -- --target=aarch64-linux-gnu \
+	$(TIDY) $(ARM_FILES) src/backend/cpu/kernels.c -- --target=aarch64-linux-gnu \
 		-march=armv8.2-a+dotprod+i8mm -std=c11 -Isrc -D_GNU_SOURCE -DQW_HAS_I8MM 2> /dev/null
 endif
 	scripts/check-layers

@@ -7,15 +7,27 @@ target_sources(qwarm_core PRIVATE
   src/backend/cpu/pass.c
   src/backend/cpu/project.c)
 
+# Instrumented kernels are several times slower, and a server hands them mostly mapped pages, which
+# no sanitizer guards. So only the programs that link checked_kernels have them instrumented.
+if(QWARM_SANITIZE)
+  add_library(checked_kernels OBJECT EXCLUDE_FROM_ALL)
+  target_include_directories(checked_kernels PRIVATE src)
+  # Tracking the scope of every inlined vector takes minutes to compile, and checking every
+  # unrolled pointer doubles what is left. Accesses are still checked for bounds.
+  target_compile_options(checked_kernels PRIVATE
+    -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,object-size)
+else()
+  add_library(checked_kernels INTERFACE)
+endif()
+
 function(instruction_set name)
   set(file src/backend/cpu/${name}.c)
   target_sources(qwarm_core PRIVATE ${file})
-  set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS ${ARGN})
+  set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS -g1 ${ARGN})
   if(QWARM_SANITIZE)
-    # Tracking the scope of every inlined vector takes minutes to compile, and checking every
-    # unrolled pointer doubles what is left. Accesses are still checked for bounds.
-    set_property(SOURCE ${file} APPEND PROPERTY COMPILE_OPTIONS -g1
-      -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,object-size)
+    target_sources(checked_kernels PRIVATE ${file})
+    set_property(SOURCE ${file} APPEND PROPERTY COMPILE_OPTIONS
+      $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,qwarm_core>:-fno-sanitize=all>)
   endif()
 endfunction()
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import re
 from typing import Annotated, Literal
@@ -17,6 +18,7 @@ from harness.server import Server
 from random_schemas import Schemas, jumble
 
 WORD = {"type": "string", "maxLength": 4}
+RUNS = int(os.environ.get("QWARM_SCHEMA_RUNS", "80"))
 ROUND = 8  # Runs with the same route and tools, whose prompt is then read once.
 NO_FIT = "fits the schema"
 
@@ -134,13 +136,12 @@ def check_calls(server, route, seed):
 
 
 @pytest.mark.parametrize("check", [check_json, check_calls])
-@pytest.mark.parametrize("runs", [40, pytest.param(1000, marks=pytest.mark.heavy)])
-def test_random_weights_fit_random_schemas(tiny, check, runs):
+def test_random_weights_fit_random_schemas(tiny, check):
     ended = 0
     for seed in itertools.count():
         ended += check(tiny, [CHAT, RESPONSES, MESSAGES][seed // ROUND % 3], seed)
-        assert seed < runs * 1.5, "too few replies end by themselves"
-        if ended == runs:
+        assert seed < RUNS * 1.5, "too few replies end by themselves"
+        if ended == RUNS:
             break
     assert "no token could go on" not in tiny.log
 

@@ -1,5 +1,5 @@
 add_executable(fuzz chat.c checkpoint.c files.c fuzz.c)
-target_link_libraries(fuzz test_support)
+target_link_libraries(fuzz checked_kernels test_support)
 if(QWARM_SANITIZE MATCHES fuzzer)
   target_compile_definitions(fuzz PRIVATE QW_LIBFUZZER)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)

@@ -283,17 +283,17 @@ static int compare_on(const char *kernels) {
 }
 
 /* With "cuda", "mlx" or "mlx-gpu" every test runs on that device; on MLX, those of batching allow
- * for rounding. With a set of kernels the brief ones run on that. */
+ * for rounding. With a set of kernels, or "default", the brief ones run on that. */
 int main(int argc, char **argv) {
     if (argc > 1 && (is_cuda(argv[1]) || is_mlx(argv[1]))) {
         if (lacks_device(argv[1])) return SKIPPED;
         return compare_on(argv[1]) + run_briefly_on(argv[1]) + run_on(argv[1]);
     }
-    if (argc > 1) return run_briefly_on(argv[1]);
-    int failed = compare_on(NULL);
-    for (size_t i = 0; qw_kernels_available(i); i++) {
+    const char *usual = qw_kernels_available(0)->name;
+    if (argc > 1) return run_briefly_on(strcmp(argv[1], "default") == 0 ? usual : argv[1]);
+    /* What run_on adds to the brief tests is code that all sets share. */
+    int failed = compare_on(NULL) + run_on(usual);
+    for (size_t i = 0; qw_kernels_available(i); i++)
         failed += run_briefly_on(qw_kernels_available(i)->name);
-        failed += run_on(qw_kernels_available(i)->name);
-    }
     return failed;
 }
