@@ -21,6 +21,7 @@ add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE QW_VERSION="${PROJECT_VERSI
 if(QWARM_WERROR)
   add_compile_options(-Werror)
 endif()
+get_directory_property(COMMON_OPTIONS COMPILE_OPTIONS)
 if(QWARM_SANITIZE)
   add_compile_options(-O2 -g1 -fsanitize=${QWARM_SANITIZE} -fno-sanitize-recover=all
     -fno-omit-frame-pointer)

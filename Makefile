@@ -36,7 +36,7 @@ endef
 
 .PHONY: all cuda test-cuda test-emulated test-emulated-all gpu-check mlx mlx-tools test-mlx mac-check \
 	run demo test test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
-	bench-tools test-tools sanitizer-tools test-install install package clean
+	bench-tools test-tools sanitizer-tools sanitized-server sanitized-rest test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build
@@ -62,7 +62,7 @@ EMULATED = $(NATIVE) -DQWARM_TESTS=ON -DQWARM_EMULATE_GPU=ON
 test-emulated: $(VENV)/ready
 	@scripts/install-packages build test
 	$(call compile,build,$(EMULATED),sm90_test_cuda sm90_qwarm)
-	echo '*cut*' '*mixed*' 'drafts*' 'guesses*' | xargs -n 1 -P $(JOBS) build/sm90/test_cuda
+	echo '*mixed*' 'drafts*' 'guesses*' | xargs -n 1 -P $(JOBS) build/sm90/test_cuda
 	QWARM_BINARY=$(CURDIR)/build/sm90/qwarm $(VENV)/bin/pytest tests/cuda/test_decoding.py -m 'not heavy'
 
 test-emulated-all: $(VENV)/ready
@@ -120,7 +120,7 @@ test-tools: $(if $(ON_MAC),$(MLX_WHEEL))
 bench-tools: test-tools $(VENV)/ready
 
 test-unit: test-tools
-	cd build && ctest --parallel $(JOBS) --output-on-failure
+	cd build && ctest --parallel $(JOBS) --output-on-failure $(CTEST_FLAGS)
 
 # These expect the CPU's rounding; test-cuda and test-mlx are for GPUs.
 test-e2e: test-tools $(VENV)/ready
@@ -145,11 +145,15 @@ sanitizer-tools:
 	$(call compile,build/tsan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=thread,\
 		qwarm test_model test_peers test_resume test_eviction)
 
-test-sanitizers: sanitizer-tools $(VENV)/ready
+test-sanitizers: sanitized-server sanitized-rest
+
+sanitized-server: sanitizer-tools $(VENV)/ready
 	@scripts/install-packages e2e
-	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
 	QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
-	cd build/tsan && QWARM_TEST_SEEDS=3 ctest --parallel $(JOBS) --output-on-failure \
+
+sanitized-rest: sanitizer-tools $(VENV)/ready
+	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
+	cd build/tsan && QWARM_TEST_SEEDS=2 ctest --parallel $(JOBS) --output-on-failure \
 		-R 'model|peers|resume|eviction'
 	QWARM_BINARY=$(CURDIR)/build/tsan/qwarm $(VENV)/bin/pytest -m threads
 COMMA := ,

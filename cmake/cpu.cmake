@@ -9,6 +9,10 @@ target_sources(qwarm_core PRIVATE
 
 # Instrumented kernels are several times slower, and a server hands them mostly mapped pages, which
 # no sanitizer guards. So only the programs that link checked_kernels have them instrumented.
+add_library(plain_kernels OBJECT)
+set_target_properties(plain_kernels PROPERTIES COMPILE_OPTIONS "${COMMON_OPTIONS};-O3")
+target_include_directories(plain_kernels PRIVATE src)
+target_sources(qwarm_core PRIVATE $<TARGET_OBJECTS:plain_kernels>)
 if(QWARM_SANITIZE)
   add_library(checked_kernels OBJECT EXCLUDE_FROM_ALL)
   target_include_directories(checked_kernels PRIVATE src)
@@ -22,12 +26,10 @@ endif()
 
 function(instruction_set name)
   set(file src/backend/cpu/${name}.c)
-  target_sources(qwarm_core PRIVATE ${file})
+  target_sources(plain_kernels PRIVATE ${file})
   set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS -g1 ${ARGN})
   if(QWARM_SANITIZE)
     target_sources(checked_kernels PRIVATE ${file})
-    set_property(SOURCE ${file} APPEND PROPERTY COMPILE_OPTIONS
-      $<$<STREQUAL:$<TARGET_PROPERTY:NAME>,qwarm_core>:-fno-sanitize=all>)
   endif()
 endfunction()
 
