@@ -1,6 +1,6 @@
 /* Times the CUDA back end alone, on random weights, beside the card's measured limits.
- * Usage: bench_cuda [--q4-k-m] [--window] SHAPE [DEPTH...]. Prints a row of a Markdown table per
- * depth. With --window, attention has a window of 8,192 tokens. */
+ * Prints a row of a Markdown table per depth. With --window, attention has a window of 8,192
+ * tokens. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +13,7 @@
 #include "model/random.h"
 
 enum { PREFILL_TOKENS = 8192, DECODE_TOKENS = 256, ROUNDS = 3, WINDOW_TOKENS = 8192 };
+static const size_t DRAFT_TOKENS[] = {2, 4, 8};
 
 typedef struct {
     const qw_weights *weights;
@@ -22,6 +23,7 @@ typedef struct {
     float *logits;
     uint64_t seed;
     qw_window window;
+    size_t pass_tokens;
 } bench;
 
 static size_t keys_at(const bench *b, size_t position) {
@@ -55,11 +57,16 @@ static qw_status prefill(bench *b, size_t count, qw_error *err) {
 
 /* The tokens are random, so that the experts keep changing. */
 static qw_status decode(bench *b, size_t count, qw_error *err) {
+    qw_backend *gpu = b->backend;
     qw_shortlist list;
-    for (size_t i = 0; i < count; i++) {
-        QW_TRY(b->backend->ops->step(b->backend, b->tokens[i], &list, err));
-        if (!isfinite(list.normalizer))
-            return QW_FAIL(err, QW_CORRUPT, "the logits are not finite");
+    for (size_t at = 0; at < count; at += b->pass_tokens) {
+        QW_TRY(gpu->ops->verify(gpu, b->tokens + at, b->pass_tokens, NULL, err));
+        for (size_t i = 0; i < b->pass_tokens; i++) {
+            gpu->ops->shortlist(gpu, i, &list);
+            if (!isfinite(list.normalizer))
+                return QW_FAIL(err, QW_CORRUPT, "the logits are not finite");
+        }
+        QW_TRY(gpu->ops->commit(gpu, b->pass_tokens, err));
     }
     return QW_OK;
 }
@@ -94,13 +101,21 @@ static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err
                        PREFILL_TOKENS);
     QW_TRY(reach(b, depth, err));
     QW_TRY(median_rate(b, prefill, depth, PREFILL_TOKENS, &prefilled, err));
+    b->pass_tokens = 1;
     QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &decoded, err));
-    printf("| %s | %zu | %.0f | %.0f%% | %.0f | %.0f%% |\n", name, depth, prefilled,
+    printf("| %s | %zu | %.0f | %.0f%% | %.0f | %.0f%% |", name, depth, prefilled,
            100 * prefilled * prefill_flops(b->weights, keys_at(b, depth + PREFILL_TOKENS / 2)) /
                b->flop_rate,
            decoded,
            100 * decoded * decode_bytes(b->weights, keys_at(b, depth + DECODE_TOKENS / 2)) /
                b->read_rate);
+    for (size_t i = 0; i < QW_COUNT(DRAFT_TOKENS); i++) {
+        double verified = 0;
+        b->pass_tokens = DRAFT_TOKENS[i];
+        QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &verified, err));
+        printf(" %.2f |", (double)b->pass_tokens * decoded / verified);
+    }
+    putchar('\n');
     return QW_OK;
 }
 
@@ -151,7 +166,8 @@ int main(int argc, char **argv) {
         b.logits = qw_alloc(shape.vocab, sizeof *b.logits);
         printf(
             "%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n"
-            "| shape | depth | prefill | of the limit | decode | of the limit |\n|-|-|-|-|-|-|\n",
+            "| shape | depth | prefill | of the limit | decode | of the limit "
+            "| steps for a pass of 2 | 4 | 8 |\n|-|-|-|-|-|-|-|-|-|\n",
             b.backend->device_name, b.read_rate / 1e9, b.flop_rate / 1e12,
             (double)weights->bytes / 1e9, qw_now() - start);
     }
