@@ -80,7 +80,7 @@ const qw_flag QW_MACHINE_FLAGS[] = {
 const qw_flag QW_MODEL_FLAGS[] = {
     {QW_FLAG("quantize", CHOICE, quantize), "auto|none|8|4", "auto is 8 bits below 3B parameters, else 4"},
     {QW_FLAG("ctx-size", COUNT, context), "TOKENS", "(the model's or what fits, whichever is less)", 0, 0x1p30},
-    {QW_FLAG("draft", CHOICE, draft), "auto|none|lookup|mtp", "how to guess tokens ahead; auto is both where they pay, and none on CUDA"},
+    {QW_FLAG("draft", CHOICE, draft), "auto|none|lookup|mtp", "how to guess tokens ahead; auto is both where they pay"},
     {QW_FLAG("draft-tokens", COUNT, draft_tokens), "N", "always guess this many (as many as pay)", 0, 15},
     {QW_FLAG("attention-window", COUNT, window), "N", "attend only to the system turn and the last N tokens (off)", 0, 0x1p30},
     {0},

@@ -28,17 +28,10 @@ static qw_status open_mlx(qw_runtime *rt, const qw_options *options, qw_error *e
     return qw_mlx_open(rt->weights, rt->pool, QW_MLX_CPU, limit, &rt->backend, err);
 }
 
-/* No GPU has run CUDA's kernels for drafts yet, so there a user must ask for them. */
-static size_t draft_of(const qw_runtime *rt) {
-    bool holds_back = rt->options->draft == QW_DRAFT_AUTO && rt->backend_choice == QW_BACKEND_CUDA;
-    return holds_back ? QW_DRAFT_NONE : rt->options->draft;
-}
-
 /* Random weights only get an MTP layer on demand, as its guesses are worthless. */
 static qw_status plan_mtp(qw_runtime *rt, const qw_model_files *files, qw_error *err) {
-    bool insists = draft_of(rt) == QW_DRAFT_MTP;
-    if (rt->weights->has_mtp) return QW_OK;
-    if (!insists && (draft_of(rt) != QW_DRAFT_AUTO || files->is_random)) return QW_OK;
+    bool insists = rt->options->draft == QW_DRAFT_MTP;
+    if (!insists && (rt->options->draft != QW_DRAFT_AUTO || files->is_random)) return QW_OK;
     qw_status st = qw_weights_plan_mtp(rt->weights, files->source, err);
     if (st != QW_OK && insists) qw_error_prefix(err, "--draft mtp");
     if (st != QW_OK && st != QW_NOT_FOUND && !insists)
@@ -64,7 +57,6 @@ static qw_status open_backend(qw_runtime *rt, const qw_model_files *files, qw_er
         (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
     }
     *choice = QW_BACKEND_CPU;
-    if (tries_cuda) QW_TRY(plan_mtp(rt, files, err));
     return qw_cpu_open(rt->weights, rt->pool, options->kernels, &rt->backend, err);
 }
 
@@ -232,7 +224,7 @@ static qw_status describe_window(qw_runtime *rt, qw_error *err) {
 }
 
 static qw_drafting drafting_of(const qw_runtime *rt) {
-    size_t draft = draft_of(rt);
+    size_t draft = rt->options->draft;
     return (qw_drafting){draft == QW_DRAFT_AUTO || draft == QW_DRAFT_LOOKUP,
                          draft == QW_DRAFT_AUTO || draft == QW_DRAFT_MTP,
                          rt->options->draft_tokens};

@@ -33,11 +33,11 @@ def converse(server):
 @pytest.mark.heavy
 def test_drafts_change_no_bit_across_a_restore(tmp_path):
     model, answers = mtp.write_predictable(tmp_path / "model"), {}
-    for kind in ("auto", "mtp"):
+    for kind in ("none", "auto"):
         flags = "--draft", kind, "--draft-tokens", 4
         with Server(model, tmp_path / kind, *CUDA, *flags) as server:
             answers[kind] = converse(server)
-    for plain, drafted in zip(answers["auto"], answers["mtp"], strict=True):
+    for plain, drafted in zip(answers["none"], answers["auto"], strict=True):
         assert logprobs(drafted) == logprobs(plain)
         assert "draft_n" not in plain["timings"] and drafted["timings"]["draft_n_accepted"] > 0
 
