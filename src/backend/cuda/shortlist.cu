@@ -23,34 +23,69 @@ DEVICE Best best_of_lanes(Best best, int lanes) {
     return best;
 }
 
+/* What one thread has seen. */
+struct Tally {
+    Best best[SHORTLIST_DEPTH]; /* In order. */
+    float total = 0;            /* Of exp(value - best[0].value) */
+
+    DEVICE explicit Tally(int no_id) {
+#pragma unroll
+        for (Best &place : best) place = {-INFINITY, no_id};
+    }
+
+    DEVICE void add(Best next) {
+        float top = best[0].value;
+        float ratio = __expf(-fabsf(next.value - top));
+        if (next.value != -INFINITY)
+            total = next.value > top ? fmaf(total, ratio, 1) : total + ratio;
+#pragma unroll
+        for (Best &place : best) {
+            Best before = place;
+            if (!is_better(next, before)) continue;
+            place = next;
+            next = before;
+        }
+    }
+
+    DEVICE Best best_after(Best last, int no_id) const {
+        Best found = {-INFINITY, no_id};
+#pragma unroll
+        for (int i = SHORTLIST_DEPTH - 1; i >= 0; i--)
+            if (is_better(last, best[i])) found = best[i];
+        return found;
+    }
+};
+
 template <int THREADS>
 __global__ void shortlist_kernel(const float *logits, int vocab, int stride,
                                  ShortlistPart (*parts)[SHORTLIST_PARTS]) {
+    constexpr int GAP = THREADS * SHORTLIST_PARTS;
+    constexpr int AT_ONCE = 8;
     __shared__ Best warp_best[SHORTLIST_DEPTH][THREADS / 32];
     __shared__ float warp_totals[THREADS / 32];
     logits += size_t(blockIdx.y) * stride;
     await_previous_kernel();
-    int first = threadIdx.x * SHORTLIST_PARTS + blockIdx.x;
+    Tally tally(vocab);
+    for (int id = threadIdx.x * SHORTLIST_PARTS + blockIdx.x; id < vocab; id += AT_ONCE * GAP) {
+        float values[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            values[i] = id + i * GAP < vocab ? logits[id + i * GAP] : -INFINITY;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) tally.add({values[i], min(id + i * GAP, vocab)});
+    }
     ShortlistPart part;
     Best last = {INFINITY, -1};
 #pragma unroll
     for (int rank = 0; rank < SHORTLIST_DEPTH; rank++) {
-        Best best = {-INFINITY, vocab};
-#pragma unroll 4
-        for (int id = first; id < vocab; id += THREADS * SHORTLIST_PARTS) {
-            Best next = {logits[id], id};
-            if (is_better(last, next) && is_better(next, best)) best = next;
-        }
-        best = best_of_lanes(best, 32);
+        Best best = best_of_lanes(tally.best_after(last, vocab), 32);
         if (lane_id() == 0) warp_best[rank][threadIdx.x / 32] = best;
         __syncthreads();
         last = best_of_lanes(warp_best[rank][lane_id() % (THREADS / 32)], THREADS / 32);
         part.values[rank] = last.value;
         if (rank < SHORTLIST_DEPTH - 1) part.ids[rank] = last.id;
     }
-    float total = 0;
-    for (int id = first; id < vocab; id += THREADS * SHORTLIST_PARTS)
-        total += __expf(logits[id] - part.values[0]);
+    float total = tally.total == 0 ? 0 : tally.total * __expf(tally.best[0].value - part.values[0]);
     total = lane_sum(total);
     if (lane_id() == 0) warp_totals[threadIdx.x / 32] = total;
     __syncthreads();
@@ -63,8 +98,8 @@ __global__ void shortlist_kernel(const float *logits, int vocab, int stride,
 void launch_shortlist(const Launch &launch, const float *logits, int vocab, int rows, int stride,
                       ShortlistPart (*parts)[SHORTLIST_PARTS]) {
     bool small = vocab <= 32 * SHORTLIST_PARTS;
-    start(launch, small ? shortlist_kernel<32> : shortlist_kernel<256>, dim3(SHORTLIST_PARTS, rows),
-          small ? 32 : 256, 0, logits, vocab, stride, parts);
+    start(launch, small ? shortlist_kernel<32> : shortlist_kernel<128>, dim3(SHORTLIST_PARTS, rows),
+          small ? 32 : 128, 0, logits, vocab, stride, parts);
 }
 
 } // namespace qw
