@@ -164,12 +164,11 @@ int main(int argc, char **argv) {
         if (windowed)
             b.backend->ops->set_window(b.backend, b.window = (qw_window){4, WINDOW_TOKENS});
         b.logits = qw_alloc(shape.vocab, sizeof *b.logits);
-        printf(
-            "%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n"
-            "| shape | depth | prefill | of the limit | decode | of the limit "
-            "| steps for a pass of 2 | 4 | 8 |\n|-|-|-|-|-|-|-|-|-|\n",
-            b.backend->device_name, b.read_rate / 1e9, b.flop_rate / 1e12,
-            (double)weights->bytes / 1e9, qw_now() - start);
+        printf("%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n"
+               "| shape | depth | prefill | of the limit | decode | of the limit "
+               "| steps for a pass of 2 | 4 | 8 |\n|-|-|-|-|-|-|-|-|-|\n",
+               b.backend->device_name, b.read_rate / 1e9, b.flop_rate / 1e12,
+               (double)weights->bytes / 1e9, qw_now() - start);
     }
     for (int i = 2; i < (argc > 2 ? argc : 3) && st == QW_OK; i++)
         st = measure(&b, argv[1], i < argc ? strtoul(argv[i], NULL, 10) : 0, &err);

@@ -17,6 +17,8 @@ namespace {
 
 constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
 
+constexpr int SHORT_DRAFT = 4; /* Tokens. */
+
 /* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. */
 constexpr int RESIDENT_WARPS = 20;
 constexpr int SHARED_PERCENT = 35;
@@ -124,7 +126,7 @@ template <int TOKENS> struct Opening {
         await_previous_kernel();
 #pragma unroll
         for (int i = 0; i < 3; i++)
-            if (32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, input + 512 * i);
+            if (TOKENS == 1 && 32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, input + 512 * i);
 #pragma unroll
         for (int i = 0; i < 2 * TOKENS; i++)
             if (32 * (i % 2) < early_quads && i / 2 < tokens)
@@ -133,35 +135,34 @@ template <int TOKENS> struct Opening {
     }
 };
 
-template <class R, class Totals>
-DEVICE void take_slabs(const R &round, Totals &totals, const Term &term, SlabRing &ring) {
+template <class R, class Add> DEVICE void take_slabs(const Term &term, SlabRing &ring, Add add) {
 #pragma unroll 1
     for (int slab = term.first; slab < term.end; slab += R::SLAB_UNITS) {
         unsigned bytes = ring.await();
         int count = min(R::SLAB_UNITS, term.end - slab);
 #pragma unroll 1
         for (int unit = 0; unit < (R::UNITS == R::SLAB_UNITS ? 1 : count); unit += R::UNITS)
-            round.add_to(totals, bytes, slab, unit, count);
+            add(bytes, slab, unit, count);
         ring.refill();
     }
 }
 
 /* A single token's sums are returned, as shares of four lanes. A draft's are left in the ring. */
-template <class C, class S, int TOKENS>
+template <class C, class S, bool UNROLLED, int TOKENS>
 DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring,
                             const Opening<TOKENS> &opening) {
+    using R = Round<C, S>;
     /* Through a shuffle, or the compiler would read the thread's id again in every round. */
-    Round<C, S> round(*term.matrix, block_shift, term.input,
-                      __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
+    R round(*term.matrix, block_shift, term.input,
+            __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
     opening.run();
     float2 total = {0, 0};
     if constexpr (TOKENS == 1) {
-        take_slabs(round, total, term, ring);
+        take_slabs<R>(term, ring, [&](auto... where) { round.add_to(total, where...); });
     } else {
-        DraftRound<C, S> draft(round, opening.tokens);
-        typename DraftRound<C, S>::Totals totals = {};
-        take_slabs(draft, totals, term, ring);
-        draft.store(totals, ring.free_memory());
+        DraftRound<C, S, TOKENS, UNROLLED> draft(round, opening.tokens, term.first, term.end);
+        take_slabs<R>(term, ring, [&](auto... where) { draft.add(where...); });
+        draft.store(ring.free_memory());
     }
     return total;
 }
@@ -179,13 +180,13 @@ template <Layouts LAYOUTS, int TOKENS>
 DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening<TOKENS> &opening) {
     const Tiles &m = *term.matrix;
     if constexpr (LAYOUTS == Layouts::MLX_4_BITS)
-        return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>>(
-            term, 6, ring, opening);
+        return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>,
+                             TOKENS <= SHORT_DRAFT>(term, 6, ring, opening);
     float2 sums;
     with_coding(m.coding, [&](auto coding) {
         with_scaling<decltype(coding)>(m.scaling, [&](auto scaling) {
-            sums = multiply_term<decltype(coding), decltype(scaling)>(term, m.block_shift, ring,
-                                                                      opening);
+            sums = multiply_term<decltype(coding), decltype(scaling), false>(term, m.block_shift,
+                                                                             ring, opening);
         });
     });
     return sums;
@@ -236,7 +237,7 @@ DEVICE void finish(const Gemv &g, const GemvPart &part, const Early &early, int 
 /* With fewer it spills, which costs more than the warps that it would make room for. More than 96
  * leave no room for a block of MAX_WARPS. */
 constexpr int registers_for(Layouts layouts, int tokens) {
-    return tokens > 1 ? 96 : layouts == Layouts::ALL ? 72 : 64;
+    return tokens > SHORT_DRAFT ? 96 : layouts == Layouts::ALL ? 72 : 64;
 }
 
 /* TOKENS is the most that a block takes. */
@@ -280,9 +281,18 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
     }
 }
 
-template <int TOKENS> auto kernel_for(Layouts layouts) {
-    return layouts == Layouts::ALL ? gemv_kernel<Layouts::ALL, TOKENS>
-                                   : gemv_kernel<Layouts::MLX_4_BITS, TOKENS>;
+int capacity_for(Layouts layouts, int tokens) {
+    if (tokens == 1) return 1;
+    return layouts == Layouts::MLX_4_BITS && tokens <= SHORT_DRAFT ? SHORT_DRAFT : STEP_TOKENS;
+}
+
+auto kernel_for(Layouts layouts, int block_tokens) {
+    if (layouts == Layouts::ALL)
+        return block_tokens == 1 ? gemv_kernel<Layouts::ALL, 1>
+                                 : gemv_kernel<Layouts::ALL, STEP_TOKENS>;
+    return block_tokens == 1             ? gemv_kernel<Layouts::MLX_4_BITS, 1>
+           : block_tokens == SHORT_DRAFT ? gemv_kernel<Layouts::MLX_4_BITS, SHORT_DRAFT>
+                                         : gemv_kernel<Layouts::MLX_4_BITS, STEP_TOKENS>;
 }
 
 int slabs_of(const Tiles &m) {
@@ -353,12 +363,12 @@ void launch_gemv(const Launch &launch, Gemv g) {
                             layouts_for(part->second.data ? part->second : part->first)});
     }
     int warps = choose_warps(*launch.device, g, blocks, terms);
-    int block_tokens = g.tokens > 1 && !g.parts[0].routed ? STEP_TOKENS : 1;
-    int groups = div_up(g.tokens, block_tokens);
+    int groups = g.parts[0].routed ? g.tokens : 1;
+    int block_tokens = capacity_for(layouts, g.tokens / groups);
     g.ring_bytes = split_parts(*launch.device, g, blocks * groups, warps, block_tokens);
     g.ahead_bytes = g.ahead_bytes / size_t(blocks) & ~size_t{15};
-    start(launch, block_tokens > 1 ? kernel_for<STEP_TOKENS>(layouts) : kernel_for<1>(layouts),
-          dim3(blocks, groups), 32 * warps, warps * g.ring_bytes, g);
+    start(launch, kernel_for(layouts, block_tokens), dim3(blocks, groups), 32 * warps,
+          warps * g.ring_bytes, g);
 }
 
 } // namespace qw

@@ -228,51 +228,69 @@ template <class C, class S> struct Round {
 
 /* In a draft, the columns hold one unit of a set of tokens in place of a round of one token. What
  * a single token sums in different lanes is then kept apart in one, so the order is the same. */
-template <class C, class S> struct DraftRound : Round<C, S> {
+template <class C, class S, int TOKENS, bool UNROLLED> struct DraftRound : Round<C, S> {
     using R = Round<C, S>;
     static constexpr int SET_TOKENS = 8 / R::PIECES;
-    static constexpr int SETS = STEP_TOKENS / SET_TOKENS;
-    using Totals = float2[SETS][R::UNITS];
+    static constexpr int SETS = TOKENS / SET_TOKENS;
+    /* Several tokens' inputs do not stay in the first-level cache. Where a lane's share is small,
+     * it is loaded this many units before its use. */
+    static constexpr int AHEAD = UNROLLED ? R::UNITS : 1;
+    static constexpr bool LOADS_AHEAD = R::BY_LINES;
 
-    int tokens;
+    int tokens, end;
+    float2 totals[SETS][R::UNITS] = {};
+    uint4 inputs[AHEAD][SETS][2];
 
-    DEVICE DraftRound(const R &round, int count) : R(round), tokens(count) {
+    /* For the row's units from `first` up to `last`. */
+    DEVICE DraftRound(const R &round, int count, int first, int last)
+        : R(round), tokens(count), end(last) {
         R::input += R::pair / R::PIECES * (R::m.units - 1) * 8;
+#pragma unroll
+        for (int i = 0; i < AHEAD * SETS * LOADS_AHEAD; i++)
+            load(i / SETS, i % SETS, first + i / SETS);
     }
 
-    DEVICE void add_unit(Totals &totals, unsigned slab, int origin, int unit) const {
+    DEVICE void load(int place, int set, int unit) {
+        R::load_inputs(inputs[place][set], set * SET_TOKENS * R::m.units + unit,
+                       unit < end && set * SET_TOKENS + R::pair / R::PIECES < tokens);
+    }
+
+    DEVICE void add_unit(int place, unsigned slab, int origin, int unit) {
         Codes<C> codes = R::load_codes(slab, unit);
         Span spans[2];
         R::load_spans(spans, slab, unit);
 #pragma unroll
         for (int set = 0; set < SETS; set++) {
-            uint4 inputs[2];
-            R::load_inputs(inputs, set * SET_TOKENS * R::m.units + origin + unit,
-                           set * SET_TOKENS + R::pair / R::PIECES < tokens);
+            if (!UNROLLED && set > 0 && set * SET_TOKENS >= tokens) break;
+            if (!LOADS_AHEAD) load(place, set, origin + unit);
             float dots[4];
             float input_sums[4] = {};
-            R::sum_pieces(input_sums, inputs);
-            R::dot_unit(dots, codes, inputs, true);
-            R::add_pieces(totals[set][0], spans, dots, input_sums);
+            R::sum_pieces(input_sums, inputs[place][set]);
+            R::dot_unit(dots, codes, inputs[place][set], true);
+            if (LOADS_AHEAD) load(place, set, origin + unit + AHEAD);
+            R::add_pieces(totals[set][place], spans, dots, input_sums);
         }
     }
 
-    /* The totals take turns in the first place, so that the loop need not be unrolled. */
-    DEVICE void add_to(Totals &totals, unsigned slab, int origin, int first, int count) const {
+    /* Unless the loop is unrolled, the totals take turns in the first place. */
+    DEVICE void add(unsigned slab, int origin, int first, int count) {
 #pragma unroll 1
-        for (int unit = first; unit < first + R::UNITS; unit++) {
-            if (unit < count) add_unit(totals, slab, origin, unit);
+        for (int unit = first; unit < first + R::UNITS; unit += AHEAD) {
+#pragma unroll
+            for (int i = 0; i < AHEAD; i++)
+                if (unit + i < count) add_unit(i, slab, origin, unit + i);
 #pragma unroll
             for (auto &own : totals) {
                 float2 done = own[0];
 #pragma unroll
-                for (int i = 0; i < R::UNITS; i++) own[i] = i + 1 < R::UNITS ? own[i + 1] : done;
+                for (int i = 0; i < R::UNITS * !UNROLLED; i++)
+                    own[i] = i + 1 < R::UNITS ? own[i + 1] : done;
             }
         }
     }
 
     /* To [token][row] in shared memory. */
-    DEVICE void store(Totals &totals, unsigned sums) const {
+    DEVICE void store(unsigned sums) {
 #pragma unroll
         for (int set = 0; set < SETS; set++) {
             float2(&own)[R::UNITS] = totals[set];
