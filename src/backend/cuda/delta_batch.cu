@@ -17,11 +17,6 @@ DEVICE float sum_of_squares(float4 a) {
     return lane_sum(fmaf(a.x, a.x, fmaf(a.y, a.y, fmaf(a.z, a.z, __fmul_rn(a.w, a.w)))));
 }
 
-/* The tensor core would cut the digits off instead. */
-DEVICE float4 round_to_tf32(float4 a) {
-    return {nearest_tf32(a.x), nearest_tf32(a.y), nearest_tf32(a.z), nearest_tf32(a.w)};
-}
-
 /* A warp per head of channels and run of tokens. */
 __global__ void convolve_kernel(const DeltaNet d) {
     int head = blockIdx.x * WARPS + warp_id();
@@ -51,9 +46,9 @@ __global__ void convolve_kernel(const DeltaNet d) {
         if (value_head >= 0)
             store4(d.values + (token * d.value_heads + value_head) * DIM + 4 * lane_id(), y);
         else
-            store4(d.keys + token * 2 * d.key_heads * DIM + channel,
-                   round_to_tf32(y * (rsqrtf(sum_of_squares(y) + KEY_EPS) *
-                                      (head < d.key_heads ? QUERY_SCALE : 1))));
+            store4(
+                d.keys + token * 2 * d.key_heads * DIM + channel,
+                y * (rsqrtf(sum_of_squares(y) + KEY_EPS) * (head < d.key_heads ? QUERY_SCALE : 1)));
     }
     int token = first + lane_id();
     if (value_head < 0 || lane_id() >= RUN_TOKENS || token >= d.tokens) return;
@@ -63,85 +58,108 @@ __global__ void convolve_kernel(const DeltaNet d) {
 }
 
 constexpr int SCAN_COLS = 16 * WARPS;
-constexpr int LANE_KEYS = DIM / 4;
+constexpr int SCAN_TOKENS = 32;
+constexpr int NEXT_KEY = DIM + 32; /* In other banks than the query. */
 
-/* Two more tokens than a run has, because the last one looks ahead. The padding puts a query and
- * the next key in different banks. */
 struct ScanRun {
-    alignas(16) float keys[RUN_TOKENS + 2][2][DIM + 16]; /* The query, then the key. */
-    alignas(16) qw_half values[RUN_TOKENS][SCAN_COLS];
-    float2 gates[RUN_TOKENS];
+    alignas(
+        16) qw_half probes[SCAN_TOKENS][NEXT_KEY + DIM]; /* A query, and the next token's key. */
+    alignas(16) qw_half values[SCAN_TOKENS][SCAN_COLS];
+    float2 gates[SCAN_TOKENS];
 };
 
 DEVICE qw_half *scan_values(const DeltaNet &d, int token) {
     return d.values + (size_t(token) * d.value_heads + blockIdx.y) * DIM + blockIdx.x * SCAN_COLS;
 }
 
-DEVICE void fetch_run(const DeltaNet &d, const float *keys, int first, ScanRun &run) {
+/* `query` is the first token's. */
+DEVICE void fetch_run(const DeltaNet &d, const qw_half *query, int first, ScanRun &run) {
+    int is_key = lane_id() / 16;
+    const qw_half *from = query + is_key * d.key_heads * DIM + lane_id() % 16 * 8;
 #pragma unroll
-    for (int i = 0; i < RUN_TOKENS; i += WARPS / 2) {
-        int t = i + threadIdx.x / 64;
-        copy_async(shared_address(run.keys[t][threadIdx.x / 32 % 2] + 4 * lane_id()),
-                   keys + unsigned(min(first + t, d.tokens - 1) * 2 * d.key_heads * DIM));
+    for (int i = 0; i < SCAN_TOKENS; i += WARPS) {
+        int t = i + threadIdx.x / 32;
+        copy_async(shared_address(run.probes[t] + is_key * NEXT_KEY + lane_id() % 16 * 8),
+                   from + unsigned(min(first + t + is_key, d.tokens - 1) * 2 * d.key_heads * DIM));
     }
-    int t = threadIdx.x / 8;
-    int col = threadIdx.x % 8 * 8;
-    int token = min(first + t, d.tokens - 1);
-    copy_async(shared_address(run.values[t] + col), scan_values(d, token) + col);
-    if (col == 0)
-        copy_cached<8>(shared_address(run.gates + t),
-                       d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2);
+#pragma unroll
+    for (int i = 0; i < SCAN_TOKENS; i += 4 * WARPS) {
+        int t = i + threadIdx.x / 8;
+        int col = threadIdx.x % 8 * 8;
+        int token = min(first + t, d.tokens - 1);
+        copy_async(shared_address(run.values[t] + col), scan_values(d, token) + col);
+        if (col == 0)
+            copy_cached<8>(shared_address(run.gates + t),
+                           d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2);
+    }
 }
 
-/* A warp's 16 columns of a head's state. Lane 4 g + t has columns 2 g and 2 g + 1 of the keys in
- * quad t of every 16. The state is updated in f32, and is as it stands an A operand in TF32: the
- * tensor core reads it with a query and a key at once, and sums across the lanes. */
+/* A warp's 16 columns of a head's state, as the sums of 16 tensor-core products, which stay in f32.
+ * In tile [j][i], lane 4 g + t has column 2 g of keys 32 j + 8 t + i and that plus 4, and then the
+ * same of column 2 g + 1. */
 struct Strip {
-    float2 cells[LANE_KEYS];
+    float tiles[4][4][4];
+    float4 key;   /* The lane's share of the next token's. */
+    float4 known; /* By that key and by the last query: of the first column, then of the second. */
 
-    static DEVICE void load_keys(const float *row, float (&out)[LANE_KEYS]) {
+    template <class Visit> DEVICE void for_cells(float *state, Visit visit) {
 #pragma unroll
-        for (int i = 0; i < LANE_KEYS; i += 4)
-            store4(out + i, load4(row + 4 * i + lane_id() % 4 * 4));
+        for (int i = 0; i < 32; i++) {
+            float(&tile)[4] = tiles[i / 8][i % 4];
+            int row = i / 8 * 32 + lane_id() % 4 * 8 + i % 8;
+            visit(*reinterpret_cast<float2 *>(state + row * DIM), tile[i / 4 % 2],
+                  tile[2 + i / 4 % 2]);
+        }
     }
 
-    /* Lanes with an even g bring the key, and the others the query. The result has what those two
-     * recall for the first column, and then for the second. */
-    DEVICE float4 recall(const float (&probe)[LANE_KEYS]) const {
-        float4 sums[4] = {};
+    /* Lanes with an even g bring the next key to the tensor core, and the others the query. */
+    DEVICE void recall(const qw_half *query, const qw_half *next_key) {
+        const qw_half *probe = (lane_id() / 4 % 2 ? query : next_key) + lane_id() % 4 * 8;
+        float sums[4][4] = {};
 #pragma unroll
-        for (int i = 0; i < LANE_KEYS; i += 2)
-            mma_tf32(sums[i / 2 % 4], {cells[i].x, cells[i].y, cells[i + 1].x, cells[i + 1].y},
-                     {probe[i], probe[i + 1]});
-        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        for (int j = 0; j < 4; j++) {
+            uint4 pairs = *reinterpret_cast<const uint4 *>(probe + 32 * j);
+            auto &t = tiles[j];
+#pragma unroll
+            for (int e = 0; e < 2; e++)
+                mma(sums[j % 2 * 2 + e],
+                    {pack(t[0][e], t[1][e]), pack(t[0][2 + e], t[1][2 + e]), pack(t[2][e], t[3][e]),
+                     pack(t[2][2 + e], t[3][2 + e])},
+                    e ? pairs.z : pairs.x, e ? pairs.w : pairs.y);
+        }
+        auto total = [&](int i) { return (sums[0][i] + sums[1][i]) + (sums[2][i] + sums[3][i]); };
+        known = {total(0), total(1), total(2), total(3)};
+        key = load4(next_key + lane_id() % 4 * 32 + lane_id() / 4 * 4);
+    }
+
+    /* Lanes with t == j hold the key for tiles [j], and the rest meet a change of zero. */
+    DEVICE void write(float2 value, float2 gates) {
+        float2 change = {nearest_tf32(gates.y * fmaf(-gates.x, known.x, value.x)),
+                         nearest_tf32(gates.y * fmaf(-gates.x, known.z, value.y))};
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+#pragma unroll
+                for (float &cell : tiles[j][i]) cell *= gates.x;
+                mma_tf32(tiles[j][i], lane_id() % 4 == j ? change : float2{}, (&key.x)[i]);
+            }
     }
 
     /* `out` is the lane's pair of outputs for the run's first token. */
     DEVICE void advance(const ScanRun &run, int count, qw_half *out, int out_stride) {
-        bool brings_key = lane_id() / 4 % 2 == 0;
         int pair = threadIdx.x / 4;
-        alignas(16) float key[LANE_KEYS];
-        alignas(16) float probe[LANE_KEYS];
-        load_keys(run.keys[0][1], key);
-        float4 known = recall(key);
-        load_keys(run.keys[brings_key][brings_key], probe);
         float2 next_gates = run.gates[0];
         unsigned next_value = reinterpret_cast<const unsigned *>(run.values[0])[pair];
 #pragma unroll 4
         for (int t = 0; t < count; t++, out += out_stride) {
             float2 gates = next_gates;
             float2 value = unpack(next_value);
-            next_gates = run.gates[(t + 1) % RUN_TOKENS];
-            next_value = reinterpret_cast<const unsigned *>(run.values[(t + 1) % RUN_TOKENS])[pair];
-            float2 change = {__fmul_rn(gates.y, fmaf(-gates.x, known.x, value.x)),
-                             __fmul_rn(gates.y, fmaf(-gates.x, known.z, value.y))};
-#pragma unroll
-            for (int i = 0; i < LANE_KEYS; i++)
-                cells[i] = {fmaf(key[i], change.x, __fmul_rn(gates.x, cells[i].x)),
-                            fmaf(key[i], change.y, __fmul_rn(gates.x, cells[i].y))};
-            load_keys(run.keys[t + 1][1], key);
-            known = recall(probe);
-            load_keys(run.keys[t + 1 + brings_key][brings_key], probe);
+            next_gates = run.gates[(t + 1) % SCAN_TOKENS];
+            next_value =
+                reinterpret_cast<const unsigned *>(run.values[(t + 1) % SCAN_TOKENS])[pair];
+            write(value, gates);
+            recall(run.probes[t], run.probes[t] + NEXT_KEY);
             /* Four lanes write the same, which spares a branch. */
             __stcg(reinterpret_cast<unsigned *>(out), pack(known.y, known.w));
         }
@@ -152,27 +170,24 @@ struct Strip {
 __global__ __launch_bounds__(32 * WARPS, 1) void scan_kernel(const DeltaNet d) {
     __shared__ ScanRun runs[2];
     int col = threadIdx.x / 4 * 2;
-    float *state =
-        d.state + (blockIdx.y * DIM + lane_id() % 4 * 4) * DIM + blockIdx.x * SCAN_COLS + col;
-    auto cell = [&](int i) {
-        return reinterpret_cast<float2 *>(state + (i / 4 * 16 + i % 4) * DIM);
-    };
-    const float *keys = d.keys +
-                        (threadIdx.x / 32 % 2 * d.key_heads + key_head_of(d, blockIdx.y)) * DIM +
-                        4 * lane_id();
+    float *state = d.state + blockIdx.y * DIM * DIM + blockIdx.x * SCAN_COLS + col;
+    const qw_half *query = d.keys + key_head_of(d, blockIdx.y) * DIM;
     Strip strip;
-    fetch_run(d, keys, 0, runs[0]);
-#pragma unroll
-    for (int i = 0; i < LANE_KEYS; i++) strip.cells[i] = *cell(i);
-    for (int first = 0, turn = 0; first < d.tokens; first += RUN_TOKENS, turn ^= 1) {
+    fetch_run(d, query, 0, runs[0]);
+    strip.for_cells(state, [](float2 cells, float &left, float &right) {
+        left = cells.x;
+        right = cells.y;
+    });
+    strip.recall(query, query + d.key_heads * DIM);
+    for (int first = 0, turn = 0; first < d.tokens; first += SCAN_TOKENS, turn ^= 1) {
         await_copies();
         __syncthreads();
-        if (first + RUN_TOKENS < d.tokens) fetch_run(d, keys, first + RUN_TOKENS, runs[turn ^ 1]);
-        strip.advance(runs[turn], min(RUN_TOKENS, d.tokens - first), scan_values(d, first) + col,
+        if (first + SCAN_TOKENS < d.tokens)
+            fetch_run(d, query, first + SCAN_TOKENS, runs[turn ^ 1]);
+        strip.advance(runs[turn], min(SCAN_TOKENS, d.tokens - first), scan_values(d, first) + col,
                       d.value_heads * DIM);
     }
-#pragma unroll
-    for (int i = 0; i < LANE_KEYS; i++) *cell(i) = strip.cells[i];
+    strip.for_cells(state, [](float2 &cells, float left, float right) { cells = {left, right}; });
 }
 
 /* A block per token: the gated norm, and the last tokens' raw inputs into the history. */

@@ -8,33 +8,46 @@ namespace {
 constexpr int STEP_WARPS = 16;
 constexpr int STEP_KEYS = DIM / STEP_WARPS; /* Per warp; a lane has four columns of each. */
 
+/* What all columns of a token have in common. */
+struct Factors {
+    float query, key; /* They normalise those. */
+    float overlap;    /* Of the query and the key. */
+    float decay, strength;
+};
+
 template <int TOKENS> struct StepShared {
-    alignas(16) float inputs[TOKENS][3][DIM];       /* Query, key, value. */
-    alignas(16) float recalled[2][STEP_WARPS][DIM]; /* By the query and by the key. */
-    alignas(16) float squares[4];
+    alignas(
+        16) float inputs[TOKENS][3][DIM]; /* Query, key, and the value that the output replaces. */
+    union {
+        alignas(16) float pending[STEP_TOKENS * PENDING_FLOATS];
+        float recalled[2][STEP_WARPS][DIM]; /* By the query and by the key. */
+    };
     alignas(16) float update[TOKENS > 1 ? PENDING_FLOATS : 1];
+    Factors factors[TOKENS];
 };
 
 /* A thread's share of a head's state. */
 struct Cells {
+    float4 *home;
     float4 rows[STEP_KEYS];
 
     static DEVICE int first_key() {
         return threadIdx.x / 32 * STEP_KEYS;
     }
 
-    /* Writes them back if there were updates to apply. */
-    DEVICE Cells(float *state, const float *pending, int unsettled) {
-        auto *at =
-            reinterpret_cast<float4 *>(state + (size_t(blockIdx.x) * DIM + first_key()) * DIM) +
-            lane_id();
+    DEVICE explicit Cells(float *state)
+        : home(reinterpret_cast<float4 *>(state + (size_t(blockIdx.x) * DIM + first_key()) * DIM) +
+               lane_id()) {
 #pragma unroll
-        for (int i = 0; i < STEP_KEYS; i++) rows[i] = __ldcs(at + i * DIM / 4);
-        if (!unsettled) return;
+        for (int i = 0; i < STEP_KEYS; i++) rows[i] = __ldcs(home + i * DIM / 4);
+    }
+
+    DEVICE void settle(const float *updates, int count) {
+        if (!count) return;
 #pragma unroll 1
-        for (int t = 0; t < unsettled; t++) apply(pending + t * PENDING_FLOATS);
+        for (int t = 0; t < count; t++) apply(updates + t * PENDING_FLOATS);
 #pragma unroll
-        for (int i = 0; i < STEP_KEYS; i++) __stcs(at + i * DIM / 4, rows[i]);
+        for (int i = 0; i < STEP_KEYS; i++) __stcs(home + i * DIM / 4, rows[i]);
     }
 
     DEVICE void apply(const float *update) {
@@ -63,7 +76,7 @@ template <class T> DEVICE T *updates_of_head(T *pending) {
 }
 
 __global__ void settle_kernel(float *state, const float *pending, int tokens) {
-    Cells(state, updates_of_head(pending), tokens);
+    Cells(state).settle(updates_of_head(pending), tokens);
 }
 
 /* A thread's channel. All but the last product can come before the wait. */
@@ -107,45 +120,58 @@ DEVICE const float *projected_row(const DeltaNet &d, int token) {
     return static_cast<const float *>(d.projected) + token * d.stride;
 }
 
-/* What a thread needs of a token besides its convolved inputs. */
-struct Gating {
-    float z;
+/* A warp that does for one token what needs no state. The last go first, as they convolve nothing.
+ */
+struct Keeper {
+    int token;
+    float dt_bias, decay;
+    float4 weights; /* Of the output's norm, and then with its gate. */
     float2 gates;
 
-    DEVICE Gating(const DeltaNet &d, int token, float dt_bias, float decay) {
+    DEVICE explicit Keeper(const DeltaNet &d)
+        : token(STEP_WARPS - 1 - warp_id()), dt_bias(d.dt_bias[blockIdx.x]),
+          decay(d.decay[blockIdx.x]), weights(load4(d.norm + 4 * lane_id())) {}
+
+    DEVICE void read_gates(const DeltaNet &d) {
         const float *row = projected_row(d, token);
-        z = row[d.z_col + blockIdx.x * DIM + threadIdx.x % DIM];
+        float4 z = load4(row + d.z_col + blockIdx.x * DIM + 4 * lane_id());
         gates = gates_of(row[d.a_col + blockIdx.x] + dt_bias, row[d.b_col + blockIdx.x], decay);
+        weights = weights * z * sigmoid(z);
+    }
+
+    DEVICE Factors factors_of(const float (&inputs)[3][DIM]) const {
+        float4 query = load4(inputs[0] + 4 * lane_id());
+        float4 key = load4(inputs[1] + 4 * lane_id());
+        return {rsqrtf(lane_sum(dot(query, query)) + KEY_EPS) * QUERY_SCALE,
+                rsqrtf(lane_sum(dot(key, key)) + KEY_EPS), lane_sum(dot(query, key)), gates.x,
+                gates.y};
+    }
+
+    DEVICE void finish(const DeltaNet &d, const float *outputs) const {
+        float4 out = load4(outputs + 4 * lane_id());
+        float scale = rsqrtf(lane_sum(dot(out, out)) / DIM + d.eps);
+        store_inputs<Path::STEP>(d.out + token * d.value_heads * DIM,
+                                 blockIdx.x * DIM + 4 * lane_id(), out * weights * scale);
     }
 };
 
 /* A thread per column, once the state has been read. */
-template <int TOKENS>
-DEVICE void finish(const DeltaNet &d, StepShared<TOKENS> &s, int token, Gating g, float norm) {
+template <int TOKENS> DEVICE void find_update(const DeltaNet &d, StepShared<TOKENS> &s, int token) {
     int col = threadIdx.x;
-    const auto &inputs = s.inputs[token];
-    float4 query = load4(inputs[0] + 4 * lane_id());
-    float4 key = load4(inputs[1] + 4 * lane_id());
-    float query_scale = rsqrtf(lane_sum(dot(query, query)) + KEY_EPS) * QUERY_SCALE;
-    float key_scale = rsqrtf(lane_sum(dot(key, key)) + KEY_EPS);
+    auto &inputs = s.inputs[token];
+    Factors f = s.factors[token];
     float by[2] = {0, 0};
 #pragma unroll
     for (int i = 0; i < 2 * STEP_WARPS; i++) by[i % 2] += s.recalled[i % 2][i / 2][col];
-    float change = g.gates.y * fmaf(-g.gates.x * by[1], key_scale, inputs[2][col]) * key_scale;
+    float change = f.strength * fmaf(-f.decay * by[1], f.key, inputs[2][col]) * f.key;
+    inputs[2][col] = fmaf(f.overlap, change, f.decay * by[0]) * f.query;
     auto note = [&](float *update) {
         update[col] = inputs[1][col];
         update[DIM + col] = change;
-        if (col == 0) update[2 * DIM] = g.gates.x;
+        if (col == 0) update[2 * DIM] = f.decay;
     };
     note(updates_of_head(d.pending) + token * PENDING_FLOATS);
     if (TOKENS > 1) note(s.update);
-    float out = fmaf(lane_sum(dot(query, key)), change, g.gates.x * by[0]) * query_scale;
-    float squares = lane_sum(out * out);
-    if (lane_id() == 0) s.squares[col / 32] = squares;
-    sync_some<DIM>();
-    float scale = rsqrtf(dot(load4(s.squares), {1, 1, 1, 1}) / DIM + d.eps);
-    store_step_input(d.out + token * d.value_heads * DIM, blockIdx.x * DIM + col,
-                     out * scale * norm * silu(g.z));
 }
 
 template <int TOKENS>
@@ -154,35 +180,48 @@ __global__ __launch_bounds__(32 * STEP_WARPS, 2) void step_kernel(const DeltaNet
     allow_next_kernel();
     int tokens = TOKENS > 1 ? d.tokens : 1;
     Cursor cursor = *d.cursor;
-    Cells cells(d.state, updates_of_head(d.pending), cursor.unsettled);
+    Cells cells(d.state);
+#pragma unroll 1
+    for (int i = 4 * threadIdx.x; i < cursor.unsettled * PENDING_FLOATS; i += 4 * 32 * STEP_WARPS)
+        copy_async(shared_address(s.pending + i), updates_of_head(d.pending) + i);
     Convolution conv(d, blockIdx.x);
-    float norm = d.norm[threadIdx.x % DIM];
-    float dt_bias = d.dt_bias[blockIdx.x];
-    float decay = d.decay[blockIdx.x];
+    await_copies();
+    __syncthreads();
+    cells.settle(s.pending, cursor.unsettled);
+    Keeper keeper(d);
+    bool keeps = keeper.token < tokens;
 
     await_previous_kernel();
-    float raws[TOKENS];
+    if (threadIdx.x < 3 * DIM) {
+        float raws[TOKENS];
 #pragma unroll
-    for (int t = 0; t < TOKENS; t++) raws[t] = projected_row(d, min(t, tokens - 1))[conv.channel];
-    Gating gating(d, 0, dt_bias, decay);
+        for (int t = 0; t < TOKENS; t++)
+            raws[t] = projected_row(d, min(t, tokens - 1))[conv.channel];
 #pragma unroll
-    for (int t = 0; t < TOKENS; t++) {
-        if (t >= tokens || threadIdx.x >= 3 * DIM) break;
-        s.inputs[t][threadIdx.x / DIM][threadIdx.x % DIM] = conv.take(raws[t]);
-        if (conv.ring) conv.ring[cursor.slot_of(t) * channel_heads(d) * DIM] = raws[t];
+        for (int t = 0; t < TOKENS; t++) {
+            if (t >= tokens) break;
+            s.inputs[t][threadIdx.x / DIM][threadIdx.x % DIM] = conv.take(raws[t]);
+            if (conv.ring) conv.ring[cursor.slot_of(t) * channel_heads(d) * DIM] = raws[t];
+        }
+    }
+    if (keeps) keeper.read_gates(d);
+    __syncthreads();
+    if (keeps) {
+        Factors factors = keeper.factors_of(s.inputs[keeper.token]);
+        if (lane_id() == 0) s.factors[keeper.token] = factors;
     }
 #pragma unroll 1
     for (int t = 0; t < tokens; t++) {
-        if (t > 0) gating = Gating(d, t, dt_bias, decay);
-        __syncthreads();
         if (t > 0) cells.apply(s.update);
 #pragma unroll
         for (int kind = 0; kind < 2; kind++)
             store4(s.recalled[kind][threadIdx.x / 32] + 4 * lane_id(),
                    cells.recall(s.inputs[t][kind]));
         __syncthreads();
-        if (threadIdx.x < DIM) finish(d, s, t, gating, norm);
+        if (threadIdx.x < DIM) find_update(d, s, t);
+        __syncthreads();
     }
+    if (keeps) keeper.finish(d, s.inputs[keeper.token][2]);
 }
 
 } // namespace

@@ -46,8 +46,8 @@ struct Buffers {
     qw_half *queries;
     float *parts;
     size_t part_rows;
-    float *keys, *gates;
-    qw_half *values;
+    float *gates;
+    qw_half *keys, *values;
     qw_half *expert_updates;
 };
 

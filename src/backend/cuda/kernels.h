@@ -286,7 +286,7 @@ struct DeltaNet {
     qw_half *out;
 
     /* A batch's scratch. */
-    float *keys;     /* [token][queries | keys] */
+    qw_half *keys;   /* [token][queries | keys] */
     qw_half *values; /* [token][value head][128] */
     float *gates;    /* [token][value head][decay, beta] */
 };

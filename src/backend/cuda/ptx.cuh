@@ -118,11 +118,6 @@ DEVICE void prefetch_run(const void *at, unsigned bytes) {
 
 /* --- Barriers, and asynchronous copies into shared memory --- */
 
-/* As __syncthreads, for as many of the block's threads. */
-template <int THREADS> DEVICE void sync_some() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
-}
-
 DEVICE void init_barrier(unsigned barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -201,13 +196,12 @@ DEVICE void mma(float *sums, const Fragment &a, unsigned b0, unsigned b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-/* Likewise and 8 deep. It cuts off the digits that TF32 lacks. */
-DEVICE void mma_tf32(float4 &sums, float4 a, float2 b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-        : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(a.z)),
-          "r"(__float_as_uint(a.w)), "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
+/* Likewise and 4 deep. It cuts off the digits that TF32 lacks. */
+DEVICE void mma_tf32(float *sums, float2 a, float b) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(b)));
 }
 
 template <bool TRANSPOSED> DEVICE void load_matrices(Fragment &out, unsigned address) {

@@ -31,7 +31,7 @@
 /* --- Between threads --- */
 
 inline void __syncthreads() {
-    simt::sync_threads(0);
+    simt::sync_threads();
 }
 
 inline void __syncwarp() {

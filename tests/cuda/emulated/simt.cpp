@@ -78,7 +78,7 @@ struct Worker {
 
     Fiber fibers[MAX_THREADS];
     Warp warps[MAX_THREADS / 32];
-    Meeting whole_block, part_of_block;
+    Meeting whole_block;
     int made, threads, alive, current;
     bool backwards;
     void *home[5];
@@ -234,8 +234,8 @@ void meet(void *operands, void (*work)(void **)) {
     warp.meeting.attend(32, [&] { work(warp.operands); });
 }
 
-void sync_threads(int count) {
-    (count ? self->part_of_block : self->whole_block).attend(count ? count : self->alive, [] {});
+void sync_threads() {
+    self->whole_block.attend(self->alive, [] {});
 }
 
 void allow_next_kernel() {

@@ -46,8 +46,8 @@ template <class Operands, void (*WORK)(Operands **lanes)> void meet(Operands &mi
     meet(&mine, [](void **lanes) { WORK(reinterpret_cast<Operands **>(lanes)); });
 }
 
-/* With 0, for all of the block's threads that have not ended. */
-void sync_threads(int count);
+/* For all of the block's threads that have not ended. */
+void sync_threads();
 
 void allow_next_kernel();
 void await_previous_kernel();

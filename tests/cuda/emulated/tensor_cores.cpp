@@ -58,14 +58,12 @@ void mma(Product **lanes) {
 }
 
 void mma_tf32(Product **lanes) {
-    float a[16][8];
-    float b[8][8];
+    float a[16][4];
+    float b[4][8];
     for (int lane = 0; lane < 32; lane++) {
-        for (int i = 0; i < 4; i++)
-            a[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] =
-                __uint_as_float(lanes[lane]->a[i] & ~0x1fffU);
         for (int i = 0; i < 2; i++)
-            b[lane % 4 + i * 4][lane / 4] = __uint_as_float(lanes[lane]->b[i] & ~0x1fffU);
+            a[lane / 4 + i * 8][lane % 4] = __uint_as_float(lanes[lane]->a[i] & ~0x1fffU);
+        b[lane % 4][lane / 4] = __uint_as_float(lanes[lane]->b[0] & ~0x1fffU);
     }
     accumulate(lanes, a, b);
 }

@@ -6,7 +6,7 @@ namespace simt {
 
 struct Product {
     float *sums;
-    const unsigned *a; /* Four registers; without them A is in shared memory. */
+    const unsigned *a; /* Registers; without them A is in shared memory. */
     unsigned b[2];
     uint64_t a_descriptor, b_descriptor;
     bool b_is_transposed;

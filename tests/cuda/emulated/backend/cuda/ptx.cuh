@@ -61,10 +61,6 @@ inline void prefetch_run(const void *at, unsigned bytes) {
     prefetch_line(static_cast<const char *>(at) + bytes - 1);
 }
 
-template <int THREADS> void sync_some() {
-    simt::sync_threads(THREADS);
-}
-
 struct Barrier {
     uint16_t expected, missing;
     unsigned parity;
@@ -118,9 +114,9 @@ inline void mma(float *sums, const Fragment &a, unsigned b0, unsigned b1) {
     simt::meet<simt::Product, simt::mma>(mine);
 }
 
-inline void mma_tf32(float4 &sums, float4 a, float2 b) {
-    auto bits = std::bit_cast<uint4>(a);
-    simt::Product mine = {&sums.x, &bits.x, {__float_as_uint(b.x), __float_as_uint(b.y)}};
+inline void mma_tf32(float *sums, float2 a, float b) {
+    auto bits = std::bit_cast<uint2>(a);
+    simt::Product mine = {sums, &bits.x, {__float_as_uint(b)}};
     simt::meet<simt::Product, simt::mma_tf32>(mine);
 }
 
