@@ -19,9 +19,13 @@ constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared on
 
 constexpr int SHORT_DRAFT = 4; /* Tokens. */
 
-/* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. */
-constexpr int RESIDENT_WARPS = 20;
-constexpr int SHARED_PERCENT = 35;
+/* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. One
+ * that adds to the residual is short, and has large blocks. */
+constexpr int RESIDENT_WARPS = 30;
+constexpr int RESIDUAL_WARPS = 20;
+
+/* Per warp, for experts' gate and up matrices. Fewer leave no room for the down matrices' warps. */
+constexpr int EXPERT_SLABS = 4;
 
 struct Term {
     const Tiles *matrix;
@@ -56,6 +60,11 @@ DEVICE void route(const Router &router, int token, int wanted, bool with_shares,
         if (with_shares && threadIdx.x == 0) choices[0] = {0, sigmoid(gate)};
     }
     __syncthreads();
+}
+
+DEVICE void fetch_ahead(const Ahead &ahead, Ahead::When now) {
+    if (ahead.when == now && threadIdx.x == 0 && blockIdx.y == 0)
+        prefetch_run(ahead.data + blockIdx.x * ahead.bytes, ahead.bytes);
 }
 
 /* For small numbers, without the long way of an integer division. */
@@ -251,13 +260,14 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
     const GemvPart &part = g.parts[index];
     int block = blockIdx.x - (index ? g.parts[index - 1].end_block : 0);
     Job job = TOKENS == 1 ? Job{block, int(blockIdx.y), 1} : Job{block, 0, g.tokens};
-    if (g.ahead_bytes) warm_cache(g.ahead + blockIdx.x * g.ahead_bytes, g.ahead_bytes);
+    fetch_ahead(g.ahead, Ahead::When::AT_START);
     SlabRing ring(dynamic_shared() + warp_id() * g.ring_bytes);
     Term term = find_term<TOKENS>(g, part, job, choices);
     ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
 
     float2 sums =
         multiply_term<LAYOUTS>(term, ring, Opening<TOKENS>(g.stream, part, job, term, ring, early));
+    fetch_ahead(g.ahead, Ahead::When::AT_END);
     auto scale_of = [&](int t) {
         return part.finish == Finish::RESIDUAL ? 1
                                                : inverse_norm(g.stream, job.token + t, early[t]);
@@ -313,19 +323,19 @@ int overhead_bytes(int block_tokens) {
 
 /* The same for any number of tokens. */
 int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
-    int room = device.multiprocessors * RESIDENT_WARPS;
+    bool adds = g.parts[0].finish == Finish::RESIDUAL;
+    int room = device.multiprocessors * (adds ? RESIDUAL_WARPS : RESIDENT_WARPS);
     int slabs = slabs_of(g.parts[0].first);
-    int rings = (device.shared_bytes - overhead_bytes(STEP_TOKENS)) /
-                (largest_slab(g) + SlabRing::HEAD_BYTES);
-    int most = std::min(MAX_WARPS, rings & ~1);
-    int splits = std::clamp(room / (blocks * terms), 1, std::min(slabs, std::max(1, most / terms)));
-    int warps = terms * div_up(slabs, div_up(slabs, splits));
-    return g.parts[0].finish == Finish::RESIDUAL ? warps : warps + warps % 2;
+    int finest = g.parts[0].routed && !adds ? div_up(slabs, EXPERT_SLABS) : slabs;
+    int most = std::min(MAX_WARPS, (device.shared_bytes - overhead_bytes(STEP_TOKENS)) /
+                                       SlabRing::bytes_for(largest_slab(g)));
+    int splits =
+        std::clamp(room / (blocks * terms), 1, std::min(finest, std::max(1, most / terms)));
+    return std::max(2, terms * div_up(slabs, div_up(slabs, splits)));
 }
 
 /* Sets the parts' units per warp, and returns the size of a warp's ring. */
-int split_parts(const Device &device, Gemv &g, int blocks, int warps, int block_tokens) {
-    int slab = largest_slab(g);
+int split_parts(const Device &device, Gemv &g, int warps, int block_tokens) {
     int whole = 0;
     for (GemvPart *part = g.parts; part < g.parts + g.count; part++) {
         int ways = warps / terms_of(*part, g.router.active);
@@ -337,14 +347,9 @@ int split_parts(const Device &device, Gemv &g, int blocks, int warps, int block_
             whole = std::max(whole, std::min(slabs, SlabRing::MAX_SLOTS) * slab_bytes(*m));
         }
     }
-    int overhead = overhead_bytes(block_tokens);
-    int fair = (device.shared_bytes * SHARED_PERCENT / 100 *
-                    std::min(device.multiprocessors, blocks) / blocks -
-                overhead) /
-               warps;
-    int most = (device.shared_bytes - overhead) / warps - SlabRing::HEAD_BYTES;
-    int slots = std::min(std::max(2, (fair + slab / 2) / slab), most / slab);
-    return std::min(slots * slab, whole) + SlabRing::HEAD_BYTES;
+    bool fits =
+        warps * SlabRing::bytes_for(whole) + overhead_bytes(block_tokens) <= device.shared_bytes;
+    return SlabRing::bytes_for(fits ? whole : largest_slab(g));
 }
 
 } // namespace
@@ -365,8 +370,9 @@ void launch_gemv(const Launch &launch, Gemv g) {
     int warps = choose_warps(*launch.device, g, blocks, terms);
     int groups = g.parts[0].routed ? g.tokens : 1;
     int block_tokens = capacity_for(layouts, g.tokens / groups);
-    g.ring_bytes = split_parts(*launch.device, g, blocks * groups, warps, block_tokens);
-    g.ahead_bytes = g.ahead_bytes / size_t(blocks) & ~size_t{15};
+    g.ring_bytes = split_parts(*launch.device, g, warps, block_tokens);
+    g.ahead.bytes = g.ahead.bytes / size_t(blocks) & ~size_t{15};
+    if (!g.ahead.bytes) g.ahead = {};
     start(launch, kernel_for(layouts, block_tokens), dim3(blocks, groups), 32 * warps,
           warps * g.ring_bytes, g);
 }

@@ -121,15 +121,20 @@ struct GemvPart {
     int end_block, first_units, second_units; /* Set by launch_gemv; units are per warp. */
 };
 
+/* Later weights, which a product fetches into the second-level cache while the memory is idle. */
+struct Ahead {
+    enum class When { NEVER, AT_START, AT_END } when;
+    const uint8_t *data;
+    size_t bytes;
+};
+
 struct Gemv {
     GemvPart parts[4];
     int count, tokens;
     Stream stream;
     const qw_half *input, *expert_input; /* For RESIDUAL. */
     Router router;
-    /* Later weights, to fetch into the second-level cache while this kernel waits. */
-    const uint8_t *ahead;
-    size_t ahead_bytes;
+    Ahead ahead;
     int ring_bytes; /* Set by launch_gemv. */
 };
 

@@ -72,7 +72,7 @@ DEVICE unsigned shared_address(const void *pointer) {
 
 /* Of the memory that the launch asked for. */
 DEVICE unsigned dynamic_shared() {
-    extern __shared__ uint4 memory[];
+    extern __shared__ __align__(128) uint4 memory[];
     return shared_address(memory);
 }
 

@@ -17,10 +17,6 @@ __host__ DEVICE int slab_bytes(const Tiles &m) {
     return bytes_before(m, slab_units(m.coding));
 }
 
-DEVICE void warm_cache(const uint8_t *data, unsigned bytes) {
-    if (threadIdx.x == 0) prefetch_run(data, bytes);
-}
-
 #if __CUDA_ARCH__ >= 900
 constexpr int RUN_ARRIVALS = 1;
 
@@ -39,9 +35,14 @@ DEVICE void copy_run(unsigned to, const uint8_t *from, int bytes, unsigned barri
 /* A warp's own: barriers, a sink for three touches by each lane, then slots. Every lane calls every
  * method. */
 struct SlabRing {
-    static constexpr int MAX_SLOTS = 8;
-    static constexpr int SINK_OFFSET = 8 * MAX_SLOTS;
+    static constexpr int LINE_BYTES = 128; /* Bulk copies are fastest to the start of a line. */
+    static constexpr int MAX_SLOTS = 2;    /* More keep the next kernel out of shared memory. */
+    static constexpr int SINK_OFFSET = LINE_BYTES;
     static constexpr int HEAD_BYTES = SINK_OFFSET + 3 * 32 * 4;
+
+    static int bytes_for(int slot_bytes) {
+        return HEAD_BYTES + div_up(slot_bytes, LINE_BYTES) * LINE_BYTES;
+    }
 
     unsigned barriers;
     const uint8_t *next;

@@ -5,8 +5,8 @@
 namespace qw {
 namespace {
 
-/* More delays the experts' own weights. */
-constexpr size_t AHEAD_BYTES = 8 * QW_MIB;
+/* What is fetched while experts are chosen. More delays the experts' own weights. */
+constexpr size_t ROUTING_AHEAD_BYTES = 7 * QW_MIB;
 
 struct Step {
     const Gpu &gpu;
@@ -51,44 +51,55 @@ struct Step {
         launch.overlap = gpu.device.overlaps;
     }
 
-    void project_back(const qw_matrix &m, const float *next_norm) {
+    void project_back(const qw_matrix &m, const float *next_norm, Ahead ahead = {}) {
         Gemv g = gemv(next_norm);
         add(g, {.finish = Finish::RESIDUAL, .first = tiles_of(m)});
+        g.ahead = ahead;
         run(g);
     }
 
-    void attention(const qw_layer &layer, const Attention &a) {
-        const qw_attention_weights &w = layer.attention;
+    /* Attention and DeltaNet read few weights, so the matrix after them is begun meanwhile. */
+    Gemv mixer_gemv(const qw_matrix &out) const {
         Gemv g = gemv();
+        g.ahead = {Ahead::When::AT_END, out.data, qw_matrix_bytes(&out) / 4};
+        return g;
+    }
+
+    void attention_layer(const qw_layer &layer, const Attention &a, const float *next_norm) {
+        const qw_attention_weights &w = layer.attention;
+        Gemv g = mixer_gemv(w.out);
         project(g, w.query, 0);
         project(g, w.key, gpu.columns.key);
         project(g, w.value, gpu.columns.value);
         run(g);
         launch_attention(launch, a, plan);
-        project_back(w.out, layer.ffn_norm);
+        finish_layer(layer, w.out, next_norm);
     }
 
-    void delta_net(const qw_layer &layer, size_t index) {
+    void delta_layer(const qw_layer &layer, size_t index, const float *next_norm) {
         const qw_delta_weights &w = layer.delta;
-        Gemv g = gemv();
+        Gemv g = mixer_gemv(w.out);
         project(g, w.qkv, 0);
         project(g, w.z, gpu.columns.z);
         project(g, w.a, gpu.columns.a);
         project(g, w.b, gpu.columns.b);
         run(g);
         launch_delta_step(launch, delta_net_of(gpu, w, index, tokens));
-        project_back(w.out, layer.ffn_norm);
+        finish_layer(layer, w.out, next_norm);
     }
 
-    /* Until the routing is known the memory has nothing to fetch for this layer. The next layer's
-     * first matrices follow its norm. */
-    void look_ahead(Gemv &g, const float *next_norm) const {
-        g.ahead = reinterpret_cast<const uint8_t *>(next_norm);
-        g.ahead_bytes = qw_min(AHEAD_BYTES, size_t(gpu.home.base + gpu.weights->bytes - g.ahead));
+    Ahead weights_ahead(Ahead::When when, const uint8_t *from, size_t bytes) const {
+        return {when, from, qw_min(bytes, size_t(gpu.home.base + gpu.weights->bytes - from))};
     }
 
-    /* The shared expert needs no routing, so it keeps the memory busy beside the router. */
-    void feed_forward(const qw_layer &layer, const float *next_norm) {
+    /* Until the routing is known, the memory has little to fetch for this layer. It gets the shared
+     * expert, which needs no routing, and the next layer's first matrices, which follow its norm.
+     */
+    void finish_layer(const qw_layer &layer, const qw_matrix &out, const float *next_norm) {
+        size_t early_bytes = shape.experts ? qw_round_up(qw_matrix_bytes(&out) * 3 / 8, 16) : 0;
+        Ahead early = weights_ahead(Ahead::When::AT_END,
+                                    reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
+        project_back(out, layer.ffn_norm, early);
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();
         add(g, {.finish = Finish::SWIGLU,
@@ -105,7 +116,8 @@ struct Step {
         g = gemv();
         add(g, {Finish::SWIGLU, tiles_of(w.gate, shape.experts), tiles_of(w.up, shape.experts),
                 true, b.expert_hidden});
-        if (tokens == 1) look_ahead(g, next_norm);
+        g.ahead =
+            weights_ahead(Ahead::When::AT_START, early.data + early.bytes, ROUTING_AHEAD_BYTES);
         run(g);
         g = gemv(next_norm);
         add(g, {Finish::RESIDUAL, tiles_of(layer.down), tiles_of(w.down, shape.experts), true});
@@ -149,10 +161,10 @@ void enqueue_step(const Gpu &gpu, size_t tokens, const AttentionPlan &plan) {
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         const qw_layer &layer = w.layers[i];
         if (w.shape.attends[i])
-            step.attention(layer, attention_of(gpu, layer.attention, attended++, tokens));
+            step.attention_layer(layer, attention_of(gpu, layer.attention, attended++, tokens),
+                                 norm_after(w, i));
         else
-            step.delta_net(layer, i - attended);
-        step.feed_forward(layer, norm_after(w, i));
+            step.delta_layer(layer, i - attended, norm_after(w, i));
     }
     step.score();
     if (w.has_mtp) step.add_mtp_rows();
@@ -162,8 +174,7 @@ void enqueue_guess(const Gpu &gpu, const AttentionPlan &plan) {
     const qw_mtp_weights &w = gpu.weights->mtp;
     Step step(gpu, 1, plan);
     step.enter_mtp(true);
-    step.attention(w.layer, mtp_attention_of(gpu, 1));
-    step.feed_forward(w.layer, w.final_norm);
+    step.attention_layer(w.layer, mtp_attention_of(gpu, 1), w.final_norm);
     step.score();
 }
 
