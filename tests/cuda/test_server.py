@@ -74,13 +74,16 @@ def test_a_restart_changes_no_bit(model, tmp_path):
 @needs_gpu
 @pytest.mark.parametrize(("writer", "reader"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_a_checkpoint_restores_on_the_other_back_end(writer, reader, tmp_path):
-    flags = ("--quantize", "none", "--backend")
+    """The reply is forced, or rounding would decide between tokens that are nearly tied."""
+    flags = ("--allow-forced-output", "--quantize", "none", "--backend")
     with Server("random:tiny", tmp_path, *flags, writer) as server:
         messages = [say("user", server.filler(3000, 0))]
-        want = server.chat(messages, logprobs=True)
+        settings = {"logprobs": True, "qwarm_force": {"text": server.filler(24, 1)}}
+        want = server.chat(messages, **settings)
     with Server("random:tiny", tmp_path, *flags, reader) as server:
-        got = server.chat(messages, logprobs=True)
+        got = server.chat(messages, **settings)
     assert got["timings"]["cache_n"] >= 3000
+    assert len({logprob for _, logprob in scores(got)}) > 16
     for (token, logprob), (same_token, near) in zip(scores(got), scores(want), strict=True):
         assert token == same_token
         assert abs(logprob - near) < 0.03
