@@ -48,8 +48,10 @@ VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) 
     size_t t = 0;
     for (; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS)
         integer_block(p, t, coding, spans, BLOCK_TOKENS);
-    for (; t + 3 <= p->tokens; t += 3) integer_block(p, t, coding, spans, 3);
-    for (; t < p->tokens; t++) integer_block(p, t, coding, spans, 1);
+    for (; t + 4 <= p->tokens; t += 4) integer_block(p, t, coding, spans, 4);
+    if (p->tokens - t == 3) integer_block(p, t, coding, spans, 3);
+    if (p->tokens - t == 2) integer_block(p, t, coding, spans, 2);
+    if (p->tokens - t == 1) integer_block(p, t, coding, spans, 1);
 }
 
 DEFINE_INTEGER_PRODUCT(product_in)
