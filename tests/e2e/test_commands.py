@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -152,6 +153,24 @@ def test_chat_from_a_pipe_shows_no_control_character(tmp_path, port):
     assert sorted(sent) == [["S", "One"], ["S", "a\n\nb"]]
     gone = chat_from_pipe(b"Hi\n", *where)
     assert gone.returncode == 1 and b"no server answers" in gone.stderr
+
+
+def test_a_piped_chat_ends_when_the_default_server_goes(tmp_path):
+    """Another model would answer the remaining lines without the conversation."""
+    try:
+        socket.create_server(("127.0.0.1", 8000)).close()
+    except OSError:
+        pytest.skip("the default port is in use")
+    env = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with Server("random:tiny", tmp_path / "cache", "--port", 8000, "--ctx-size", 100) as server:
+        chat = subprocess.Popen([BINARY, "chat"], env=env, **pipes)
+        chat.stdin.write(b"One\n")
+        chat.stdin.flush()
+        server.await_log("finish=")
+    _, complaint = chat.communicate(b"Two\n", PATIENCE)
+    assert chat.returncode == 1 and complaint
+    assert b"default model" not in complaint
 
 
 def is_asleep(pid):
