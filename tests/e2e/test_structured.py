@@ -239,7 +239,8 @@ def test_json_object(tiny):
 def test_a_format_with_tools_allows_either(tiny):
     schema = {"const": "<tool_call><function=f></function></tool_call>"}
     tools = {"f": record(x=WORD)}
-    replies = [ask(tiny, CHAT, schema, tools, seed=seed) for seed in range(20)]
+    one = {"parallel_tool_calls": False}  # Random weights might never stop calling.
+    replies = [ask(tiny, CHAT, schema, tools, seed=seed, **one) for seed in range(20)]
     assert {bool(calls) for _, _, calls in replies} == {True, False}
     for ended, text, calls in replies:
         assert ended and (not text if calls else loads(text) == schema["const"])
