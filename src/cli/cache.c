@@ -16,10 +16,6 @@ static int least_recent_first(const void *a, const void *b) {
     return qw_compare(((const qw_listing *)a)->used_ns, ((const qw_listing *)b)->used_ns);
 }
 
-static size_t snapshot_bytes(const qw_listing *c) {
-    return c->has_snapshot ? c->about.snapshot_bytes : 0;
-}
-
 static void put_json_row(qw_buf *out, const qw_listing *c) {
     const qw_description *a = &c->about;
     qw_buf_printf(out, "{\"id\":\"%s\",\"namespace\":\"%s\",\"parent\":", qw_digest_hex(a->id).text,
@@ -29,7 +25,7 @@ static void put_json_row(qw_buf *out, const qw_listing *c) {
                   ",\"kind\":\"%s\",\"first_token\":%" PRIu64 ",\"tokens\":%" PRIu64
                   ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f",
                   qw_save_kind_name(a->kind), a->first_token, a->end_token, c->segment_bytes,
-                  snapshot_bytes(c), (double)c->used_ns / 1e9);
+                  c->snapshot_bytes, (double)c->used_ns / 1e9);
     qw_json_put_text(out, "model", qw_str_of(a->model));
     qw_buf_putc(out, '}');
 }
@@ -43,7 +39,7 @@ static void put_table_row(qw_buf *out, const qw_listing *c) {
     qw_buf_printf(out, "%.8s  %-8.8s  %-10s  %7" PRIu64 "  %10s  %10s  %s  ",
                   qw_digest_hex(a->id).text, a->first_token ? qw_digest_hex(a->parent).text : "-",
                   qw_save_kind_name(a->kind), a->end_token, qw_format_bytes(c->segment_bytes).text,
-                  c->has_snapshot ? qw_format_bytes(snapshot_bytes(c)).text : "-", when);
+                  c->snapshot_bytes ? qw_format_bytes(c->snapshot_bytes).text : "-", when);
     qw_json_escape(out, qw_str_of(a->model));
     qw_buf_putc(out, '\n');
 }

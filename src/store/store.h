@@ -193,9 +193,8 @@ void qw_store_verify(qw_store *store, qw_progress progress);
 
 typedef struct {
     qw_description about;
-    size_t segment_bytes;
+    size_t segment_bytes, snapshot_bytes; /* The latter is 0 without a snapshot. */
     uint64_t used_ns;
-    bool has_snapshot;
 } qw_listing;
 
 /* Every checkpoint, in no order. The caller frees the array. */

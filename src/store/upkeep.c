@@ -33,8 +33,8 @@ qw_listing *qw_store_list(qw_store *store, size_t *count) {
     qw_listing *all = qw_alloc(*count, sizeof *all);
     for (size_t i = 0; i < *count; i++) {
         const qw_node *node = store->index.nodes.items[i];
-        all[i] = (qw_listing){node->about, node->segment_bytes, node->used_ns,
-                              qw_node_has_snapshot(node)};
+        all[i] = (qw_listing){node->about, node->segment_bytes,
+                              qw_node_checkpoint(node).snapshot_bytes, node->used_ns};
     }
     pthread_mutex_unlock(&store->lock);
     return all;
@@ -44,20 +44,17 @@ void qw_store_verify(qw_store *store, qw_progress progress) {
     size_t count = 0;
     qw_listing *all = qw_store_list(store, &count);
     size_t total = 0;
-    for (size_t i = 0; i < count; i++)
-        total += all[i].segment_bytes + (all[i].has_snapshot ? all[i].about.snapshot_bytes : 0);
+    for (size_t i = 0; i < count; i++) total += all[i].segment_bytes + all[i].snapshot_bytes;
     const qw_slice_sink sink = {0};
     size_t done = 0;
     for (size_t i = 0; i < count && qw_progress_report(progress, "verifying", done, total); i++) {
         qw_digest id = all[i].about.id;
         qw_error err;
         qw_status st = qw_store_stream(store, id, QW_SEGMENT, 0, QW_MAX_SECTIONS, &sink, &err);
-        done += all[i].segment_bytes;
-        if (!all[i].has_snapshot) continue;
-        if (st == QW_OK)
+        if (st == QW_OK && all[i].snapshot_bytes)
             st = qw_store_stream(store, id, QW_SNAPSHOT, 0, QW_MAX_SECTIONS, &sink, &err);
         (void)st; /* Failures are logged and counted where they occur. */
-        done += all[i].about.snapshot_bytes;
+        done += all[i].segment_bytes + all[i].snapshot_bytes;
     }
     qw_progress_report(progress, "verifying", done, total);
     free(all);

@@ -82,7 +82,7 @@ static void snapshots_thin_out_with_distance_from_the_tip(void **state) {
     for (size_t i = 0; i < count; i++) {
         size_t intervals = (TIP - all[i].about.end_token) / 200;
         bool spared = all[i].about.kind == QW_SAVE_SYSTEM || all[i].about.kind == QW_SAVE_HUMAN;
-        if (spared || (intervals & (intervals - 1)) == 0) CHECK(all[i].has_snapshot);
+        if (spared || (intervals & (intervals - 1)) == 0) CHECK(all[i].snapshot_bytes > 0);
     }
     free(all);
     rig_stop(&r);
