@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
+import signal
+import subprocess
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,7 +17,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from harness.gguf_files import llama_gguf
-from harness.server import SMOLLM, Server, run
+from harness.server import BINARY, SMOLLM, Server, run
 
 COMMIT = "1" * 40
 LARGE = (".safetensors", ".gguf")
@@ -122,6 +125,22 @@ def test_a_wrong_checksum_is_refused_and_nothing_of_it_is_kept(hub, name):
     assert f"{name}: its checksum" in run("pull", "owner/model", env=hub.env).stderr
     hub.files[name] = good
     assert run("pull", "owner/model", env=hub.env).returncode == 0
+
+
+def test_a_long_check_shows_its_progress_and_can_be_interrupted(hub, tmp_path):
+    hub.stop_at = 100_000
+    run("pull", "owner/model", env=hub.env)
+    (partial,) = (tmp_path / "hf").rglob("*.incomplete")
+    (listed,) = (file for file in hub.listing if file["path"] == SHARD)
+    listed["size"] = 2**40
+    os.truncate(partial, 2**40)  # It takes no room, and many minutes to hash.
+    command = [BINARY, "serve", "owner/model", "--port", "0", "--cache-dir", tmp_path / "cache"]
+    with subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.PIPE) as server:
+        assert any(f"checking {SHARD}: ".encode() in line for line in server.stderr)
+        server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
+    assert partial.stat().st_size == 2**40
+    partial.unlink()
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights(hub):
