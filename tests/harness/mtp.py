@@ -67,5 +67,9 @@ def check_guesses(path: Path, name: str, backend: str = "cpu") -> None:
         command = map(str, [program, backend, path, *golden_ids(length)])
         rows = np.frombuffer(subprocess.check_output(list(command)), "f4").reshape(3, -1)
         for row, want in zip(rows, guesses, strict=True):
-            assert row.argmax() == want["ids"][0]
             np.testing.assert_allclose(row[want["ids"]], want["logits"], atol=0.02, equal_nan=False)
+            if row.argmax() != want["ids"][0]:
+                # Rounding may break a tie the other way. Later guesses then follow another token.
+                assert row.argmax() == want["ids"][1]
+                assert want["logits"][0] - want["logits"][1] < 0.005
+                break
