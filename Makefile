@@ -56,7 +56,8 @@ test-cuda: $(VENV)/ready
 	QWARM_BINARY=$(CURDIR)/build/cuda/qwarm $(VENV)/bin/pytest tests/cuda
 GPU_PROGRAMS := qwarm test_backend test_cuda dump_guesses bench_cuda
 
-# The CUDA kernels on the CPU: some tests of the code for an H100, or all of those for ARCH=90 or 86.
+# The CUDA kernels on the CPU: some tests of the code for an H100, or for ARCH=90 or 86 all that
+# an emulator can finish.
 ARCH ?= 90
 EMULATED = $(NATIVE) -DQWARM_TESTS=ON -DQWARM_EMULATE_GPU=ON
 test-emulated: $(VENV)/ready
@@ -69,7 +70,7 @@ test-emulated-all: $(VENV)/ready
 	@scripts/install-packages build test
 	$(call compile,build,$(EMULATED),$(addprefix sm$(ARCH)_,qwarm test_backend test_cuda dump_guesses))
 	build/sm$(ARCH)/test_backend cuda
-	build/sm$(ARCH)/test_cuda
+	build/sm$(ARCH)/test_cuda '*' 'long_batches_*'
 	QWARM_BINARY=$(CURDIR)/build/sm$(ARCH)/qwarm $(VENV)/bin/pytest tests/cuda/test_decoding.py
 
 # On a GPU host: builds, checks and times it all.

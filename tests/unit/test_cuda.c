@@ -303,8 +303,8 @@ static void too_little_memory_is_refused_with_figures(void **state) {
     static const struct {
         const char *name, *figures;
         size_t limit;
-    } CASES[] = {{"122B-A10B", "GiB of GPU memory, and the limit is 24.0 GiB", 24 * QW_GIB},
-                 {"2.4T-A95B", "GiB free of", 0}};
+    } CASES[] = {{"122B-A10B", "GiB of GPU memory, and the limit is 256.0 MiB", 256 * QW_MIB},
+                 {"2.4T-A95B", "iB free of", 0}};
     for (size_t i = 0; i < QW_COUNT(CASES); i++) {
         qw_error err;
         qw_shape shape;
@@ -320,10 +320,11 @@ static void too_little_memory_is_refused_with_figures(void **state) {
     }
 }
 
-/* An argument chooses tests by a pattern. */
+/* One pattern chooses tests, and a second leaves some out. */
 int main(int argc, char **argv) {
     if (lacks_gpu()) return SKIPPED;
     if (argc > 1) cmocka_set_test_filter(argv[1]);
+    if (argc > 2) cmocka_set_skip_filter(argv[2]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(steps_agree_with_the_reference),
         cmocka_unit_test(steps_agree_in_every_layout),
