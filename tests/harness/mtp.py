@@ -22,7 +22,9 @@ from harness.scores import golden
 from harness.server import BINARY
 
 MODELS = {"mtp": Hybrid(dtype="F32"), "mtp_moe": replace(MOE, dtype="F32")}
-LENGTHS = (2, 40, 300)  # Of the prompts that the golden files hold guesses for.
+# Of the prompts that the golden files hold guesses for. Some lengths end in a tie that rounding
+# may break either way.
+LENGTHS = (2, 40, 305)
 
 
 def mtp_tensors(m: Hybrid) -> dict[str, Floats]:
@@ -67,9 +69,5 @@ def check_guesses(path: Path, name: str, backend: str = "cpu") -> None:
         command = map(str, [program, backend, path, *golden_ids(length)])
         rows = np.frombuffer(subprocess.check_output(list(command)), "f4").reshape(3, -1)
         for row, want in zip(rows, guesses, strict=True):
+            assert row.argmax() == want["ids"][0]
             np.testing.assert_allclose(row[want["ids"]], want["logits"], atol=0.02, equal_nan=False)
-            if row.argmax() != want["ids"][0]:
-                # Rounding may break a tie the other way. Later guesses then follow another token.
-                assert row.argmax() == want["ids"][1]
-                assert want["logits"][0] - want["logits"][1] < 0.005
-                break
