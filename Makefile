@@ -11,8 +11,8 @@ X86_FILES = $(wildcard src/backend/cpu/avx*.c src/backend/cpu/amx.c)
 ON_ARM := $(filter arm64 aarch64,$(shell uname -m))
 HOST_FILES = $(filter-out $(if $(ON_ARM),$(X86_FILES),$(ARM_FILES)) $(GPU_ONLY_FILES),\
 	$(filter %.c,$(C_FILES)))
-GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/test_cuda.c tests/cuda/old_driver.c \
-	bench/mlx_graph.c tests/unit/test_mlx.c
+GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/backend/test_cuda.c tests/cuda/old_driver.c \
+	bench/mlx_graph.c tests/unit/backend/test_mlx.c
 
 # A plain `make` includes CUDA where there is a GPU to use it, and compiles for that GPU alone.
 export PATH := $(PATH):/usr/local/cuda/bin

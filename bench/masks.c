@@ -8,11 +8,11 @@
 #include <time.h>
 
 #include "base/clock.h"
-#include "chat/constraint.h"
-#include "model/gguf_header.h"
+#include "formats/gguf_header.h"
+#include "reply/constraint.h"
 #include "tool.h"
 
-enum { ROUNDS = 5, STEPS = 32, SHORTLIST = 512 };
+enum { ROUNDS = 5, STEPS = 32, TOPK = 512 };
 #define AHEAD 12.0F /* Over the best of the noise, in nats. */
 
 static const char USAGE[] =
@@ -59,7 +59,7 @@ typedef struct {
     qw_token_index *index;
     qw_json *schema;
     float *noise, *logits, best_noise;
-    qw_shortlist shortlist; /* Of the noise. */
+    qw_topk topk; /* Of the noise. */
     double step_seconds;
 } rig;
 
@@ -123,14 +123,14 @@ static void make_noise(rig *r, size_t size) {
     qsort(r->logits, size, sizeof *r->logits, highest_first);
     r->best_noise = r->logits[0];
     for (size_t i = 0; i < size; i++)
-        if (r->noise[i] > r->logits[SHORTLIST])
-            r->shortlist.best[r->shortlist.count++] = (qw_scored){(qw_token)i, r->noise[i]};
+        if (r->noise[i] > r->logits[TOPK])
+            r->topk.best[r->topk.count++] = (qw_scored){(qw_token)i, r->noise[i]};
 }
 
 typedef struct {
     const char *name;
     size_t top_k;
-    bool shortlists;
+    bool topks;
 } method;
 
 typedef struct {
@@ -145,7 +145,7 @@ static qw_status sample(rig *r, qw_sampler *sampler, qw_constraint *constraint, 
     qw_logit_row row = {r->logits, size, size};
     memcpy(r->logits, r->noise, size * sizeof *r->noise);
     r->logits[wanted] = r->best_noise + AHEAD;
-    qw_shortlist list = r->shortlist;
+    qw_topk list = r->topk;
     size_t at = 0;
     while (at < list.count && list.best[at].token != wanted) at++;
     list.count += at == list.count;
@@ -155,7 +155,7 @@ static qw_status sample(rig *r, qw_sampler *sampler, qw_constraint *constraint, 
     qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN,
                             constraint ? qw_constraint_mask(constraint) : NULL};
     qw_sample drawn;
-    bool settled = how.shortlists && qw_sampler_next_among(sampler, &row, &list, steering, &drawn);
+    bool settled = how.topks && qw_sampler_next_among(sampler, &row, &list, steering, &drawn);
     if (!settled) QW_TRY(qw_sampler_next(sampler, &row, steering, &drawn, err));
     if (drawn.chosen.token != wanted || (constraint && !qw_constraint_take(constraint, wanted)))
         return QW_FAIL(err, QW_CORRUPT, "the token %d of the reply was not drawn", wanted);
@@ -185,7 +185,7 @@ static qw_status time_reply(rig *r, const qw_conversation *c, const qw_tokens *r
 }
 
 static qw_status report(rig *r, bool calls, qw_error *err) {
-    static const method METHODS[] = {{"top-k 20", 20}, {"no top-k", 0}, {"shortlist", 20, true}};
+    static const method METHODS[] = {{"top-k 20", 20}, {"no top-k", 0}, {"topk", 20, true}};
     qw_tool tool = {QW_STR("write"), .parameters = r->schema};
     qw_conversation c = {.format = {.wanted = true, .schema = r->schema}};
     if (calls) c = (qw_conversation){.tools = {&tool, 1}, .call_policy = QW_CALLS_REQUIRED};

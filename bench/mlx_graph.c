@@ -8,7 +8,7 @@
 enum { WARM_STEPS = 4, STEPS = 40 };
 
 static qw_status take_steps(qw_backend *backend, size_t count, qw_error *err) {
-    qw_shortlist list;
+    qw_topk list;
     for (size_t i = 0; i < count; i++) QW_TRY(backend->ops->step(backend, (qw_token)i, &list, err));
     return QW_OK;
 }
@@ -42,7 +42,7 @@ static qw_status run_on(qw_mlx_device device, const char *label, qw_pool *pool, 
     qw_status st = qw_weights_plan(&shape, source, QW_QUANTIZE_NONE, &weights, err);
     if (st == QW_OK) st = qw_mlx_open(weights, pool, device, 0, &backend, err);
     if (st == QW_OK)
-        st = qw_weights_load(weights, source, backend->home, pool, (qw_progress){0}, err);
+        st = qw_weights_load(weights, source, backend->arena, pool, (qw_progress){0}, err);
     if (st == QW_OK) st = measure(backend, label, err);
     if (backend) backend->ops->close(backend);
     qw_weights_free(weights);

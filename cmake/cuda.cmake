@@ -7,7 +7,7 @@ option(QWARM_EMULATE_GPU "Offer test programs that run the CUDA back end on the 
 
 set(cuda_sources
   attention.cu attention_rows.cu delta_batch.cu delta_step.cu gemm.cu gemv.cu residual.cu
-  routing.cu shortlist.cu
+  routing.cu topk.cu
   batch.cpp buffers.cpp open.cpp ops.cpp passes.cpp step.cpp transfer.cpp)
 list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/src/backend/cuda/)
 

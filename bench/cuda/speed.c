@@ -58,11 +58,11 @@ static qw_status prefill(bench *b, size_t count, qw_error *err) {
 /* The tokens are random, so that the experts keep changing. */
 static qw_status decode(bench *b, size_t count, qw_error *err) {
     qw_backend *gpu = b->backend;
-    qw_shortlist list;
+    qw_topk list;
     for (size_t at = 0; at < count; at += b->pass_tokens) {
         QW_TRY(gpu->ops->verify(gpu, b->tokens + at, b->pass_tokens, NULL, err));
         for (size_t i = 0; i < b->pass_tokens; i++) {
-            gpu->ops->shortlist(gpu, i, &list);
+            gpu->ops->topk(gpu, i, &list);
             if (!isfinite(list.normalizer))
                 return QW_FAIL(err, QW_CORRUPT, "the logits are not finite");
         }
@@ -158,7 +158,7 @@ int main(int argc, char **argv) {
     if (st == QW_OK) st = qw_weights_plan(&shape, source, QW_QUANTIZE_4, &weights, &err);
     if (st == QW_OK) st = qw_cuda_open(weights, pool, 0, &b.backend, &err);
     if (st == QW_OK)
-        st = qw_weights_load(weights, source, b.backend->home, pool, (qw_progress){0}, &err);
+        st = qw_weights_load(weights, source, b.backend->arena, pool, (qw_progress){0}, &err);
     if (st == QW_OK) {
         b.weights = weights;
         if (windowed)

@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "api/exchange.h"
+#include "api/generation_request.h"
 #include "api/guard.h"
 #include "api/routes.h"
 #include "base/clock.h"
@@ -109,26 +109,26 @@ static enum MHD_Result send_failure(request *r, const char *path, qw_failure fai
 /* Pumps until there is something to send, the exchange is done or the time is up. Returns false if
  * the client has gone. */
 static bool await_output(request *r, double seconds) {
-    qw_exchange *x = r->call.exchange;
+    qw_generation_request *x = r->call.exchange;
     double until = qw_now() + seconds;
     for (double next_peek = 0; x->out.size == 0 && !x->done && qw_now() < until;) {
         if (qw_now() >= next_peek) {
             if (has_hung_up(r)) return false;
             next_peek = qw_now() + PEEK_SECONDS;
         }
-        qw_exchange_pump(x, PEEK_SECONDS);
+        qw_generation_request_pump(x, PEEK_SECONDS);
     }
     return true;
 }
 
 static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_t capacity) {
     request *r = context;
-    qw_exchange *x = r->call.exchange;
+    qw_generation_request *x = r->call.exchange;
     if (r->sent == x->out.size) {
         qw_buf_truncate(&x->out, r->sent = 0);
         if (!await_output(r, KEEP_ALIVE_SECONDS)) return MHD_CONTENT_READER_END_WITH_ERROR;
         if (x->out.size == 0 && x->done) return MHD_CONTENT_READER_END_OF_STREAM;
-        if (x->out.size == 0) qw_exchange_keep_alive(x);
+        if (x->out.size == 0) qw_generation_request_keep_alive(x);
     }
     size_t size = qw_min(capacity, x->out.size - r->sent);
     memcpy(buffer, x->out.data + r->sent, size);
@@ -137,7 +137,7 @@ static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_
 }
 
 static enum MHD_Result send_exchange(request *r) {
-    qw_exchange *x = r->call.exchange;
+    qw_generation_request *x = r->call.exchange;
     if (!x->stream && !await_output(r, HEADERS_AFTER_SECONDS)) return MHD_NO;
     if (!x->stream && x->done) return send_whole(r, x->http_status, &x->out);
     return send_response(r, 200, x->stream ? "text/event-stream" : "application/json",
@@ -246,7 +246,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
                          enum MHD_RequestTerminationCode reason) {
     request *r = *state;
     if (!r) return;
-    qw_exchange_free(r->call.exchange);
+    qw_generation_request_free(r->call.exchange);
     qw_json_free(r->call.trace);
     qw_json_free(r->call.body);
     qw_buf_free(&r->call.out);

@@ -9,7 +9,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
-#include "chat/python_json.h"
+#include "base/python_json.h"
 
 struct qw_recorder {
     pthread_mutex_t lock;

@@ -1,7 +1,7 @@
 /* record.h: traces for `qwarm bench replay`: a line of JSON per request, with its path, headers,
  * body and reply. Thread-safe. */
 #pragma once
-#include "chat/reply.h"
+#include "reply/reply.h"
 
 typedef struct qw_recorder qw_recorder;
 

@@ -1,6 +1,6 @@
 /* service.h: what the routes serve from, and one request as they see it. */
 #pragma once
-#include "api/metrics.h"
+#include "api/admin/metrics.h"
 #include "api/record.h"
 
 #define QW_MAX_BODY_BYTES (64 * QW_MIB)
@@ -34,7 +34,7 @@ typedef struct {
     /* The answer, or an exchange that will produce it. */
     qw_buf out;
     const char *content_type; /* NULL for JSON. */
-    struct qw_exchange *exchange;
+    struct qw_generation_request *exchange;
 } qw_http_call;
 
 typedef qw_status qw_handler(qw_http_call *call, qw_error *err);

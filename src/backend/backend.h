@@ -16,14 +16,14 @@ typedef enum {
     QW_LOGITS_ALL,  /* [token][vocab] */
 } qw_logits;
 
-enum { QW_MAX_SHORTLIST = 768, QW_MAX_DRAFT = 32 };
+enum { QW_MAX_TOPK = 768, QW_MAX_DRAFT = 32 };
 
 /* The best of a row of logits, in no order. Every other logit is lower than all of these. */
 typedef struct {
-    qw_scored best[QW_MAX_SHORTLIST];
+    qw_scored best[QW_MAX_TOPK];
     size_t count;
     float normalizer; /* log(sum(exp(logits))) of the whole row; not finite if the row is not. */
-} qw_shortlist;
+} qw_topk;
 
 /* A token attends to the first `opening` positions and the last `recent`, its own among them.
  * With `recent` 0 it attends to all. */
@@ -61,9 +61,9 @@ typedef struct {
     qw_status (*forward)(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
                          float *logits, qw_error *err);
     /* Optional: appends a generated token, and keeps the row of logits where it was computed. It
-     * may round differently from forward. step_logits fetches the row of the last shortlist, until
+     * may round differently from forward. step_logits fetches the row of the last top-k list, until
      * the next token is fed or guessed. */
-    qw_status (*step)(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err);
+    qw_status (*step)(qw_backend *backend, qw_token token, qw_topk *out, qw_error *err);
     void (*step_logits)(qw_backend *backend, float *logits);
     /* Optional, for drafts: computes logits [token][vocab] for 1 to most_verified tokens, and
      * leaves the sequence and its exports as they were. commit then appends the first `count` of
@@ -71,9 +71,9 @@ typedef struct {
     qw_status (*verify)(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
                         qw_error *err);
     qw_status (*commit)(qw_backend *backend, size_t count, qw_error *err);
-    /* Optional: the shortlist after the draft's token `index`. verify then takes NULL for logits.
+    /* Optional: the top-k list after the draft's token `index`. verify then takes NULL for logits.
      */
-    void (*shortlist)(qw_backend *backend, size_t index, qw_shortlist *out);
+    void (*topk)(qw_backend *backend, size_t index, qw_topk *out);
     /* Optional: applies to the tokens that are fed from now on. */
     void (*set_window)(qw_backend *backend, qw_window window);
 
@@ -100,16 +100,16 @@ struct qw_backend {
     const char *name;
     const char *device_name; /* NULL on the CPU. */
     const qw_shape *shape;
-    qw_weight_home *home; /* Where the weights must be loaded; NULL for the host. */
-    size_t device_bytes;  /* With a home: what weights, KV and fixed_bytes may take there. */
-    size_t length;        /* Rows of KV in use. */
-    size_t capacity;      /* Rows of KV in memory. */
-    size_t fixed_bytes;   /* Memory besides weights and KV: the state and scratch. */
-    size_t least_batch;   /* Smaller calls of forward are much slower per token. */
-    size_t best_batch;    /* Larger calls of forward are no faster per token. */
-    size_t most_verified; /* At most QW_MAX_DRAFT; 0 without verify. */
+    qw_weight_arena *arena; /* Where the weights must be loaded; NULL for the host. */
+    size_t device_bytes;    /* With an arena: what weights, KV and fixed_bytes may take there. */
+    size_t length;          /* Rows of KV in use. */
+    size_t capacity;        /* Rows of KV in memory. */
+    size_t fixed_bytes;     /* Memory besides weights and KV: the state and scratch. */
+    size_t least_batch;     /* Smaller calls of forward are much slower per token. */
+    size_t best_batch;      /* Larger calls of forward are no faster per token. */
+    size_t most_verified;   /* At most QW_MAX_DRAFT; 0 without verify. */
 
-    bool shares_memory;       /* The home's memory is part of the host's. */
+    bool shares_memory;       /* The arena's memory is part of the host's. */
     const char *limit_advice; /* How a user can raise device_bytes, or NULL. */
 };
 

@@ -107,7 +107,7 @@ qw_status qw_chat_render(qw_chat *chat, qw_conversation *c, qw_prepared *out, qw
     QW_TRY(check_call_policy(chat, c, err));
     qw_order_tool_results(c);
     if (!config->strict) qw_drop_noise(config->noise, c);
-    if (out->recalls) out->history = qw_recall_history(&chat->recall, c);
+    if (out->recalls) out->history = qw_reply_cache_history(&chat->recall, c);
     out->preserves = preserves(chat, c);
     for (size_t i = 0; i < c->messages.count; i++)
         c->messages.items[i].keeps_reasoning = out->preserves;

@@ -1,11 +1,11 @@
 /* chat.h: between the protocols and the engine. It turns a conversation into a prompt that matches
  * what was computed before as far as it can. Thread-safe once set up. */
 #pragma once
-#include "chat/recall.h"
-#include "chat/render.h"
+#include "chat/reply_cache.h"
 #include "chat/report.h"
-#include "chat/tidy.h"
-#include "chat/token_index.h"
+#include "grammar/token_index.h"
+#include "prompt/normalize.h"
+#include "prompt/render.h"
 
 typedef struct {
     /* Borrowed; they outlive the engine's last job. */
@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     qw_chat_config config;
     qw_prompt_memo *memo;
-    qw_recall recall;
+    qw_reply_cache recall;
     qw_change_watch watch;
     atomic_bool warned_of_tools;
     pthread_mutex_t index_lock;

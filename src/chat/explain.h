@@ -2,8 +2,8 @@
 #pragma once
 #include <pthread.h>
 
-#include "chat/conversation.h"
-#include "chat/prompt.h"
+#include "prompt/conversation.h"
+#include "prompt/prompt.h"
 
 /* Remembers lines of the opening that changed lately. Thread-safe; init `lock`, zero the rest. */
 typedef struct {

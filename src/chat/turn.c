@@ -240,7 +240,7 @@ qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *
     if (st == QW_OK) st = constrain(turn, err);
     if (st == QW_OK) st = submit(turn, false, err);
     if (st == QW_OK && turn->prepared.recalls)
-        qw_recall_note_request(&chat->recall, &turn->prepared.history, c);
+        qw_reply_cache_note_request(&chat->recall, &turn->prepared.history, c);
     return hand_over(turn, st, out);
 }
 
@@ -283,8 +283,8 @@ static void prepare_for_next_request(qw_turn *turn) {
     qw_chat *chat = turn->chat;
     qw_conversation *c = turn->conversation;
     if (!turn->prepared.recalls || !turn->rememberable || c->continues_last) return;
-    bool noted = qw_recall_note_reply(&chat->recall, &turn->prepared.history, &turn->reply,
-                                      chat->config.tokenizer, &turn->generated);
+    bool noted = qw_reply_cache_note_reply(&chat->recall, &turn->prepared.history, &turn->reply,
+                                           chat->config.tokenizer, &turn->generated);
     if (!noted || !offers_calls(turn) ||
         stays_whole(turn, qw_reply_complete_calls(&turn->reply) > 0))
         return;

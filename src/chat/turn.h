@@ -2,8 +2,8 @@
  * thread fills it. Nothing that the owner does can hold the engine up for longer than a copy. */
 #pragma once
 #include "chat/chat.h"
-#include "chat/constraint.h"
-#include "chat/loop.h"
+#include "reply/constraint.h"
+#include "reply/loop.h"
 
 typedef struct {
     qw_sampling sampling;

@@ -37,7 +37,7 @@ static const char *apply_device_limit(const qw_weights *weights, const qw_backen
                         .fixed_bytes = weights->bytes + b->fixed_bytes,
                         .token_bytes = qw_max(row_bytes(b), 1),
                         .system_root = b->shares_memory ? budget->system_root : NULL};
-    if (!b->home || (b->shares_memory && tokens_within(budget) <= tokens_within(&device)))
+    if (!b->arena || (b->shares_memory && tokens_within(budget) <= tokens_within(&device)))
         return NULL;
     *budget = device;
     return b->limit_advice;
@@ -78,7 +78,7 @@ qw_status qw_plan_memory(const qw_options *options, const char *name, const qw_w
 }
 
 qw_room qw_room_of(const qw_backend *b, size_t host_bytes) {
-    if (!b->home) return (qw_room){host_bytes, false};
+    if (!b->arena) return (qw_room){host_bytes, false};
     if (b->shares_memory) return (qw_room){qw_min(host_bytes, b->device_bytes), false};
     return (qw_room){b->device_bytes, true};
 }

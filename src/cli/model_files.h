@@ -1,9 +1,9 @@
 /* model_files.h: from a model's name to everything about it but its weights' values. */
 #pragma once
-#include "chat/template.h"
 #include "engine/sampler.h"
 #include "model/shape.h"
 #include "model/source.h"
+#include "prompt/template.h"
 #include "text/tokenizer.h"
 
 typedef struct {

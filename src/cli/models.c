@@ -4,7 +4,7 @@
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/runtime.h"
-#include "model/hub.h"
+#include "hub/hub.h"
 
 static void print_json(qw_room room) {
     const qw_known_model *best = qw_best_model(room);

@@ -4,7 +4,7 @@
 
 #include "cli/commands.h"
 #include "cli/progress.h"
-#include "model/hub.h"
+#include "hub/hub.h"
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
     if (arguments->count == 0 || !qw_hub_is_name(arguments->items[0]))

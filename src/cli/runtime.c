@@ -250,7 +250,8 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
                                        &files, err);
     if (st == QW_OK) st = plan_model(rt, &files, err);
     if (st == QW_OK)
-        st = qw_weights_load(rt->weights, files.source, rt->backend->home, rt->pool, progress, err);
+        st =
+            qw_weights_load(rt->weights, files.source, rt->backend->arena, rt->pool, progress, err);
     if (st == QW_OK && !qw_digest_equal(namespace_of(rt, files.source), rt->namespace_id))
         st =
             QW_FAIL(err, QW_CORRUPT, "its files have changed; restart qwarm to serve the new ones");
@@ -289,8 +290,8 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_options *o
     };
     QW_TRY(qw_plan_memory(options, rt->files.name, rt->weights, rt->backend, engine.policy.interval,
                           &engine.budget, err));
-    QW_TRY(
-        qw_weights_load(rt->weights, rt->files.source, rt->backend->home, rt->pool, progress, err));
+    QW_TRY(qw_weights_load(rt->weights, rt->files.source, rt->backend->arena, rt->pool, progress,
+                           err));
     log_loading(rt, options, qw_now() - start, engine.budget.context);
     rt->namespace_id = namespace_of(rt, rt->files.source);
     rt->files.source->close(rt->files.source);

@@ -3,9 +3,9 @@
 #include "base/clock.h"
 #include "engine/job.h"
 
-/* With a shortlist, the row is only fetched if that does not settle it. */
+/* With a top-k list, the row is only fetched if that does not settle it. */
 static qw_status sample_next(qw_job *job, qw_backend *backend, const qw_logit_row *row,
-                             const qw_shortlist *list, qw_sample *out, qw_error *err) {
+                             const qw_topk *list, qw_sample *out, qw_error *err) {
     qw_steering steering = job->request.steer(job->request.context);
     if (list && qw_sampler_next_among(&job->sampler, row, list, steering, out)) return QW_OK;
     if (list) backend->ops->step_logits(backend, row->values);
@@ -13,8 +13,8 @@ static qw_status sample_next(qw_job *job, qw_backend *backend, const qw_logit_ro
 }
 
 /* `row` follows the first `length` tokens of the sequence. */
-static qw_status emit(qw_job *job, qw_runner *runner, const qw_logit_row *row,
-                      const qw_shortlist *list, size_t length, qw_error *err) {
+static qw_status emit(qw_job *job, qw_runner *runner, const qw_logit_row *row, const qw_topk *list,
+                      size_t length, qw_error *err) {
     qw_outcome *outcome = &job->outcome;
     qw_live *live = &runner->live;
     qw_sample sample;
@@ -59,7 +59,7 @@ static qw_draft_plan plan_draft(const qw_job *job, qw_runner *runner, size_t mos
 static qw_status take_step(qw_job *job, qw_runner *runner, qw_error *err) {
     qw_live *live = &runner->live;
     qw_token token = job->key.tokens.items[job->fed];
-    qw_shortlist list;
+    qw_topk list;
     bool lists = live->backend->ops->step != NULL;
     double start = qw_now();
     QW_TRY(lists ? qw_live_step(live, token, &list, err)
@@ -80,13 +80,13 @@ static qw_status try_draft(qw_job *job, qw_runner *runner, qw_draft_plan plan, q
         qw_match_guess(runner->drafter.match, text->items, text->count, tokens + 1, plan.tokens);
     double guessed = qw_now();
     qw_logit_row row = runner->logits;
-    qw_shortlist list;
-    bool lists = live->backend->ops->shortlist != NULL;
+    qw_topk list;
+    bool lists = live->backend->ops->topk != NULL;
     QW_TRY(qw_live_verify(live, tokens, plan.tokens + 1, lists ? NULL : row.values, err));
     double seconds = qw_now() - guessed;
     size_t kept = 0;
     do {
-        if (lists) live->backend->ops->shortlist(live->backend, kept, &list);
+        if (lists) live->backend->ops->topk(live->backend, kept, &list);
         QW_TRY(emit(job, runner, &row, lists ? &list : NULL, qw_live_length(live) + ++kept, err));
         row.values += row.size;
     } while (!job->ended && kept <= plan.tokens && text->items[text->count - 1] == tokens[kept]);

@@ -61,7 +61,7 @@ qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t count, qw_l
     return note_feeding(live, tokens, count, b->ops->forward(b, tokens, count, want, logits, err));
 }
 
-qw_status qw_live_step(qw_live *live, qw_token token, qw_shortlist *out, qw_error *err) {
+qw_status qw_live_step(qw_live *live, qw_token token, qw_topk *out, qw_error *err) {
     place_window(live, &token, 1);
     return note_feeding(live, &token, 1, live->backend->ops->step(live->backend, token, out, err));
 }

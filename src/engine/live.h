@@ -67,7 +67,7 @@ void qw_live_reset(qw_live *live);
 QW_MUST_USE qw_status qw_live_feed(qw_live *live, const qw_token *tokens, size_t count,
                                    qw_logits want, float *logits, qw_error *err);
 /* Likewise for a generated token, on a back end that has steps. */
-QW_MUST_USE qw_status qw_live_step(qw_live *live, qw_token token, qw_shortlist *out, qw_error *err);
+QW_MUST_USE qw_status qw_live_step(qw_live *live, qw_token token, qw_topk *out, qw_error *err);
 /* And for drafts. Only what is committed becomes part of the sequence. */
 QW_MUST_USE qw_status qw_live_verify(qw_live *live, const qw_token *tokens, size_t count,
                                      float *logits, qw_error *err);

@@ -105,7 +105,7 @@ static double weigh(qw_sampler *sampler, const qw_logit_row *row, const qw_mask 
     size_t k = s->temperature == 0 ? 1 : qw_min(s->top_k, row->usable);
     QW_RESERVE(&sampler->candidates, k ? k : row->usable);
     qw_scored *c = sampler->candidates.items;
-    bool asks_in_turn = mask && mask->is_broad && k > 0 && k <= QW_MAX_SHORTLIST;
+    bool asks_in_turn = mask && mask->is_broad && k > 0 && k <= QW_MAX_TOPK;
     if (mask && !asks_in_turn) apply_mask(row, mask);
     size_t count = select_best(row->values, row->usable, asks_in_turn ? mask : NULL, k ? k : 1, c);
     if (count == 0) return 0;
@@ -202,10 +202,10 @@ qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row, qw_steer
     return choose(token, logit - normalizer, out, err);
 }
 
-/* A shortlist as a row of its own, in the order of the ids so that ties fall alike. */
+/* A top-k list as a row of its own, in the order of the ids so that ties fall alike. */
 typedef struct {
-    qw_scored items[QW_MAX_SHORTLIST];
-    float values[QW_MAX_SHORTLIST];
+    qw_scored items[QW_MAX_TOPK];
+    float values[QW_MAX_TOPK];
     size_t count;
     float floor; /* Every token that is missing has less. */
 } short_row;
@@ -221,7 +221,7 @@ static float *value_in(short_row *row, qw_token token) {
     return found ? &row->values[found - row->items] : NULL;
 }
 
-static void shorten(const qw_logit_row *row, const qw_shortlist *list, short_row *out) {
+static void shorten(const qw_logit_row *row, const qw_topk *list, short_row *out) {
     out->count = 0;
     out->floor = INFINITY;
     for (const qw_scored *item = list->best; item < list->best + list->count; item++) {
@@ -278,7 +278,7 @@ static double weigh_few(qw_sampler *sampler, short_row *row, qw_steering steerin
     return is_cut_off(sampler, total, k - sampler->candidates.count, weight) ? total : 0;
 }
 
-bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const qw_shortlist *list,
+bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const qw_topk *list,
                            qw_steering steering, qw_sample *out) {
     if (!isfinite(list->normalizer)) return false;
     *out = (qw_sample){0};

@@ -55,11 +55,10 @@ typedef struct {
 /* These two change the row, and fail if it is not finite. */
 QW_MUST_USE qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row,
                                       qw_steering steering, qw_sample *out, qw_error *err);
-/* The same draw from a shortlist, where `row` gives only the ids that have a token. False if the
+/* The same draw from a top-k list, where `row` gives only the ids that have a token. False if the
  * rest of the row could matter; nothing has changed then. */
 QW_MUST_USE bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row,
-                                       const qw_shortlist *list, qw_steering steering,
-                                       qw_sample *out);
+                                       const qw_topk *list, qw_steering steering, qw_sample *out);
 /* The log-probabilities of a token that is given, such as one of the prompt. */
 QW_MUST_USE qw_status qw_score_token(const qw_logit_row *row, qw_token token, size_t top_count,
                                      qw_sample *out, qw_error *err);

@@ -12,17 +12,17 @@
 typedef struct {
     qw_weights *weights;
     qw_source *source;
-    qw_weight_home *home;
+    qw_weight_arena *arena;
     qw_pool *pool;
     qw_progress progress;
 } loader;
 
 static uint8_t *begin_piece(const loader *l, size_t offset) {
-    return l->home ? l->home->stage(l->home) : (uint8_t *)l->weights->block.data + offset;
+    return l->arena ? l->arena->stage(l->arena) : (uint8_t *)l->weights->block.data + offset;
 }
 
 static qw_status end_piece(const loader *l, size_t offset, size_t bytes, qw_error *err) {
-    if (l->home) QW_TRY(l->home->send(l->home, offset, bytes, err));
+    if (l->arena) QW_TRY(l->arena->send(l->arena, offset, bytes, err));
     if (qw_progress_report(l->progress, "loading", offset, l->weights->bytes)) return QW_OK;
     return QW_FAIL(err, QW_CANCELLED, "loading was interrupted");
 }
@@ -112,11 +112,11 @@ static qw_status load_matrix(const loader *l, const qw_slot *slot, qw_error *err
     return p.status;
 }
 
-qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_home *home,
+qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_arena *arena,
                           qw_pool *pool, qw_progress progress, qw_error *err) {
-    loader l = {weights, source, home, pool, progress};
-    if (!home) QW_TRY(qw_pages_alloc(weights->bytes, &weights->block, err));
-    const uint8_t *base = home ? home->base : weights->block.data;
+    loader l = {weights, source, arena, pool, progress};
+    if (!arena) QW_TRY(qw_pages_alloc(weights->bytes, &weights->block, err));
+    const uint8_t *base = arena ? arena->base : weights->block.data;
     for (size_t i = 0; i < weights->slots.count; i++) {
         const qw_slot *slot = &weights->slots.items[i];
         const uint8_t *data = base ? base + slot->offset : NULL;

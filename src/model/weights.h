@@ -82,23 +82,24 @@ QW_MUST_USE qw_status qw_weights_plan_mtp(qw_weights *weights, qw_source *source
 
 /* Memory for the weights that the host cannot address, such as a GPU's. It is filled a piece at a
  * time, so the host never holds the model. */
-typedef struct qw_weight_home qw_weight_home;
-struct qw_weight_home {
-    /* Of the planned `bytes`, aligned to 256. NULL if the home keeps them in a form of its own:
+typedef struct qw_weight_arena qw_weight_arena;
+struct qw_weight_arena {
+    /* Of the planned `bytes`, aligned to 256. NULL if the arena keeps them in a form of its own:
      * the views then hold no data. Pieces come in order, and are whole tiles or a whole vector. */
     const uint8_t *base;
     /* QW_PIECE_BYTES of host memory for the next piece. */
-    void *(*stage)(qw_weight_home *home);
+    void *(*stage)(qw_weight_arena *arena);
     /* Starts to copy that piece to base + offset. */
-    qw_status (*send)(qw_weight_home *home, size_t offset, size_t bytes, qw_error *err);
+    qw_status (*send)(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err);
 };
 
 #define QW_PIECE_BYTES (64 * QW_MIB) /* A tile of F32, at the greatest width that loads. */
 
-/* Reads and packs the planned tensors into `home`, or with NULL into a block of their own. The
+/* Reads and packs the planned tensors into `arena`, or with NULL into a block of their own. The
  * views are valid afterwards, without the source. */
-QW_MUST_USE qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_home *home,
-                                      qw_pool *pool, qw_progress progress, qw_error *err);
+QW_MUST_USE qw_status qw_weights_load(qw_weights *weights, qw_source *source,
+                                      qw_weight_arena *arena, qw_pool *pool, qw_progress progress,
+                                      qw_error *err);
 void qw_weights_free(qw_weights *weights); /* Accepts NULL. */
 
 /* "none", "8" or "4". */

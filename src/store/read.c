@@ -149,7 +149,7 @@ static char *borrow(source *s, const qw_slice_sink *sink, size_t size) {
 static qw_status stream_section(source *s, size_t index, const qw_slice_sink *sink, qw_error *err) {
     const qw_section *section = &s->header.sections[index];
     size_t step = qw_max(SLICE_BYTES / section->unit_bytes, 1) * section->unit_bytes;
-    qw_summer *sum = qw_summer_begin(sink->alternates && section->size > step);
+    qw_async_checksum *sum = qw_async_checksum_begin(sink->alternates && section->size > step);
     int failure = 0;
     for (size_t offset = 0; offset < section->size && !failure; offset += step) {
         size_t size = qw_min(step, section->size - offset);
@@ -157,11 +157,11 @@ static qw_status stream_section(source *s, size_t index, const qw_slice_sink *si
         qw_slice slice = {section->tag, offset, size, NULL};
         failure = buffer ? read_source(s, index, offset, size, buffer, &slice.data) : ENOMEM;
         if (failure) break;
-        qw_summer_wait(sum); /* The buffer before this one may be lent next. */
-        qw_summer_add(sum, slice.data, size);
+        qw_async_checksum_wait(sum); /* The buffer before this one may be lent next. */
+        qw_async_checksum_add(sum, slice.data, size);
         if (sink->filled) sink->filled(sink->context, &slice);
     }
-    qw_digest digest = qw_summer_end(sum);
+    qw_digest digest = qw_async_checksum_end(sum);
     return failure ? read_failure(failure, err) : check_sum(section, digest, err);
 }
 

@@ -6,8 +6,8 @@
  *  2. A read that succeeds has checked every byte that it delivered.
  *  3. Trouble with the disk is logged and tried again later. It is never the caller's problem. */
 #pragma once
+#include "base/async_checksum.h"
 #include "base/fs.h"
-#include "base/summer.h"
 #include "store/format.h"
 
 typedef struct qw_store qw_store;
@@ -113,7 +113,7 @@ typedef struct {
     size_t size;
     /* Set by qw_store_prepare. */
     qw_pages bytes;
-    qw_summer *summer;
+    qw_async_checksum *checksum_job;
     size_t filled;
 } qw_payload;
 

@@ -70,15 +70,16 @@ qw_status qw_store_prepare(qw_store *store, qw_draft *draft, qw_error *err) {
     }
     qw_payload *payloads[] = {&draft->rows, &draft->state};
     for (size_t i = 0; i < QW_COUNT(payloads); i++) {
-        payloads[i]->summer = qw_summer_begin(payloads[i]->size >= QW_SUMMER_LEAST_BYTES);
+        payloads[i]->checksum_job =
+            qw_async_checksum_begin(payloads[i]->size >= QW_ASYNC_CHECKSUM_LEAST_BYTES);
         payloads[i]->filled = 0;
     }
     return QW_OK;
 }
 
 void qw_payload_filled(qw_payload *payload, size_t size) {
-    qw_summer_add(payload->summer, (char *)payload->bytes.data + payload->filled,
-                  size - payload->filled);
+    qw_async_checksum_add(payload->checksum_job, (char *)payload->bytes.data + payload->filled,
+                          size - payload->filled);
     payload->filled = size;
 }
 
@@ -101,7 +102,8 @@ static void add_payloads(qw_pending *pending, qw_draft *draft) {
         qw_payload_filled(payloads[part], payloads[part]->size);
     for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
         const qw_payload *p = payloads[part];
-        qw_section section = {p->tag, p->unit_bytes, p->size, qw_summer_end(p->summer)};
+        qw_section section = {p->tag, p->unit_bytes, p->size,
+                              qw_async_checksum_end(p->checksum_job)};
         if (part == QW_SEGMENT || p->tag) add_section(pending, part, p->bytes.data, section);
         const qw_extra *x = &draft->extras[part];
         pending->extras[part] = x->data;

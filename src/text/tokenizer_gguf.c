@@ -1,6 +1,6 @@
 /* Reads the tokenizer in a GGUF file's header. */
 #include "base/utf8.h"
-#include "model/gguf_header.h"
+#include "formats/gguf_header.h"
 #include "model/shape.h"
 #include "text/byte_level.h"
 #include "text/tokenizer.h"

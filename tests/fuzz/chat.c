@@ -1,11 +1,11 @@
 /* Requests, the model's output, and schemas. */
 #include <stdlib.h>
 
-#include "api/exchange.h"
+#include "api/generation_request.h"
 #include "api/routes.h"
 #include "base/utf8.h"
-#include "chat/constraint.h"
 #include "fuzz.h"
+#include "reply/constraint.h"
 
 typedef struct {
     qw_options options;
@@ -62,13 +62,13 @@ void fuzz_request(qw_str input) {
                                           &call.argument, &other);
     if (qw_json_is_object(call.body) && route->handler(&call, &err) == QW_OK && !call.exchange)
         check_json(qw_buf_str(&call.out));
-    qw_exchange *x = call.exchange;
+    qw_generation_request *x = call.exchange;
     for (size_t i = 0; x && !x->done; i++) {
         if (i >= PUMPS) qw_engine_cancel(call.service->chat->config.engine, x->id);
-        qw_exchange_pump(x, 0.01);
+        qw_generation_request_pump(x, 0.01);
     }
     if (x) (x->stream ? check_stream : check_json)(qw_buf_str(&x->out));
-    qw_exchange_free(x);
+    qw_generation_request_free(x);
     qw_json_free(call.body);
     qw_buf_free(&call.out);
 }

@@ -40,7 +40,7 @@ def test_it_serves_real_weights_under_qmlx_flags(prefix, tmp_path, monkeypatch):
     with Server(SMOLLM, tmp_path / "cache", *QMLX_FLAGS.split()) as server:
         assert "Paris" in json.dumps(server.chat("What is the capital of France?"))
         with server.open("GET", "/dashboard/main.js") as response:
-            assert response.read() == (ROOT / "src/api/dashboard/main.js").read_bytes()
+            assert response.read() == (ROOT / "src/api/admin/dashboard/main.js").read_bytes()
     for path in (
         "share/bash-completion/completions/qwarm",
         "share/fish/vendor_completions.d/qwarm.fish",

@@ -48,8 +48,8 @@ static qw_status forward(qw_backend *b, const qw_token *tokens, size_t count, qw
     return QW_OK;
 }
 
-/* The shortlist has the logits above a level that the row itself decides. */
-static void shortlist(qw_backend *b, size_t index, qw_shortlist *out) {
+/* The top-k list has the logits above a level that the row itself decides. */
+static void topk(qw_backend *b, size_t index, qw_topk *out) {
     hash_backend *h = (hash_backend *)b;
     const float *logits = h->rows_of_logits[h->listed_row = index];
     float top = logits[0];
@@ -63,9 +63,9 @@ static void shortlist(qw_backend *b, size_t index, qw_shortlist *out) {
     out->normalizer = top + (float)log(total);
 }
 
-static qw_status step(qw_backend *b, qw_token token, qw_shortlist *out, qw_error *err) {
+static qw_status step(qw_backend *b, qw_token token, qw_topk *out, qw_error *err) {
     QW_TRY(forward(b, &token, 1, QW_LOGITS_LAST, ((hash_backend *)b)->rows_of_logits[0], err));
-    shortlist(b, 0, out);
+    topk(b, 0, out);
     return QW_OK;
 }
 
@@ -200,7 +200,7 @@ hash_backend *hash_backend_open(void) {
         .step_logits = step_logits,
         .verify = verify,
         .commit = commit,
-        .shortlist = shortlist,
+        .topk = topk,
         .export_kv = export_kv,
         .import_kv = import_kv,
         .cut = cut,

@@ -161,16 +161,16 @@ static inline qw_status open_device(model *m, const char *kernels, size_t pool, 
     if (host->has_mtp) QW_TRY(qw_weights_plan_mtp(w, &source.base, err));
     QW_TRY(is_mlx(kernels) ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
                            : qw_cuda_open(w, m->pools[pool], 0, out, err));
-    qw_weight_home *home = (*out)->home;
+    qw_weight_arena *arena = (*out)->arena;
     CHECK(w->bytes == host->bytes && w->bytes <= QW_PIECE_BYTES);
-    memcpy(home->stage(home), host->block.data, w->bytes);
-    for (size_t i = 0; home->base && i < w->slots.count; i++) {
+    memcpy(arena->stage(arena), host->block.data, w->bytes);
+    for (size_t i = 0; arena->base && i < w->slots.count; i++) {
         const qw_slot *slot = &w->slots.items[i];
-        if (slot->matrix) slot->matrix->data = home->base + slot->offset;
-        if (slot->vector) *slot->vector = (const float *)(home->base + slot->offset);
+        if (slot->matrix) slot->matrix->data = arena->base + slot->offset;
+        if (slot->vector) *slot->vector = (const float *)(arena->base + slot->offset);
     }
     if (w->shape.tied) w->head = w->embedding;
-    return home->send(home, 0, w->bytes, err);
+    return arena->send(arena, 0, w->bytes, err);
 }
 
 static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_error *err) {
@@ -217,8 +217,7 @@ static inline float *feed(qw_backend *b, const model *m, size_t first, size_t en
 }
 
 /* MLX's holds a fixed number of the best; CUDA's depends on the row. */
-static inline void check_shortlist(const qw_backend *b, const qw_shortlist *list,
-                                   const float *row) {
+static inline void check_topk(const qw_backend *b, const qw_topk *list, const float *row) {
     size_t vocab = b->shape->vocab;
     float least = INFINITY;
     for (size_t i = 0; i < list->count; i++) {
@@ -242,11 +241,11 @@ static inline float *take_steps(qw_backend *b, const model *m, size_t first, siz
     size_t vocab = b->shape->vocab;
     float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
     for (size_t at = first; at < end; at++) {
-        qw_shortlist list;
+        qw_topk list;
         CHECK_OK(b->ops->reserve(b, b->length + 1, &err));
         CHECK_OK(b->ops->step(b, m->tokens[at], &list, &err));
         b->ops->step_logits(b, logits + (at - first) * vocab);
-        check_shortlist(b, &list, logits + (at - first) * vocab);
+        check_topk(b, &list, logits + (at - first) * vocab);
     }
     return logits;
 }

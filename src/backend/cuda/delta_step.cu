@@ -28,7 +28,7 @@ template <int TOKENS> struct StepShared {
 
 /* A thread's share of a head's state. */
 struct Cells {
-    float4 *home;
+    float4 *arena;
     float4 rows[STEP_KEYS];
 
     static DEVICE int first_key() {
@@ -36,10 +36,10 @@ struct Cells {
     }
 
     DEVICE explicit Cells(float *state)
-        : home(reinterpret_cast<float4 *>(state + (size_t(blockIdx.x) * DIM + first_key()) * DIM) +
-               lane_id()) {
+        : arena(reinterpret_cast<float4 *>(state + (size_t(blockIdx.x) * DIM + first_key()) * DIM) +
+                lane_id()) {
 #pragma unroll
-        for (int i = 0; i < STEP_KEYS; i++) rows[i] = __ldcs(home + i * DIM / 4);
+        for (int i = 0; i < STEP_KEYS; i++) rows[i] = __ldcs(arena + i * DIM / 4);
     }
 
     DEVICE void settle(const float *updates, int count) {
@@ -47,7 +47,7 @@ struct Cells {
 #pragma unroll 1
         for (int t = 0; t < count; t++) apply(updates + t * PENDING_FLOATS);
 #pragma unroll
-        for (int i = 0; i < STEP_KEYS; i++) __stcs(home + i * DIM / 4, rows[i]);
+        for (int i = 0; i < STEP_KEYS; i++) __stcs(arena + i * DIM / 4, rows[i]);
     }
 
     DEVICE void apply(const float *update) {

@@ -53,7 +53,7 @@ struct Buffers {
 
 /* Pinned, so that a step's graph reads and writes it directly. */
 struct Mailbox {
-    ShortlistPart parts[STEP_TOKENS][SHORTLIST_PARTS];
+    TopkPart parts[STEP_TOKENS][TOPK_PARTS];
     Cursor cursor;
     qw_token tokens[STEP_TOKENS];
 };
@@ -66,7 +66,7 @@ struct Graphs {
 
 struct Gpu {
     qw_backend base;
-    qw_weight_home home;
+    qw_weight_arena arena;
     char name[288];
     const qw_weights *weights;
     Device device;
@@ -81,7 +81,7 @@ struct Gpu {
     size_t *first_pages; /* Per page: the first of its allocation. */
     qw_window window;
     int slot, unsettled; /* As in Cursor. */
-    size_t listed_row;   /* Of the logits: the one that the last shortlist was of. */
+    size_t listed_row;   /* Of the logits: the one that the last top-k list was of. */
     Graphs graphs;
 };
 
@@ -109,12 +109,12 @@ void settle(Gpu &gpu);
 
 qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
                   float *logits, qw_error *err);
-qw_status step(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err);
+qw_status step(qw_backend *backend, qw_token token, qw_topk *out, qw_error *err);
 void step_logits(qw_backend *backend, float *logits);
 qw_status verify(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
                  qw_error *err);
 qw_status commit(qw_backend *backend, size_t count, qw_error *err);
-void shortlist(qw_backend *backend, size_t index, qw_shortlist *out);
+void topk(qw_backend *backend, size_t index, qw_topk *out);
 qw_status guess(qw_backend *backend, qw_token token, size_t first_row, size_t count, qw_token *out,
                 float *logits, qw_error *err);
 
@@ -156,7 +156,7 @@ void enqueue_head(const Gpu &gpu, size_t first, size_t count);
 /* Gives the MTP layer the batch's rows, which uses up the batch's output. */
 void enqueue_mtp_rows(const Gpu &gpu, size_t tokens);
 
-/* Both go from the mailbox's cursor and tokens to its shortlists. */
+/* Both go from the mailbox's cursor and tokens to its topks. */
 void enqueue_step(const Gpu &gpu, size_t tokens, const AttentionPlan &plan);
 void enqueue_guess(const Gpu &gpu, const AttentionPlan &plan);
 

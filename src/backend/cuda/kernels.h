@@ -302,20 +302,20 @@ void launch_delta_step(const Launch &launch, const DeltaNet &delta);
 void launch_settling(const Launch &launch, float *state, const float *pending, int heads,
                      int tokens);
 
-/* --- shortlist.cu --- */
+/* --- topk.cu --- */
 
-constexpr int SHORTLIST_PARTS = 256;
-constexpr int SHORTLIST_DEPTH = 4;
+constexpr int TOPK_PARTS = 256;
+constexpr int TOPK_DEPTH = 4;
 
-/* Of the ids that are equal modulo SHORTLIST_PARTS. */
-struct alignas(16) ShortlistPart {
-    float values[SHORTLIST_DEPTH]; /* The best, in order. */
-    int ids[SHORTLIST_DEPTH - 1];
+/* Of the ids that are equal modulo TOPK_PARTS. */
+struct alignas(16) TopkPart {
+    float values[TOPK_DEPTH]; /* The best, in order. */
+    int ids[TOPK_DEPTH - 1];
     float total; /* Of exp(value - values[0]) over all of them. */
 };
 
 /* For `rows` rows of logits, `stride` apart. */
-void launch_shortlist(const Launch &launch, const float *logits, int vocab, int rows, int stride,
-                      ShortlistPart (*parts)[SHORTLIST_PARTS]);
+void launch_topk(const Launch &launch, const float *logits, int vocab, int rows, int stride,
+                 TopkPart (*parts)[TOPK_PARTS]);
 
 } // namespace qw

@@ -68,16 +68,16 @@ qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *
                    qw_format_bytes(free_bytes).text, qw_format_bytes(total_bytes).text);
 }
 
-Gpu &gpu_of(qw_weight_home *home) {
-    return *reinterpret_cast<Gpu *>(reinterpret_cast<char *>(home) - offsetof(Gpu, home));
+Gpu &gpu_of(qw_weight_arena *arena) {
+    return *reinterpret_cast<Gpu *>(reinterpret_cast<char *>(arena) - offsetof(Gpu, arena));
 }
 
-void *stage_weights(qw_weight_home *home) {
-    return gpu_of(home).transfer.stage();
+void *stage_weights(qw_weight_arena *arena) {
+    return gpu_of(arena).transfer.stage();
 }
 
-qw_status send_weights(qw_weight_home *home, size_t offset, size_t bytes, qw_error *err) {
-    CUDA_TRY(gpu_of(home).transfer.send(const_cast<uint8_t *>(home->base) + offset, bytes));
+qw_status send_weights(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err) {
+    CUDA_TRY(gpu_of(arena).transfer.send(const_cast<uint8_t *>(arena->base) + offset, bytes));
     return QW_OK;
 }
 
@@ -106,7 +106,7 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.mailbox), sizeof *gpu.mailbox));
     void *weights = nullptr;
     CUDA_TRY(cudaMalloc(&weights, gpu.weights->bytes));
-    gpu.home = {static_cast<uint8_t *>(weights), stage_weights, send_weights};
+    gpu.arena = {static_cast<uint8_t *>(weights), stage_weights, send_weights};
     size_t bytes = lay_out(gpu, gpu.base.best_batch, nullptr);
     CUDA_TRY(cudaMalloc(&gpu.block, bytes));
     CUDA_TRY(cudaMemsetAsync(gpu.block, 0, bytes, gpu.stream));
@@ -138,7 +138,7 @@ void close_gpu(qw_backend *backend) {
             if (graph) cudaGraphExecDestroy(graph);
         if (gpu->graphs.guess) cudaGraphExecDestroy(gpu->graphs.guess);
         cudaFree(gpu->block);
-        cudaFree(const_cast<uint8_t *>(gpu->home.base));
+        cudaFree(const_cast<uint8_t *>(gpu->arena.base));
         cudaFreeHost(gpu->mailbox);
         gpu->transfer.close();
         cudaStreamDestroy(gpu->stream);
@@ -160,7 +160,7 @@ qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_by
                  .name = "cuda",
                  .device_name = gpu->name,
                  .shape = &weights->shape,
-                 .home = &gpu->home,
+                 .arena = &gpu->arena,
                  .most_verified = qw::STEP_TOKENS};
     gpu->weights = weights;
     size_t pages = qw_div_up(weights->shape.context, qw::PAGE_TOKENS);

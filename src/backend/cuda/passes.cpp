@@ -83,9 +83,9 @@ cudaError_t run(Gpu &gpu, cudaGraphExec_t graph) {
 }
 
 /* 0 if no logit is a number. */
-qw_token best_of(const ShortlistPart *parts) {
+qw_token best_of(const TopkPart *parts) {
     qw_scored best = {0, -INFINITY};
-    for (const ShortlistPart *p = parts; p < parts + SHORTLIST_PARTS; p++)
+    for (const TopkPart *p = parts; p < parts + TOPK_PARTS; p++)
         if (p->values[0] > best.value) best = {p->ids[0], p->values[0]};
     return best.token;
 }
@@ -149,29 +149,29 @@ qw_status commit(qw_backend *backend, size_t count, qw_error *) {
 }
 
 /* Whatever beats every part's last value is certainly among the best. */
-void shortlist(qw_backend *backend, size_t index, qw_shortlist *out) {
-    static_assert(SHORTLIST_PARTS * (SHORTLIST_DEPTH - 1) <= QW_MAX_SHORTLIST);
+void topk(qw_backend *backend, size_t index, qw_topk *out) {
+    static_assert(TOPK_PARTS * (TOPK_DEPTH - 1) <= QW_MAX_TOPK);
     Gpu &gpu = gpu_of(backend);
     gpu.listed_row = index;
     float top = -INFINITY;
     float floor = -INFINITY;
-    for (const ShortlistPart &p : gpu.mailbox->parts[index]) {
+    for (const TopkPart &p : gpu.mailbox->parts[index]) {
         top = fmaxf(top, p.values[0]);
-        floor = fmaxf(floor, p.values[SHORTLIST_DEPTH - 1]);
+        floor = fmaxf(floor, p.values[TOPK_DEPTH - 1]);
     }
     float total = 0;
     out->count = 0;
-    for (const ShortlistPart &p : gpu.mailbox->parts[index]) {
+    for (const TopkPart &p : gpu.mailbox->parts[index]) {
         total += p.total * expf(p.values[0] - top);
-        for (int i = 0; i < SHORTLIST_DEPTH - 1 && p.values[i] > floor; i++)
+        for (int i = 0; i < TOPK_DEPTH - 1 && p.values[i] > floor; i++)
             out->best[out->count++] = {p.ids[i], p.values[i]};
     }
     out->normalizer = top + logf(total);
 }
 
-qw_status step(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err) {
+qw_status step(qw_backend *backend, qw_token token, qw_topk *out, qw_error *err) {
     QW_TRY(verify(backend, &token, 1, nullptr, err));
-    shortlist(backend, 0, out);
+    topk(backend, 0, out);
     return commit(backend, 1, err);
 }
 

@@ -89,7 +89,7 @@ struct Step {
     }
 
     Ahead weights_ahead(Ahead::When when, const uint8_t *from, size_t bytes) const {
-        return {when, from, qw_min(bytes, size_t(gpu.home.base + gpu.weights->bytes - from))};
+        return {when, from, qw_min(bytes, size_t(gpu.arena.base + gpu.weights->bytes - from))};
     }
 
     /* Until the routing is known, the memory has little to fetch for this layer. It gets the shared
@@ -128,8 +128,8 @@ struct Step {
         Gemv g = gemv();
         store(g, gpu.weights->head, b.logits, gpu.columns.logits, 0);
         run(g);
-        launch_shortlist(launch, b.logits, int(shape.vocab), int(tokens), gpu.columns.logits,
-                         gpu.mailbox->parts);
+        launch_topk(launch, b.logits, int(shape.vocab), int(tokens), gpu.columns.logits,
+                    gpu.mailbox->parts);
     }
 
     void enter_mtp(bool guesses) {

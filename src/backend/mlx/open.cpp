@@ -67,12 +67,12 @@ size_t plan_buffers(Runner &r, bool gpu, size_t limit_bytes) {
     return score_bytes;
 }
 
-void *stage_piece(qw_weight_home *home) {
-    return static_cast<Runner *>(home)->staging.data;
+void *stage_piece(qw_weight_arena *arena) {
+    return static_cast<Runner *>(arena)->staging.data;
 }
 
-qw_status send_piece(qw_weight_home *home, size_t offset, size_t bytes, qw_error *err) {
-    Runner &r = *static_cast<Runner *>(home);
+qw_status send_piece(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err) {
+    Runner &r = *static_cast<Runner *>(arena);
     return guarded(r, err, [&] {
         r.tensors.receive(r.pool, static_cast<const uint8_t *>(r.staging.data), offset, bytes);
         if (r.tensors.complete()) qw_pages_free(&r.staging);
@@ -88,7 +88,7 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     r.name = "mlx";
     r.device_name = r.label.c_str();
     r.shape = &r.tensors.plan.shape;
-    r.home = &r;
+    r.arena = &r;
     r.stage = stage_piece;
     r.send = send_piece;
     r.shares_memory = true;

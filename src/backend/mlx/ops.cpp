@@ -16,8 +16,8 @@ extern "C" {
 namespace qw::mlx {
 namespace {
 
-constexpr size_t SHORTLIST_DEPTH = 256;
-static_assert(SHORTLIST_DEPTH <= QW_MAX_SHORTLIST);
+constexpr size_t TOPK_DEPTH = 256;
+static_assert(TOPK_DEPTH <= QW_MAX_TOPK);
 
 Runner &runner_of(qw_backend *backend) {
     return *static_cast<Runner *>(backend);
@@ -103,10 +103,10 @@ double build_step(Runner &r) {
 }
 
 /* The row is read where it lies. Whatever beats the last of the best is certainly among them. */
-void fill_shortlist(const float *row, size_t size, qw_shortlist *out) {
+void fill_topk(const float *row, size_t size, qw_topk *out) {
     auto higher = [](qw_scored a, qw_scored b) { return a.value > b.value; };
     qw_scored *heap = out->best;
-    qw_scored *end = heap + SHORTLIST_DEPTH;
+    qw_scored *end = heap + TOPK_DEPTH;
     std::fill(heap, end, qw_scored{QW_NO_TOKEN, -INFINITY});
     for (size_t i = 0; i < size; i++) {
         if (!(row[i] > heap->value)) continue;
@@ -118,7 +118,7 @@ void fill_shortlist(const float *row, size_t size, qw_shortlist *out) {
     out->count = size_t(std::remove_if(heap, end, is_last) - heap);
 }
 
-qw_status step(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error *err) {
+qw_status step(qw_backend *backend, qw_token token, qw_topk *out, qw_error *err) {
     Runner &r = runner_of(backend);
     assert(r.tensors.complete() && r.length < r.capacity);
     r.draft.reset();
@@ -134,7 +134,7 @@ qw_status step(qw_backend *backend, qw_token token, qw_shortlist *out, qw_error 
         if (++r.length < r.capacity) build_step(r);
         mx::eval(std::move(outputs));
         r.step_row = now.logits;
-        fill_shortlist(now.logits.data<float>(), r.shape->vocab, out);
+        fill_topk(now.logits.data<float>(), r.shape->vocab, out);
         out->normalizer = *now.normalizer.data<float>();
     });
 }

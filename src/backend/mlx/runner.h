@@ -28,9 +28,9 @@ struct Draft {
     std::optional<array> residual;
 };
 
-struct Runner : qw_backend, qw_weight_home {
+struct Runner : qw_backend, qw_weight_arena {
     Runner(const qw_weights &weights, qw_pool *threads, mx::Stream on, qw_coding type)
-        : qw_backend{}, qw_weight_home{}, pool(threads), stream(on), tensors(weights, type) {}
+        : qw_backend{}, qw_weight_arena{}, pool(threads), stream(on), tensors(weights, type) {}
     Runner(const Runner &) = delete;
     ~Runner() {
         qw_pages_free(&staging);

@@ -1,0 +1,175 @@
+#include "cli/bench/replay.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "api/generation_request.h"
+#include "api/routes.h"
+#include "base/utf8.h"
+#include "cli/progress.h"
+#include "cli/signals.h"
+
+struct qw_replayer {
+    qw_runtime runtime;
+    qw_service service;
+
+    pthread_mutex_t lock;   /* Work done ahead ends on the engine's thread. */
+    QW_ARRAY(qw_key) known; /* Every sequence so far that no other one extends. */
+    qw_replay_log *log;
+    size_t line;
+};
+
+/* Adds the sequence to what is known, and returns how many of its tokens were known before. */
+static size_t learn(qw_replayer *r, const qw_token *tokens, size_t count) {
+    qw_key key = qw_key_make(qw_runtime_spelling(&r->runtime), 0);
+    qw_key_append(&key, tokens, count);
+    size_t best = 0;
+    size_t kept = 0;
+    for (size_t i = 0; i < r->known.count; i++) {
+        qw_key *earlier = &r->known.items[i];
+        size_t agreement = qw_key_agreement(&key, 0, earlier);
+        best = qw_max(best, agreement);
+        if (agreement == earlier->bytes.size)
+            qw_key_free(earlier);
+        else
+            r->known.items[kept++] = *earlier;
+    }
+    r->known.count = kept;
+    QW_PUSH(&r->known, key);
+    return qw_key_tokens_within(&key, best);
+}
+
+static void on_ended(void *context, const qw_report *report) {
+    qw_replayer *r = context;
+    const qw_outcome *o = report->outcome;
+    const char *cause = report->ahead ? NULL : report->why->cause;
+    pthread_mutex_lock(&r->lock);
+    size_t prompt = o->sequence->count - o->generated_tokens;
+    size_t fed = o->sequence->count - (o->generated_tokens > 0); /* The last was only sampled. */
+    size_t known = qw_min(learn(r, o->sequence->items, fed), prompt - 1);
+    qw_replayed row = {r->line, {o->prompt_tokens, o->computed_tokens, prompt - known, 0}, cause};
+    if (!cause && row.tally.computed > row.tally.least)
+        row.cause = "no checkpoint stood at the end of the match";
+    if (report->ahead)
+        r->log->items[r->log->count - 1].tally.ahead += o->computed_tokens;
+    else
+        QW_PUSH(r->log, row);
+    pthread_mutex_unlock(&r->lock);
+}
+
+qw_status qw_replayer_open(const char *model, const qw_options *options, qw_replayer **out,
+                           qw_error *err) {
+    qw_replayer *r = *out = qw_alloc(1, sizeof *r);
+    pthread_mutex_init(&r->lock, NULL);
+    qw_meter meter = {0};
+    qw_status st = qw_runtime_open(&r->runtime, model, options, (qw_observer){on_ended, r},
+                                   qw_meter_progress(&meter), err);
+    qw_meter_clear(&meter);
+    if (st == QW_OK) qw_runtime_serve(&r->runtime, &r->service);
+    return st;
+}
+
+static void forget_sequences(qw_replayer *r) {
+    while (r->known.count > 0) qw_key_free(&r->known.items[--r->known.count]);
+}
+
+void qw_replayer_close(qw_replayer *r) {
+    if (!r) return;
+    if (r->runtime.engine) qw_engine_forget(r->runtime.engine);
+    qw_runtime_stop(&r->runtime);
+    qw_runtime_close(&r->runtime);
+    forget_sequences(r);
+    free(r->known.items);
+    pthread_mutex_destroy(&r->lock);
+    free(r);
+}
+
+/* The recorded reply as the model would have written it. One that was interrupted is cut short. */
+static qw_json *force_for(const qw_chat_config *chat, const qw_json *entry) {
+    const qw_json *reply = qw_json_get(entry, "reply");
+    const qw_json *calls = qw_json_get(reply, "tool_calls");
+    qw_conversation scratch = {0};
+    qw_message *message = qw_conversation_add(&scratch, QW_ASSISTANT, 0,
+                                              qw_utf8_trim(qw_json_get_text(reply, "text")));
+    for (size_t i = 0; i < qw_json_length(calls); i++) {
+        const qw_json *call = qw_json_at(calls, i);
+        qw_conversation_add_call(&scratch, message, QW_STR(""), qw_json_get_text(call, "name"),
+                                 qw_json_get(call, "arguments"));
+    }
+    qw_prompt text = {.tokenizer = chat->tokenizer};
+    qw_render_answer(chat->template, message->text, message, &text);
+    qw_json *force = json_object_new_object();
+    json_object_object_add(force, "reasoning",
+                           qw_json_string(qw_utf8_trim(qw_json_get_text(reply, "reasoning"))));
+    json_object_object_add(force, "text", qw_json_string(qw_buf_str(&text.text)));
+    if (qw_json_is_true(qw_json_get(entry, "interrupted")))
+        json_object_object_add(force, "finish", json_object_new_string("length"));
+    qw_prompt_free(&text);
+    qw_conversation_free(&scratch);
+    return force;
+}
+
+static qw_status run_exchange(qw_replayer *r, qw_generation_request *x, qw_error *err) {
+    while (!x->done && !qw_stop_is_pending()) qw_generation_request_pump(x, 0.1);
+    if (!x->done) return QW_FAIL(err, QW_CANCELLED, "interrupted");
+    *err = x->turn->outcome.error;
+    QW_TRY(x->turn->outcome.status);
+    qw_engine_drain(r->runtime.engine); /* Work done ahead adds to this request's row. */
+    return QW_OK;
+}
+
+static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
+    qw_str target = qw_json_get_text(entry, "path");
+    char *path = qw_format("%.*s", (int)strcspn(target.data, "?"), target.data);
+    qw_http_call call = {.service = &r->service};
+    const char *other_method = NULL;
+    const qw_route *route = qw_route_find("POST", path, &call.argument, &other_method);
+    free(path);
+    if (!route || !(route->flags & QW_ROUTE_RECORDED) ||
+        !qw_json_is_object(qw_json_get(entry, "body")))
+        return QW_FAIL(err, QW_INVALID,
+                       "expected a 'path' that generates or counts tokens, and a 'body'");
+    call.body = json_object_get(qw_json_get(entry, "body"));
+    json_object_object_add(call.body, "stream", NULL);
+    json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime.chat->config, entry));
+    qw_status st = route->handler(&call, err);
+    if (st == QW_OK && call.exchange) st = run_exchange(r, call.exchange, err);
+    qw_generation_request_free(call.exchange);
+    qw_json_free(call.body);
+    qw_buf_free(&call.out);
+    return st;
+}
+
+static qw_status play_line(qw_replayer *r, qw_str line, qw_error *err) {
+    if (strspn(qw_utf8_skip_bom(line).data, QW_SPACE) == qw_utf8_skip_bom(line).size) return QW_OK;
+    qw_json *entry = NULL;
+    QW_TRY(qw_json_parse(line, 2 * QW_MAX_BODY_VALUES, &entry, err));
+    qw_status st = play(r, entry, err);
+    qw_json_free(entry);
+    return st;
+}
+
+qw_status qw_replay(qw_replayer *r, const char *path, qw_replay_log *log, qw_error *err) {
+    qw_engine_forget(r->runtime.engine);
+    if (r->runtime.store) QW_TRY(qw_store_clear(r->runtime.store, err));
+    FILE *file = fopen(path, "r");
+    if (!file) return QW_FAIL(err, QW_NOT_FOUND, "cannot read %s: %s", path, strerror(errno));
+    forget_sequences(r);
+    r->log = log;
+    char *line = NULL;
+    size_t capacity = 0;
+    qw_status st = QW_OK;
+    ssize_t size = 0;
+    for (size_t number = 1; st == QW_OK && (size = getline(&line, &capacity, file)) >= 0;
+         number++) {
+        r->line = number;
+        st = play_line(r, (qw_str){line, (size_t)size}, err);
+        if (st != QW_OK) qw_error_prefix(err, "%s, line %zu", path, number);
+    }
+    if (st == QW_OK && ferror(file))
+        st = QW_FAIL(err, QW_IO, "cannot read %s: %s", path, strerror(errno));
+    free(line);
+    fclose(file);
+    return st;
+}

@@ -1,0 +1,125 @@
+#include "formats/catalog.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+qw_status qw_catalog_add_file(qw_catalog *catalog, const char *path, qw_error *err) {
+    /* Opening a pipe would otherwise wait for a writer. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0 && errno == ENOENT) return QW_FAIL(err, QW_NOT_FOUND, "the file is missing");
+    if (fd < 0) return QW_FAIL(err, QW_IO, "%s", strerror(errno));
+    struct stat info;
+    bool regular = fstat(fd, &info) == 0 && S_ISREG(info.st_mode);
+    QW_PUSH(&catalog->files,
+            (qw_model_file){qw_strdup(path), fd, regular ? (size_t)info.st_size : 0});
+    if (!regular) return QW_FAIL(err, QW_INVALID, "this is no regular file");
+    char start[8];
+    if (qw_read_at(fd, 0, start, sizeof start) == 0 && !memcmp(start, "version ", sizeof start))
+        return QW_FAIL(err, QW_CORRUPT, "this is a Git LFS pointer; run 'git lfs pull'");
+    return QW_OK;
+}
+
+static int by_offset(const void *a, const void *b) {
+    return qw_compare(((const qw_entry *)a)->place.offset, ((const qw_entry *)b)->place.offset);
+}
+
+qw_status qw_catalog_check_extents(qw_catalog *catalog, size_t first, qw_error *err) {
+    if (first == catalog->entries.count) return QW_OK;
+    qw_entry *entries = catalog->entries.items;
+    qsort(entries + first, catalog->entries.count - first, sizeof *entries, by_offset);
+    const char *previous = "";
+    size_t end = 0;
+    for (const qw_entry *e = entries + first; e < entries + catalog->entries.count; e++) {
+        if (e->bytes == 0) continue;
+        if (e->place.offset < end)
+            return QW_FAIL(err, QW_CORRUPT, "tensors '%.100s' and '%.100s' overlap", previous,
+                           e->name);
+        previous = e->name;
+        end = e->place.offset + e->bytes;
+    }
+    size_t file_bytes = catalog->files.items[catalog->files.count - 1].bytes;
+    if (end <= file_bytes) return QW_OK;
+    return QW_FAIL(err, QW_CORRUPT, "the file is cut short: it has %zu of its %zu bytes",
+                   file_bytes, end);
+}
+
+static int by_name(const void *left, const void *right) {
+    const qw_entry *a = left;
+    const qw_entry *b = right;
+    int order = strcmp(a->name, b->name);
+    return order ? order : qw_compare(a->place.file, b->place.file);
+}
+
+void qw_catalog_sort(qw_catalog *catalog) {
+    if (catalog->entries.count > 0)
+        qsort(catalog->entries.items, catalog->entries.count, sizeof(qw_entry), by_name);
+}
+
+void qw_catalog_free(qw_catalog *catalog) {
+    for (size_t i = 0; i < catalog->files.count; i++) {
+        close(catalog->files.items[i].fd);
+        free(catalog->files.items[i].path);
+    }
+    for (size_t i = 0; i < catalog->entries.count; i++) free(catalog->entries.items[i].name);
+    free(catalog->files.items);
+    free(catalog->entries.items);
+    *catalog = (qw_catalog){0};
+}
+
+const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, ...) {
+    qw_buf name = {0};
+    va_list args;
+    va_start(args, format);
+    qw_buf_vprintf(&name, format, args);
+    va_end(args);
+    const qw_entry *found = NULL;
+    for (size_t low = 0, high = catalog->entries.count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        int order = strcmp(catalog->entries.items[middle].name, qw_buf_str(&name).data);
+        if (order == 0) found = &catalog->entries.items[middle];
+        if (order < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    qw_buf_free(&name);
+    return found;
+}
+
+qw_status qw_catalog_blame(const qw_catalog *catalog, const qw_entry *entry, qw_status status,
+                           qw_error *err) {
+    if (status != QW_OK)
+        qw_error_prefix(err, "%s: tensor '%.100s'", catalog->files.items[entry->place.file].path,
+                        entry->name);
+    return status;
+}
+
+static qw_buf spell_shape(const size_t *dims, size_t rank, bool with_ones) {
+    qw_buf text = {0};
+    for (size_t i = 0; i < rank; i++)
+        if (with_ones || dims[i] != 1) qw_buf_printf(&text, "%s%zu", text.size ? "," : "", dims[i]);
+    return text;
+}
+
+qw_status qw_entry_expect(const qw_entry *entry, size_t matrices, size_t rows, size_t cols,
+                          qw_error *err) {
+    if (entry->rank > QW_MAX_RANK)
+        return QW_FAIL(err, QW_CORRUPT, "has %zu dimensions", entry->rank);
+    qw_buf wanted = spell_shape((size_t[]){matrices, rows, cols}, 3, false);
+    qw_buf found = spell_shape(entry->dims, entry->rank, false);
+    qw_status st = QW_OK;
+    if (!qw_str_equal(qw_buf_str(&wanted), qw_buf_str(&found))) {
+        qw_buf_free(&found);
+        found = spell_shape(entry->dims, entry->rank, true);
+        st = QW_FAIL(err, QW_CORRUPT, "has shape [%s], and the model's settings imply [%s]",
+                     qw_buf_str(&found).data, wanted.size ? wanted.data : "1");
+    }
+    qw_buf_free(&wanted);
+    qw_buf_free(&found);
+    return st;
+}

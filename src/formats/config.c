@@ -1,0 +1,181 @@
+#include "formats/config.h"
+
+#include <strings.h>
+
+#include "base/json.h"
+#include "formats/repack.h"
+
+static qw_status require_size(const qw_json *config, const char *key, size_t max, size_t *out,
+                              qw_error *err) {
+    if (!qw_json_get(config, key)) return QW_FAIL(err, QW_INVALID, "'%s' is missing", key);
+    return qw_json_read_size(config, key, 1, max, out, err);
+}
+
+static qw_status expect_size(const qw_json *config, const char *key, size_t only, qw_error *err) {
+    size_t value = only;
+    QW_TRY(qw_json_read_size(config, key, 1, SIZE_MAX, &value, err));
+    if (value == only) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "'%s' is %zu, and qwarm only has %zu", key, value, only);
+}
+
+static bool is_mixture(const qw_json *root) {
+    qw_str type = qw_json_get_text(root, "model_type");
+    return qw_str_is(type, "qwen3_5_moe") || qw_str_is(type, "qwen3_5_moe_text");
+}
+
+static qw_status read_family(const qw_json *root, qw_family *out, qw_error *err) {
+    qw_str type = qw_json_get_text(root, "model_type");
+    if (type.size == 0) return QW_FAIL(err, QW_INVALID, "'model_type' is missing");
+    bool qwen = qw_str_is(type, "qwen3_5") || qw_str_is(type, "qwen3_5_text") || is_mixture(root);
+    if (!qwen && !qw_str_is(type, "llama"))
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "unsupported architecture '%.64s': qwarm runs the Qwen3.5 family "
+                       "(qwen3_5, qwen3_5_moe) and SmolLM2 (llama)",
+                       type.data);
+    *out = qwen ? QW_FAMILY_QWEN : QW_FAMILY_LLAMA;
+    return QW_OK;
+}
+
+/* The settings of an MLX file, or those of one of its modules. */
+static qw_status check_mlx_mode(const qw_json *settings, qw_error *err) {
+    qw_str mode = qw_json_get_text(settings, "mode");
+    if (mode.size == 0 || strcasecmp(mode.data, "affine") == 0) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "unsupported MLX mode '%.64s'; qwarm reads affine",
+                   mode.data);
+}
+
+static qw_status check_fp8(const qw_json *settings, qw_error *err) {
+    const qw_json *block = qw_json_get(settings, "weight_block_size");
+    for (size_t i = 0; block && i < 2; i++) {
+        size_t size = 0;
+        if (!qw_json_as_size(qw_json_at(block, i), SIZE_MAX, &size) || size != QW_FP8_BLOCK)
+            return QW_FAIL(err, QW_UNSUPPORTED, "FP8's 'weight_block_size' must be [%d, %d]",
+                           QW_FP8_BLOCK, QW_FP8_BLOCK);
+    }
+    return QW_OK;
+}
+
+/* The tensors show how each is stored. This refuses other schemes by name, and before a download.
+ */
+static qw_status check_quantization(const qw_json *config, qw_error *err) {
+    const qw_json *settings = qw_json_get(config, "quantization");
+    if (!settings) settings = qw_json_get(config, "quantization_config");
+    qw_str method = qw_json_get_text(settings, "quant_method");
+    if (strcasecmp(method.data, "fp8") == 0) return check_fp8(settings, err);
+    if (method.size > 0)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "unsupported quantisation '%.64s'; qwarm reads fp8, MLX's affine and GGUF",
+                       method.data);
+    for (qw_json_member m = qw_json_first(settings); m.key; m = qw_json_next(m))
+        QW_TRY(check_mlx_mode(m.value, err));
+    return check_mlx_mode(settings, err);
+}
+
+static qw_status refuse_variants(const qw_json *root, const qw_json *config, qw_error *err) {
+    QW_TRY(check_quantization(root, err));
+    QW_TRY(check_quantization(config, err));
+    if (qw_json_is_true(qw_json_get(config, "attention_bias")) ||
+        qw_json_is_true(qw_json_get(config, "mlp_bias")))
+        return QW_FAIL(err, QW_UNSUPPORTED, "projections with a bias are unsupported");
+    qw_str activation = QW_STR("silu");
+    QW_TRY(qw_json_read_text(config, "hidden_act", &activation, err));
+    if (!qw_str_is(activation, "silu") && !qw_str_is(activation, "swish"))
+        return QW_FAIL(err, QW_UNSUPPORTED, "unsupported activation '%.64s'", activation.data);
+    return QW_OK;
+}
+
+static qw_status read_rotary(const qw_json *config, qw_shape *shape, qw_error *err) {
+    float share = shape->family == QW_FAMILY_QWEN ? 0.25F : 1.0F;
+    shape->rope_theta = 10000;
+    /* Older files have these at the top, or under rope_scaling. */
+    const qw_json *places[] = {config, qw_json_get(config, "rope_scaling"),
+                               qw_json_get(config, "rope_parameters")};
+    for (size_t i = 0; i < QW_COUNT(places); i++) {
+        qw_str type = QW_STR("default");
+        QW_TRY(qw_json_read_text(places[i], "type", &type, err));
+        QW_TRY(qw_json_read_text(places[i], "rope_type", &type, err));
+        if (!qw_str_is(type, "default") && !qw_str_is(type, "mrope"))
+            return QW_FAIL(err, QW_UNSUPPORTED, "unsupported rope scaling '%.64s'", type.data);
+        QW_TRY(qw_json_read_float(places[i], "rope_theta", 1, 1e12, &shape->rope_theta, err));
+        QW_TRY(qw_json_read_float(places[i], "partial_rotary_factor", 0, 1, &share, err));
+    }
+    shape->rotary_dim = (size_t)((float)shape->head_dim * share);
+    return QW_OK;
+}
+
+static qw_status read_layer_types(const qw_json *config, qw_shape *shape, qw_error *err) {
+    size_t period = 4;
+    QW_TRY(qw_json_read_size(config, "full_attention_interval", 1, SIZE_MAX, &period, err));
+    qw_shape_set_period(shape, period);
+    const qw_json *types = qw_json_get(config, "layer_types");
+    if (!types) return QW_OK;
+    if (qw_json_length(types) != shape->layers)
+        return QW_FAIL(err, QW_INVALID, "'layer_types' lists %zu layers, and there are %zu",
+                       qw_json_length(types), shape->layers);
+    for (size_t i = 0; i < shape->layers; i++) {
+        qw_str type = qw_json_text(qw_json_at(types, i));
+        shape->attends[i] = qw_str_is(type, "full_attention");
+        if (!shape->attends[i] && !qw_str_is(type, "linear_attention"))
+            return QW_FAIL(err, QW_UNSUPPORTED, "unsupported layer type '%.64s'", type.data);
+    }
+    return QW_OK;
+}
+
+static qw_status read_delta(const qw_json *config, qw_shape *shape, qw_error *err) {
+    QW_TRY(require_size(config, "linear_num_key_heads", QW_MAX_HEADS, &shape->key_heads, err));
+    QW_TRY(require_size(config, "linear_num_value_heads", QW_MAX_HEADS, &shape->value_heads, err));
+    QW_TRY(expect_size(config, "linear_key_head_dim", QW_DELTA_DIM, err));
+    QW_TRY(expect_size(config, "linear_value_head_dim", QW_DELTA_DIM, err));
+    QW_TRY(expect_size(config, "linear_conv_kernel_dim", QW_CONV_WIDTH, err));
+    return read_layer_types(config, shape, err);
+}
+
+static qw_status read_experts(const qw_json *config, qw_shape *shape, qw_error *err) {
+    bool normalised = true;
+    QW_TRY(qw_json_read_bool(config, "norm_topk_prob", &normalised, err));
+    if (!normalised) return QW_FAIL(err, QW_UNSUPPORTED, "'norm_topk_prob' must be true");
+    if (qw_json_length(qw_json_get(config, "mlp_only_layers")) > 0)
+        return QW_FAIL(err, QW_UNSUPPORTED, "'mlp_only_layers' must be empty");
+    QW_TRY(require_size(config, "num_experts", QW_MAX_WIDTH, &shape->experts, err));
+    QW_TRY(require_size(config, "num_experts_per_tok", QW_MAX_WIDTH, &shape->active_experts, err));
+    QW_TRY(require_size(config, "moe_intermediate_size", QW_MAX_WIDTH, &shape->expert_ffn, err));
+    return require_size(config, "shared_expert_intermediate_size", QW_MAX_WIDTH, &shape->ffn, err);
+}
+
+static qw_status read_shape(const qw_json *root, qw_shape *shape, qw_error *err) {
+    *shape = (qw_shape){.norm_eps = 1e-6F};
+    const qw_json *config = qw_json_get(root, "text_config");
+    if (!config) config = root;
+    QW_TRY(read_family(root, &shape->family, err));
+    QW_TRY(refuse_variants(root, config, err));
+    QW_TRY(require_size(config, "num_hidden_layers", QW_MAX_LAYERS, &shape->layers, err));
+    QW_TRY(require_size(config, "hidden_size", QW_MAX_WIDTH, &shape->hidden, err));
+    if (is_mixture(root))
+        QW_TRY(read_experts(config, shape, err));
+    else
+        QW_TRY(require_size(config, "intermediate_size", QW_MAX_WIDTH, &shape->ffn, err));
+    QW_TRY(require_size(config, "vocab_size", QW_MAX_VOCAB, &shape->vocab, err));
+    QW_TRY(require_size(config, "max_position_embeddings", QW_MAX_CONTEXT, &shape->context, err));
+    QW_TRY(require_size(config, "num_attention_heads", QW_MAX_HEADS, &shape->heads, err));
+    shape->kv_heads = shape->heads;
+    shape->head_dim = shape->family == QW_FAMILY_QWEN ? 256 : shape->hidden / shape->heads;
+    QW_TRY(
+        qw_json_read_size(config, "num_key_value_heads", 1, QW_MAX_HEADS, &shape->kv_heads, err));
+    QW_TRY(qw_json_read_size(config, "head_dim", 1, QW_MAX_WIDTH, &shape->head_dim, err));
+    QW_TRY(qw_json_read_float(config, "rms_norm_eps", 1e-20, 1, &shape->norm_eps, err));
+    QW_TRY(qw_json_read_bool(config, "tie_word_embeddings", &shape->tied, err));
+    QW_TRY(qw_json_read_bool(root, "tie_word_embeddings", &shape->tied, err));
+    QW_TRY(read_rotary(config, shape, err));
+    qw_shape_set_period(shape, 1);
+    if (shape->family == QW_FAMILY_QWEN) QW_TRY(read_delta(config, shape, err));
+    return qw_shape_check(shape, err);
+}
+
+qw_status qw_config_read(const char *dir, qw_shape *out, qw_error *err) {
+    qw_json *root = NULL;
+    QW_TRY(qw_json_load(dir, "config.json", &root, err));
+    qw_status st = read_shape(root, out, err);
+    if (st != QW_OK) qw_error_prefix(err, "%s/config.json", dir);
+    qw_json_free(root);
+    return st;
+}

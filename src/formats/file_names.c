@@ -1,0 +1,118 @@
+#include "formats/file_names.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/file.h"
+
+bool qw_paths_have(const qw_strings *paths, const char *path) {
+    for (size_t i = paths->count; i > 0; i--)
+        if (strcmp(paths->items[i - 1], path) == 0) return true;
+    return false;
+}
+
+static void list_folder(const char *root, const char *prefix, int levels, qw_strings *out) {
+    char *dir = qw_format("%s/%s", root, prefix);
+    DIR *folder = opendir(dir);
+    for (const struct dirent *item = NULL; folder && (item = readdir(folder));) {
+        if (item->d_name[0] == '.') continue;
+        if (qw_file_exists(dir, item->d_name)) {
+            QW_PUSH(out, qw_format("%s%s", prefix, item->d_name));
+        } else if (levels > 0) {
+            char *inner = qw_format("%s%s/", prefix, item->d_name);
+            list_folder(root, inner, levels - 1, out);
+            free(inner);
+        }
+    }
+    if (folder) closedir(folder);
+    free(dir);
+}
+
+qw_strings qw_paths_below(const char *dir) {
+    qw_strings paths = {0};
+    list_folder(dir, "", 2, &paths);
+    return paths;
+}
+
+#define PART_PATTERN "-00000-of-00000"
+
+/* Where the part's number starts in the path, with its dash; or NULL. */
+static const char *find_part(const char *path) {
+    const char *dot = strrchr(path, '.');
+    size_t size = strlen(PART_PATTERN);
+    if (!dot || (size_t)(dot - path) < size) return NULL;
+    const char *part = dot - size;
+    for (size_t i = 0; i < size; i++)
+        if (PART_PATTERN[i] == '0' ? part[i] < '0' || part[i] > '9' : part[i] != PART_PATTERN[i])
+            return NULL;
+    return part;
+}
+
+qw_strings qw_paths_of_parts(const char *path) {
+    qw_strings parts = {0};
+    const char *part = find_part(path);
+    size_t count = part ? strtoul(part + strlen("-00000-of-"), NULL, 10) : 0;
+    for (size_t i = 1; i <= count; i++)
+        QW_PUSH(&parts,
+                qw_format("%.*s-%05zu%s", (int)(part - path), path, i, part + strlen("-00000")));
+    if (count == 0) QW_PUSH(&parts, qw_strdup(path));
+    return parts;
+}
+
+static bool holds_model(const char *path) {
+    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    const char *dot = strrchr(name, '.');
+    if (!dot || strcasecmp(dot, ".gguf") != 0) return false;
+    /* Models have "-MTP-" and "-imatrix-" in their names too, but not at these ends. */
+    const char *imatrix = strcasestr(name, "imatrix");
+    return !strcasestr(name, "mmproj") && strncasecmp(name, "mtp-", 4) != 0 && imatrix != name &&
+           !(imatrix && imatrix + strlen("imatrix") == dot);
+}
+
+/* As a whole word, so that F16 is not found in BF16, nor Q2_K in Q2_K_L. */
+static bool names_quant(const char *path, const char *quant) {
+    for (const char *at = path; *at && (at = strcasestr(at, quant)); at++) {
+        char after = at[strlen(quant)];
+        if ((at == path || strchr("-./_", at[-1])) && (after == '\0' || strchr("-./", after)))
+            return true;
+    }
+    return false;
+}
+
+static size_t stem_size(const char *path) {
+    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    return find_part(name) ? strlen(name) - strlen(PART_PATTERN) : strlen(name);
+}
+
+/* Of several with the quantisation the shortest name wins: Q4_K_M before UD-Q4_K_M. */
+static const char *best_match(const qw_strings *paths, const char *quant) {
+    const char *best = "";
+    size_t best_size = SIZE_MAX;
+    for (size_t i = 0; i < paths->count; i++) {
+        const char *path = paths->items[i];
+        if (!holds_model(path) || (quant && !names_quant(path, quant))) continue;
+        size_t size = quant ? stem_size(path) : 0;
+        if (size > best_size || (size == best_size && strcmp(path, best) > 0)) continue;
+        best = path;
+        best_size = size;
+    }
+    return best_size == SIZE_MAX ? NULL : best;
+}
+
+const char *qw_paths_choose_gguf(const qw_strings *paths, const char *quant) {
+    if (quant) return best_match(paths, quant);
+    const char *path = best_match(paths, "Q4_K_M");
+    if (!path) path = best_match(paths, "Q8_0");
+    return path ? path : best_match(paths, NULL);
+}
+
+char *qw_paths_list_gguf(const qw_strings *paths) {
+    qw_buf list = {0};
+    for (size_t i = 0; i < paths->count; i++) {
+        const char *part = find_part(paths->items[i]);
+        if (holds_model(paths->items[i]) && (!part || qw_str_starts(qw_str_of(part), "-00001")))
+            qw_buf_printf(&list, "%s%s", list.size ? ", " : "", paths->items[i]);
+    }
+    return list.data ? list.data : qw_strdup("none");
+}

@@ -1,0 +1,201 @@
+#include "formats/reader.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+
+/* Some rows of one matrix. */
+typedef struct {
+    qw_reader *reader;
+    const qw_tensor *tensor;
+    const qw_matrix_place *matrix;
+    size_t first, count;
+    qw_error *err;
+} row_range;
+
+static row_range range_of(qw_source *source, const qw_tensor *tensor, size_t first, size_t count,
+                          qw_error *err) {
+    size_t rows = qw_tensor_matrix_rows(tensor);
+    return (row_range){(qw_reader *)source, tensor, &tensor->place->matrices[first / rows],
+                       first % rows,        count,  err};
+}
+
+static qw_status read_bytes(const row_range *r, qw_file_place place, size_t at, size_t size,
+                            void *out) {
+    const qw_model_file *file = &r->reader->catalog.files.items[place.file];
+    int failure = qw_read_at(file->fd, place.offset + at, out, size);
+    if (!failure) return QW_OK;
+    return QW_FAIL(r->err, QW_IO, "cannot read %s: %s", file->path, strerror(failure));
+}
+
+static qw_status read_rows(const row_range *r, qw_file_place place, size_t row_bytes,
+                           uint8_t *out) {
+    size_t head = r->tensor->place->interleaved_head;
+    size_t base = r->matrix->first_row;
+    if (!head)
+        return read_bytes(r, place, (base + r->first) * row_bytes, r->count * row_bytes, out);
+    for (size_t row = r->first; row < r->first + r->count; row++, out += row_bytes) {
+        size_t stored = row - row % head + row % (head / 2) * 2 + row % head / (head / 2);
+        QW_TRY(read_bytes(r, place, (base + stored) * row_bytes, row_bytes, out));
+    }
+    return QW_OK;
+}
+
+/* Reads a tile's rows to *scratch, padded with zeros, and moves *scratch past them. */
+static qw_status stage_rows(const row_range *r, qw_file_place place, size_t row_bytes,
+                            uint8_t **scratch, qw_byte_rows *out) {
+    uint8_t *data = *scratch;
+    *scratch += QW_TILE_ROWS * row_bytes;
+    *out = (qw_byte_rows){data, row_bytes};
+    memset(data + r->count * row_bytes, 0, (QW_TILE_ROWS - r->count) * row_bytes);
+    return read_rows(r, place, row_bytes, data);
+}
+
+static qw_status not_finite(const row_range *r) {
+    return QW_FAIL(r->err, QW_CORRUPT, "%s: tensor '%s' holds NaN or infinity",
+                   r->reader->catalog.files.items[r->matrix->values.file].path, r->tensor->name);
+}
+
+/* Released stores depend on the keys of unscaled tensors that are not converted. */
+static uint64_t digest_key(const qw_tensor *tensor) {
+    qw_layout layout = tensor->stored;
+    uint64_t type = qw_coding_bits(layout.coding) | (uint64_t)tensor->converted << 8;
+    if (layout.scaling != QW_UNSCALED)
+        type |= (uint64_t)layout.coding << 16 | (uint64_t)layout.scaling << 24 |
+                (uint64_t)layout.block_cols << 32;
+    uint64_t key = qw_checksum(tensor->name, strlen(tensor->name), type).words[0];
+    return layout.coding == QW_BF16 ? ~key : key;
+}
+
+static void add_to_digest(const row_range *r, size_t first, size_t count, const uint8_t *pieces,
+                          size_t piece_bytes) {
+    if (qw_str_starts(qw_str_of(r->tensor->name), QW_MTP_PREFIX)) return;
+    uint64_t key = digest_key(r->tensor) + first;
+    qw_digest total = {0};
+    for (size_t i = 0; i < count; i++) {
+        qw_digest sum = qw_checksum(pieces + i * piece_bytes, piece_bytes, key + i);
+        total.words[0] += sum.words[0];
+        total.words[1] += sum.words[1];
+    }
+    atomic_fetch_add(&r->reader->digest[0], total.words[0]);
+    atomic_fetch_add(&r->reader->digest[1], total.words[1]);
+}
+
+/* Where `count` values of this type must lie for widen_in_place: at the end of out. */
+static uint8_t *narrow_start(qw_coding type, float *out, size_t count) {
+    return (uint8_t *)(out + count) - count * qw_coding_bits(type) / 8;
+}
+
+static void widen_in_place(qw_coding type, float *out, size_t count) {
+    uint16_t block[256];
+    for (size_t done = 0; type != QW_F32 && done < count; done += QW_COUNT(block)) {
+        size_t n = qw_min(QW_COUNT(block), count - done);
+        memcpy(block, (const char *)out + (count + done) * sizeof *block, n * sizeof *block);
+        for (size_t i = 0; i < n; i++)
+            out[done + i] =
+                type == QW_F16 ? qw_half_to_float(block[i]) : qw_bf16_to_float(block[i]);
+    }
+}
+
+static qw_status reader_read(qw_source *source, const qw_tensor *tensor, size_t first_row,
+                             size_t rows, float *out, qw_error *err) {
+    row_range r = range_of(source, tensor, first_row, rows, err);
+    qw_coding type = tensor->stored.coding;
+    size_t count = rows * tensor->cols;
+    size_t row_bytes = tensor->cols * qw_coding_bits(type) / 8;
+    uint8_t *raw = narrow_start(type, out, count);
+    QW_TRY(read_rows(&r, r.matrix->values, row_bytes, raw));
+    add_to_digest(&r, first_row, rows, raw, row_bytes);
+    widen_in_place(type, out, count);
+    uint32_t special = 0;
+    for (size_t i = 0; i < count; i++)
+        special |= (qw_float_bits(out[i]) & 0x7f800000) == 0x7f800000;
+    return special ? not_finite(&r) : QW_OK;
+}
+
+static qw_status read_gguf_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
+    const qw_gguf_type *type = r->tensor->place->blocks;
+    size_t blocks = r->tensor->cols / type->cols;
+    size_t block_bytes = qw_block_bytes(type->layout);
+    qw_byte_rows rows;
+    QW_TRY(stage_rows(r, r->matrix->values, blocks * type->bytes, &scratch, &rows));
+    for (size_t i = 0; i < blocks; i++, rows.data += type->bytes)
+        type->repack(rows, out + i * block_bytes);
+    return QW_OK;
+}
+
+static qw_status read_mlx_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
+    qw_layout layout = r->tensor->stored;
+    size_t cols = r->tensor->cols;
+    size_t code_bytes = cols * qw_coding_bits(layout.coding) / 8;
+    size_t scale_bytes = cols / layout.block_cols * (layout.scaling == QW_AFFINE_F32 ? 4 : 2);
+    qw_byte_rows codes;
+    qw_byte_rows scales;
+    qw_byte_rows offsets;
+    QW_TRY(stage_rows(r, r->matrix->values, code_bytes, &scratch, &codes));
+    QW_TRY(stage_rows(r, r->matrix->scales, scale_bytes, &scratch, &scales));
+    QW_TRY(stage_rows(r, r->matrix->offsets, scale_bytes, &scratch, &offsets));
+    qw_repack_mlx(layout, codes, scales, offsets, cols, out);
+    return QW_OK;
+}
+
+static qw_status read_fp8_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
+    size_t cols = r->tensor->cols;
+    qw_byte_rows codes;
+    QW_TRY(stage_rows(r, r->matrix->values, cols, &scratch, &codes));
+    qw_coding type = r->matrix->scale_type;
+    size_t count = qw_div_up(cols, QW_FP8_BLOCK);
+    size_t row_bytes = count * qw_coding_bits(type) / 8;
+    size_t row = (r->matrix->first_row + r->first) / QW_FP8_BLOCK;
+    float *scales = (float *)scratch;
+    QW_TRY(read_bytes(r, r->matrix->scales, row * row_bytes, row_bytes,
+                      narrow_start(type, scales, count)));
+    widen_in_place(type, scales, count);
+    return qw_repack_fp8(r->tensor->stored, codes.data, scales, cols, out) ? QW_OK : not_finite(r);
+}
+
+static qw_status reader_read_tile(qw_source *source, const qw_tensor *tensor, size_t tile,
+                                  uint8_t *out, void *scratch, qw_error *err) {
+    size_t first = tile * QW_TILE_ROWS;
+    row_range r = range_of(source, tensor, first, qw_min(QW_TILE_ROWS, tensor->rows - first), err);
+    if (tensor->place->blocks)
+        QW_TRY(read_gguf_tile(&r, scratch, out));
+    else if (tensor->stored.coding == QW_FP8)
+        QW_TRY(read_fp8_tile(&r, scratch, out));
+    else
+        QW_TRY(read_mlx_tile(&r, scratch, out));
+    if (!qw_tile_is_finite(tensor->stored, tensor->cols, out)) return not_finite(&r);
+    add_to_digest(&r, tile, 1, out, qw_tile_bytes(tensor->stored, tensor->cols));
+    return QW_OK;
+}
+
+static qw_digest reader_digest(qw_source *source) {
+    qw_reader *reader = (qw_reader *)source;
+    return (qw_digest){{atomic_load(&reader->digest[0]), atomic_load(&reader->digest[1])}};
+}
+
+static void reader_close(qw_source *source) {
+    qw_reader *reader = (qw_reader *)source;
+    qw_catalog_free(&reader->catalog);
+    for (size_t i = 0; i < reader->places.count; i++) free(reader->places.items[i]);
+    free((void *)reader->places.items);
+    free(reader);
+}
+
+qw_reader *qw_reader_create(qw_status (*find)(qw_source *, qw_tensor *, qw_error *)) {
+    qw_reader *reader = qw_alloc(1, sizeof *reader);
+    reader->base = (qw_source){.find = find,
+                               .read = reader_read,
+                               .read_tile = reader_read_tile,
+                               .digest = reader_digest,
+                               .close = reader_close};
+    return reader;
+}
+
+qw_tensor_place *qw_reader_place(qw_reader *reader, qw_tensor *tensor) {
+    qw_tensor_place *place =
+        qw_alloc(1, sizeof *place + qw_tensor_matrices(tensor) * sizeof *place->matrices);
+    QW_PUSH(&reader->places, place);
+    tensor->place = place;
+    return place;
+}

@@ -1,0 +1,148 @@
+/* The shards and their headers. safetensors_find.c knows what the tensors mean. */
+#include "formats/safetensors.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "formats/safetensors_find.h"
+
+#define MAX_HEADER_BYTES ((size_t)100000000) /* The format's own limit. */
+#define MAX_HEADER_VALUES ((size_t)4000000)
+#define MAX_OFFSET ((size_t)1 << 50)
+#define SINGLE_FILE "model.safetensors"
+
+/* The file that the weights would start with if there were no index, or NULL. */
+static const char *find_unindexed(const qw_strings *files) {
+    if (qw_paths_have(files, SINGLE_FILE)) return SINGLE_FILE;
+    for (size_t i = 0; i < files->count; i++) {
+        qw_str name = qw_str_of(files->items[i]);
+        if (qw_str_starts(name, "model-0") && qw_str_ends(name, ".safetensors") &&
+            !qw_str_has(name, "/"))
+            return name.data;
+    }
+    return NULL;
+}
+
+bool qw_safetensors_among(const qw_strings *files) {
+    return qw_paths_have(files, QW_SAFETENSORS_INDEX) || find_unindexed(files);
+}
+
+static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
+    qw_json *index = NULL;
+    qw_status st = qw_json_load(dir, QW_SAFETENSORS_INDEX, &index, err);
+    if (st == QW_NOT_FOUND) return QW_OK;
+    qw_json_member m = qw_json_first(qw_json_get(index, "weight_map"));
+    for (; m.key && st == QW_OK; m = qw_json_next(m)) {
+        qw_str name = qw_json_text(m.value);
+        if (name.size == 0 || strcspn(name.data, "/") != name.size)
+            st = QW_FAIL(err, QW_INVALID, "%s/%s names no plain file for '%.100s'", dir,
+                         QW_SAFETENSORS_INDEX, m.key);
+        else if (!qw_paths_have(out, name.data))
+            QW_PUSH(out, qw_strdup(name.data));
+    }
+    if (st == QW_OK && out->count == 0)
+        st = QW_FAIL(err, QW_INVALID, "%s/%s has no 'weight_map'", dir, QW_SAFETENSORS_INDEX);
+    qw_json_free(index);
+    return st;
+}
+
+qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_strings *out,
+                                qw_error *err) {
+    *out = (qw_strings){0};
+    qw_status st = read_index(dir, out, err);
+    /* A converted model may carry the index of its original, which MLX never reads. */
+    const char *unindexed = find_unindexed(files);
+    bool stale = unindexed != NULL;
+    for (size_t i = 0; i < out->count; i++) stale = stale && !qw_paths_have(files, out->items[i]);
+    if (st != QW_OK || stale) qw_strings_free(out);
+    if (st == QW_OK && out->count == 0)
+        *out = qw_paths_of_parts(unindexed ? unindexed : SINGLE_FILE);
+    return st;
+}
+
+static qw_status add_entry(qw_catalog *catalog, qw_json_member m, size_t data_offset,
+                           qw_error *err) {
+    const qw_json *offsets = qw_json_get(m.value, "data_offsets");
+    const qw_json *dims = qw_json_get(m.value, "shape");
+    size_t begin = 0;
+    size_t end = 0;
+    if (!qw_json_as_size(qw_json_at(offsets, 0), MAX_OFFSET, &begin) ||
+        !qw_json_as_size(qw_json_at(offsets, 1), MAX_OFFSET, &end) || begin > end)
+        return QW_FAIL(err, QW_CORRUPT, "tensor '%.100s' has no valid offsets", m.key);
+    qw_entry entry = {.rank = qw_json_length(dims),
+                      .place = {catalog->files.count - 1, data_offset + begin},
+                      .bytes = end - begin};
+    for (size_t i = 0; i < qw_min(entry.rank, QW_MAX_RANK); i++)
+        if (!qw_json_as_size(qw_json_at(dims, i), MAX_OFFSET, &entry.dims[i]))
+            return QW_FAIL(err, QW_CORRUPT, "tensor '%.100s' has no valid shape", m.key);
+    snprintf(entry.type, sizeof entry.type, "%s", qw_json_get_text(m.value, "dtype").data);
+    entry.name = qw_strdup(m.key);
+    QW_PUSH(&catalog->entries, entry);
+    return QW_OK;
+}
+
+static qw_status add_entries(qw_catalog *catalog, const qw_json *header, size_t data_offset,
+                             qw_error *err) {
+    size_t first = catalog->entries.count;
+    for (qw_json_member m = qw_json_first(header); m.key; m = qw_json_next(m))
+        if (strcmp(m.key, "__metadata__") != 0) QW_TRY(add_entry(catalog, m, data_offset, err));
+    QW_TRY(qw_catalog_check_extents(catalog, first, err));
+    size_t total = 0;
+    size_t end = data_offset;
+    for (size_t i = first; i < catalog->entries.count; i++) {
+        const qw_entry *entry = &catalog->entries.items[i];
+        total += entry->bytes;
+        end = qw_max(end, entry->place.offset + entry->bytes);
+    }
+    if (data_offset + total == end) return QW_OK;
+    return QW_FAIL(err, QW_CORRUPT, "the tensors' offsets leave gaps");
+}
+
+static qw_status read_shard(qw_catalog *catalog, const char *path, qw_error *err) {
+    QW_TRY(qw_catalog_add_file(catalog, path, err));
+    int fd = catalog->files.items[catalog->files.count - 1].fd;
+    uint64_t size = 0;
+    int failure = qw_read_at(fd, 0, &size, sizeof size);
+    if (!failure && size > MAX_HEADER_BYTES)
+        return QW_FAIL(err, QW_CORRUPT, "this is no safetensors file: its header size is invalid");
+    qw_buf text = {0};
+    qw_json *header = NULL;
+    if (!failure) failure = qw_read_at(fd, sizeof size, qw_buf_extend(&text, size), size);
+    qw_status st = QW_OK;
+    if (failure == ENODATA)
+        st = QW_FAIL(err, QW_CORRUPT, "the file is cut short inside its header");
+    else if (failure)
+        st = QW_FAIL(err, QW_IO, "%s", strerror(failure));
+    else if ((st = qw_json_parse(qw_buf_str(&text), MAX_HEADER_VALUES, &header, err)) != QW_OK)
+        qw_error_prefix(err, "damaged header");
+    if (st == QW_OK) st = add_entries(catalog, header, sizeof size + size, err);
+    qw_json_free(header);
+    qw_buf_free(&text);
+    return st;
+}
+
+qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
+    *out = NULL;
+    qw_reader *reader = qw_reader_create(qw_safetensors_find);
+    qw_strings files = qw_paths_below(dir);
+    qw_strings shards;
+    qw_status st = qw_safetensors_shards(dir, &files, &shards, err);
+    for (size_t i = 0; i < shards.count && st == QW_OK; i++) {
+        char *path = qw_format("%s/%s", dir, shards.items[i]);
+        st = read_shard(&reader->catalog, path, err);
+        if (st != QW_OK) qw_error_prefix(err, "%s", path);
+        free(path);
+    }
+    qw_strings_free(&shards);
+    qw_strings_free(&files);
+    qw_catalog_sort(&reader->catalog);
+    reader->whole_norms = qw_safetensors_has_whole_norms(&reader->catalog);
+    if (st == QW_OK)
+        *out = &reader->base;
+    else
+        reader->base.close(&reader->base);
+    return st;
+}

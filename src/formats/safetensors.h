@@ -1,0 +1,17 @@
+/* safetensors.h: the tensors of a model folder, sharded or not, as Hugging Face or MLX wrote it. */
+#pragma once
+#include "formats/file_names.h"
+#include "model/source.h"
+
+#define QW_SAFETENSORS_INDEX "model.safetensors.index.json"
+
+/* Whether these files of a folder include an index or its weights. */
+bool qw_safetensors_among(const qw_strings *files);
+
+/* Which of `files` should hold the weights: those of dir's index, or else model.safetensors or
+ * its numbered parts. */
+QW_MUST_USE qw_status qw_safetensors_shards(const char *dir, const qw_strings *files,
+                                            qw_strings *out, qw_error *err);
+
+/* Reads and checks the header of every shard. */
+QW_MUST_USE qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err);

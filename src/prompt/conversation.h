@@ -1,0 +1,97 @@
+/* conversation.h: what every protocol's request is mapped to. */
+#pragma once
+#include "base/json.h"
+#include "base/memory.h"
+
+typedef enum { QW_SYSTEM, QW_USER, QW_ASSISTANT, QW_TOOL } qw_role;
+typedef enum { QW_UNSET, QW_OFF, QW_ON } qw_switch;
+typedef enum { QW_EFFORT_HIGH, QW_EFFORT_MEDIUM, QW_EFFORT_LOW } qw_effort;
+typedef enum { QW_CALLS_AUTO, QW_CALLS_NONE, QW_CALLS_REQUIRED } qw_call_policy;
+
+typedef struct {
+    qw_str id, name;
+    const qw_json *arguments; /* An object, or NULL for none. */
+} qw_call;
+
+typedef struct {
+    qw_role role;
+    size_t index; /* In the client's own list, for the log. */
+    qw_str text;
+    qw_str reasoning; /* Its data is NULL if the client sent none. */
+    QW_ARRAY(qw_call) calls;
+    qw_str call_id; /* Of a tool result. */
+    bool is_error;  /* The client marked this tool result as a failure. */
+
+    /* Set while the prompt is prepared: */
+    bool keeps_reasoning;
+    const qw_json *generated; /* As the model wrote it: an array of text and control ids. */
+} qw_message;
+
+typedef struct {
+    qw_str name;
+    qw_str definition; /* The JSON that the prompt shows. */
+    const qw_json *parameters;
+    bool strict;              /* Its calls must fit `parameters`. */
+    bool deferred;            /* Shown where a tool result refers to it, and not at the top. */
+    bool loaded;              /* A deferred tool has been shown. */
+    bool forbidden;           /* Shown in the prompt, but the reply may not call it. */
+    bool freeform;            /* Takes one raw text, as the parameter "input". */
+    qw_str group, short_name; /* The parts of `name`, for a tool within a namespace. */
+} qw_tool;
+
+typedef QW_ARRAY(qw_tool) qw_tools;
+
+enum { QW_MAX_TOOLS = 2048 }; /* They are searched one by one. */
+
+/* JSON that the answer must be. */
+typedef struct {
+    bool wanted, strict;
+    const qw_json *schema; /* NULL for any object. */
+    const char *field;     /* Where the request has it, for errors. */
+} qw_output_format;
+
+/* Starts zeroed. Its texts are valid UTF-8, and point into what it keeps. */
+typedef struct {
+    QW_ARRAY(qw_message) messages;
+    qw_tools tools;
+    qw_call_policy call_policy;
+    qw_str required_tool; /* With QW_CALLS_REQUIRED: the one to call, or empty for any. */
+    bool single_call;
+    qw_output_format format;
+    qw_switch thinking, preserve_thinking;
+    qw_effort effort;
+    bool continues_last; /* The reply goes on from the last message, which is the assistant's. */
+
+    qw_strings kept_text;
+    QW_ARRAY(qw_json *) kept_json;
+    size_t argument_values;
+} qw_conversation;
+
+void qw_conversation_free(qw_conversation *conversation);
+
+/* These take over their argument, until the conversation is freed. */
+qw_str qw_conversation_keep_text(qw_conversation *conversation, qw_buf *text);
+qw_json *qw_conversation_keep_json(qw_conversation *conversation, qw_json *json);
+
+/* The pointer is valid until the next message is added. */
+qw_message *qw_conversation_add(qw_conversation *conversation, qw_role role, size_t index,
+                                qw_str text);
+
+/* `arguments` is an object, or a string of one. Anything else, such as a call that was cut off,
+ * is kept as the text of one parameter, so that the conversation can go on. */
+void qw_conversation_add_call(qw_conversation *conversation, qw_message *message, qw_str id,
+                              qw_str name, const qw_json *arguments);
+
+/* Adds a function as Chat Completions would define it. `description` may be NULL. */
+qw_tool *qw_conversation_add_tool(qw_conversation *conversation, qw_str name,
+                                  const qw_json *description, const qw_json *parameters);
+
+qw_tool *qw_tools_find(const qw_tools *tools, qw_str name);
+
+/* Whether it has a format, requires a call, or allows a call of a strict tool. */
+bool qw_conversation_is_constrained(const qw_conversation *conversation);
+
+/* How many messages at the start are the system's. */
+size_t qw_conversation_preamble(const qw_conversation *conversation);
+
+const char *qw_role_name(qw_role role);
