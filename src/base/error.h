@@ -15,6 +15,7 @@ typedef enum {
     QW_BUSY,
     QW_CANCELLED,
     QW_UNAVAILABLE, /* The server is starting or stopping. */
+    QW_DEVICE_LOST, /* The GPU failed, and the process cannot use it again. */
 } qw_status;
 
 typedef struct {
