@@ -13,14 +13,19 @@
 #define MAX_FILE_BYTES (128 * QW_MIB)
 #define MAX_FILE_VALUES ((size_t)4000000)
 
-/* One pass before json-c. It bounds nesting and the number of values, since a tree takes hundreds
- * of times its text, and decodes surrogate escapes, some of which json-c gets wrong. */
+/* The heap that json-c 0.16 takes for each kind of value, with the allocator's overhead. An object
+ * starts with a hash table of 16 entries, and an array with room for 32. */
+enum { OBJECT_BYTES = 880, ARRAY_BYTES = 400, SCALAR_BYTES = 96, MEMBER_BYTES = 128 };
+
+/* A scan of the text before json-c parses it. It limits the nesting and the number of values, since
+ * a tree can take hundreds of times the memory of its text. It also decodes surrogate escapes, some
+ * of which json-c gets wrong. */
 typedef struct {
     qw_str text;
     size_t at;
     qw_buf rewritten; /* Holds text up to `copied`, once something had to be replaced. */
     size_t copied;
-} guard;
+} prescan;
 
 /* The code unit of a \uXXXX escape at `at`, or -1. */
 static long escape_at(qw_str text, size_t at) {
@@ -30,65 +35,65 @@ static long escape_at(qw_str text, size_t at) {
     return strspn(digits, "0123456789abcdefABCDEF") == 4 ? strtol(digits, NULL, 16) : -1;
 }
 
-static void replace_surrogate(guard *g, long unit) {
-    long low = escape_at(g->text, g->at + 6);
+static void replace_surrogate(prescan *scan, long unit) {
+    long low = escape_at(scan->text, scan->at + 6);
     bool pair = unit < 0xdc00 && low >= 0xdc00 && low < 0xe000;
     long code = pair ? 0x10000 + ((unit - 0xd800) << 10) + (low - 0xdc00) : 0xfffd;
     utf8proc_uint8_t bytes[4];
     size_t size = (size_t)utf8proc_encode_char((utf8proc_int32_t)code, bytes);
-    qw_buf_append(&g->rewritten, qw_str_slice(g->text, g->copied, g->at));
-    qw_buf_append(&g->rewritten, (qw_str){(const char *)bytes, size});
-    g->at += pair ? 12 : 6;
-    g->copied = g->at;
+    qw_buf_append(&scan->rewritten, qw_str_slice(scan->text, scan->copied, scan->at));
+    qw_buf_append(&scan->rewritten, (qw_str){(const char *)bytes, size});
+    scan->at += pair ? 12 : 6;
+    scan->copied = scan->at;
 }
 
-/* Moves past a string whose opening quote was taken. Returns whether it holds a NUL. */
-static bool skip_string(guard *g) {
+/* Moves past a string whose opening quote has been read. Returns whether it holds a NUL. */
+static bool skip_string(prescan *scan) {
     bool has_nul = false;
-    while (g->at < g->text.size && g->text.data[g->at] != '"') {
-        if (g->text.data[g->at] != '\\') {
-            g->at++;
+    while (scan->at < scan->text.size && scan->text.data[scan->at] != '"') {
+        if (scan->text.data[scan->at] != '\\') {
+            scan->at++;
             continue;
         }
-        long unit = escape_at(g->text, g->at);
+        long unit = escape_at(scan->text, scan->at);
         has_nul |= unit == 0;
         if (unit >= 0xd800 && unit < 0xe000)
-            replace_surrogate(g, unit);
+            replace_surrogate(scan, unit);
         else
-            g->at += 2;
+            scan->at += 2;
     }
-    g->at++;
+    scan->at++;
     return has_nul;
 }
 
-/* Moves past a number whose first digit was taken. */
-static void skip_number(guard *g) {
+/* Moves past a number whose first digit has been read. */
+static void skip_number(prescan *scan) {
     enum { SAFE_DIGITS = 18 };
-    size_t first = g->at - 1;
+    size_t first = scan->at - 1;
     bool whole = true;
-    for (; g->at < g->text.size && g->text.data[g->at] &&
-           strchr("0123456789.eE+-", g->text.data[g->at]);
-         g->at++)
-        whole &= isdigit((unsigned char)g->text.data[g->at]) != 0;
-    if (!whole || g->at - first <= SAFE_DIGITS) return;
-    qw_buf_append(&g->rewritten, qw_str_slice(g->text, g->copied, g->at));
-    qw_buf_puts(&g->rewritten, QW_JSON_BIG_INTEGER);
-    g->copied = g->at;
+    for (; scan->at < scan->text.size && scan->text.data[scan->at] &&
+           strchr("0123456789.eE+-", scan->text.data[scan->at]);
+         scan->at++)
+        whole &= isdigit((unsigned char)scan->text.data[scan->at]) != 0;
+    if (!whole || scan->at - first <= SAFE_DIGITS) return;
+    qw_buf_append(&scan->rewritten, qw_str_slice(scan->text, scan->copied, scan->at));
+    qw_buf_puts(&scan->rewritten, QW_JSON_BIG_INTEGER);
+    scan->copied = scan->at;
 }
 
-static qw_status run_guard(guard *g, size_t max_values, qw_error *err) {
+static qw_status run_prescan(prescan *scan, size_t max_values, qw_error *err) {
     size_t depth = 0;
     size_t values = 1;
     bool last_string_has_nul = false;
-    while (g->at < g->text.size) {
-        char c = g->text.data[g->at++];
-        if (c == '"') last_string_has_nul = skip_string(g);
-        if (c >= '0' && c <= '9') skip_number(g);
+    while (scan->at < scan->text.size) {
+        char c = scan->text.data[scan->at++];
+        if (c == '"') last_string_has_nul = skip_string(scan);
+        if (c >= '0' && c <= '9') skip_number(scan);
         if (c == '\'' || c == '\0')
             return QW_FAIL(err, QW_INVALID, "invalid JSON at byte %zu: unexpected character",
-                           g->at - 1);
+                           scan->at - 1);
         if (c == ':' && last_string_has_nul)
-            return QW_FAIL(err, QW_INVALID, "the JSON key before byte %zu holds a NUL", g->at);
+            return QW_FAIL(err, QW_INVALID, "the JSON key before byte %zu holds a NUL", scan->at);
         if ((c == '}' || c == ']') && depth > 0) depth--;
         if ((c == '{' || c == '[') && ++depth > QW_JSON_MAX_DEPTH)
             return QW_FAIL(err, QW_INVALID, "the JSON is nested deeper than the limit of %d levels",
@@ -123,14 +128,14 @@ qw_status qw_json_parse(qw_str text, size_t max_values, qw_json **out, qw_error 
     size_t valid = qw_utf8_valid_prefix(text);
     if (valid < text.size)
         return QW_FAIL(err, QW_INVALID, "invalid JSON at byte %zu: not UTF-8", valid);
-    guard g = {.text = text};
-    qw_status st = run_guard(&g, max_values, err);
-    if (st == QW_OK && g.copied > 0) {
-        qw_buf_append(&g.rewritten, qw_str_from(text, g.copied));
-        text = qw_buf_str(&g.rewritten);
+    prescan scan = {.text = text};
+    qw_status st = run_prescan(&scan, max_values, err);
+    if (st == QW_OK && scan.copied > 0) {
+        qw_buf_append(&scan.rewritten, qw_str_from(text, scan.copied));
+        text = qw_buf_str(&scan.rewritten);
     }
     if (st == QW_OK) st = run_parser(text, out, err);
-    qw_buf_free(&g.rewritten);
+    qw_buf_free(&scan.rewritten);
     return st;
 }
 
@@ -275,6 +280,30 @@ size_t qw_json_count_values(const qw_json *value) {
     for (qw_json_member m = qw_json_first(value); m.key; m = qw_json_next(m))
         count += qw_json_count_values(m.value);
     return count;
+}
+
+size_t qw_json_tree_bytes(const qw_json *value) {
+    size_t bytes = qw_json_is_object(value)  ? OBJECT_BYTES
+                   : qw_json_is_array(value) ? ARRAY_BYTES
+                                             : SCALAR_BYTES + qw_json_text(value).size;
+    for (size_t i = 0; i < qw_json_length(value); i++)
+        bytes += qw_json_tree_bytes(qw_json_at(value, i));
+    for (qw_json_member m = qw_json_first(value); m.key; m = qw_json_next(m))
+        bytes += MEMBER_BYTES + strlen(m.key) + qw_json_tree_bytes(m.value);
+    return bytes;
+}
+
+size_t qw_json_estimate_tree_bytes(qw_str text) {
+    static const uint16_t BYTES[256] = {['{'] = OBJECT_BYTES + SCALAR_BYTES,
+                                        ['['] = ARRAY_BYTES + SCALAR_BYTES,
+                                        [':'] = MEMBER_BYTES,
+                                        [','] = SCALAR_BYTES};
+    size_t bytes = SCALAR_BYTES + text.size;
+    for (size_t i = 0; i < text.size; i++) {
+        long escaped = text.data[i] == '\\' ? escape_at(text, i) : -1;
+        bytes += BYTES[escaped >= 0 && escaped < 0x80 ? escaped : (uint8_t)text.data[i]];
+    }
+    return bytes;
 }
 
 qw_json *qw_json_string(qw_str text) {

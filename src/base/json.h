@@ -1,7 +1,7 @@
-/* json.h: reading JSON with json-c, behind a guard that bounds its cost, and writing it as text.
+/* json.h: parses JSON with json-c, within limits on its depth and size, and writes JSON as text.
  *
- * Accessors take NULL, which is also how json-c spells null: an absent member and a null one are
- * the same thing here. */
+ * Accessors accept NULL. json-c also represents null as NULL, so an absent member and a null one
+ * are treated alike. */
 #pragma once
 #include <json.h>
 
@@ -12,8 +12,8 @@ typedef struct json_object qw_json;
 
 enum { QW_JSON_MAX_DEPTH = 128 };
 
-/* json-c clamps integers to 64 bits but keeps the text of a double, so the guard turns longer ones
- * into doubles with this ending. */
+/* json-c clamps integers to 64 bits but keeps the text of a double. Longer integers therefore get
+ * this suffix before parsing, which makes them doubles and preserves their digits. */
 #define QW_JSON_BIG_INTEGER "E+000"
 
 /* Accepts a byte order mark. A lone surrogate becomes U+FFFD. Release *out with qw_json_free. */
@@ -75,25 +75,55 @@ QW_MUST_USE qw_status qw_json_read_float(const qw_json *object, const char *key,
 QW_MUST_USE qw_status qw_json_read_text(const qw_json *object, const char *key, qw_str *out,
                                         qw_error *err);
 
-/* Key order aside, and 1 equals 1.0. */
+/* Ignores the order of keys; 1 equals 1.0. */
 bool qw_json_equal(const qw_json *a, const qw_json *b);
 
-/* With everything inside it. */
+/* Counts the value and all values nested in it. */
 size_t qw_json_count_values(const qw_json *value);
+
+/* About how much memory the tree takes. */
+size_t qw_json_tree_bytes(const qw_json *value);
+
+/* An upper estimate of qw_json_tree_bytes for text that is yet to be parsed. It includes the trees
+ * of any JSON that is quoted inside the text's strings. */
+size_t qw_json_estimate_tree_bytes(qw_str text);
 
 qw_json *qw_json_string(qw_str text);
 
-/* --- json_write.c --- */
+/* --- Writing (json_write.c) ---
+ *
+ * The writer appends compact JSON straight to a buffer, so a stream's many small events need no
+ * tree. Each call writes a member of the open object, or, with a NULL key, an element of the open
+ * array or the top-level value. It adds the comma itself, unless the buffer is empty or ends in an
+ * opening bracket, a colon or white space.
+ *
+ *     qw_json_begin_object(out, NULL);
+ *     qw_json_put_size(out, "tokens", 3);
+ *     qw_json_end_object(out);                       {"tokens":3} */
 
-/* Appends a quoted string, escaped as Python does without ensure_ascii. Bytes that are not UTF-8
- * become U+FFFD. */
+void qw_json_begin_object(qw_buf *out, const char *key);
+void qw_json_end_object(qw_buf *out);
+void qw_json_begin_array(qw_buf *out, const char *key);
+void qw_json_end_array(qw_buf *out);
+
+/* Writes only the key of a member. Its value follows, written with a NULL key. */
+void qw_json_put_key(qw_buf *out, qw_str key);
+
+void qw_json_put_text(qw_buf *out, const char *key, qw_str text);
+void qw_json_put_string(qw_buf *out, const char *key, const char *text); /* NULL gives null. */
+void qw_json_put_size(qw_buf *out, const char *key, size_t number);
+void qw_json_put_bool(qw_buf *out, const char *key, bool value);
+void qw_json_put_null(qw_buf *out, const char *key);
+void qw_json_put_bytes(qw_buf *out, const char *key, qw_str bytes); /* As a list of numbers. */
+void qw_json_put_raw(qw_buf *out, const char *key, qw_str json);    /* Text that is already JSON. */
+
+/* These write null for a number that is not finite. */
+void qw_json_put_number(qw_buf *out, const char *key, double number); /* Six significant digits. */
+void qw_json_put_float(qw_buf *out, const char *key, float number);   /* Reads back exactly. */
+void qw_json_put_decimal(qw_buf *out, const char *key, double number, int decimals);
+
+/* Appends a quoted string and no comma. It is escaped as Python does without ensure_ascii, and
+ * bytes that are not UTF-8 become U+FFFD. */
 void qw_json_quote(qw_buf *out, qw_str text);
 void qw_json_escape(qw_buf *out, qw_str text); /* The same without the quotes. */
-
-/* Appends the bytes as a list of numbers. */
 void qw_json_list_bytes(qw_buf *out, qw_str bytes);
-
-/* These append a further member of an object: `,"key":value`. The key needs no escaping.
- * A number has six digits, and is null unless it is finite. */
-void qw_json_put_text(qw_buf *out, const char *key, qw_str text);
-void qw_json_put_number(qw_buf *out, const char *key, double number);
