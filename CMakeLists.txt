@@ -54,7 +54,7 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
   libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libcurl>=7.85
-  libedit)
+  libedit libzstd zlib)
 
 file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER server_sources EXCLUDE REGEX "/src/(model|backend)/[a-z0-9_/]+\\.c$|/src/cli/main\\.c$")

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "cli/runtime.h"
 #include "engine/kv_codec.h"
+#include "runtime/runtime.h"
 
 enum { RESTORED = 2048, SCORED = 256, WINDOW = RESTORED + SCORED, WIDTHS = 3 };
 
@@ -85,16 +85,16 @@ int main(int argc, char **argv) {
         fputs("usage: bench_kv_loss MODEL TEXT_FILE\n", stderr);
         return 2;
     }
-    qw_options options = qw_options_default();
-    options.quantize = QW_QUANTIZE_NONE;
-    options.cache_disabled = true;
+    qw_runtime_config config = qw_runtime_config_default();
+    config.quantize = QW_QUANTIZE_NONE;
+    config.cache_disabled = true;
     qw_runtime runtime;
     qw_buf text = {0};
     qw_tokens tokens = {0};
     totals sums[WIDTHS] = {{0}};
     qw_error err;
     qw_status st =
-        qw_runtime_open(&runtime, argv[1], &options, (qw_observer){0}, (qw_progress){0}, &err);
+        qw_runtime_open(&runtime, argv[1], &config, (qw_observer){0}, (qw_progress){0}, &err);
     qw_runtime_stop(&runtime); /* The back end is ours from here on. */
     if (st == QW_OK) st = qw_file_read(argv[2], QW_MIB, &text, &err);
     if (st == QW_OK)
@@ -103,7 +103,7 @@ int main(int argc, char **argv) {
     if (st == QW_OK && tokens.count < WINDOW)
         st = QW_FAIL(&err, QW_INVALID, "the text needs %d tokens", WINDOW);
     for (size_t at = 0; at + WINDOW <= tokens.count && st == QW_OK; at += WINDOW)
-        st = measure_window(runtime.backend, tokens.items + at, sums, &err);
+        st = measure_window(runtime.setup.backend, tokens.items + at, sums, &err);
     for (unsigned i = 0; i < WIDTHS && st == QW_OK; i++)
         printf("--cache-bits %2u: mean KL %.6f nats, the same likeliest token in %.1f%% of %.0f "
                "positions\n",

@@ -29,13 +29,13 @@ static qw_status score(qw_backend *b, const qw_token *tokens, size_t count, floa
 
 static qw_status score_windows(qw_runtime *runtime, const void *fields, qw_error *err) {
     size_t window = *(const size_t *)fields;
-    uint64_t bytes = runtime->weights->bytes;
+    uint64_t bytes = runtime->setup.weights->bytes;
     fwrite(&bytes, sizeof bytes, 1, stdout);
     qw_token *tokens = qw_alloc(window, sizeof *tokens);
-    float *logits = qw_alloc(window * runtime->backend->shape->vocab, sizeof *logits);
+    float *logits = qw_alloc(window * runtime->setup.backend->shape->vocab, sizeof *logits);
     qw_status st = QW_OK;
     while (st == QW_OK && fread(tokens, sizeof *tokens, window, stdin) == window)
-        st = score(runtime->backend, tokens, window, logits, err);
+        st = score(runtime->setup.backend, tokens, window, logits, err);
     free(logits);
     free(tokens);
     return st;

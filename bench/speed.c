@@ -80,27 +80,28 @@ static qw_status time_tokens(qw_backend *backend, size_t depth, size_t count, si
 
 static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err) {
     const counts *n = fields;
-    qw_backend *backend = runtime->backend;
+    qw_backend *backend = runtime->setup.backend;
     double prefill = 0;
     double decode = 0;
     double bandwidth = 0;
-    if (runtime->window.recent)
-        backend->ops->set_window(backend, (qw_window){4, runtime->window.recent});
+    if (runtime->setup.window.recent)
+        backend->ops->set_window(backend, (qw_window){4, runtime->setup.window.recent});
     QW_TRY(backend->ops->reserve(backend, n->depth + qw_max(n->prefill, n->decode), err));
     QW_TRY(time_tokens(backend, 0, n->prefill, n->prefill, &prefill, err)); /* The warm-up. */
     qw_fill_to_depth(backend, n->depth);
     QW_TRY(time_tokens(backend, n->depth, n->prefill, n->prefill, &prefill, err));
     QW_TRY(time_tokens(backend, n->depth, n->decode, 1, &decode, err));
-    QW_TRY(best_read_rate(runtime->pool, &bandwidth, err));
+    QW_TRY(best_read_rate(runtime->setup.pool, &bandwidth, err));
     size_t row_bytes = qw_shape_kv_row_bytes(backend->shape);
     size_t state_bytes = qw_shape_state_bytes(backend->shape);
-    size_t rows = runtime->window.recent ? qw_min(n->depth, runtime->window.recent) : n->depth;
+    size_t rows =
+        runtime->setup.window.recent ? qw_min(n->depth, runtime->setup.window.recent) : n->depth;
     printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, "
            "\"weight_bytes\": %zu, \"kv_row_bytes\": %zu, \"state_bytes\": %zu, "
            "\"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
-           backend->name, qw_pool_threads(runtime->pool), prefill, decode, runtime->weights->bytes,
-           row_bytes, state_bytes, runtime->weights->decode_bytes + rows * row_bytes + state_bytes,
-           bandwidth);
+           backend->name, qw_pool_threads(runtime->setup.pool), prefill, decode,
+           runtime->setup.weights->bytes, row_bytes, state_bytes,
+           runtime->setup.weights->decode_bytes + rows * row_bytes + state_bytes, bandwidth);
     return QW_OK;
 }
 

@@ -8,8 +8,8 @@
 static qw_status run_on(const char *model, const qw_options *options, qw_tool_fn *run,
                         const void *fields, qw_error *err) {
     qw_runtime runtime;
-    qw_status st =
-        qw_runtime_open(&runtime, model, options, (qw_observer){0}, (qw_progress){0}, err);
+    qw_status st = qw_runtime_open(&runtime, model, &options->runtime, (qw_observer){0},
+                                   (qw_progress){0}, err);
     qw_runtime_stop(&runtime);
     if (st == QW_OK) st = run(&runtime, fields, err);
     qw_runtime_close(&runtime);
@@ -19,7 +19,7 @@ static qw_status run_on(const char *model, const qw_options *options, qw_tool_fn
 int qw_tool_main(const char *usage, const qw_flag *flags, void *fields, qw_tool_fn *run,
                  char **argv) {
     qw_options options = qw_options_default();
-    options.cache_disabled = true;
+    options.runtime.cache_disabled = true;
     const qw_flag_group groups[] = {{"Benchmark", flags, fields},
                                     {"Machine", QW_MACHINE_FLAGS},
                                     {"Model", QW_MODEL_FLAGS},

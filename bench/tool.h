@@ -1,6 +1,7 @@
 /* tool.h: the start of a benchmark that takes a model, and flags for it, as the server does. */
 #pragma once
-#include "cli/runtime.h"
+#include "cli/options.h"
+#include "runtime/runtime.h"
 
 /* Runs on the runtime's back end, which it has to itself. `fields` are the tool's own settings. */
 typedef qw_status qw_tool_fn(qw_runtime *runtime, const void *fields, qw_error *err);

@@ -86,12 +86,12 @@ static qw_status run(const qw_options *options, const qw_names *arguments, qw_er
     if (arguments->count == 0) return QW_FAIL(err, QW_INVALID, "cache needs one of " ACTIONS);
     QW_TRY(qw_choose(ACTIONS, arguments->items[0], &action, err));
     bool json = options->json;
-    char *dir = qw_options_cache_dir(options);
+    char *dir = qw_runtime_config_cache_dir(&options->runtime);
     qw_store *store = qw_store_open(&(qw_store_config){
         .fs = qw_fs_posix(),
         .dir = dir,
         .mode = action == LIST ? QW_STORE_INSPECT : QW_STORE_MAINTAIN,
-        .limits = {options->cache_max_bytes, options->cache_low_water},
+        .limits = {options->runtime.cache_max_bytes, options->runtime.cache_low_water},
     });
     qw_store_stats before = qw_store_get_stats(store);
     qw_meter meter = {0};

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "cli/help.h"
-#include "cli/known_models.h"
+#include "runtime/known_models.h"
 
 static void offer(const char *typed, const char *prefix, qw_str word, const char *description) {
     char whole[160];
@@ -59,8 +59,8 @@ void qw_complete(qw_commands commands, char **words) {
     } else if (typed[0] == '-') {
         offer_flags(command, typed);
     } else if (qw_str_has(qw_str_of(command->arguments), "MODEL")) {
-        for (const qw_known_model *m = QW_KNOWN_MODELS; m->name; m++)
-            offer(typed, "", qw_str_of(m->name), NULL);
+        for (size_t i = 0; i < QW_KNOWN_MODEL_COUNT; i++)
+            offer(typed, "", qw_str_of(QW_KNOWN_MODELS[i].name), NULL);
     } else {
         offer_choices(typed, command->arguments);
     }

@@ -3,41 +3,43 @@
 
 #include "base/units.h"
 #include "cli/commands.h"
-#include "cli/runtime.h"
 #include "hub/hub.h"
+#include "runtime/known_models.h"
 
-static void print_json(qw_room room) {
-    const qw_known_model *best = qw_best_model(room);
-    printf("{\"memory_bytes\":%zu,\"gpu_memory\":%s,\"best\":\"%s\",\"models\":[", room.bytes,
-           room.dedicated ? "true" : "false", best->name);
-    for (const qw_known_model *m = QW_KNOWN_MODELS; m->name; m++) {
-        qw_fit fit = qw_known_model_fit(m, room);
-        printf("%s{\"name\":\"%s\",\"weight_bytes\":%zu,\"fits\":%s,\"context\":%zu,"
-               "\"downloaded\":%s}",
-               m > QW_KNOWN_MODELS ? "," : "", m->name, fit.weight_bytes,
-               fit.context ? "true" : "false", fit.context, qw_hub_has(m->name) ? "true" : "false");
+static void print_json(const qw_model_survey *survey) {
+    printf("{\"memory_bytes\":%zu,\"gpu_memory\":%s,\"best\":\"%s\",\"models\":[",
+           survey->room.bytes, survey->room.dedicated ? "true" : "false", survey->best->name);
+    for (size_t i = 0; i < QW_KNOWN_MODEL_COUNT; i++) {
+        const char *name = QW_KNOWN_MODELS[i].name;
+        const qw_fit *fit = &survey->fits[i];
+        printf("%s{\"name\":\"%s\",\"quantize\":\"%s\",\"weight_bytes\":%zu,\"fits\":%s,"
+               "\"context\":%zu,\"downloaded\":%s}",
+               i ? "," : "", name, qw_quantize_name(fit->quantize), fit->weight_bytes,
+               fit->context ? "true" : "false", fit->context, qw_hub_has(name) ? "true" : "false");
     }
     puts("]}");
 }
 
-static void print_table(qw_room room) {
-    const qw_known_model *best = qw_best_model(room);
-    printf("%-38s %10s %13s  %s\n", "MODEL", "WEIGHTS", "CONTEXT", "DOWNLOADED");
-    for (const qw_known_model *m = QW_KNOWN_MODELS; m->name; m++) {
-        qw_fit fit = qw_known_model_fit(m, room);
+static void print_table(const qw_model_survey *survey) {
+    printf("%-38s %10s %9s %13s  %s\n", "MODEL", "WEIGHTS", "QUANTIZE", "CONTEXT", "DOWNLOADED");
+    for (size_t i = 0; i < QW_KNOWN_MODEL_COUNT; i++) {
+        const char *name = QW_KNOWN_MODELS[i].name;
+        const qw_fit *fit = &survey->fits[i];
         char context[24] = "does not fit";
-        if (fit.context) snprintf(context, sizeof context, "%zu", fit.context);
-        printf("%-38s %10s %13s  %s\n", m->name, qw_format_bytes(fit.weight_bytes).text, context,
-               qw_hub_has(m->name) ? "yes" : "no");
+        if (fit->context) snprintf(context, sizeof context, "%zu", fit->context);
+        printf("%-38s %10s %9s %13s  %s\n", name, qw_format_bytes(fit->weight_bytes).text,
+               fit->quantize == QW_QUANTIZE_NONE ? "as stored" : qw_quantize_name(fit->quantize),
+               context, qw_hub_has(name) ? "yes" : "no");
     }
     printf("\nWith %s of %smemory, the best for this machine is:\n  qwarm serve %s\n",
-           qw_format_bytes(room.bytes).text, room.dedicated ? "GPU " : "", best->name);
+           qw_format_bytes(survey->room.bytes).text, survey->room.dedicated ? "GPU " : "",
+           survey->best->name);
 }
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
-    qw_room room;
-    QW_TRY(qw_find_room(options, &room, err));
-    (options->json ? print_json : print_table)(room);
+    qw_model_survey survey;
+    QW_TRY(qw_survey_models(&options->runtime, &survey, err));
+    (options->json ? print_json : print_table)(&survey);
     return QW_OK;
 }
 

@@ -2,39 +2,16 @@
 #pragma once
 #include "api/service.h"
 #include "cli/flags.h"
+#include "runtime/config.h"
 
 #define QW_DEFAULT_URL "http://127.0.0.1:8000"
-
-enum { QW_BACKEND_AUTO, QW_BACKEND_CPU, QW_BACKEND_CUDA, QW_BACKEND_MLX, QW_BACKEND_REFERENCE };
-enum { QW_DRAFT_AUTO, QW_DRAFT_NONE, QW_DRAFT_LOOKUP, QW_DRAFT_MTP };
-enum { QW_PRESERVE_AUTO, QW_PRESERVE_ON, QW_PRESERVE_OFF };
-
-#define QW_NO_COUNT SIZE_MAX
 
 typedef struct {
     const char *host;
     size_t port;
     qw_access access;
-    const char *served_name, *record_path, *metrics_prefix;
-    double idle_unload_seconds;
-
-    size_t backend, threads, quantize, context, memory_limit;
-    const char *kernels;
-    size_t draft, draft_tokens, window;
-
-    const char *cache_dir; /* NULL: the default; see qw_options_cache_dir. */
-    size_t cache_max_bytes, cache_bits_choice, interval;
-    double cache_low_water;
-    bool cache_disabled;
-    qw_names read_dirs;
-
-    /* NaN or QW_NO_COUNT: the model's own. */
-    double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-    size_t top_k;
-
-    bool strict_prompt, allow_forced_output;
-    size_t preserve_thinking;
-    qw_names drop_lines;
+    const char *record_path, *metrics_prefix;
+    qw_runtime_config runtime;
 
     /* Of the commands besides `serve`. */
     qw_names urls;
@@ -45,13 +22,10 @@ typedef struct {
 
     /* qMLX's flags that describe what qwarm always does. */
     bool accepted_switch;
-    size_t max_sequences;
 } qw_options;
 
 qw_options qw_options_default(void);
 void qw_options_free(qw_options *options);
-
-char *qw_options_cache_dir(const qw_options *options); /* The caller frees it. */
 
 /* The last that was given, or the default. */
 const char *qw_options_url(const qw_options *options);

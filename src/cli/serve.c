@@ -4,17 +4,27 @@
 #include "cli/commands.h"
 #include "cli/server.h"
 #include "cli/signals.h"
+#include "runtime/known_models.h"
+
+static qw_status recommend_model(const qw_options *options, qw_error *err) {
+    qw_runtime_config config = qw_runtime_config_default();
+    config.backend = options->runtime.backend;
+    config.kernels = options->runtime.kernels;
+    config.memory_limit =
+        qw_min(options->runtime.memory_limit, qw_machine_memory_now("").total_bytes);
+    qw_model_survey survey;
+    QW_TRY(qw_survey_models(&config, &survey, err));
+    qw_log("no model was named; with %s of memory, the best for this machine is %s",
+           qw_format_bytes(survey.room.bytes).text, survey.best->name);
+    return QW_OK;
+}
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
     sigset_t stop_signals = qw_block_stop_signals();
+    if (arguments->count == 0) QW_TRY(recommend_model(options, err));
     qw_server server;
     qw_status st =
         qw_server_start(&server, arguments->count ? arguments->items[0] : NULL, options, err);
-    if (st == QW_OK && arguments->count == 0) {
-        qw_room room = server.runtime.room;
-        qw_log("no model was named; with %s of memory, the best for this machine is %s",
-               qw_format_bytes(room.bytes).text, qw_best_model(room)->name);
-    }
     if (st == QW_OK) {
         qw_log("listening on %s", server.listener.url);
         int signal_number = 0;

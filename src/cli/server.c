@@ -21,8 +21,6 @@ qw_status qw_server_start(qw_server *server, const char *model, const qw_options
                                       .metrics_prefix = options->metrics_prefix}};
     qw_service *service = &server->service;
     QW_TRY(check_prefix(options->metrics_prefix, err));
-    if (options->max_sequences > 1)
-        qw_log("--max-num-seqs has no effect: any number of conversations take turns");
     if (options->record_path)
         QW_TRY(qw_recorder_open(options->record_path, &service->recorder, err));
     QW_TRY(qw_listen(options->host, (unsigned)options->port, &server->listener, err));
@@ -31,10 +29,10 @@ qw_status qw_server_start(qw_server *server, const char *model, const qw_options
         qw_warn("anyone who can reach %s can use this server; set --api-key", server->listener.url);
     qw_meter meter = {0};
     qw_status st =
-        qw_runtime_open(&server->runtime, model, options, qw_metrics_observer(service->metrics),
-                        qw_meter_progress(&meter), err);
+        qw_runtime_open(&server->runtime, model, &options->runtime,
+                        qw_metrics_observer(service->metrics), qw_meter_progress(&meter), err);
     qw_meter_clear(&meter);
-    if (st == QW_OK) qw_runtime_serve(&server->runtime, service);
+    if (st == QW_OK) qw_service_start(service, &server->runtime);
     return st;
 }
 
@@ -44,4 +42,12 @@ void qw_server_stop(qw_server *server) {
     qw_runtime_close(&server->runtime);
     qw_recorder_close(server->service.recorder);
     qw_metrics_free(server->service.metrics);
+}
+
+void qw_service_start(qw_service *service, const qw_runtime *runtime) {
+    service->chat = runtime->chat;
+    service->model_name = runtime->model_name;
+    service->backend_name = runtime->backend_name;
+    service->loaded_at = runtime->loaded_at;
+    atomic_store(&service->ready, true);
 }

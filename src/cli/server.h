@@ -1,7 +1,8 @@
 /* server.h: a whole server inside this process. Its threads inherit the caller's signal mask. */
 #pragma once
 #include "api/http.h"
-#include "cli/runtime.h"
+#include "cli/options.h"
+#include "runtime/runtime.h"
 
 typedef struct {
     qw_listener listener;
@@ -17,3 +18,5 @@ QW_MUST_USE qw_status qw_server_start(qw_server *server, const char *model,
 
 /* Ends every request, saves the live conversation and frees everything. */
 void qw_server_stop(qw_server *server);
+
+void qw_service_start(qw_service *service, const qw_runtime *runtime);

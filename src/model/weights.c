@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define FOUR_BITS_FROM_PARAMETERS ((size_t)3000000000)
 enum { ALIGNMENT = 256 };
 
 typedef struct {
@@ -144,7 +143,7 @@ static qw_status find_tensors(qw_weights *w, qw_source *source, qw_quantize quan
     if (w->prequantized || (fp8 && quantize == QW_QUANTIZE_AUTO))
         w->quantize = QW_QUANTIZE_NONE;
     else if (quantize == QW_QUANTIZE_AUTO)
-        w->quantize = w->parameters >= FOUR_BITS_FROM_PARAMETERS ? QW_QUANTIZE_4 : QW_QUANTIZE_8;
+        w->quantize = QW_QUANTIZE_8;
     else
         w->quantize = quantize;
     return QW_OK;

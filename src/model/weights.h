@@ -6,7 +6,7 @@
 #include "model/source.h"
 
 typedef enum {
-    QW_QUANTIZE_AUTO, /* A quantised file stays as it is; else 8 bits below 3B parameters, or 4. */
+    QW_QUANTIZE_AUTO, /* A quantised file stays as it is; any other gets 8 bits. */
     QW_QUANTIZE_NONE,
     QW_QUANTIZE_8,
     QW_QUANTIZE_4,

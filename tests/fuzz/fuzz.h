@@ -1,6 +1,12 @@
 /* fuzz.h: the targets of `make fuzz`. Each takes any bytes, and aborts if a promise is broken. */
 #pragma once
-#include "cli/runtime.h"
+#include "cli/server.h"
+#include "runtime/runtime.h"
+
+/* Until chat.c uses the runtime's own names. */
+#define qw_options qw_runtime_config
+#define qw_options_default qw_runtime_config_default
+#define qw_runtime_serve(runtime, service) qw_service_start(service, runtime)
 
 typedef void fuzz_target(qw_str input);
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/runtime.h"
+#include "runtime/runtime.h"
 
 enum { GUESSES = 3 };
 
@@ -27,19 +27,19 @@ static qw_status dump(qw_backend *b, char **words, qw_error *err) {
 
 int main(int argc, char **argv) {
     if (argc < 5) return 2;
-    qw_options options = qw_options_default();
-    options.backend = strcmp(argv[1], "cuda") == 0  ? QW_BACKEND_CUDA
-                      : strcmp(argv[1], "mlx") == 0 ? QW_BACKEND_MLX
-                                                    : QW_BACKEND_CPU;
-    options.draft = QW_DRAFT_MTP;
-    options.quantize = QW_QUANTIZE_NONE;
-    options.cache_disabled = true;
+    qw_runtime_config config = qw_runtime_config_default();
+    config.backend = strcmp(argv[1], "cuda") == 0  ? QW_BACKEND_CUDA
+                     : strcmp(argv[1], "mlx") == 0 ? QW_BACKEND_MLX
+                                                   : QW_BACKEND_CPU;
+    config.draft = QW_DRAFT_MTP;
+    config.quantize = QW_QUANTIZE_NONE;
+    config.cache_disabled = true;
     qw_runtime runtime;
     qw_error err;
     qw_status st =
-        qw_runtime_open(&runtime, argv[2], &options, (qw_observer){0}, (qw_progress){0}, &err);
+        qw_runtime_open(&runtime, argv[2], &config, (qw_observer){0}, (qw_progress){0}, &err);
     qw_runtime_stop(&runtime);
-    if (st == QW_OK) st = dump(runtime.backend, argv + 3, &err);
+    if (st == QW_OK) st = dump(runtime.setup.backend, argv + 3, &err);
     if (st != QW_OK) fprintf(stderr, "%s\n", err.message);
     qw_runtime_close(&runtime);
     return st != QW_OK;

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cli/model_files.h"
 #include "model/weights.h"
+#include "runtime/model_files.h"
 
 static void dump(const qw_slot *slot) {
     const qw_tensor *tensor = &slot->tensor;

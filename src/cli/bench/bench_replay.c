@@ -116,8 +116,8 @@ static qw_status run(const qw_options *given, const qw_names *paths, qw_error *e
         mkdtemp(dir) ? QW_OK : QW_FAIL(err, QW_IO, "cannot make %s: %s", dir, strerror(errno));
     if (st == QW_OK) {
         qw_options options = *given;
-        options.cache_dir = dir;
-        options.allow_forced_output = true;
+        options.runtime.cache_dir = dir;
+        options.runtime.allow_forced_output = true;
         qw_replayer *replayer = NULL;
         st = qw_replayer_open(options.model ? options.model : "random:tiny", &options, &replayer,
                               err);

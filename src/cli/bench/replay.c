@@ -8,6 +8,7 @@
 #include "api/routes.h"
 #include "base/utf8.h"
 #include "cli/progress.h"
+#include "cli/server.h"
 #include "cli/signals.h"
 
 struct qw_replayer {
@@ -22,7 +23,7 @@ struct qw_replayer {
 
 /* Adds the sequence to what is known, and returns how many of its tokens were known before. */
 static size_t learn(qw_replayer *r, const qw_token *tokens, size_t count) {
-    qw_key key = qw_key_make(qw_runtime_spelling(&r->runtime), 0);
+    qw_key key = qw_key_make(qw_model_files_spelling(&r->runtime.files), 0);
     qw_key_append(&key, tokens, count);
     size_t best = 0;
     size_t kept = 0;
@@ -63,10 +64,10 @@ qw_status qw_replayer_open(const char *model, const qw_options *options, qw_repl
     qw_replayer *r = *out = qw_alloc(1, sizeof *r);
     pthread_mutex_init(&r->lock, NULL);
     qw_meter meter = {0};
-    qw_status st = qw_runtime_open(&r->runtime, model, options, (qw_observer){on_ended, r},
-                                   qw_meter_progress(&meter), err);
+    qw_status st = qw_runtime_open(&r->runtime, model, &options->runtime,
+                                   (qw_observer){on_ended, r}, qw_meter_progress(&meter), err);
     qw_meter_clear(&meter);
-    if (st == QW_OK) qw_runtime_serve(&r->runtime, &r->service);
+    if (st == QW_OK) qw_service_start(&r->service, &r->runtime);
     return st;
 }
 
@@ -86,7 +87,7 @@ void qw_replayer_close(qw_replayer *r) {
 }
 
 /* The recorded reply as the model would have written it. One that was interrupted is cut short. */
-static qw_json *force_for(const qw_chat_config *chat, const qw_json *entry) {
+static qw_json *force_for(const qw_runtime *runtime, const qw_json *entry) {
     const qw_json *reply = qw_json_get(entry, "reply");
     const qw_json *calls = qw_json_get(reply, "tool_calls");
     qw_conversation scratch = {0};
@@ -97,8 +98,8 @@ static qw_json *force_for(const qw_chat_config *chat, const qw_json *entry) {
         qw_conversation_add_call(&scratch, message, QW_STR(""), qw_json_get_text(call, "name"),
                                  qw_json_get(call, "arguments"));
     }
-    qw_prompt text = {.tokenizer = chat->tokenizer};
-    qw_render_answer(chat->template, message->text, message, &text);
+    qw_prompt text = {.tokenizer = runtime->tokenizer};
+    qw_render_answer(runtime->template, message->text, message, &text);
     qw_json *force = json_object_new_object();
     json_object_object_add(force, "reasoning",
                            qw_json_string(qw_utf8_trim(qw_json_get_text(reply, "reasoning"))));
@@ -132,7 +133,7 @@ static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
                        "expected a 'path' that generates or counts tokens, and a 'body'");
     call.body = json_object_get(qw_json_get(entry, "body"));
     json_object_object_add(call.body, "stream", NULL);
-    json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime.chat->config, entry));
+    json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime, entry));
     qw_status st = route->handler(&call, err);
     if (st == QW_OK && call.exchange) st = run_exchange(r, call.exchange, err);
     qw_generation_request_free(call.exchange);

@@ -1,6 +1,6 @@
 /* replay.h: plays recorded requests through the real routes, with their replies forced. */
 #pragma once
-#include "cli/runtime.h"
+#include "cli/options.h"
 
 /* Prompt tokens. */
 typedef struct {

@@ -48,9 +48,7 @@ static void random_shapes_have_the_released_sizes(void **state) {
         CHECK_NEAR((double)weights->parameters / 1e6, RELEASED[i].millions, 1);
         CHECK_NEAR((double)qw_shape_kv_row_bytes(&shape) / QW_KIB, RELEASED[i].kv_kib, 0);
         CHECK_NEAR((double)qw_shape_state_bytes(&shape) / QW_MIB, RELEASED[i].state_mib, 0.06);
-        CHECK(weights->quantize == (i < 2   ? QW_QUANTIZE_8
-                                    : i < 5 ? QW_QUANTIZE_4
-                                            : QW_QUANTIZE_NONE));
+        CHECK(weights->quantize == (i < 5 ? QW_QUANTIZE_8 : QW_QUANTIZE_NONE));
         qw_weights_free(weights);
         source->close(source);
     }

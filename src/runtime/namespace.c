@@ -1,4 +1,4 @@
-#include "cli/namespace.h"
+#include "runtime/namespace.h"
 
 /* Released stores are found by this text: docs/store.md has it, and it may only gain parts that are
  * empty by default. */

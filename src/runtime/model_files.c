@@ -1,5 +1,6 @@
-#include "cli/model_files.h"
+#include "runtime/model_files.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <unistd.h>
@@ -17,15 +18,6 @@
 #define DEFAULT_MODEL "Qwen/Qwen3.5-0.8B"
 #define FALLBACK_MODEL "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define RANDOM_PREFIX "random:"
-
-/* Where the files say nothing: for Qwen, what its makers recommend for code. */
-static qw_sampling family_sampling(qw_family family) {
-    bool qwen = family == QW_FAMILY_QWEN;
-    return (qw_sampling){.repetition_penalty = 1,
-                         .temperature = 0.6F,
-                         .top_k = qwen ? 20 : 0,
-                         .top_p = qwen ? 0.95F : 1};
-}
 
 static qw_status load_sampling(const char *dir, qw_sampling *sampling, qw_error *err) {
     qw_json *config = NULL;
@@ -47,15 +39,14 @@ static qw_status open_safetensors(const char *dir, qw_model_files *f, qw_error *
             "%s: tokenizer.json has %zu tokens, and config.json a vocab_size of only %zu", dir,
             f->tokenizer->vocab.size, f->shape.vocab);
     QW_TRY(qw_chat_check_tokenizer(f->tokenizer, err));
-    f->sampling = family_sampling(f->shape.family);
     QW_TRY(load_sampling(dir, &f->sampling, err));
     return qw_template_load(dir, f->shape.family == QW_FAMILY_QWEN, &f->template, err);
 }
 
 static qw_status read_gguf_sampling(const qw_gguf_header *h, qw_sampling *s, qw_error *err) {
-    float top_k = (float)s->top_k; /* 0 and -1 both turn it off. */
+    float top_k = NAN;
     QW_TRY(qw_gguf_read_float(h, "general.sampling.top_k", -1, 1e10, &top_k, err));
-    s->top_k = top_k > 0 ? (size_t)top_k : 0;
+    if (!isnan(top_k)) s->top_k = top_k > 0 ? (size_t)top_k : 0; /* -1 also turns it off. */
     QW_TRY(qw_gguf_read_float(h, "general.sampling.temp", 0, 100, &s->temperature, err));
     QW_TRY(qw_gguf_read_float(h, "general.sampling.top_p", 0, 1, &s->top_p, err));
     QW_TRY(qw_gguf_read_float(h, "general.sampling.min_p", 0, 1, &s->min_p, err));
@@ -69,7 +60,6 @@ static qw_status read_gguf_header(const qw_gguf_header *header, qw_model_files *
         return QW_FAIL(err, QW_CORRUPT, "the tokenizer has %zu tokens, and the embedding only %zu",
                        f->tokenizer->vocab.size, f->shape.vocab);
     QW_TRY(qw_chat_check_tokenizer(f->tokenizer, err));
-    f->sampling = family_sampling(f->shape.family);
     QW_TRY(read_gguf_sampling(header, &f->sampling, err));
     return qw_template_parse(qw_gguf_text(header, "tokenizer.chat_template"),
                              f->shape.family == QW_FAMILY_QWEN, &f->template, err);
@@ -101,7 +91,6 @@ static qw_status open_path(const char *path, qw_model_files *f, qw_error *err) {
 static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err) {
     f->is_random = true;
     QW_TRY(qw_random_model(shape, &f->shape, &f->source, err));
-    f->sampling = family_sampling(f->shape.family);
     QW_TRY(qw_tokenizer_random(&f->tokenizer, err));
     return qw_template_load(NULL, true, &f->template, err);
 }
@@ -119,7 +108,7 @@ static qw_status fetch(qw_model_files *f, qw_progress progress, char **path, qw_
 
 qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_files *out,
                               qw_error *err) {
-    *out = (qw_model_files){.name = name};
+    *out = (qw_model_files){.name = name, .sampling = QW_SAMPLING_UNSET};
     if (name && strncasecmp(name, RANDOM_PREFIX, strlen(RANDOM_PREFIX)) == 0)
         return open_random(name + strlen(RANDOM_PREFIX), out, err);
     if (name && access(name, F_OK) == 0) return open_path(name, out, err);
@@ -132,8 +121,24 @@ qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_f
     return open_path(out->path, out, err);
 }
 
-void qw_model_files_close(qw_model_files *files) {
+static qw_str spell_token(const void *tokenizer, qw_token token, bool *control) {
+    const qw_vocab *vocab = &((const qw_tokenizer *)tokenizer)->vocab;
+    *control = vocab->pieces[token].control;
+    return qw_vocab_piece(vocab, token);
+}
+
+qw_spelling qw_model_files_spelling(const qw_model_files *files) {
+    return (qw_spelling){spell_token, files->tokenizer, files->tokenizer->vocab.size};
+}
+
+void qw_model_files_close_weights(qw_model_files *files) {
     if (files->source) files->source->close(files->source);
+    files->source = NULL;
+    qw_heap_trim();
+}
+
+void qw_model_files_close(qw_model_files *files) {
+    qw_model_files_close_weights(files);
     free(files->path);
     qw_tokenizer_free(files->tokenizer);
     qw_template_free(&files->template);

@@ -1,0 +1,209 @@
+#include "runtime/engine_setup.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/units.h"
+#include "runtime/namespace.h"
+
+#define DEADLINE_SECONDS 30.0
+/* Longer than most tools take, so that a tool loop writes no snapshots of its own. */
+#define IDLE_SECONDS 15.0
+
+void qw_engine_setup_init(qw_engine_setup *s, const qw_runtime_config *config,
+                          const qw_model_files *files, qw_machine_memory host) {
+    *s = (qw_engine_setup){.config = config, .files = files, .host = host};
+}
+
+/* Random weights only get an MTP layer with --draft mtp, as its guesses are worthless. */
+static qw_status plan_mtp(qw_engine_setup *s, qw_source *source, qw_error *err) {
+    size_t draft = s->config->draft;
+    bool required = draft == QW_DRAFT_MTP;
+    if (!required && (draft != QW_DRAFT_AUTO || s->files->is_random)) return QW_OK;
+    qw_status st = qw_weights_plan_mtp(s->weights, source, err);
+    if (st != QW_OK && required) qw_error_prefix(err, "--draft mtp");
+    if (st != QW_OK && st != QW_NOT_FOUND) s->mtp_problem = *err;
+    return required ? st : QW_OK;
+}
+
+static qw_status open_backend(qw_engine_setup *s, qw_error *err) {
+    size_t choice = s->placement.backend;
+    switch (choice) {
+    case QW_BACKEND_REFERENCE: return qw_reference_open(s->weights, &s->backend, err);
+    case QW_BACKEND_CUDA:
+        return qw_cuda_open(s->weights, s->pool, s->config->memory_limit, &s->backend, err);
+    case QW_BACKEND_MLX:
+    case QW_BACKEND_MLX_CPU:
+        return qw_mlx_open(s->weights, s->pool, choice == QW_BACKEND_MLX ? QW_MLX_GPU : QW_MLX_CPU,
+                           s->host.total_bytes, &s->backend, err);
+    default: return qw_cpu_open(s->weights, s->pool, s->config->kernels, &s->backend, err);
+    }
+}
+
+static qw_status check_abilities(const qw_backend *b, const qw_runtime_config *config,
+                                 qw_error *err) {
+    const char *lacking = config->window && !b->ops->set_window      ? "--attention-window"
+                          : config->draft == QW_DRAFT_MTP && !b->mtp ? "--draft mtp"
+                          : config->draft == QW_DRAFT_LOOKUP && !b->ops->verify ? "--draft lookup"
+                                                                                : NULL;
+    if (!lacking) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "the %s back end does not have %s; --backend cpu does",
+                   b->name, lacking);
+}
+
+static qw_status plan_model(qw_engine_setup *s, const qw_model_files *files, qw_error *err) {
+    size_t threads = s->config->threads ? s->config->threads : qw_machine_cores();
+    QW_TRY(qw_weights_plan(&files->shape, files->source, s->placement.quantize, &s->weights, err));
+    if (!s->pool) QW_TRY(qw_pool_create(threads, &s->pool, err));
+    if (s->placement.backend != QW_BACKEND_REFERENCE) QW_TRY(plan_mtp(s, files->source, err));
+    QW_TRY(open_backend(s, err));
+    return check_abilities(s->backend, s->config, err);
+}
+
+static void free_model(qw_engine_setup *s) {
+    if (s->backend) s->backend->ops->close(s->backend);
+    qw_weights_free(s->weights);
+    s->backend = NULL;
+    s->weights = NULL;
+    qw_heap_trim();
+}
+
+static qw_memory_inputs memory_inputs(const qw_engine_setup *s) {
+    size_t interval = qw_max(qw_default_interval(&s->files->shape), s->config->interval);
+    return (qw_memory_inputs){s->config, s->host, s->weights, s->backend, interval};
+}
+
+qw_status qw_engine_setup_plan(qw_engine_setup *s, qw_placement placement, qw_fit *fit,
+                               qw_error *err) {
+    free_model(s);
+    s->placement = placement;
+    qw_status st = plan_model(s, s->files, err);
+    *fit = (qw_fit){0};
+    if (s->weights) *fit = (qw_fit){s->weights->bytes, s->weights->quantize};
+    if (st != QW_OK) return st;
+    qw_memory_inputs inputs = memory_inputs(s);
+    fit->context = qw_context_that_fits(&inputs);
+    fit->room = qw_room_of(&inputs);
+    return QW_OK;
+}
+
+static qw_digest namespace_of(const qw_engine_setup *s, qw_source *source) {
+    return qw_namespace_of(s->weights, source->digest(source), s->files->tokenizer,
+                           s->policy.kv_bits, s->config->window);
+}
+
+static void log_loading(const qw_engine_setup *s, double seconds) {
+    const qw_weights *w = s->weights;
+    const qw_backend *b = s->backend;
+    if (w->prequantized && s->config->quantize > QW_QUANTIZE_NONE)
+        qw_log("--quantize has no effect: these weights are quantised already");
+    char *where =
+        b->device_name
+            ? qw_format("%s on the %s", strcmp(b->name, "mlx") ? "CUDA" : "MLX", b->device_name)
+            : qw_format("%s kernels on %zu threads", b->name, qw_pool_threads(s->pool));
+    qw_log("loaded %s in %.1f s: %s of weights %s%s, %s, a context of %zu tokens", s->files->name,
+           seconds, qw_format_bytes(w->bytes).text,
+           w->prequantized ? "as stored" : "at --quantize ",
+           w->prequantized ? "" : qw_quantize_name(w->quantize), where, s->budget.context);
+    if (b->mtp) qw_log("drafting with the model's MTP layer");
+    if (*s->mtp_problem.message)
+        qw_warn("drafting without the MTP layer: %s", s->mtp_problem.message);
+    free(where);
+}
+
+static qw_status describe_window(qw_engine_setup *s, qw_error *err) {
+    const qw_tokenizer *tokenizer = s->files->tokenizer;
+    s->window.recent = s->config->window;
+    s->window.turn_end = qw_tokenizer_control(tokenizer, "<|im_end|>");
+    return qw_tokenizer_encode(tokenizer, QW_STR("<|im_start|>system"),
+                               (qw_encoding){.parse_control = true, .max_tokens = SIZE_MAX},
+                               &s->window.system_start, err);
+}
+
+qw_status qw_engine_setup_load(qw_engine_setup *s, qw_progress progress, qw_error *err) {
+    const qw_runtime_config *config = s->config;
+    double start = qw_now();
+    qw_memory_inputs inputs = memory_inputs(s);
+    if (config->interval > 0 && config->interval < inputs.interval)
+        qw_log("keeping the checkpoint interval at %zu tokens: %zu would write mostly snapshots, "
+               "and every turn is saved anyway",
+               inputs.interval, config->interval);
+    s->backend_name = s->backend->name;
+    s->policy = (qw_save_policy){inputs.interval, QW_MIN_GAIN, 16U >> config->cache_bits};
+    s->write_queue_bytes = qw_write_queue_bytes(&s->files->shape, inputs.interval);
+    QW_TRY(describe_window(s, err));
+    QW_TRY(qw_plan_memory(&inputs, s->files->name, &s->budget, err));
+    QW_TRY(
+        qw_weights_load(s->weights, s->files->source, s->backend->arena, s->pool, progress, err));
+    log_loading(s, qw_now() - start);
+    s->namespace_id = namespace_of(s, s->files->source);
+    return QW_OK;
+}
+
+static void unload(void *context) {
+    qw_engine_setup *s = context;
+    free_model(s);
+    qw_log("unloaded %s after %g s without work", s->files->name, s->config->idle_unload_seconds);
+}
+
+static bool is_wanted(void *context, const char *label, size_t done_bytes, size_t total_bytes) {
+    return !atomic_load(&((qw_engine_setup *)context)->stopping);
+}
+
+/* The store's checkpoints are only valid for the same weights, so changed files are refused. */
+static qw_status reload(void *context, qw_backend **out, qw_error *err) {
+    qw_engine_setup *s = context;
+    const char *name = s->files->name;
+    qw_progress progress = {is_wanted, s};
+    qw_model_files files;
+    double start = qw_now();
+    qw_status st =
+        qw_model_files_open(s->files->path ? s->files->path : name, progress, &files, err);
+    if (st == QW_OK) st = plan_model(s, &files, err);
+    if (st == QW_OK)
+        st = qw_weights_load(s->weights, files.source, s->backend->arena, s->pool, progress, err);
+    if (st == QW_OK && !qw_digest_equal(namespace_of(s, files.source), s->namespace_id))
+        st =
+            QW_FAIL(err, QW_CORRUPT, "its files have changed; restart qwarm to serve the new ones");
+    qw_model_files_close(&files);
+    qw_heap_trim();
+    if (st == QW_OK) {
+        qw_log("loaded %s again in %.1f s", name, qw_now() - start);
+    } else {
+        free_model(s);
+        qw_error_prefix(err, "cannot load %s again", name);
+    }
+    *out = s->backend;
+    return st;
+}
+
+qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_engine **out,
+                                qw_error *err) {
+    size_t draft = s->config->draft;
+    qw_engine_config engine = {
+        .backend = s->backend,
+        .store = store,
+        .spelling = qw_model_files_spelling(s->files),
+        .key_seed = s->namespace_id.words[0],
+        .budget = s->budget,
+        .policy = s->policy,
+        .window = s->window,
+        .drafting = {draft == QW_DRAFT_AUTO || draft == QW_DRAFT_LOOKUP,
+                     draft == QW_DRAFT_AUTO || draft == QW_DRAFT_MTP, s->config->draft_tokens},
+        .deadline_seconds = DEADLINE_SECONDS,
+        .idle_seconds = IDLE_SECONDS,
+        .unloading = {s->config->idle_unload_seconds, unload, reload, s},
+    };
+    return qw_engine_open(&engine, out, err);
+}
+
+void qw_engine_setup_cancel(qw_engine_setup *s) {
+    atomic_store(&s->stopping, true);
+}
+
+void qw_engine_setup_close(qw_engine_setup *s) {
+    free_model(s);
+    qw_pool_destroy(s->pool);
+    free(s->window.system_start.items);
+}

@@ -1,0 +1,62 @@
+/* engine_setup.h: a model's weights and back end, and the engine that runs on them.
+ * Call init, plan (any number of times), load and start, in that order. */
+#pragma once
+#include "runtime/memory_plan.h"
+#include "runtime/model_files.h"
+
+/* Where a model runs, and at what precision. */
+typedef struct {
+    size_t backend; /* Never QW_BACKEND_AUTO. */
+    qw_quantize quantize;
+} qw_placement;
+
+/* How a model fits with one placement. */
+typedef struct {
+    size_t weight_bytes;
+    qw_quantize quantize; /* What the weights come to: QW_QUANTIZE_NONE if they stay as stored. */
+    size_t context;       /* See qw_context_that_fits. */
+    qw_room room;
+} qw_fit;
+
+typedef struct {
+    const qw_runtime_config *config;
+    const qw_model_files *files;
+    qw_machine_memory host;
+    qw_placement placement; /* A reload after an idle unload uses it again. */
+    qw_error mtp_problem;   /* Why the file's MTP layer is not used, or empty. */
+    qw_pool *pool;
+    /* Once the engine runs, these two belong to its thread, which frees them when idle. */
+    qw_weights *weights;
+    qw_backend *backend;
+
+    /* Set by load. */
+    const char *backend_name;
+    qw_window_rule window;
+    qw_save_policy policy;
+    qw_budget budget;
+    qw_digest namespace_id;
+    size_t write_queue_bytes; /* For the store. */
+
+    atomic_bool stopping;
+} qw_engine_setup;
+
+/* Borrows `config` and `files` until close. */
+void qw_engine_setup_init(qw_engine_setup *setup, const qw_runtime_config *config,
+                          const qw_model_files *files, qw_machine_memory host);
+
+/* Plans the weights and opens the back end, in place of any earlier plan. It reads nothing large
+ * and logs nothing. If only the back end fails, `fit` still describes the weights. */
+QW_MUST_USE qw_status qw_engine_setup_plan(qw_engine_setup *setup, qw_placement placement,
+                                           qw_fit *fit, qw_error *err);
+
+/* Checks that the plan fits and reads the weights. The files' source is not used afterwards. */
+QW_MUST_USE qw_status qw_engine_setup_load(qw_engine_setup *setup, qw_progress progress,
+                                           qw_error *err);
+
+/* `store` may be NULL. Close the engine before the setup. */
+QW_MUST_USE qw_status qw_engine_setup_start(qw_engine_setup *setup, qw_store *store,
+                                            qw_engine **out, qw_error *err);
+
+/* Makes a reload give up, now or later. Any thread may call it. */
+void qw_engine_setup_cancel(qw_engine_setup *setup);
+void qw_engine_setup_close(qw_engine_setup *setup); /* Accepts a zeroed one. */

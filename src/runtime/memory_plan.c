@@ -1,0 +1,109 @@
+#include "runtime/memory_plan.h"
+
+#include "base/log.h"
+#include "base/units.h"
+
+/* Code, stacks, a request being read and a restore's buffers. */
+#define PROCESS_BYTES (32 * QW_MIB)
+/* Per id of the vocabulary: the tokenizer's tables, logits and candidates. */
+enum { BYTES_PER_ID = 96 };
+/* Per token, besides its KV: the lookup keys of a sequence and of a request. */
+enum { KEY_BYTES_PER_TOKEN = 64 };
+
+qw_machine_memory qw_host_memory(const qw_runtime_config *config) {
+    qw_machine_memory host = qw_machine_memory_now("");
+    if (config->memory_limit) host.total_bytes = qw_min(host.total_bytes, config->memory_limit);
+    return host;
+}
+
+size_t qw_write_queue_bytes(const qw_shape *shape, size_t interval) {
+    return qw_queue_bytes(shape, qw_min(interval, shape->context));
+}
+
+/* An integrated GPU pins what it takes, so it cannot have what other programs hold. It can have the
+ * page cache, which available_bytes includes. */
+static size_t host_limit(const qw_memory_inputs *in) {
+    return in->backend->shares_memory ? qw_min(in->host.total_bytes, in->host.available_bytes)
+                                      : in->host.total_bytes;
+}
+
+qw_room qw_room_of(const qw_memory_inputs *in) {
+    const qw_backend *b = in->backend;
+    if (!b->arena) return (qw_room){host_limit(in), false};
+    if (b->shares_memory) return (qw_room){qw_min(host_limit(in), b->device_bytes), false};
+    return (qw_room){b->device_bytes, true};
+}
+
+static size_t row_bytes(const qw_backend *b) {
+    return qw_shape_kv_row_bytes(b->shape) + (b->mtp ? qw_shape_mtp_row_bytes(b->shape) : 0);
+}
+
+static size_t tokens_within(const qw_budget *budget) {
+    size_t spare = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
+    return spare / qw_max(budget->token_bytes, 1);
+}
+
+static size_t wanted_context(const qw_memory_inputs *in) {
+    size_t most = in->weights->shape.context;
+    return in->config->context ? qw_min(in->config->context, most) : most;
+}
+
+static qw_budget host_budget(const qw_memory_inputs *in) {
+    const qw_shape *shape = &in->weights->shape;
+    const qw_backend *b = in->backend;
+    size_t saving_bytes = qw_shape_state_bytes(shape) +
+                          qw_write_queue_bytes(shape, qw_min(in->interval, wanted_context(in)));
+    return (qw_budget){
+        .limit_bytes = host_limit(in),
+        .fixed_bytes =
+            PROCESS_BYTES + shape->vocab * (BYTES_PER_ID + b->most_verified * sizeof(float)) +
+            in->weights->bytes + b->fixed_bytes + (in->config->cache_disabled ? 0 : saving_bytes),
+        .token_bytes = row_bytes(b) + KEY_BYTES_PER_TOKEN,
+        .system_root = "",
+    };
+}
+
+/* The host's budget or the device's, whichever is tighter. `advice` says how to raise it, or is
+ * NULL. */
+static qw_budget tighter_budget(const qw_memory_inputs *in, const char **advice) {
+    const qw_backend *b = in->backend;
+    qw_budget host = host_budget(in);
+    qw_budget device = {.limit_bytes = b->device_bytes,
+                        .fixed_bytes = in->weights->bytes + b->fixed_bytes,
+                        .token_bytes = qw_max(row_bytes(b), 1),
+                        .system_root = b->shares_memory ? host.system_root : NULL};
+    bool is_host =
+        !b->arena || (b->shares_memory && tokens_within(&host) <= tokens_within(&device));
+    *advice = is_host ? NULL : b->limit_advice;
+    return is_host ? host : device;
+}
+
+size_t qw_context_that_fits(const qw_memory_inputs *in) {
+    const char *advice = NULL;
+    qw_budget budget = tighter_budget(in, &advice);
+    qw_error ignored;
+    return qw_budget_fit(&budget, wanted_context(in), &ignored) == QW_OK ? budget.context : 0;
+}
+
+qw_status qw_plan_memory(const qw_memory_inputs *in, const char *name, qw_budget *budget,
+                         qw_error *err) {
+    const qw_weights *weights = in->weights;
+    size_t wanted = wanted_context(in);
+    if (in->config->context > wanted)
+        qw_warn("--ctx-size %zu is beyond the model's %zu tokens", in->config->context, wanted);
+    if (wanted < 2)
+        return QW_FAIL(err, QW_INVALID, "a context of %zu token holds no prompt with a reply",
+                       wanted);
+    const char *advice = NULL;
+    *budget = tighter_budget(in, &advice);
+    bool could_shrink = weights->quantize != QW_QUANTIZE_4 && !weights->prequantized;
+    qw_status st = qw_budget_fit(budget, wanted, err);
+    if (st != QW_OK)
+        qw_error_prefix(err, "%s does not fit%s", name,
+                        could_shrink ? " (--quantize 4 takes less)" : "");
+    else if (budget->memory_bound)
+        qw_warn("the context is %zu tokens and not %zu, because the memory limit is %s",
+                budget->context, wanted, qw_format_bytes(budget->limit_bytes).text);
+    if (advice && (st != QW_OK || budget->memory_bound)) qw_warn("%s", advice);
+    return st;
+}

@@ -1,0 +1,41 @@
+#include "runtime/placement.h"
+
+#include "base/log.h"
+
+/* Opening a back end that was left out only reports how to get it. */
+qw_status qw_check_backend_is_built(const qw_runtime_config *config, qw_error *err) {
+    qw_backend *none = NULL;
+    if (config->backend == QW_BACKEND_MLX && !qw_mlx_is_built)
+        return qw_mlx_open(NULL, NULL, QW_MLX_GPU, 0, &none, err);
+    if (config->backend == QW_BACKEND_CUDA && !qw_cuda_is_built)
+        return qw_cuda_open(NULL, NULL, 0, &none, err);
+    return QW_OK;
+}
+
+qw_status qw_choose_precision(qw_engine_setup *setup, size_t backend, qw_fit *fit, qw_error *err) {
+    const qw_runtime_config *config = setup->config;
+    qw_placement placement = {backend, (qw_quantize)config->quantize};
+    qw_status st = qw_engine_setup_plan(setup, placement, fit, err);
+    bool may_shrink = placement.quantize == QW_QUANTIZE_AUTO && fit->quantize == QW_QUANTIZE_8;
+    size_t needed = qw_min(QW_LONG_CONTEXT, setup->files->shape.context);
+    if (config->context) needed = qw_min(needed, config->context);
+    bool too_large = st == QW_NO_MEMORY || (st == QW_OK && fit->context < needed);
+    if (!may_shrink || !too_large) return st;
+    return qw_engine_setup_plan(setup, (qw_placement){backend, QW_QUANTIZE_4}, fit, err);
+}
+
+qw_status qw_choose_placement(qw_engine_setup *setup, qw_fit *fit, qw_error *err) {
+    size_t wanted = setup->config->backend;
+    bool tries_gpu = !setup->config->kernels && (qw_cuda_is_built || qw_mlx_is_built);
+    if (wanted == QW_BACKEND_AUTO && tries_gpu) {
+        size_t gpu = qw_cuda_is_built ? QW_BACKEND_CUDA : QW_BACKEND_MLX;
+        qw_status st = qw_choose_precision(setup, gpu, fit, err);
+        if (st == QW_OK || fit->weight_bytes == 0) return st; /* Bad files fail on the CPU too. */
+        (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
+    }
+    qw_status st =
+        qw_choose_precision(setup, wanted == QW_BACKEND_AUTO ? QW_BACKEND_CPU : wanted, fit, err);
+    if (st != QW_NOT_FOUND || wanted != QW_BACKEND_MLX || fit->weight_bytes == 0) return st;
+    qw_warn("%s; its CPU device is much slower than --backend cpu", err->message);
+    return qw_choose_precision(setup, QW_BACKEND_MLX_CPU, fit, err);
+}
