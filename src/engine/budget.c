@@ -1,7 +1,6 @@
-#include "engine/budget.h"
-
 #include "base/machine.h"
 #include "base/units.h"
+#include "engine/engine.h"
 
 enum { MIN_INTERVAL = 2048, MIN_CONTEXT = 256 };
 

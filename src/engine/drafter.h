@@ -1,16 +1,10 @@
 /* drafter.h: whether to draft, from where and how far. Pure policy over what it is told: how often
  * guesses came true, and what passes of each length cost. */
 #pragma once
+#include "engine/engine.h"
 #include "engine/lookup.h"
 
 enum { QW_MAX_MTP_DRAFT = 6, QW_MATCH_CLASSES = 8 };
-
-typedef struct {
-    bool lookup, mtp;
-    size_t fixed_tokens; /* Not 0: always draft this many, whatever it costs. */
-} qw_drafting;
-
-typedef enum { QW_BY_LOOKUP, QW_BY_MTP, QW_DRAFT_SOURCES } qw_draft_source;
 
 typedef struct {
     qw_draft_source source;

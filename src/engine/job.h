@@ -2,7 +2,9 @@
 #pragma once
 #include <stdatomic.h>
 
-#include "engine/engine.h"
+#include "engine/drafter.h"
+#include "engine/live.h"
+#include "engine/sampler.h"
 
 /* Running averages, for estimates. */
 typedef struct {

@@ -4,26 +4,11 @@
  * Invariant: the back end's rows are those of `key`, and those up to the end of `path` are the very
  * rows that the path's checkpoints were written from or read into. */
 #pragma once
-#include "backend/backend.h"
-#include "store/store.h"
+#include "engine/engine.h"
 
 #define QW_TAG_STATE QW_TAG('S', 'T', 'A', 'T')
 #define QW_TAG_MTP_ROWS QW_TAG('M', 'T', 'P', 'K')
 #define QW_TAG_MTP_OUTPUT QW_TAG('M', 'T', 'P', 'O')
-
-typedef struct {
-    size_t interval;  /* Tokens between checkpoints. */
-    size_t min_gain;  /* A checkpoint that would save fewer tokens is skipped. */
-    unsigned kv_bits; /* On disk: 16, 8 or 4. */
-} qw_save_policy;
-
-/* An attention window also keeps the system turn, which these tokens start and end. That depends on
- * nothing but the tokens so far, so conversations with the same opening share its rows. */
-typedef struct {
-    size_t recent; /* 0: no window. */
-    qw_tokens system_start;
-    qw_token turn_end;
-} qw_window_rule;
 
 typedef struct {
     qw_backend *backend; /* NULL while the model is unloaded. */
@@ -49,10 +34,6 @@ typedef struct {
 
 static inline size_t qw_live_length(const qw_live *live) {
     return live->key.tokens.count;
-}
-
-static inline size_t qw_path_end(const qw_path *path) {
-    return path->count ? path->items[path->count - 1].end_token : 0;
 }
 
 /* --- live.c --- */
@@ -106,8 +87,6 @@ typedef struct {
     size_t max_tokens; /* Stored tokens may outnumber the prompt's, but not beyond this. */
 } qw_goal;
 
-typedef enum { QW_FROM_NOTHING, QW_FROM_LIVE, QW_FROM_UNDO, QW_FROM_DISK } qw_origin;
-
 typedef struct {
     qw_origin origin;
     size_t prompt_tokens; /* Of the goal's, how many are there. */
@@ -121,15 +100,5 @@ qw_resumption qw_live_estimate(const qw_live *live, qw_goal goal);
 /* Brings the sequence to the deepest point that is known of the goal, and first
  * saves what that displaces. It cannot fail: at worst the sequence is empty. */
 qw_resumption qw_live_resume(qw_live *live, qw_goal goal);
-
-enum { QW_DIVERGENCE_TOKENS = 24 };
-
-/* How far anything known agrees with a prompt. */
-typedef struct {
-    size_t token; /* In the prompt. */
-    bool broke;   /* What is known goes on differently there. */
-    qw_token known[QW_DIVERGENCE_TOKENS];
-    size_t known_count;
-} qw_divergence;
 
 qw_divergence qw_live_divergence(const qw_live *live, const qw_key *prompt);

@@ -1,25 +1,6 @@
 /* sampler.h: from a row of logits to a token. */
 #pragma once
-#include "backend/backend.h"
-
-enum { QW_MAX_TOP_LOGPROBS = 20 };
-
-/* Applied in this order. The penalties look back over the reply so far, and never at the prompt. */
-typedef struct {
-    float repetition_penalty; /* 1: off. */
-    float presence_penalty, frequency_penalty;
-    float temperature; /* 0: greedy. */
-    size_t top_k;      /* 0: off. */
-    float top_p, min_p;
-    uint64_t seed;
-} qw_sampling;
-
-/* Log-probabilities are the model's own, before any setting. */
-typedef struct {
-    qw_scored chosen;
-    qw_scored top[QW_MAX_TOP_LOGPROBS];
-    size_t top_count;
-} qw_sample;
+#include "engine/engine.h"
 
 /* A row of the model's logits. Only ids below `usable`, and not among `holes`, have a token. */
 typedef struct {
@@ -37,20 +18,6 @@ typedef struct {
     QW_ARRAY(qw_scored) candidates;
     QW_ARRAY(float) unpenalized; /* The logits of `seen`. */
 } qw_sampler;
-
-/* A set of tokens, which is never empty. */
-typedef struct {
-    bool (*allows)(void *context, qw_token token);
-    const uint64_t *(*fill)(void *context); /* A bit per usable token, which takes longer. */
-    void *context;
-    bool is_broad; /* It holds so many that asking for the best ones in turn is quick. */
-} qw_mask;
-
-/* What the next token must be, or must not be. QW_NO_TOKEN leaves it free. */
-typedef struct {
-    qw_token forced, banned;
-    const qw_mask *mask; /* Or NULL. It applies before every setting, and not to a forced token. */
-} qw_steering;
 
 /* These two change the row, and fail if it is not finite. */
 QW_MUST_USE qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row,

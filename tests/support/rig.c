@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "engine/sampler.h"
 
 #define PATIENCE_SECONDS 120
 

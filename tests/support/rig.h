@@ -1,7 +1,7 @@
 /* rig.h: an engine and a store over the hash back end and a file system in memory. Every answer
  * that passes through a rig is checked against a cold run of the same token ids. */
 #pragma once
-#include "engine/engine.h"
+#include "engine/live.h"
 #include "support/check.h"
 #include "support/hash_backend.h"
 #include "support/memory_fs.h"
