@@ -84,7 +84,7 @@ qw_tool *qw_tools_find(const qw_tools *tools, qw_str name) {
 
 bool qw_conversation_is_constrained(const qw_conversation *c) {
     for (size_t i = 0; i < c->tools.count && c->call_policy == QW_CALLS_AUTO; i++)
-        if (c->tools.items[i].strict) return true;
+        if (c->tools.items[i].strict || c->tools.items[i].forbidden) return true;
     return c->format.wanted || c->call_policy == QW_CALLS_REQUIRED;
 }
 

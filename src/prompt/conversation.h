@@ -43,11 +43,13 @@ typedef QW_ARRAY(qw_tool) qw_tools;
 
 enum { QW_MAX_TOOLS = 2048 }; /* They are searched one by one. */
 
-/* JSON that the answer must be. */
+/* What the answer must be: JSON, or bare text if `regex` or `choices` is set. */
 typedef struct {
     bool wanted, strict;
-    const qw_json *schema; /* NULL for any object. */
-    const char *field;     /* Where the request has it, for errors. */
+    const qw_json *schema;  /* NULL for any object. */
+    qw_str regex;           /* Must match the whole answer. Its data is NULL if there is none. */
+    const qw_json *choices; /* An array of strings, one of which is the whole answer; or NULL. */
+    const char *field;      /* The request field that holds it, for error messages. */
 } qw_output_format;
 
 /* Starts zeroed. Its texts are valid UTF-8, and point into what it keeps. */
@@ -88,7 +90,7 @@ qw_tool *qw_conversation_add_tool(qw_conversation *conversation, qw_str name,
 
 qw_tool *qw_tools_find(const qw_tools *tools, qw_str name);
 
-/* Whether it has a format, requires a call, or allows a call of a strict tool. */
+/* Whether it has a format, requires a call, or allows calls with a strict or forbidden tool. */
 bool qw_conversation_is_constrained(const qw_conversation *conversation);
 
 /* How many messages at the start are the system's. */

@@ -140,7 +140,7 @@ void fuzz_schema(qw_str input) {
     qw_error err;
     if (qw_json_parse(input, QW_MAX_BODY_VALUES, &schema, &err) != QW_OK) return;
     uint64_t seed = qw_checksum(input.data, input.size, 0).words[0];
-    walk(&(qw_conversation){.format = {true, seed % 2, schema, "schema"}}, seed);
+    walk(&(qw_conversation){.format = {true, seed % 2, schema, .field = "schema"}}, seed);
     qw_conversation c = {.call_policy = QW_CALLS_REQUIRED};
     qw_conversation_add_tool(&c, QW_STR("read"), NULL, qw_conversation_keep_json(&c, schema));
     walk(&c, seed);
