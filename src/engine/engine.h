@@ -13,6 +13,7 @@ enum {
     QW_MIN_GAIN = 512, /* The usual qw_save_policy.min_gain. */
     QW_ID_SIZE = 48,
     QW_MAX_TOP_LOGPROBS = 20,
+    QW_MAX_BANS = 8,
     QW_DIVERGENCE_TOKENS = 24,
 };
 
@@ -47,10 +48,14 @@ typedef struct {
     bool is_broad; /* The set is so large that testing the best tokens one by one beats `fill`. */
 } qw_mask;
 
-/* What the next token must be, or must not be. QW_NO_TOKEN leaves it free. */
+/* What the next token must be, or must not be. The mask and the bans apply before every setting,
+ * and not to a forced token. */
 typedef struct {
-    qw_token forced, banned;
-    const qw_mask *mask; /* Or NULL. It applies before every setting, and not to a forced token. */
+    qw_token forced;     /* Or QW_NO_TOKEN. */
+    qw_token banned;     /* Or QW_NO_TOKEN. */
+    const qw_mask *mask; /* Or NULL. */
+    qw_token bans[QW_MAX_BANS];
+    size_t ban_count;
 } qw_steering;
 
 /* --- Outcomes --- */

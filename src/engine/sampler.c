@@ -28,11 +28,22 @@ static void replace_worst(qw_scored *heap, size_t count, qw_scored item) {
     heap[at] = item;
 }
 
+static void clear_heap(qw_scored *heap, size_t k) {
+    for (size_t i = 0; i < k; i++) heap[i] = (qw_scored){QW_NO_TOKEN, -INFINITY};
+}
+
+/* Sorts the heap, best first, and returns how many of its places were filled. */
+static size_t sort_heap(qw_scored *heap, size_t k) {
+    qsort(heap, k, sizeof *heap, best_first);
+    while (k > 0 && heap[k - 1].token == QW_NO_TOKEN) k--;
+    return k;
+}
+
 /* Fills out[k] with the best of the values above minus infinity, in order, and returns how many
  * there are. Returns 0 if any value is NaN or plus infinity. `mask` may be NULL. */
 static size_t select_best(const float *values, size_t size, const qw_mask *mask, size_t k,
                           qw_scored *out) {
-    for (size_t i = 0; i < k; i++) out[i] = (qw_scored){QW_NO_TOKEN, -INFINITY};
+    clear_heap(out, k);
     float worst = -INFINITY;
     for (size_t i = 0; i < size; i++) {
         if (values[i] <= worst) continue;
@@ -41,9 +52,7 @@ static size_t select_best(const float *values, size_t size, const qw_mask *mask,
         replace_worst(out, k, (qw_scored){(qw_token)i, values[i]});
         worst = out[0].value;
     }
-    qsort(out, k, sizeof *out, best_first);
-    while (k > 0 && out[k - 1].token == QW_NO_TOKEN) k--;
-    return k;
+    return sort_heap(out, k);
 }
 
 /* NaN if the row is not finite. */
@@ -70,20 +79,40 @@ static void penalize(qw_sampler *sampler, float *values) {
     }
 }
 
-/* Counts the token, and returns its place in `seen`. */
-static size_t count_token(qw_sampler *sampler, qw_token token) {
-    size_t at = 0;
-    while (at < sampler->seen.count && sampler->seen.items[at].token != token) at++;
-    if (at == sampler->seen.count) QW_PUSH(&sampler->seen, (qw_scored){token, 0});
+/* Where the token is in `seen`, or would be inserted. */
+static size_t place_in_seen(const qw_sampler *sampler, qw_token token) {
+    size_t low = 0;
+    for (size_t high = sampler->seen.count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (sampler->seen.items[middle].token < token)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static bool is_seen_at(const qw_sampler *sampler, size_t at, qw_token token) {
+    return at < sampler->seen.count && sampler->seen.items[at].token == token;
+}
+
+static void count_token(qw_sampler *sampler, qw_token token) {
+    size_t at = place_in_seen(sampler, token);
+    if (!is_seen_at(sampler, at, token)) {
+        QW_RESERVE(&sampler->seen, sampler->seen.count + 1);
+        qw_scored *place = sampler->seen.items + at;
+        memmove(place + 1, place, (sampler->seen.count++ - at) * sizeof *place);
+        *place = (qw_scored){token, 0};
+    }
     sampler->seen.items[at].value++;
-    return at;
 }
 
 /* Counts the token, and returns its logit from before the penalties. */
-static float remember(qw_sampler *sampler, const float *values, qw_token token) {
-    size_t known = sampler->seen.count;
-    size_t at = count_token(sampler, token);
-    return at < known ? sampler->unpenalized.items[at] : values[token];
+static float take_token(qw_sampler *sampler, const float *values, qw_token token) {
+    size_t at = place_in_seen(sampler, token);
+    float logit = is_seen_at(sampler, at, token) ? sampler->unpenalized.items[at] : values[token];
+    count_token(sampler, token);
+    return logit;
 }
 
 static void apply_mask(const qw_logit_row *row, const qw_mask *mask) {
@@ -98,6 +127,19 @@ static void apply_mask(const qw_logit_row *row, const qw_mask *mask) {
     }
 }
 
+/* Turns the logits of the first `count` candidates into weights, and returns their sum. */
+static double to_weights(qw_sampler *sampler, size_t count, float best) {
+    qw_scored *c = sampler->candidates.items;
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        c[i].value =
+            c[i].value == best ? 1 : expf((c[i].value - best) / sampler->settings.temperature);
+        total += (double)c[i].value;
+    }
+    sampler->candidates.count = count;
+    return total;
+}
+
 /* Sets the candidates to the tokens within top-k, with weights relative to the best one's. They are
  * in order if top-k is on. Returns the sum of the weights, or 0 if the row is not finite. */
 static double weigh(qw_sampler *sampler, const qw_logit_row *row, const qw_mask *mask) {
@@ -105,9 +147,10 @@ static double weigh(qw_sampler *sampler, const qw_logit_row *row, const qw_mask 
     size_t k = s->temperature == 0 ? 1 : qw_min(s->top_k, row->usable);
     QW_RESERVE(&sampler->candidates, k ? k : row->usable);
     qw_scored *c = sampler->candidates.items;
-    bool asks_in_turn = mask && mask->is_broad && k > 0 && k <= QW_MAX_TOPK;
-    if (mask && !asks_in_turn) apply_mask(row, mask);
-    size_t count = select_best(row->values, row->usable, asks_in_turn ? mask : NULL, k ? k : 1, c);
+    bool tests_one_by_one = mask && mask->is_broad && k > 0 && k <= QW_MAX_TOPK;
+    if (mask && !tests_one_by_one) apply_mask(row, mask);
+    size_t count =
+        select_best(row->values, row->usable, tests_one_by_one ? mask : NULL, k ? k : 1, c);
     if (count == 0) return 0;
     float best = c[0].value;
     if (k == 0) {
@@ -116,13 +159,7 @@ static double weigh(qw_sampler *sampler, const qw_logit_row *row, const qw_mask 
             if (row->values[i] - best >= NEGLIGIBLE * s->temperature)
                 c[count++] = (qw_scored){(qw_token)i, row->values[i]};
     }
-    double total = 0;
-    for (size_t i = 0; i < count; i++) {
-        c[i].value = c[i].value == best ? 1 : expf((c[i].value - best) / s->temperature);
-        total += (double)c[i].value;
-    }
-    sampler->candidates.count = count;
-    return total;
+    return to_weights(sampler, count, best);
 }
 
 static void keep_at_least(qw_sampler *sampler, float weight) {
@@ -196,44 +233,47 @@ qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row, qw_steer
     qw_token token = steering.forced;
     if (token == QW_NO_TOKEN) {
         if (steering.banned != QW_NO_TOKEN) row->values[steering.banned] = -INFINITY;
+        for (size_t i = 0; i < steering.ban_count; i++) row->values[steering.bans[i]] = -INFINITY;
         token = draw(sampler, weigh(sampler, row, steering.mask));
     }
-    float logit = token == QW_NO_TOKEN ? NAN : remember(sampler, row->values, token);
+    float logit = token == QW_NO_TOKEN ? NAN : take_token(sampler, row->values, token);
     return choose(token, logit - normalizer, out, err);
 }
 
-/* A top-k list as a row of its own, in the order of the ids so that ties fall alike. */
-typedef struct {
-    qw_scored items[QW_MAX_TOPK];
-    float values[QW_MAX_TOPK];
-    size_t count;
-    float floor; /* Every token that is missing has less. */
-} short_row;
+/* --- From a back end's top-k list --- */
 
-static int by_token(const void *a, const void *b) {
-    return ((const qw_scored *)a)->token - ((const qw_scored *)b)->token;
+static int by_id(const void *a, const void *b) {
+    return *(const qw_token *)a - *(const qw_token *)b;
 }
 
-/* NULL if the token is missing. */
-static float *value_in(short_row *row, qw_token token) {
-    const qw_scored *found =
-        bsearch(&(qw_scored){token, 0}, row->items, row->count, sizeof *found, by_token);
-    return found ? &row->values[found - row->items] : NULL;
+static bool has_token(const qw_logit_row *row, qw_token id) {
+    return (size_t)id < row->usable &&
+           !(row->holes.count &&
+             bsearch(&id, row->holes.items, row->holes.count, sizeof id, by_id));
 }
 
-static void shorten(const qw_logit_row *row, const qw_topk *list, short_row *out) {
-    out->count = 0;
-    out->floor = INFINITY;
-    for (const qw_scored *item = list->best; item < list->best + list->count; item++) {
-        out->floor = fminf(out->floor, item->value);
-        if ((size_t)item->token < row->usable) out->items[out->count++] = *item;
-    }
-    qsort(out->items, out->count, sizeof *out->items, by_token);
-    for (size_t i = 0; i < out->count; i++) out->values[i] = out->items[i].value;
-    for (size_t i = 0; i < row->holes.count; i++) {
-        float *hole = value_in(out, row->holes.items[i]);
-        if (hole) *hole = -INFINITY;
-    }
+static bool is_allowed(const qw_steering *steering, qw_token token) {
+    for (size_t i = 0; i < steering->ban_count; i++)
+        if (token == steering->bans[i]) return false;
+    if (token == steering->banned) return false;
+    return !steering->mask || steering->mask->allows(steering->mask->context, token);
+}
+
+/* NaN if the list lacks the token. */
+static float listed_logit(const qw_topk *list, qw_token token) {
+    for (size_t i = 0; i < list->count; i++)
+        if (list->best[i].token == token) return list->best[i].value;
+    return NAN;
+}
+
+/* Fills out[k] with the best log-probabilities, and returns how many there are. */
+static size_t rank_list(const qw_logit_row *row, const qw_topk *list, size_t k, qw_scored *out) {
+    clear_heap(out, k);
+    for (const qw_scored *item = list->best; item < list->best + list->count; item++)
+        if (is_worse(out[0], *item) && has_token(row, item->token)) replace_worst(out, k, *item);
+    k = sort_heap(out, k);
+    for (size_t i = 0; i < k; i++) out[i].value -= list->normalizer;
+    return k;
 }
 
 /* Whether `missing` more candidates, none heavier than `weight`, would all be cut off by top-p or
@@ -249,57 +289,55 @@ static bool is_cut_off(const qw_sampler *sampler, double total, size_t missing, 
     return mass >= most;
 }
 
-/* Sets the candidates as `weigh` does. Returns 0 unless the draw is certain to be the whole row's.
- */
-static double weigh_few(qw_sampler *sampler, short_row *row, qw_steering steering) {
+/* Sets the candidates as `weigh` does. Returns 0 unless the draw is certain to be the one that the
+ * whole row would give. */
+static double weigh_list(qw_sampler *sampler, const qw_logit_row *row, const qw_topk *list,
+                         const qw_steering *steering) {
     const qw_sampling *s = &sampler->settings;
-    size_t k = s->temperature == 0 ? 1 : s->top_k;
+    size_t k = s->temperature == 0 ? 1 : qw_min(s->top_k, row->usable);
     bool may_raise =
         s->repetition_penalty < 1 || s->presence_penalty < 0 || s->frequency_penalty < 0;
-    if (k == 0 || may_raise) return 0;
-    for (size_t i = 0; i < sampler->seen.count; i++) {
-        float *value = value_in(row, sampler->seen.items[i].token);
-        if (value) *value = penalized(s, *value, sampler->seen.items[i].value);
+    if (k == 0 || may_raise || list->count == 0) return 0;
+    float floor = INFINITY; /* Every token that the list lacks has less. */
+    for (size_t i = 0; i < list->count; i++)
+        floor = list->best[i].value < floor ? list->best[i].value : floor;
+    size_t places = qw_min(k, list->count);
+    qw_scored *heap = QW_RESERVE(&sampler->candidates, places);
+    clear_heap(heap, places);
+    for (size_t i = 0; i < list->count; i++) {
+        qw_scored item = list->best[i];
+        if (!is_worse(heap[0], item)) continue;
+        size_t at = place_in_seen(sampler, item.token);
+        if (is_seen_at(sampler, at, item.token))
+            item.value = penalized(s, item.value, sampler->seen.items[at].value);
+        if (item.value >= floor && is_worse(heap[0], item) && has_token(row, item.token) &&
+            is_allowed(steering, item.token))
+            replace_worst(heap, places, item);
     }
-    const qw_mask *mask = steering.mask;
-    float best = -INFINITY;
-    for (size_t i = 0; i < row->count; i++) {
-        qw_token token = row->items[i].token;
-        if (row->values[i] < row->floor || token == steering.banned ||
-            (mask && !mask->allows(mask->context, token)))
-            row->values[i] = -INFINITY;
-        if (row->values[i] > best) best = row->values[i];
-    }
-    if (best < row->floor) return 0;
-    double total = weigh(sampler, &(qw_logit_row){row->values, row->count, row->count}, NULL);
-    if (total == 0 || sampler->candidates.count == k) return total;
+    size_t count = sort_heap(heap, places);
+    if (count == 0) return 0;
+    float best = heap[0].value;
+    double total = to_weights(sampler, count, best);
+    if (count == k) return total;
     /* With a margin for the rounding of expf. */
-    double weight = exp((double)((row->floor - best) / s->temperature)) * 1.001;
-    return is_cut_off(sampler, total, k - sampler->candidates.count, weight) ? total : 0;
+    double weight = exp((double)((floor - best) / s->temperature)) * 1.001;
+    return is_cut_off(sampler, total, k - count, weight) ? total : 0;
 }
 
 bool qw_sampler_next_among(qw_sampler *sampler, const qw_logit_row *row, const qw_topk *list,
                            qw_steering steering, qw_sample *out) {
     if (!isfinite(list->normalizer)) return false;
     *out = (qw_sample){0};
-    short_row few;
-    shorten(row, list, &few);
     size_t top_count = sampler->logprobs ? sampler->top_logprobs : 0;
-    if (top_count) out->top_count = select_best(few.values, few.count, NULL, top_count, out->top);
+    if (top_count) out->top_count = rank_list(row, list, top_count, out->top);
     if (out->top_count < top_count) return false;
-    for (qw_scored *top = out->top; top < out->top + top_count; top++)
-        *top = (qw_scored){few.items[top->token].token, top->value - list->normalizer};
-    if (steering.forced != QW_NO_TOKEN) {
-        const float *value = value_in(&few, steering.forced);
-        if (sampler->logprobs && (!value || !isfinite(*value))) return false;
-        out->chosen = (qw_scored){steering.forced, value ? *value : 0};
-    } else {
-        qw_token drawn = draw(sampler, weigh_few(sampler, &few, steering));
-        if (drawn == QW_NO_TOKEN) return false;
-        out->chosen = few.items[drawn];
-    }
-    if (sampler->logprobs) out->chosen.value -= list->normalizer;
-    count_token(sampler, out->chosen.token);
+    qw_token token = steering.forced;
+    if (token == QW_NO_TOKEN) token = draw(sampler, weigh_list(sampler, row, list, &steering));
+    if (token == QW_NO_TOKEN) return false;
+    float logprob = sampler->logprobs ? listed_logit(list, token) - list->normalizer : 0;
+    if (!isfinite(logprob)) return false;
+    out->chosen = (qw_scored){token, logprob};
+    count_token(sampler, token);
     return true;
 }
 

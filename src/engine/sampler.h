@@ -6,7 +6,7 @@
 typedef struct {
     float *values;
     size_t size, usable;
-    qw_tokens holes;
+    qw_tokens holes; /* In ascending order. */
 } qw_logit_row;
 
 /* One reply's sampler. Set `settings`, `logprobs` and `top_logprobs`; zero the rest. */
@@ -14,7 +14,7 @@ typedef struct {
     qw_sampling settings;
     bool logprobs;
     size_t top_logprobs;
-    QW_ARRAY(qw_scored) seen; /* Each token of the reply, with its count. */
+    QW_ARRAY(qw_scored) seen; /* Each token of the reply with its count, by id. */
     QW_ARRAY(qw_scored) candidates;
     QW_ARRAY(float) unpenalized; /* The logits of `seen`. */
 } qw_sampler;

@@ -34,7 +34,8 @@ static void check_distribution(qw_sampling settings, qw_steering steering,
 static void each_setting_gives_its_distribution(void **state) {
     qw_sampling s = PLAIN;
     check_distribution(s, FREE, (double[]){2, 8, 1, 5, 4});
-    check_distribution(s, (qw_steering){QW_NO_TOKEN, 1}, (double[]){2, 0, 1, 5, 4});
+    check_distribution(s, (qw_steering){QW_NO_TOKEN, QW_NO_TOKEN, .bans = {1, 4}, .ban_count = 2},
+                       (double[]){2, 0, 1, 5, 0});
     s.temperature = 0.5F;
     check_distribution(s, FREE, (double[]){4, 64, 1, 25, 16});
     s.temperature = 0;
@@ -150,7 +151,8 @@ static void a_topk_gives_the_rows_own_draw_or_declines(void **state) {
             qw_logit_row row = {logits[0], WIDE, WIDE - 20, {holes, QW_COUNT(holes)}};
             qw_steering steering = FREE;
             if (i % 5 == 0) steering.forced = 10 + (qw_token)random_below(&seed, 70);
-            if (i % 3 == 0) steering.banned = (qw_token)random_below(&seed, WIDE);
+            while (steering.ban_count < i % 3 * 2)
+                steering.bans[steering.ban_count++] = (qw_token)random_below(&seed, WIDE);
             qw_sample got;
             qw_sample want;
             CHECK_OK(qw_sampler_next(&whole, &row, steering, &want, &err));
