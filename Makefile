@@ -15,10 +15,12 @@ GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/backend/test_cuda.c tests/cuda/ol
 	bench/mlx_graph.c tests/unit/backend/test_mlx.c
 
 # A plain `make` includes CUDA where there is a GPU to use it, and compiles for that GPU alone.
-export PATH := $(PATH):/usr/local/cuda/bin
+# WSL keeps nvidia-smi in a folder that sudo drops from the PATH.
+export PATH := $(PATH):/usr/local/cuda/bin:/usr/lib/wsl/lib
 GPUS := $(sort $(subst 90,90a,$(subst .,,$(filter 8.% 9.% 10.% 11.% 12.%,\
-	$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null)))))
+	$(shell PATH="$(PATH)" nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null)))))
 HAS_NVCC := $(shell PATH="$(PATH)" scripts/install-packages cuda 2> /dev/null && echo yes)
+HAD_CUDA = $(shell grep -s '^QWARM_CUDA:BOOL=ON' build/CMakeCache.txt)
 NATIVE_CUDA = $(if $(and $(GPUS),$(HAS_NVCC)),-DQWARM_CUDA=ON -DQWARM_CUDA_ARCHS="$(GPUS)",-DQWARM_CUDA=OFF)
 
 # It includes MLX on Apple Silicon. MLX comes from Apple's wheel, so that its version is the one
@@ -41,6 +43,7 @@ endef
 all: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build
 	$(if $(GPUS),$(if $(HAS_NVCC),,@echo "Building without CUDA: 'make cuda' says what it needs."))
+	$(if $(GPUS),,$(if $(HAD_CUDA),@echo "Building without CUDA this time: nvidia-smi finds no GPU."))
 	$(call compile,build,$(NATIVE),qwarm)
 
 # For every GPU, with or without one here.
@@ -197,7 +200,10 @@ $(VENV)/ready: tests/requirements.txt
 	$(VENV)/bin/pip install --quiet -r $<
 	@touch $@
 
-install: all
+# An existing build keeps its back ends. Choosing them again under sudo, whose PATH may lack nvcc or
+# nvidia-smi, would drop CUDA.
+install: $(if $(wildcard build/qwarm),,all)
+	$(call compile,build,,qwarm)
 	@rm -f build/install_manifest.txt # After `sudo make install` it is root's.
 	DESTDIR="$(DESTDIR)" cmake --install build --prefix "$(PREFIX)"
 
