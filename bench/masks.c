@@ -223,14 +223,14 @@ static qw_status time_step(qw_backend *backend, rig *r, qw_error *err) {
 static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err) {
     rig r = {0};
     QW_TRY(load_tokenizer(*(const char *const *)fields, &r.real, err));
-    size_t size = qw_max(runtime->backend->shape->vocab, r.real->vocab.size);
+    size_t size = qw_max(runtime->setup.backend->shape->vocab, r.real->vocab.size);
     r.extended = extend(&r.real->vocab, size);
     make_noise(&r, size);
     double start = cpu_seconds();
     r.index = qw_token_index_create(&r.extended->vocab);
     double index_seconds = cpu_seconds() - start;
     qw_status st = qw_json_parse(qw_str_of(SCHEMA), SIZE_MAX, &r.schema, err);
-    if (st == QW_OK) st = time_step(runtime->backend, &r, err);
+    if (st == QW_OK) st = time_step(runtime->setup.backend, &r, err);
     if (st == QW_OK) {
         size_t made_up = size - r.real->vocab.size;
         size_t real_bytes = r.real->vocab.text.size;

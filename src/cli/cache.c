@@ -5,9 +5,11 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "base/json.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
+#include "store/store.h"
 
 #define ACTIONS "list|verify|prune|clear"
 enum { LIST, VERIFY, PRUNE, CLEAR };
@@ -18,16 +20,19 @@ static int least_recent_first(const void *a, const void *b) {
 
 static void put_json_row(qw_buf *out, const qw_listing *c) {
     const qw_description *a = &c->about;
-    qw_buf_printf(out, "{\"id\":\"%s\",\"namespace\":\"%s\",\"parent\":", qw_digest_hex(a->id).text,
-                  qw_digest_hex(a->namespace_id).text);
-    qw_buf_printf(out, a->first_token ? "\"%s\"" : "null", qw_digest_hex(a->parent).text);
-    qw_buf_printf(out,
-                  ",\"kind\":\"%s\",\"first_token\":%" PRIu64 ",\"tokens\":%" PRIu64
-                  ",\"segment_bytes\":%zu,\"snapshot_bytes\":%zu,\"last_used\":%.3f",
-                  qw_save_kind_name(a->kind), a->first_token, a->end_token, c->segment_bytes,
-                  c->snapshot_bytes, (double)c->used_ns / 1e9);
-    qw_json_put_text(out, "model", qw_str_of(a->model));
-    qw_buf_putc(out, '}');
+    qw_hex parent = qw_digest_hex(a->parent);
+    qw_json_begin_object(out, NULL);
+    qw_json_put_string(out, "id", qw_digest_hex(a->id).text);
+    qw_json_put_string(out, "namespace", qw_digest_hex(a->namespace_id).text);
+    qw_json_put_string(out, "parent", a->first_token ? parent.text : NULL);
+    qw_json_put_string(out, "kind", qw_save_kind_name(a->kind));
+    qw_json_put_size(out, "first_token", a->first_token);
+    qw_json_put_size(out, "tokens", a->end_token);
+    qw_json_put_size(out, "segment_bytes", c->segment_bytes);
+    qw_json_put_size(out, "snapshot_bytes", c->snapshot_bytes);
+    qw_json_put_decimal(out, "last_used", (double)c->used_ns / 1e9, 3);
+    qw_json_put_string(out, "model", a->model);
+    qw_json_end_object(out);
 }
 
 static void put_table_row(qw_buf *out, const qw_listing *c) {
@@ -49,15 +54,12 @@ static void put_list(qw_buf *out, qw_store *store, bool json) {
     qw_listing *all = qw_store_list(store, &count);
     qsort(all, count, sizeof *all, least_recent_first);
     if (json)
-        qw_buf_puts(out, "\"entries\":[");
+        qw_json_begin_array(out, "entries");
     else if (count > 0)
         qw_buf_printf(out, "%-8s  %-8s  %-10s  %7s  %10s  %10s  %-16s  %s\n", "ID", "PARENT",
                       "KIND", "TOKENS", "SEGMENT", "SNAPSHOT", "LAST USED", "MODEL");
-    for (size_t i = 0; i < count; i++) {
-        if (json && i > 0) qw_buf_putc(out, ',');
-        (json ? put_json_row : put_table_row)(out, &all[i]);
-    }
-    if (json) qw_buf_puts(out, "],");
+    for (size_t i = 0; i < count; i++) (json ? put_json_row : put_table_row)(out, &all[i]);
+    if (json) qw_json_end_array(out);
     free(all);
 }
 
@@ -66,11 +68,14 @@ static void put_summary(qw_buf *out, qw_store_stats before, qw_store_stats s, co
     size_t held = s.held_bytes + s.note_bytes;
     size_t freed = qw_max(before.held_bytes + before.note_bytes, held) - held;
     if (json) {
-        qw_buf_printf(
-            out,
-            "\"checkpoints\":%zu,\"held_bytes\":%zu,\"freed_bytes\":%zu,\"damaged_files\":%zu,"
-            "\"unreadable_files\":%zu,\"quarantined_files\":%zu}\n",
-            s.checkpoints, held, freed, s.damaged_files, s.unreadable_files, s.junk_files);
+        qw_json_put_size(out, "checkpoints", s.checkpoints);
+        qw_json_put_size(out, "held_bytes", held);
+        qw_json_put_size(out, "freed_bytes", freed);
+        qw_json_put_size(out, "damaged_files", s.damaged_files);
+        qw_json_put_size(out, "unreadable_files", s.unreadable_files);
+        qw_json_put_size(out, "quarantined_files", s.junk_files);
+        qw_json_end_object(out);
+        qw_buf_putc(out, '\n');
         return;
     }
     qw_buf_printf(out, "%zu checkpoints, %s, in %s", s.checkpoints, qw_format_bytes(held).text,
@@ -96,7 +101,7 @@ static qw_status run(const qw_options *options, const qw_names *arguments, qw_er
     qw_store_stats before = qw_store_get_stats(store);
     qw_meter meter = {0};
     qw_buf out = {0};
-    qw_buf_puts(&out, json ? "{" : "");
+    if (json) qw_json_begin_object(&out, NULL);
     if (action == LIST) put_list(&out, store, json);
     if (action == VERIFY) qw_store_verify(store, qw_meter_progress(&meter));
     if (action == PRUNE) qw_store_prune(store);
@@ -118,12 +123,12 @@ const qw_command QW_CACHE = {
     .name = "cache",
     .arguments = ACTIONS,
     .max_arguments = 1,
-    .summary = "look after the checkpoints",
+    .summary = "list, check or delete the checkpoints on disk",
     .about =
         "  list     shows every checkpoint, the most recently used last\n"
         "  verify   checks every checksum and quarantines bad files; exits with 1 if it finds any\n"
         "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
-        "  clear    removes everything\n"
+        "  clear    removes every conversation, also from the memory of a running server\n"
         "\n"
         "All four are safe beside a running server.",
     .examples = "qwarm cache list\nqwarm cache prune --cache-max-bytes 20G",

@@ -22,7 +22,7 @@ typedef struct {
     qw_client *client;
     qw_terminal *terminal;
     qw_buf messages;
-    size_t opening_bytes; /* Of the messages: the system text. */
+    size_t system_bytes; /* The part of `messages` that /clear keeps. */
     const char *settings;
     qw_buf text, reasoning; /* Of the reply so far. */
 } dialogue;
@@ -31,7 +31,7 @@ static bool is_wanted(void *context) {
     return !qw_terminal_interrupted();
 }
 
-/* A script gets only the answer. */
+/* Reasoning is only shown on a terminal, so that a pipe gets just the answer. */
 static void show_piece(void *context, qw_str text, bool reasoning) {
     dialogue *d = context;
     bool interactive = qw_terminal_is_interactive(d->terminal);
@@ -57,7 +57,7 @@ static void show_ending(qw_status st, const qw_answer *a, const qw_error *err) {
     qw_buf_free(&line);
 }
 
-/* A message that got no reply at all leaves the conversation again. */
+/* A message that gets no reply at all is removed from the conversation. */
 static qw_status ask(dialogue *d, qw_str message, qw_error *err) {
     size_t before = d->messages.size;
     qw_messages_add(&d->messages, "user", message, QW_STR(""));
@@ -98,7 +98,7 @@ static qw_status converse(dialogue *d, qw_error *err) {
         if (input == QW_INPUT_INTERRUPTED || strspn(line.data, QW_SPACE) == line.size) continue;
         if (qw_str_is(line, "/exit") || qw_str_is(line, "/quit") || qw_str_is(line, "/bye")) break;
         if (qw_str_is(line, "/clear"))
-            qw_buf_truncate(&d->messages, d->opening_bytes);
+            qw_buf_truncate(&d->messages, d->system_bytes);
         else if (qw_str_is(line, "/think"))
             d->settings = ",\"chat_template_kwargs\":{\"enable_thinking\":true}";
         else if (qw_str_is(line, "/nothink"))
@@ -117,7 +117,7 @@ static qw_status chat_with(qw_client *client, const qw_options *options, qw_erro
     client->tick = is_wanted;
     if (options->system_text)
         qw_messages_add(&d.messages, "system", qw_str_of(options->system_text), QW_STR(""));
-    d.opening_bytes = d.messages.size;
+    d.system_bytes = d.messages.size;
     if (qw_terminal_is_interactive(d.terminal)) {
         qw_terminal_show(qw_str_of(client->model), true);
         qw_terminal_show(QW_STR("; /help lists the keys\n"), true);
@@ -130,8 +130,8 @@ static qw_status chat_with(qw_client *client, const qw_options *options, qw_erro
     return st;
 }
 
-/* With a private server, whose log would break into the conversation once the model is loaded. */
-static qw_status chat_alone(const char *model, const qw_options *options, qw_error *err) {
+/* Runs a private server. Its log is discarded after loading, as it would interrupt the chat. */
+static qw_status chat_with_own_server(const char *model, const qw_options *options, qw_error *err) {
     qw_options own = *options;
     qw_hex key = qw_digest_hex((qw_digest){{qw_entropy(), qw_entropy()}});
     own.port = 0;
@@ -154,15 +154,15 @@ static qw_status chat_alone(const char *model, const qw_options *options, qw_err
 }
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
-    if (arguments->count > 0) return chat_alone(arguments->items[0], options, err);
+    if (arguments->count > 0) return chat_with_own_server(arguments->items[0], options, err);
     qw_client client;
     qw_status st = qw_client_open(&client, qw_options_url(options), options->access.api_key, err);
-    bool is_alone = st == QW_UNAVAILABLE && options->urls.count == 0;
+    bool needs_own_server = st == QW_UNAVAILABLE && options->urls.count == 0;
     if (st == QW_OK) st = chat_with(&client, options, err);
     qw_client_close(&client);
-    if (!is_alone) return st;
+    if (!needs_own_server) return st;
     qw_log("no server answers at " QW_DEFAULT_URL "; loading the default model");
-    return chat_alone(NULL, options, err);
+    return chat_with_own_server(NULL, options, err);
 }
 
 static const qw_flag FLAGS[] = {
@@ -186,7 +186,8 @@ const qw_command QW_CHAT = {
                                       {"Machine", QW_MACHINE_FLAGS},
                                       {"Model", QW_MODEL_FLAGS},
                                       {"Cache folder", QW_FOLDER_FLAGS},
-                                      {"Sampling (the model's)", QW_SAMPLING_FLAGS},
+                                      {"Sampling (default: the model's for the thinking mode)",
+                                       QW_SAMPLING_FLAGS},
                                       {0}},
     .run = run,
 };

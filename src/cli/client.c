@@ -16,7 +16,7 @@ typedef struct {
     const qw_client *client;
     CURL *curl;
     long code;
-    qw_buf body; /* Of a stream, the line that is not whole yet. */
+    qw_buf body; /* For a stream, only the unfinished line. */
 
     /* For a stream: */
     qw_answer *answer;
@@ -64,7 +64,7 @@ static void take_chunk(transfer *t, const qw_json *chunk) {
 
 static void take_line(transfer *t, qw_str line) {
     qw_json *chunk = NULL;
-    qw_error ignored; /* As for [DONE]. */
+    qw_error ignored; /* [DONE] is not JSON. */
     if (qw_str_starts(line, "data:") &&
         qw_json_parse(qw_str_from(line, strlen("data:")), MAX_VALUES, &chunk, &ignored) == QW_OK)
         take_chunk(t, chunk);
@@ -174,6 +174,7 @@ qw_status qw_client_open(qw_client *client, const char *url, const char *api_key
     read_count(qw_json_get(model, "meta"), "n_ctx", &client->context); /* llama.cpp's */
     read_count(model, "max_model_len", &client->context);
     read_count(model, "context_length", &client->context);
+    read_count(model, "max_num_seqs", &client->max_num_seqs);
     qw_json_free(list);
     if (st == QW_OK && !*client->model)
         return QW_FAIL(err, QW_NOT_FOUND, "%s/v1/models lists no model", client->url);
@@ -189,11 +190,15 @@ qw_status qw_client_chat(const qw_client *client, qw_str messages, const char *s
                          qw_piece_fn *take, void *context, qw_answer *out, qw_error *err) {
     *out = (qw_answer){0};
     qw_buf body = {0};
-    qw_buf_puts(&body, "{\"stream\":true,\"stream_options\":{\"include_usage\":true}");
-    qw_json_put_text(&body, "model", qw_str_of(client->model));
-    qw_buf_printf(&body, "%s,\"messages\":[", settings);
+    qw_json_begin_object(&body, NULL);
+    qw_json_put_bool(&body, "stream", true);
+    qw_json_put_raw(&body, "stream_options", QW_STR("{\"include_usage\":true}"));
+    qw_json_put_string(&body, "model", client->model);
+    qw_buf_puts(&body, settings);
+    qw_json_begin_array(&body, "messages");
     qw_buf_append(&body, messages);
-    qw_buf_puts(&body, "]}");
+    qw_json_end_array(&body);
+    qw_json_end_object(&body);
     transfer t = {.client = client, .answer = out, .take = take, .context = context};
     qw_status st = perform(&t, "/v1/chat/completions", &body, err);
     out->end_seconds = qw_now() - t.start;
@@ -201,15 +206,16 @@ qw_status qw_client_chat(const qw_client *client, qw_str messages, const char *s
     if (st == QW_OK && t.failed)
         st = QW_FAIL(err, QW_REFUSED, "%s: %.400s", client->url, t.failure.message);
     if (st == QW_OK && !t.finished)
-        st = QW_FAIL(err, QW_IO, "%s ended its answer before the reply's end", client->url);
+        st = QW_FAIL(err, QW_IO, "%s closed the stream before the reply's end", client->url);
     qw_buf_free(&t.body);
     qw_buf_free(&body);
     return st;
 }
 
 void qw_messages_add(qw_buf *messages, const char *role, qw_str text, qw_str reasoning) {
-    qw_buf_printf(messages, "%s{\"role\":\"%s\"", messages->size ? "," : "", role);
+    qw_json_begin_object(messages, NULL);
+    qw_json_put_string(messages, "role", role);
     qw_json_put_text(messages, "content", text);
     if (reasoning.size > 0) qw_json_put_text(messages, "reasoning_content", reasoning);
-    qw_buf_putc(messages, '}');
+    qw_json_end_object(messages);
 }

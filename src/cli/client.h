@@ -7,6 +7,7 @@ typedef struct {
     const char *api_key; /* Borrowed, or NULL. */
     char *model;         /* The first that the server lists. */
     size_t context;      /* 0 if the server does not say. */
+    size_t max_num_seqs; /* The conversations that it keeps in memory; likewise. */
 
     /* Optional. Called at least once a second during a request; false ends it with QW_CANCELLED. */
     bool (*tick)(void *context);
@@ -19,13 +20,14 @@ QW_MUST_USE qw_status qw_client_open(qw_client *client, const char *url, const c
                                      qw_error *err);
 void qw_client_close(qw_client *client);
 
-/* Told of each piece of a reply that is not empty. */
+/* Called for each non-empty piece of a reply. */
 typedef void qw_piece_fn(void *context, qw_str text, bool reasoning);
 
 typedef struct {
     size_t prompt_tokens, cached_tokens, generated_tokens; /* As the server's usage has them. */
     bool cut_short;
-    /* From the request's start. Without any piece, the first two are the third. */
+    /* From the request's start to the first piece, the last piece and the end of the stream. All
+     * are equal for an empty reply. */
     double first_seconds, last_seconds, end_seconds;
 } qw_answer;
 

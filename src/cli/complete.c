@@ -11,7 +11,7 @@ static void offer(const char *typed, const char *prefix, qw_str word, const char
     printf("%s%s%s\n", whole, description ? "\t" : "", description ? description : "");
 }
 
-/* For "a|b|c", which a space ends. */
+/* Offers each word of "a|b|c". The list ends at the first space. */
 static void offer_choices(const char *typed, const char *choices) {
     if (!strchr(choices, '|')) return;
     for (bool more = true; more;) {

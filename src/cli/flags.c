@@ -6,8 +6,8 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/nearest.h"
 #include "base/units.h"
-#include "cli/nearest.h"
 
 qw_status qw_choose(const char *choices, const char *word, size_t *index, qw_error *err) {
     qw_nearest nearest = {.typed = qw_str_of(word)};
@@ -49,10 +49,10 @@ static qw_status set_value(const qw_flag *flag, const char *value, void *field, 
     switch (flag->kind) {
     case QW_FLAG_TEXT:
         *(const char **)field = value;
-        return *value ? QW_OK : QW_FAIL(err, QW_INVALID, "it is empty");
+        return *value ? QW_OK : QW_FAIL(err, QW_INVALID, "the value is empty");
     case QW_FLAG_LIST:
         QW_PUSH((qw_names *)field, value);
-        return *value ? QW_OK : QW_FAIL(err, QW_INVALID, "it is empty");
+        return *value ? QW_OK : QW_FAIL(err, QW_INVALID, "the value is empty");
     case QW_FLAG_BYTES:
         if (qw_parse_size(value, field)) return QW_OK;
         return QW_FAIL(err, QW_INVALID, "'%s' is no size, such as 500M or 24GiB", value);
@@ -82,8 +82,8 @@ static qw_status read_environment(const qw_flag_group *group, void *fields, qw_e
         char name[80];
         snprintf(name, sizeof name, "QWARM_%s", flag->name);
         for (char *c = name; *c; c++) *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
-        if (flag->old_variable)
-            QW_TRY(set(group, fields, flag, flag->old_variable, qw_env(flag->old_variable), err));
+        if (flag->qmlx_variable)
+            QW_TRY(set(group, fields, flag, flag->qmlx_variable, qw_env(flag->qmlx_variable), err));
         QW_TRY(set(group, fields, flag, name, qw_env(name), err));
     }
     return QW_OK;
@@ -96,7 +96,7 @@ const qw_flag *qw_flag_find(const qw_flag_group *groups, qw_str word, const qw_f
     return NULL;
 }
 
-static qw_status refuse_flag(const qw_flag_group *groups, qw_str word, qw_error *err) {
+static qw_status unknown_flag(const qw_flag_group *groups, qw_str word, qw_error *err) {
     qw_nearest nearest = {.typed = qw_str_from(word, strspn(word.data, "-"))};
     for (; groups->title; groups++)
         for (const qw_flag *flag = groups->flags; flag->name; flag++)
@@ -115,7 +115,7 @@ static qw_status read_flag(const qw_flag_group *groups, char ***argv, void *fiel
     qw_str name = {word, strcspn(word, "=")};
     const qw_flag_group *group = NULL;
     const qw_flag *flag = qw_flag_find(groups, name, &group);
-    if (!flag) return refuse_flag(groups, name, err);
+    if (!flag) return unknown_flag(groups, name, err);
     const char *value = word[name.size]                ? word + name.size + 1
                         : flag->kind == QW_FLAG_SWITCH ? "on"
                                                        : *++*argv;

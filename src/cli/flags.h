@@ -1,4 +1,5 @@
-/* flags.h: command lines from tables. Every flag can also be set as QWARM_FLAG_NAME. */
+/* flags.h: parses a command line from tables of flags. Every flag can also be set as
+ * QWARM_FLAG_NAME. */
 #pragma once
 #include "base/buffer.h"
 #include "base/memory.h"
@@ -16,21 +17,21 @@ typedef enum {
 typedef struct {
     const char *name; /* Without its dashes. NULL ends a table. */
     qw_flag_kind kind;
-    size_t offset;     /* Of its field. */
+    size_t offset;     /* Of the field that it sets. */
     const char *value; /* How help names the value. */
     const char *help;  /* NULL keeps it out of the help. */
     double min, max;
-    const char *old_variable; /* qMLX's name for it, or NULL. */
+    const char *qmlx_variable; /* The environment variable that qMLX reads for it, or NULL. */
 } qw_flag;
 
 typedef struct {
     const char *title; /* NULL ends a list of groups. */
     const qw_flag *flags;
-    void *own_fields; /* Or NULL, for those that the parser is given. */
+    void *own_fields; /* The struct that these flags set; NULL for the parser's `fields`. */
 } qw_flag_group;
 
 /* Reads the environment and then argv, whose strings it borrows, into `fields`. The rest of the
- * words go to `arguments`. QW_CANCELLED asks for help. */
+ * words go to `arguments`. Returns QW_CANCELLED if the user asked for help. */
 QW_MUST_USE qw_status qw_flags_parse(const qw_flag_group *groups, char **argv, void *fields,
                                      qw_names *arguments, qw_error *err);
 

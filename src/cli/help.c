@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-enum { FLAG_COLUMN = 36, SUMMARY_COLUMN = 20 };
+enum { FLAG_COLUMN = 36, SUMMARY_COLUMN = 20, LINE_WIDTH = 100 };
 
 static const char PURPOSE[] =
     "serves Qwen3.5 models to coding agents, and resumes their conversations from disk";
@@ -43,6 +43,19 @@ void qw_help_command(const qw_command *c) {
     qw_help_flags(c->groups);
 }
 
+/* Prints a flag's help from FLAG_COLUMN on, wrapped at spaces. `column` is the cursor's. */
+static void print_wrapped(const char *text, int column) {
+    for (; *text; column = 0) {
+        qw_str line = qw_str_of(text);
+        if (line.size > LINE_WIDTH - FLAG_COLUMN) {
+            qw_str fitting = qw_str_slice(line, 0, LINE_WIDTH - FLAG_COLUMN + 1);
+            line.size = qw_min(qw_str_find_last(fitting, QW_STR(" ")), line.size);
+        }
+        printf("%*s%.*s\n", FLAG_COLUMN - column, "", (int)line.size, text);
+        text += line.size + (text[line.size] == ' ');
+    }
+}
+
 void qw_help_flags(const qw_flag_group *groups) {
     for (const qw_flag_group *group = groups; group->title; group++) {
         printf("\n%s:\n", group->title);
@@ -50,8 +63,7 @@ void qw_help_flags(const qw_flag_group *groups) {
             if (!flag->help) continue;
             int width = printf("  --%s %s", flag->name, flag->value ? flag->value : "");
             if (width >= FLAG_COLUMN) putchar('\n');
-            printf("%*s%s\n", width >= FLAG_COLUMN ? FLAG_COLUMN : FLAG_COLUMN - width, "",
-                   flag->help);
+            print_wrapped(flag->help, width >= FLAG_COLUMN ? 0 : width);
         }
     }
     if (groups->title) printf("\n%s\n", VARIABLES);

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "base/nearest.h"
 #include "cli/help.h"
-#include "cli/nearest.h"
 
 static const qw_command *const COMMANDS[] = {
     &QW_SERVE, &QW_CHAT,        &QW_LAUNCH,     &QW_MODELS,       &QW_PULL,
@@ -24,7 +24,7 @@ static qw_status run_command(const qw_command *command, char **argv, qw_error *e
     return st;
 }
 
-static qw_status refuse_command(char **argv, qw_error *err) {
+static qw_status unknown_command(char **argv, qw_error *err) {
     qw_nearest nearest = {.typed = qw_str_of(argv[0])};
     qw_nearest variant = {.typed = qw_str_of(argv[1] ? argv[1] : "")};
     for (qw_commands c = COMMANDS; *c; c++) {
@@ -39,7 +39,7 @@ static qw_status refuse_command(char **argv, qw_error *err) {
     if (variant.best.data)
         return QW_FAIL(err, QW_INVALID, "there is no command '%s %s'; did you mean %s %s?", argv[0],
                        argv[1], argv[0], variant.best.data);
-    return QW_FAIL(err, QW_INVALID, "%s needs a second word; see qwarm --help", argv[0]);
+    return QW_FAIL(err, QW_INVALID, "%s needs a subcommand; see qwarm --help", argv[0]);
 }
 
 static qw_status run(char **argv, qw_error *err) {
@@ -59,12 +59,12 @@ static qw_status run(char **argv, qw_error *err) {
     else if (helps || (argv[1] && qw_is_help_flag(argv[1])))
         qw_help_overview(COMMANDS);
     else
-        return refuse_command(argv, err);
+        return unknown_command(argv, err);
     return QW_OK;
 }
 
 int main(int argc, char **argv) {
-    /* A closed connection or a file-size limit is an error to handle, not a reason to die. */
+    /* A closed connection or a file-size limit then fails the write, not the process. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     qw_error err;

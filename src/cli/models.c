@@ -1,23 +1,34 @@
 /* qwarm models */
 #include <stdio.h>
 
+#include "base/json.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "hub/hub.h"
 #include "runtime/known_models.h"
 
 static void print_json(const qw_model_survey *survey) {
-    printf("{\"memory_bytes\":%zu,\"gpu_memory\":%s,\"best\":\"%s\",\"models\":[",
-           survey->room.bytes, survey->room.dedicated ? "true" : "false", survey->best->name);
+    qw_buf out = {0};
+    qw_json_begin_object(&out, NULL);
+    qw_json_put_size(&out, "memory_bytes", survey->room.bytes);
+    qw_json_put_bool(&out, "gpu_memory", survey->room.dedicated);
+    qw_json_put_string(&out, "best", survey->best->name);
+    qw_json_begin_array(&out, "models");
     for (size_t i = 0; i < QW_KNOWN_MODEL_COUNT; i++) {
-        const char *name = QW_KNOWN_MODELS[i].name;
         const qw_fit *fit = &survey->fits[i];
-        printf("%s{\"name\":\"%s\",\"quantize\":\"%s\",\"weight_bytes\":%zu,\"fits\":%s,"
-               "\"context\":%zu,\"downloaded\":%s}",
-               i ? "," : "", name, qw_quantize_name(fit->quantize), fit->weight_bytes,
-               fit->context ? "true" : "false", fit->context, qw_hub_has(name) ? "true" : "false");
+        qw_json_begin_object(&out, NULL);
+        qw_json_put_string(&out, "name", QW_KNOWN_MODELS[i].name);
+        qw_json_put_string(&out, "quantize", qw_quantize_name(fit->quantize));
+        qw_json_put_size(&out, "weight_bytes", fit->weight_bytes);
+        qw_json_put_bool(&out, "fits", fit->context > 0);
+        qw_json_put_size(&out, "context", fit->context);
+        qw_json_put_bool(&out, "downloaded", qw_hub_has(QW_KNOWN_MODELS[i].name));
+        qw_json_end_object(&out);
     }
-    puts("]}");
+    qw_json_end_array(&out);
+    qw_json_end_object(&out);
+    puts(out.data);
+    qw_buf_free(&out);
 }
 
 static void print_table(const qw_model_survey *survey) {
@@ -47,8 +58,10 @@ const qw_command QW_MODELS = {
     .name = "models",
     .arguments = "",
     .summary = "say which models fit this machine",
-    .about = "Lists the recommended models: what their weights take in memory, about how many\n"
-             "tokens of context would fit beside them, and whether they are downloaded.",
+    .about =
+        "Lists the recommended models as 'qwarm serve' would load them: the memory that their\n"
+        "weights take, their bits, the context that fits beside them, and whether they are\n"
+        "downloaded.",
     .examples = "qwarm models\nqwarm models --memory-limit 96G",
     .groups =
         (const qw_flag_group[]){{"Machine", QW_MACHINE_FLAGS}, {"Output", QW_JSON_FLAGS}, {0}},

@@ -13,21 +13,21 @@ typedef struct {
     const char *record_path, *metrics_prefix;
     qw_runtime_config runtime;
 
-    /* Of the commands besides `serve`. */
+    /* For the commands other than `serve`. */
     qw_names urls;
     const char *model, *system_text, *sizes, *svg_path;
     size_t reply_tokens;
     double bench_seconds;
     bool json, only_print;
 
-    /* qMLX's flags that describe what qwarm always does. */
-    bool accepted_switch;
+    /* Takes those of qMLX's flags that ask for what qwarm always does. */
+    bool ignored_switch;
 } qw_options;
 
 qw_options qw_options_default(void);
 void qw_options_free(qw_options *options);
 
-/* The last that was given, or the default. */
+/* The last --url that was given, or the default. */
 const char *qw_options_url(const qw_options *options);
 
 /* The start of a qw_flag whose field is in qw_options. */

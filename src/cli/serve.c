@@ -1,4 +1,6 @@
 /* qwarm serve */
+#include <unistd.h>
+
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/commands.h"
@@ -19,12 +21,27 @@ static qw_status recommend_model(const qw_options *options, qw_error *err) {
     return QW_OK;
 }
 
-static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
+typedef struct {
+    bool happened;
+    qw_error cause;
+} device_loss;
+
+/* Runs on the engine's thread. The signal wakes the main thread, which stops the server. */
+static void on_device_lost(void *context, const qw_error *cause) {
+    *(device_loss *)context = (device_loss){true, *cause};
+    kill(getpid(), SIGTERM);
+}
+
+static qw_status run(const qw_options *given, const qw_names *arguments, qw_error *err) {
     sigset_t stop_signals = qw_block_stop_signals();
-    if (arguments->count == 0) QW_TRY(recommend_model(options, err));
+    const char *model = arguments->count ? arguments->items[0] : NULL;
+    if (!model) QW_TRY(recommend_model(given, err));
+    device_loss loss = {0};
+    qw_options options = *given;
+    options.runtime.on_device_lost = on_device_lost;
+    options.runtime.device_lost_context = &loss;
     qw_server server;
-    qw_status st =
-        qw_server_start(&server, arguments->count ? arguments->items[0] : NULL, options, err);
+    qw_status st = qw_server_start(&server, model, &options, err);
     if (st == QW_OK) {
         qw_log("listening on %s", server.listener.url);
         int signal_number = 0;
@@ -32,29 +49,35 @@ static qw_status run(const qw_options *options, const qw_names *arguments, qw_er
         qw_log("stopping");
     }
     qw_server_stop(&server);
-    return st;
+    if (!loss.happened) return st;
+    return QW_FAIL(err, QW_DEVICE_LOST,
+                   "stopped because the GPU failed, and must be restarted: %.300s",
+                   loss.cause.message);
 }
 
 const qw_command QW_SERVE = {
     .name = "serve",
     .arguments = "[MODEL]",
     .max_arguments = 1,
-    .summary = "answer the OpenAI and Anthropic APIs",
-    .about =
-        "MODEL is a hub name (OWNER/NAME, or OWNER/NAME:QUANT for GGUF), a folder, a GGUF file or\n"
-        "random:SHAPE[:LAYERS]. The default is Qwen/Qwen3.5-0.8B. The server's own address shows\n"
-        "its dashboard. SIGINT or SIGTERM saves the live conversation and exits.",
+    .summary = "serve a model over the OpenAI and Anthropic APIs",
+    .about = "MODEL is a hub name (OWNER/NAME, or OWNER/NAME:QUANT for GGUF), a hub URL, a folder, "
+             "a GGUF\n"
+             "file or random:SHAPE[:LAYERS]. The default is Qwen/Qwen3.5-0.8B. Open the server's "
+             "address\n"
+             "in a browser for its dashboard. SIGINT or SIGTERM saves the conversations and exits.",
     .examples = "qwarm serve Qwen/Qwen3.5-4B --port 8080\n"
                 "qwarm serve ./model.gguf --host 0.0.0.0 --api-key SECRET --idle-unload 600\n"
                 "qwarm serve random:tiny --allow-forced-output",
-    .groups = (const qw_flag_group[]){{"Server", QW_SERVER_FLAGS},
-                                      {"Machine", QW_MACHINE_FLAGS},
-                                      {"Model", QW_MODEL_FLAGS},
-                                      {"Cache folder", QW_FOLDER_FLAGS},
-                                      {"Checkpoints", QW_CHECKPOINT_FLAGS},
-                                      {"Sampling, where a request sets none (the model's)",
-                                       QW_SAMPLING_FLAGS},
-                                      {"Prompts", QW_PROMPT_FLAGS},
-                                      {0}},
+    .groups =
+        (const qw_flag_group[]){
+            {"Server", QW_SERVER_FLAGS},
+            {"Machine", QW_MACHINE_FLAGS},
+            {"Model", QW_MODEL_FLAGS},
+            {"Cache folder", QW_FOLDER_FLAGS},
+            {"Checkpoints", QW_CHECKPOINT_FLAGS},
+            {"Sampling, where a request sets none (default: the model's for the thinking mode)",
+             QW_SAMPLING_FLAGS},
+            {"Prompts", QW_PROMPT_FLAGS},
+            {0}},
     .run = run,
 };

@@ -1,4 +1,4 @@
-/* signals.h: the signals that stop the program, taken when it suits. */
+/* signals.h: defers SIGINT and SIGTERM, so that the program can save its work before it exits. */
 #pragma once
 #include <signal.h>
 #include <stdbool.h>

@@ -15,15 +15,15 @@
 enum { HISTORY_LINES = 1000 };
 
 struct qw_terminal {
-    EditLine *editor; /* NULL unless a person types. */
+    EditLine *editor; /* NULL unless input and output are a terminal. */
     History *lines;
     const char *prompt;
 };
 
-/* A handler has nowhere else to put it. */
+/* Global, because a signal handler takes no context. */
 static volatile sig_atomic_t last_signal;
 
-static void note_signal(int number) {
+static void record_signal(int number) {
     if (last_signal == 0 || number != SIGINT) last_signal = number;
 }
 
@@ -39,7 +39,7 @@ qw_terminal *qw_terminal_open(void) {
     sigset_t signals;
     sigemptyset(&signals);
     for (size_t i = 0; i < QW_COUNT(SIGNALS); i++) {
-        sigaction(SIGNALS[i], &(struct sigaction){.sa_handler = note_signal}, NULL);
+        sigaction(SIGNALS[i], &(struct sigaction){.sa_handler = record_signal}, NULL);
         sigaddset(&signals, SIGNALS[i]);
     }
     pthread_sigmask(SIG_UNBLOCK, &signals, NULL);

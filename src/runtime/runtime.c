@@ -103,7 +103,6 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_runtime_co
     QW_TRY(load_model(rt, progress, err));
     rt->model_name = config->served_name ? config->served_name : rt->files.name;
     rt->backend_name = rt->setup.backend_name;
-    rt->backend = rt->setup.backend;
     rt->loaded_at = (uint64_t)time(NULL);
     rt->tokenizer = rt->files.tokenizer;
     rt->template = &rt->files.template;

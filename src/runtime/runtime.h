@@ -20,7 +20,6 @@ typedef struct {
     qw_noise noise;
     qw_sampling_defaults sampling;
     qw_engine_setup setup;
-    qw_backend *backend; /* Until bench/masks.c reads setup.backend. */
 } qw_runtime;
 
 /* `model` is as qw_model_files_open takes it. Borrows `model` and `config`. The runtime must not be

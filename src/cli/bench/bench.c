@@ -17,7 +17,7 @@ enum {
     FOLLOW_UP_ROOM = 160
 };
 
-/* A prompt twice as long takes this many times the time, as attention grows faster than it. */
+/* The time factor for a prompt twice as long. It is above 2 because attention is quadratic. */
 #define GROWTH 2.3
 
 typedef struct {
@@ -41,8 +41,9 @@ static qw_status read_sizes(const char *text, sizes *out, qw_error *err) {
         snprintf(word, sizeof word, "%.*s", length, text);
         size_t size = 0;
         if (!qw_parse_size(word, &size) || size < LEAST_SIZE || size > MAX_SIZE)
-            return QW_FAIL(err, QW_INVALID, "--sizes: '%s' is no number of tokens from %d to 16M",
-                           word, LEAST_SIZE);
+            return QW_FAIL(err, QW_INVALID,
+                           "--sizes: '%s' is not a number of tokens from %d to 16M", word,
+                           LEAST_SIZE);
         QW_PUSH(out, size);
         text += length + (text[length] == ',');
     }
@@ -50,7 +51,8 @@ static qw_status read_sizes(const char *text, sizes *out, qw_error *err) {
     return QW_OK;
 }
 
-/* Doublings that leave room for the replies, and for the error in a prompt's size. */
+/* Powers of two that leave room for the replies, and a tenth to spare as prompt sizes are inexact.
+ */
 static void choose_sizes(const qw_results *results, size_t reply_tokens, sizes *out) {
     size_t context = MAX_SIZE;
     for (size_t i = 0; i < results->server_count; i++) {
@@ -145,11 +147,13 @@ static qw_status run_warm(const qw_options *options, const qw_names *arguments, 
 }
 
 static const qw_flag FLAGS[] = {
-    {QW_FLAG("model", TEXT, model), "NAME", "the model to ask for (the server's first)"},
-    {QW_FLAG("sizes", TEXT, sizes), "N,N,...", "prompt tokens (1k, 2k, 4k and on, while they fit)"},
+    {QW_FLAG("model", TEXT, model), "NAME", "the model to ask for (default: the server's first)"},
+    {QW_FLAG("sizes", TEXT, sizes), "N,N,...",
+     "prompt sizes in tokens (default: 1k, 2k, 4k and so on, while they fit)"},
     {QW_FLAG("seconds", NUMBER, bench_seconds), "S",
-     "the time that those default sizes may take (180)", 0, 1e6},
-    {QW_FLAG("reply-tokens", COUNT, reply_tokens), "N", "(64 in a sweep, else 8)", 1, 65536},
+     "the time limit for the default sizes (default: 180)", 0, 1e6},
+    {QW_FLAG("reply-tokens", COUNT, reply_tokens), "N",
+     "tokens in each reply (default: 64 for sweep, 8 for warm)", 1, 65536},
     {QW_FLAG("svg", TEXT, svg_path), "FILE", "also draw a chart"},
     {0},
 };
@@ -179,11 +183,12 @@ const qw_command QW_BENCH_WARM = {
     .name = "bench",
     .variant = "warm",
     .arguments = "",
-    .summary = "time a conversation cold, live and displaced to disk",
+    .summary = "time a conversation cold, from memory and from disk",
     .about =
         "Times the first token of a new conversation, of a short follow-up, and of another\n"
-        "follow-up after a different conversation has displaced it. REUSED is what the server\n"
-        "says that it did not compute for the last. Any OpenAI-compatible server will do.",
+        "follow-up after other conversations have pushed it out of memory. REUSED is the number\n"
+        "of cached tokens that the server reports for the last. Any OpenAI-compatible server "
+        "works.",
     .examples =
         "qwarm bench warm\n"
         "qwarm bench warm --url qwarm=localhost:8000 --url llama.cpp=localhost:8080 --svg warm.svg",

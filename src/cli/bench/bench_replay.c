@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "cli/bench/replay.h"
 #include "cli/commands.h"
 #include "cli/signals.h"
@@ -22,7 +23,7 @@ typedef struct {
     qw_tally sum;
 } trace;
 
-static double times_the_least(qw_tally t) {
+static double ratio_to_least(qw_tally t) {
     return (double)t.computed / (double)qw_max(t.least, 1);
 }
 
@@ -47,34 +48,42 @@ static void put_tables(qw_buf *out, const trace *traces, size_t count, qw_tally 
     }
     qw_buf_puts(out, "  total");
     put_columns(out, total);
-    qw_buf_printf(out, "  %.3f times the least\n", times_the_least(total));
+    qw_buf_printf(out, "  %.3f times the least\n", ratio_to_least(total));
 }
 
 static void put_members(qw_buf *out, qw_tally t) {
-    qw_buf_printf(out, ",\"offered\":%zu,\"computed\":%zu,\"least\":%zu,\"ahead\":%zu", t.offered,
-                  t.computed, t.least, t.ahead);
+    qw_json_put_size(out, "offered", t.offered);
+    qw_json_put_size(out, "computed", t.computed);
+    qw_json_put_size(out, "least", t.least);
+    qw_json_put_size(out, "ahead", t.ahead);
+}
+
+static void put_json_trace(qw_buf *out, const trace *t) {
+    qw_json_begin_object(out, NULL);
+    qw_json_put_string(out, "trace", t->path);
+    qw_json_begin_array(out, "requests");
+    for (size_t i = 0; i < t->log.count; i++) {
+        const qw_replayed *row = &t->log.items[i];
+        qw_json_begin_object(out, NULL);
+        qw_json_put_size(out, "line", row->line);
+        put_members(out, row->tally);
+        if (row->cause) qw_json_put_string(out, "cause", row->cause);
+        qw_json_end_object(out);
+    }
+    qw_json_end_array(out);
+    put_members(out, t->sum);
+    qw_json_end_object(out);
 }
 
 static void put_json(qw_buf *out, const trace *traces, size_t count, qw_tally total) {
-    qw_buf_puts(out, "{\"traces\":[");
-    for (const trace *t = traces; t < traces + count; t++) {
-        qw_buf_puts(out, t > traces ? ",{\"trace\":" : "{\"trace\":");
-        qw_json_quote(out, qw_str_of(t->path));
-        qw_buf_puts(out, ",\"requests\":[");
-        for (size_t i = 0; i < t->log.count; i++) {
-            const qw_replayed *row = &t->log.items[i];
-            qw_buf_printf(out, "%s{\"line\":%zu", i ? "," : "", row->line);
-            put_members(out, row->tally);
-            if (row->cause) qw_json_put_text(out, "cause", qw_str_of(row->cause));
-            qw_buf_putc(out, '}');
-        }
-        qw_buf_putc(out, ']');
-        put_members(out, t->sum);
-        qw_buf_putc(out, '}');
-    }
-    qw_buf_putc(out, ']');
+    qw_json_begin_object(out, NULL);
+    qw_json_begin_array(out, "traces");
+    for (size_t i = 0; i < count; i++) put_json_trace(out, &traces[i]);
+    qw_json_end_array(out);
     put_members(out, total);
-    qw_buf_printf(out, ",\"ratio\":%.4f}\n", times_the_least(total));
+    qw_json_put_decimal(out, "ratio", ratio_to_least(total), 4);
+    qw_json_end_object(out);
+    qw_buf_putc(out, '\n');
 }
 
 static qw_status replay_all(qw_replayer *replayer, const qw_names *paths, bool json,
@@ -130,7 +139,8 @@ static qw_status run(const qw_options *given, const qw_names *paths, qw_error *e
 }
 
 static const qw_flag FLAGS[] = {
-    {QW_FLAG("model", TEXT, model), "MODEL", "whose tokenizer and template count (random:tiny)"},
+    {QW_FLAG("model", TEXT, model), "MODEL",
+     "the model, for its tokenizer and template (default: random:tiny)"},
     {0},
 };
 
@@ -140,10 +150,16 @@ const qw_command QW_BENCH_REPLAY = {
     .arguments = "TRACE...",
     .max_arguments = SIZE_MAX,
     .summary = "play recorded traffic, and count what is computed",
-    .about = "Plays traces of 'qwarm serve --record', each on an empty store of its own, with the\n"
-             "recorded replies forced. Per request it reports the prompt tokens offered, those\n"
-             "computed while the client waited, the least that any server would compute, those\n"
-             "computed ahead, and the cause of a miss.",
+    .about =
+        "Plays each trace from 'qwarm serve --record' on an empty cache, forcing the recorded\n"
+        "replies. For each request it reports, in prompt tokens:\n"
+        "\n"
+        "  offered   the whole prompt\n"
+        "  computed  those computed while the client waited\n"
+        "  least     those that even a perfect cache would compute\n"
+        "  ahead     those computed after the answer, for the next request\n"
+        "\n"
+        "A miss also gets its cause.",
     .examples =
         "qwarm bench replay trace.jsonl\nqwarm bench replay trace.jsonl --drop-line '^Date:'",
     .groups = (const qw_flag_group[]){{"Replay", FLAGS},

@@ -15,7 +15,7 @@ enum {
     OTHER_TOKENS = 256
 };
 
-/* Words in an order that no earlier run had, so that no cache knows even the first line. */
+/* Adds a message of random words, so that no cache holds even its first line. */
 static void add_prose(qw_buf *messages, size_t words) {
     static const char *const WORDS[] = {
         "the",  "of",    "and",   "to",    "in",    "is",    "that",  "for",   "on",    "with",
@@ -65,8 +65,8 @@ static qw_status ask(qw_probe *probe, qw_buf *messages, size_t reply_tokens, qw_
     return st;
 }
 
-static qw_status ask_anew(qw_probe *probe, size_t words, size_t reply_tokens, qw_answer *out,
-                          qw_error *err) {
+static qw_status ask_in_new_chat(qw_probe *probe, size_t words, size_t reply_tokens, qw_answer *out,
+                                 qw_error *err) {
     qw_buf messages = {0};
     add_prose(&messages, words);
     qw_status st = ask(probe, &messages, reply_tokens, out, err);
@@ -95,8 +95,8 @@ qw_status qw_probe_open(qw_probe *probe, const char *url, const char *api_key, c
     announce(probe, "warming up", MORE_WORDS);
     qw_answer few;
     qw_answer more;
-    QW_TRY(ask_anew(probe, FEW_WORDS, 2, &few, err));
-    QW_TRY(ask_anew(probe, MORE_WORDS, 2, &more, err));
+    QW_TRY(ask_in_new_chat(probe, FEW_WORDS, 2, &few, err));
+    QW_TRY(ask_in_new_chat(probe, MORE_WORDS, 2, &more, err));
     if (more.prompt_tokens <= few.prompt_tokens)
         return QW_FAIL(err, QW_CORRUPT, "the usage that %s reports does not grow with the prompt",
                        probe->client.url);
@@ -115,8 +115,8 @@ qw_status qw_probe_speeds(qw_probe *probe, size_t size, size_t reply_tokens, qw_
                           qw_error *err) {
     qw_answer a;
     announce(probe, "a new prompt", size);
-    QW_TRY(ask_anew(probe, words_for(probe, (double)size - probe->template_tokens), reply_tokens,
-                    &a, err));
+    QW_TRY(ask_in_new_chat(probe, words_for(probe, (double)size - probe->template_tokens),
+                           reply_tokens, &a, err));
     double computed = (double)(a.prompt_tokens - qw_min(a.cached_tokens, a.prompt_tokens));
     double window = a.last_seconds - a.first_seconds;
     bool decoded = window > 0 && a.generated_tokens > 1;
@@ -129,6 +129,14 @@ qw_status qw_probe_speeds(qw_probe *probe, size_t size, size_t reply_tokens, qw_
     return QW_OK;
 }
 
+/* Starts as many other conversations as the server keeps in memory. */
+static qw_status displace(qw_probe *probe, qw_error *err) {
+    qw_answer ignored;
+    for (size_t i = 0; i < qw_max(probe->client.max_num_seqs, 1); i++)
+        QW_TRY(ask_in_new_chat(probe, words_for(probe, OTHER_TOKENS), 1, &ignored, err));
+    return QW_OK;
+}
+
 qw_status qw_probe_resumes(qw_probe *probe, size_t size, size_t reply_tokens, qw_reading *out,
                            qw_error *err) {
     static const char *const TURNS[QW_PROBE_VALUES] = {"cold", "live", "displaced"};
@@ -137,7 +145,7 @@ qw_status qw_probe_resumes(qw_probe *probe, size_t size, size_t reply_tokens, qw
     for (size_t turn = 0; turn < QW_PROBE_VALUES && st == QW_OK; turn++) {
         qw_answer a = {0};
         announce(probe, TURNS[turn], size);
-        if (turn == 2) st = ask_anew(probe, words_for(probe, OTHER_TOKENS), 1, &a, err);
+        if (turn == 2) st = displace(probe, err);
         add_prose(&messages, words_for(probe, turn ? FOLLOW_UP_TOKENS
                                                    : (double)size - probe->template_tokens));
         if (st == QW_OK) st = ask(probe, &messages, reply_tokens, &a, err);

@@ -12,7 +12,8 @@ typedef struct {
 } qw_probe;
 
 /* `url` may be LABEL=URL. `model` overrides the server's first, unless it is NULL. It sends two
- * short prompts, to warm the server up and to learn its tokens. Close it even after a failure. */
+ * short prompts, to warm the server up and to measure tokens per word. Close it even after a
+ * failure. */
 QW_MUST_USE qw_status qw_probe_open(qw_probe *probe, const char *url, const char *api_key,
                                     const char *model, qw_error *err);
 void qw_probe_close(qw_probe *probe);
@@ -23,13 +24,13 @@ enum { QW_PROBE_VALUES = 3 };
 typedef struct {
     size_t prompt_tokens;
     double values[QW_PROBE_VALUES];
-    size_t cached_tokens[QW_PROBE_VALUES]; /* Of the request behind each, as the server says. */
+    size_t cached_tokens[QW_PROBE_VALUES]; /* As reported for each value's request. */
 } qw_reading;
 
 /* Prefill and decode in tokens a second, and the seconds to the first token. */
 QW_MUST_USE qw_status qw_probe_speeds(qw_probe *probe, size_t size, size_t reply_tokens,
                                       qw_reading *out, qw_error *err);
 
-/* Seconds to the first token: cold, for a follow-up, and for one after another conversation. */
+/* Seconds to the first token: cold, for a follow-up, and for one after other conversations. */
 QW_MUST_USE qw_status qw_probe_resumes(qw_probe *probe, size_t size, size_t reply_tokens,
                                        qw_reading *out, qw_error *err);

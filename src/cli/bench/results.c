@@ -29,30 +29,33 @@ void qw_results_print_row(const qw_results *results, const qw_result *row) {
 
 static void put_row(const qw_results *results, const qw_result *row, qw_buf *out) {
     const qw_reading *r = &row->reading;
-    qw_buf_printf(out, "{\"size\":%zu,\"prompt_tokens\":%zu", row->size, r->prompt_tokens);
+    qw_json_begin_object(out, NULL);
+    qw_json_put_size(out, "size", row->size);
+    qw_json_put_size(out, "prompt_tokens", r->prompt_tokens);
     for (size_t i = 0; i < QW_PROBE_VALUES; i++)
         qw_json_put_number(out, results->measures[i].key, r->values[i]);
-    qw_buf_puts(out, ",\"reused_tokens\":{");
+    qw_json_begin_object(out, "reused_tokens");
     for (size_t i = 0; i < QW_PROBE_VALUES; i++)
-        qw_buf_printf(out, "%s\"%s\":%zu", i ? "," : "", results->measures[i].key,
-                      r->cached_tokens[i]);
-    qw_buf_puts(out, "}}");
+        qw_json_put_size(out, results->measures[i].key, r->cached_tokens[i]);
+    qw_json_end_object(out);
+    qw_json_end_object(out);
 }
 
 void qw_results_put_json(const qw_results *results, qw_buf *out) {
-    qw_buf_puts(out, "{\"servers\":[");
+    qw_json_begin_object(out, NULL);
+    qw_json_begin_array(out, "servers");
     for (size_t server = 0; server < results->server_count; server++) {
-        const qw_probe *probe = &results->servers[server];
-        qw_buf_puts(out, server ? ",{\"label\":" : "{\"label\":");
-        qw_json_quote(out, qw_str_of(probe->label));
-        qw_json_put_text(out, "model", qw_str_of(probe->client.model));
-        qw_buf_puts(out, ",\"results\":[");
-        for (size_t i = 0, written = 0; i < results->rows.count; i++) {
-            if (results->rows.items[i].server != server) continue;
-            if (written++ > 0) qw_buf_putc(out, ',');
-            put_row(results, &results->rows.items[i], out);
-        }
-        qw_buf_puts(out, "]}");
+        qw_json_begin_object(out, NULL);
+        qw_json_put_string(out, "label", results->servers[server].label);
+        qw_json_put_string(out, "model", results->servers[server].client.model);
+        qw_json_begin_array(out, "results");
+        for (size_t i = 0; i < results->rows.count; i++)
+            if (results->rows.items[i].server == server)
+                put_row(results, &results->rows.items[i], out);
+        qw_json_end_array(out);
+        qw_json_end_object(out);
     }
-    qw_buf_puts(out, "]}\n");
+    qw_json_end_array(out);
+    qw_json_end_object(out);
+    qw_buf_putc(out, '\n');
 }

@@ -1,4 +1,5 @@
-/* agents.h: what points each coding agent at a server, without touching its own settings. */
+/* agents.h: the variables, flags and files that connect each coding agent to a server. The user's
+ * own settings are never changed. */
 #pragma once
 #include "base/memory.h"
 
@@ -13,8 +14,8 @@ typedef struct {
 typedef struct {
     qw_strings variables; /* NAME=VALUE, or a bare NAME to remove. */
     qw_strings words;     /* The program and its flags. */
-    char *file_path;      /* A file in our own cache that the others refer to, or NULL. */
-    char *file_text;      /* It holds no key. */
+    char *file_path;      /* A settings file in qwarm's cache, or NULL. */
+    char *file_text;      /* Never contains the API key. */
 } qw_launch;
 
 #define QW_AGENT_NAMES "claude|codex|opencode|pi|qwen"

@@ -15,7 +15,8 @@
 /* An agent's own instructions and tools take up to about 20,000 tokens. */
 enum { LEAST_USEFUL_CONTEXT = 32768, MAX_NAME_BYTES = 64 };
 
-/* Any name reaches the model, so the agent is given a part that no settings file misreads. */
+/* The last part of the model's name, in characters that need no quoting in any settings format. The
+ * server accepts any name. */
 static char *plain_name(const char *model) {
     qw_str path = qw_str_of(model);
     while (qw_str_ends(path, "/")) path.size--;
@@ -98,7 +99,8 @@ static qw_status launch_at(const qw_client *client, size_t agent, const qw_optio
     if (client->context == 0)
         return QW_FAIL(err, QW_UNSUPPORTED, "%s does not say how long its context is", client->url);
     if (client->context < LEAST_USEFUL_CONTEXT)
-        qw_warn("the server's context of %zu tokens leaves an agent little room, or none",
+        qw_warn("the server's context of %zu tokens leaves an agent little room; its own prompt "
+                "can take 20,000",
                 client->context);
     char *name = plain_name(client->model);
     qw_launch launch =
@@ -130,7 +132,7 @@ static qw_status run(const qw_options *options, const qw_names *arguments, qw_er
 
 static const qw_flag FLAGS[] = {
     {QW_FLAG("print", SWITCH, only_print), NULL,
-     "show the settings as a script, and start nothing"},
+     "print the settings as a shell script instead of starting the agent"},
     {0},
 };
 

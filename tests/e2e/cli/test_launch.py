@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -96,3 +97,17 @@ def test_what_is_missing_is_named(server, env, tmp_path, port):
     with Server("random:tiny", tmp_path / "cache", "--ctx-size", 4096, "--port", port) as small:
         assert "little room" in launch(small, env, "pi").stderr
     assert "no server answers" in launch(small, env, "pi").stderr
+
+
+def test_pi_and_opencode_can_switch_thinking_off(server, env):
+    words, _ = json.loads(launch(server, env, "pi").stdout)
+    pi = re.search(r'thinkingLevelMap: \{off: "(\w+)"\}', Path(words[1]).read_text())[1]
+    _, variables = json.loads(launch(server, env, "opencode").stdout)
+    config = json.loads(variables["OPENCODE_CONFIG_CONTENT"])
+    [(name, model)] = config["provider"]["qwarm"]["models"].items()
+    assert "qwen" not in name.lower()
+    off, on = (model["variants"][level]["reasoningEffort"] for level in ("none", "high"))
+    for effort, ending in [(pi, "</think>\n\n"), (off, "</think>\n\n"), (on, "<think>\n")]:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort}
+        _, answer = server.request("POST", "/apply-template", body, {"x-api-key": KEY})
+        assert answer["prompt"].endswith(ending)

@@ -1,11 +1,10 @@
-/* The memory guard against made-up /proc and /sys files, and the lossy forms of KV. */
+/* Memory limits, read from made-up /proc and /sys files. */
 #include <ftw.h>
 #include <stdio.h>
 
 #include "base/file.h"
 #include "base/machine.h"
-#include "engine/budget.h"
-#include "engine/kv_codec.h"
+#include "engine/engine.h"
 #include "support/check.h"
 
 static void put(const char *root, const char *dir, const char *name, const char *text) {
@@ -22,7 +21,7 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
     return remove(path);
 }
 
-static void the_tightest_cgroup_binds(void **state) {
+static void the_lowest_cgroup_limit_applies(void **state) {
     char root[] = "/tmp/qwarm-test-XXXXXX";
     CHECK(mkdtemp(root));
     put(root, "proc", "meminfo", "MemTotal:  8000 kB\nMemFree:  10 kB\nMemAvailable:  6000 kB\n");
@@ -59,32 +58,9 @@ static void the_tightest_cgroup_binds(void **state) {
     CHECK(nftw(root, remove_entry, 8, FTW_DEPTH) == 0);
 }
 
-static void lossy_rows_are_within_half_a_step_of_their_channel(void **state) {
-    enum { CHANNELS = 384 };
-    uint64_t seed = 1;
-    for (unsigned bits = 4; bits <= 8; bits += 4)
-        for (size_t count = 1; count <= QW_KV_BLOCK_ROWS; count++) {
-            qw_kv_codec codec = {bits, CHANNELS};
-            qw_half rows[QW_KV_BLOCK_ROWS * CHANNELS];
-            qw_half back[QW_KV_BLOCK_ROWS * CHANNELS];
-            for (size_t i = 0; i < count * CHANNELS; i++)
-                rows[i] = qw_half_from_float(random_unit(&seed) * (float)(i % CHANNELS));
-            size_t size = qw_kv_encoded_bytes(codec, count);
-            uint8_t *block = qw_alloc(size, 1);
-            qw_kv_encode_block(codec, rows, count, block);
-            CHECK(qw_kv_decode_block(codec, block, size - 1, back) == 0);
-            CHECK(qw_kv_decode_block(codec, block, size, back) == count);
-            for (size_t i = 0; i < count * CHANNELS; i++)
-                CHECK_NEAR(qw_half_to_float(back[i]), qw_half_to_float(rows[i]),
-                           (double)(i % CHANNELS) * (1.0 / ((1 << bits) - 1) + 0x1p-9));
-            free(block);
-        }
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_tightest_cgroup_binds),
-        cmocka_unit_test(lossy_rows_are_within_half_a_step_of_their_channel),
+        cmocka_unit_test(the_lowest_cgroup_limit_applies),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

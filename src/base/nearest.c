@@ -1,4 +1,4 @@
-#include "cli/nearest.h"
+#include "base/nearest.h"
 
 #include <ctype.h>
 
@@ -8,7 +8,7 @@ static bool same_letter(char a, char b) {
     return tolower((unsigned char)a) == tolower((unsigned char)b) || (a == '_' && b == '-');
 }
 
-/* Letters added, dropped, changed or swapped with the next. */
+/* The Damerau-Levenshtein distance: insertions, deletions, substitutions and adjacent swaps. */
 static size_t edit_distance(qw_str a, qw_str b) {
     size_t d[MAX_COMPARED + 1][MAX_COMPARED + 1];
     for (size_t i = 0; i <= a.size; i++) {
