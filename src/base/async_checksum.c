@@ -11,11 +11,11 @@ struct qw_async_checksum {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    const char *next, *end; /* What is still to be summed. */
+    const char *next, *end; /* What is still to be hashed. */
     bool ending;
 };
 
-static void *follow(void *context) {
+static void *hash_pieces(void *context) {
     qw_async_checksum *s = context;
     pthread_mutex_lock(&s->lock);
     while (s->next != s->end || !s->ending) {
@@ -35,12 +35,12 @@ static void *follow(void *context) {
     return NULL;
 }
 
-qw_async_checksum *qw_async_checksum_begin(bool beside) {
+qw_async_checksum *qw_async_checksum_begin(bool threaded) {
     qw_async_checksum *s = qw_alloc(1, sizeof *s);
     s->sum = qw_checksummer_begin();
     pthread_mutex_init(&s->lock, NULL);
     pthread_cond_init(&s->changed, NULL);
-    s->has_thread = beside && pthread_create(&s->thread, NULL, follow, s) == 0;
+    s->has_thread = threaded && pthread_create(&s->thread, NULL, hash_pieces, s) == 0;
     return s;
 }
 

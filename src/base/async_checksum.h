@@ -5,8 +5,8 @@
 
 typedef struct qw_async_checksum qw_async_checksum;
 
-/* Without `beside`, or if no thread can be had, each piece is summed as it is added. */
-qw_async_checksum *qw_async_checksum_begin(bool beside);
+/* Without `threaded`, or if no thread can be had, each piece is hashed as it is added. */
+qw_async_checksum *qw_async_checksum_begin(bool threaded);
 
 /* The piece must stay as it is until a later call has waited for it. This one waits for the pieces
  * before, unless it continues them in memory. */

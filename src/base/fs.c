@@ -25,6 +25,10 @@ static int posix_make_dir(const qw_fs *fs, const char *path) {
     return qw_make_dirs(path, 0700);
 }
 
+static int posix_remove_dir(const qw_fs *fs, const char *path) {
+    return outcome(rmdir(path));
+}
+
 static int posix_list(const qw_fs *fs, const char *dir, qw_visit_fn *visit, void *context) {
     DIR *stream = opendir(dir);
     if (!stream) return errno;
@@ -69,6 +73,7 @@ static int posix_stat(const qw_fs *fs, const char *path, qw_file_info *out) {
     out->size = (size_t)info.st_size;
     out->modified_ns = qw_timespec_to_ns(info.st_mtim);
     out->identity = qw_mix64((uint64_t)info.st_dev) ^ (uint64_t)info.st_ino;
+    out->is_regular = S_ISREG(info.st_mode);
     return 0;
 }
 
@@ -153,6 +158,7 @@ static void posix_close(const qw_fs *fs, int file) {
 const qw_fs *qw_fs_posix(void) {
     static const qw_fs POSIX = {
         .make_dir = posix_make_dir,
+        .remove_dir = posix_remove_dir,
         .list = posix_list,
         .space = posix_space,
         .sync_dir = posix_sync_dir,

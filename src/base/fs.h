@@ -1,5 +1,5 @@
-/* fs.h: the file-system seam. Every disk access of the store goes through it, so that tests can
- * fail any call, fill the disk or cut the power.
+/* fs.h: the file-system interface. Every disk access of the store goes through it, so that tests
+ * can fail any call, fill the disk or cut the power.
  *
  * Calls return 0 or an errno, and may come from several threads at once. */
 #pragma once
@@ -15,6 +15,7 @@ typedef struct {
     size_t size;
     uint64_t modified_ns;
     uint64_t identity; /* Differs when the name comes to mean another file. */
+    bool is_regular;
 } qw_file_info;
 
 /* A large read is faster if its offset, size and address are multiples of this. */
@@ -24,7 +25,8 @@ typedef void qw_visit_fn(void *context, const char *name);
 
 typedef struct qw_fs qw_fs;
 struct qw_fs {
-    int (*make_dir)(const qw_fs *fs, const char *path); /* With its parents; private. */
+    int (*make_dir)(const qw_fs *fs, const char *path);   /* With its parents; mode 0700. */
+    int (*remove_dir)(const qw_fs *fs, const char *path); /* Only an empty one. */
     int (*list)(const qw_fs *fs, const char *dir, qw_visit_fn *visit, void *context);
     int (*space)(const qw_fs *fs, const char *dir, size_t *free_bytes, size_t *total_bytes);
     int (*sync_dir)(const qw_fs *fs, const char *dir);

@@ -1,14 +1,14 @@
-/* Matching a prompt against the index. The cost follows the prompt, not the size of the store. */
+/* Matches a prompt against the index, in time that depends on the prompt's length alone. */
 #include <errno.h>
 #include <stdlib.h>
 
 #include "store/private.h"
 
 /* Fills `path` from the root down to the node, or empties it if a link is missing. */
-static bool trace_path(const qw_store *store, const qw_node *node, qw_path *path) {
+static bool trace_path(const qw_folder *folder, const qw_node *node, qw_path *path) {
     path->count = 0;
-    for (; node && qw_store_can_read(store, node, QW_SEGMENT);
-         node = qw_index_parent(&store->index, node)) {
+    for (; node && qw_folder_can_read(folder, node, QW_SEGMENT);
+         node = qw_index_parent(&folder->index, node)) {
         QW_PUSH(path, qw_node_checkpoint(node));
         if (node->about.first_token > 0) continue;
         for (size_t i = 0, j = path->count - 1; i < j; i++, j--) {
@@ -22,13 +22,13 @@ static bool trace_path(const qw_store *store, const qw_node *node, qw_path *path
     return false;
 }
 
-static bool find_ending_at(const qw_store *store, qw_point point, qw_path *path) {
-    const qw_link *link = qw_table_find(&store->index.by_end, point.hash);
+static bool find_ending_at(const qw_folder *folder, qw_point point, qw_path *path) {
+    const qw_link *link = qw_table_find(&folder->index.by_end, point.hash);
     for (; link; link = qw_table_next(link)) {
         const qw_node *node = link->node;
         if (node->about.end.offset == point.offset && qw_node_has_snapshot(node) &&
-            node->refused != store->epoch && qw_store_can_read(store, node, QW_SNAPSHOT) &&
-            trace_path(store, node, path))
+            node->state.avoided_in != folder->refreshes &&
+            qw_folder_can_read(folder, node, QW_SNAPSHOT) && trace_path(folder, node, path))
             return true;
     }
     return false;
@@ -38,12 +38,12 @@ void qw_store_find(qw_store *store, const qw_key *prompt, size_t least, size_t m
                    qw_path *path) {
     path->count = 0;
     qw_path found = {0};
-    for (size_t m = 0; m < qw_store_members(store); m++) {
-        qw_store *member = qw_store_member(store, m);
+    for (size_t i = 0; i < store->folder_count; i++) {
+        qw_folder *folder = &store->folders[i];
         size_t end = most;
-        pthread_mutex_lock(&member->lock);
-        while (end > least && !find_ending_at(member, prompt->points.items[end], &found)) end--;
-        pthread_mutex_unlock(&member->lock);
+        pthread_mutex_lock(&folder->lock);
+        while (end > least && !find_ending_at(folder, prompt->points.items[end], &found)) end--;
+        pthread_mutex_unlock(&folder->lock);
         if (end <= least) continue;
         qw_path shallower = *path;
         *path = found;
@@ -53,25 +53,26 @@ void qw_store_find(qw_store *store, const qw_key *prompt, size_t least, size_t m
     free(found.items);
 }
 
-/* A checkpoint that has this point and goes on beyond it. */
-static const qw_node *passing_through(const qw_store *store, qw_point point) {
-    const qw_link *link = qw_table_find(&store->index.by_anchor, point.hash);
+/* A checkpoint that contains this point and ends after it. */
+static const qw_node *passing_through(const qw_folder *folder, qw_point point) {
+    const qw_link *link = qw_table_find(&folder->index.by_anchor, point.hash);
     for (; link; link = qw_table_next(link)) {
         const qw_node *node = link->node;
         if (node->about.start.offset <= point.offset && point.offset < node->about.end.offset &&
-            qw_store_can_read(store, node, QW_SEGMENT))
+            qw_folder_can_read(folder, node, QW_SEGMENT))
             return node;
     }
     return NULL;
 }
 
-/* Replaces *out if this store follows the prompt beyond *best, which counts bytes from 1. */
-static void find_nearer(qw_store *store, const qw_key *prompt, qw_checkpoint *out, size_t *best) {
-    pthread_mutex_lock(&store->lock);
+/* Replaces *out if this folder matches the prompt further than *best: a byte offset plus 1, or 0
+ * for no match. */
+static void find_nearer(qw_folder *folder, const qw_key *prompt, qw_checkpoint *out, size_t *best) {
+    pthread_mutex_lock(&folder->lock);
     const qw_node *nearest = NULL;
     size_t reached = 0;
     for (size_t at = 0; at <= prompt->bytes.size; at = qw_next_anchor(at)) {
-        const qw_node *node = passing_through(store, qw_key_point_at(prompt, at));
+        const qw_node *node = passing_through(folder, qw_key_point_at(prompt, at));
         if (!node) break;
         nearest = node;
         reached = at;
@@ -79,7 +80,7 @@ static void find_nearer(qw_store *store, const qw_key *prompt, qw_checkpoint *ou
     /* Between that anchor and the next, other checkpoints may start. */
     for (size_t i = qw_key_tokens_within(prompt, reached) + 1; i < prompt->points.count; i++) {
         if (prompt->points.items[i].offset >= qw_next_anchor(reached)) break;
-        const qw_node *node = passing_through(store, prompt->points.items[i]);
+        const qw_node *node = passing_through(folder, prompt->points.items[i]);
         if (node) nearest = node;
     }
     size_t depth = nearest ? 1 + qw_max(reached, nearest->about.start.offset) : 0;
@@ -87,55 +88,55 @@ static void find_nearer(qw_store *store, const qw_key *prompt, qw_checkpoint *ou
         *out = qw_node_checkpoint(nearest);
         *best = depth;
     }
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&folder->lock);
 }
 
 bool qw_store_find_nearest(qw_store *store, const qw_key *prompt, qw_checkpoint *out) {
     size_t best = 0;
-    for (size_t i = 0; i < qw_store_members(store); i++)
-        find_nearer(qw_store_member(store, i), prompt, out, &best);
+    for (size_t i = 0; i < store->folder_count; i++)
+        find_nearer(&store->folders[i], prompt, out, &best);
     return best > 0;
 }
 
 void qw_store_avoid(qw_store *store, qw_digest id) {
-    for (size_t i = 0; i < qw_store_members(store); i++) {
-        qw_store *member = qw_store_member(store, i);
-        pthread_mutex_lock(&member->lock);
-        qw_node *node = qw_index_find(&member->index, id);
-        if (node) node->refused = member->epoch;
-        pthread_mutex_unlock(&member->lock);
-    }
+    for (size_t i = 0; i < store->folder_count; i++) qw_folder_avoid(&store->folders[i], id);
 }
 
-/* Someone may have removed the file behind our back. */
-static void confirm(qw_store *store, qw_digest id, qw_part part) {
-    char *path = qw_store_part_path(store, id, part);
-    pthread_mutex_lock(&store->lock);
-    qw_node *node = qw_index_find(&store->index, id);
-    bool expected = node && node->on_disk[part];
-    pthread_mutex_unlock(&store->lock);
+/* Forgets a file that another process has removed. */
+static void check_exists(qw_folder *folder, qw_digest id, qw_part part) {
+    pthread_mutex_lock(&folder->lock);
+    const qw_node *node = qw_index_find(&folder->index, id);
+    bool expected = node && node->state.on_disk[part];
+    pthread_mutex_unlock(&folder->lock);
     qw_file_info info;
     qw_error ignored = {""};
-    if (expected && store->fs->stat(store->fs, path, &info) == ENOENT)
-        qw_store_note_failure(store, id, part, QW_NOT_FOUND, &ignored);
-    free(path);
+    if (expected && qw_dir_stat(folder->dir, qw_checkpoint_file(id, part, 0).name, &info) == ENOENT)
+        qw_folder_read_failed(folder, id, part, QW_NOT_FOUND, &ignored);
 }
 
-static bool update(qw_store *store, qw_checkpoint *checkpoint) {
-    confirm(store, checkpoint->id, QW_SEGMENT);
-    confirm(store, checkpoint->id, QW_SNAPSHOT);
-    pthread_mutex_lock(&store->lock);
-    const qw_node *node = qw_index_find(&store->index, checkpoint->id);
+static bool update(qw_folder *folder, qw_checkpoint *checkpoint, bool check_files) {
+    for (qw_part part = QW_SEGMENT; check_files && part <= QW_SNAPSHOT; part++)
+        check_exists(folder, checkpoint->id, part);
+    pthread_mutex_lock(&folder->lock);
+    const qw_node *node = qw_index_find(&folder->index, checkpoint->id);
     if (node) *checkpoint = qw_node_checkpoint(node);
-    pthread_mutex_unlock(&store->lock);
+    pthread_mutex_unlock(&folder->lock);
     return node != NULL;
 }
 
-void qw_store_check_path(qw_store *store, qw_path *path) {
+static void update_path(qw_store *store, qw_path *path, bool check_files) {
     for (size_t i = 0; i < path->count; i++) {
-        size_t m = 0;
-        while (m < qw_store_members(store) && !update(qw_store_member(store, m), &path->items[i]))
-            m++;
-        if (m == qw_store_members(store)) path->count = i;
+        bool found = false;
+        for (size_t f = 0; f < store->folder_count && !found; f++)
+            found = update(&store->folders[f], &path->items[i], check_files);
+        if (!found) path->count = i;
     }
+}
+
+void qw_store_update_path(qw_store *store, qw_path *path) {
+    update_path(store, path, false);
+}
+
+void qw_store_check_path(qw_store *store, qw_path *path) {
+    update_path(store, path, true);
 }

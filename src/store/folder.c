@@ -1,218 +1,279 @@
-/* Owning the folder, and bringing the index into line with the files in it. */
+#include "store/folder.h"
+
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "store/private.h"
 
-#define LOCK_NAME "lock"
-enum { ID_DIGITS = 32, PREFETCH_FILES = 64 };
-
-bool qw_store_still_attached(qw_store *store) {
-    char *path = qw_store_path(store, LOCK_NAME);
-    qw_file_info info;
-    bool present = store->fs->stat(store->fs, path, &info) == 0;
-    free(path);
-    pthread_mutex_lock(&store->lock);
-    bool attached = present && store->may_change && info.identity == store->lock_identity;
-    pthread_mutex_unlock(&store->lock);
-    return attached;
+void qw_folder_init(qw_folder *folder, const qw_store_config *config) {
+    *folder = (qw_folder){
+        .dir = {config->fs, config->dir},
+        .namespace_id = config->namespace_id,
+        .mode = config->mode,
+        .stats.limits = config->limits,
+        .refreshes = 1,
+        .may_change = config->mode == QW_STORE_MAINTAIN,
+    };
+    atomic_init(&folder->epoch, 1);
+    pthread_mutex_init(&folder->disk_lock, NULL);
+    pthread_mutex_init(&folder->lock, NULL);
 }
 
-static int take_lock(qw_store *store, qw_file_info *info) {
-    const qw_fs *fs = store->fs;
-    if (store->has_lock_file) fs->close(fs, store->lock_file);
-    char *path = qw_store_path(store, LOCK_NAME);
-    int failure = fs->make_dir(fs, store->config.dir);
-    if (!failure) failure = fs->open(fs, path, QW_OPEN_LOCK, &store->lock_file);
-    store->has_lock_file = !failure;
-    if (!failure) failure = fs->stat(fs, path, info);
-    free(path);
-    return failure;
+void qw_folder_free(qw_folder *folder) {
+    pthread_mutex_destroy(&folder->lock);
+    pthread_mutex_destroy(&folder->disk_lock);
+    qw_index_free(&folder->index);
+    free(folder->junk.items);
+    free(folder->pins.items);
 }
 
-void qw_store_attach(qw_store *store) {
-    if (!qw_store_still_attached(store)) {
-        qw_file_info info = {0};
-        int failure = take_lock(store, &info);
-        pthread_mutex_lock(&store->lock);
-        bool recovered = !failure && !store->may_change && store->last_complaint.message[0];
-        if (recovered) store->last_complaint.message[0] = '\0';
-        store->may_change = !failure;
-        store->lock_identity = info.identity;
-        pthread_mutex_unlock(&store->lock);
-        qw_error why;
-        if (failure == EWOULDBLOCK)
-            qw_error_set(&why, "another process has locked %s, so this one runs read-only",
-                         store->config.dir);
-        else
-            qw_error_set(&why, "cannot write to %s (%s); running read-only and trying again later",
-                         store->config.dir, strerror(failure));
-        if (failure) qw_store_complain(store, &why);
-        if (recovered) qw_log("cache: %s can be written again", store->config.dir);
-    }
-    qw_store_scan(store);
-    pthread_mutex_lock(&store->lock);
-    store->next_attach = qw_now() + store->config.retry_seconds;
-    pthread_mutex_unlock(&store->lock);
+qw_store_stats qw_folder_stats(qw_folder *folder) {
+    pthread_mutex_lock(&folder->lock);
+    qw_store_stats stats = folder->stats;
+    stats.checkpoints = folder->index.nodes.count;
+    stats.junk_files = folder->junk.count;
+    pthread_mutex_unlock(&folder->lock);
+    return stats;
 }
 
-/* The files that we name. Anything else in the folder is not ours to touch. */
-enum { HAS_SEGMENT = 1, HAS_SNAPSHOT = 2 };
-
-typedef struct {
-    qw_digest id;
-    unsigned parts;
-} found_id;
-
-typedef struct {
-    QW_ARRAY(found_id) ids; /* After merge_ids: sorted, and each once. */
-    qw_stored_files junk, temporary;
-} listing;
-
-static void note_name(void *context, const char *name) {
-    listing *found = context;
-    qw_digest id;
-    qw_stored_file file = {0};
-    if (!qw_digest_parse(name, &id) || strlen(name) >= sizeof file.name) return;
-    memcpy(file.name, name, strlen(name));
-    bool segment = strncmp(name + ID_DIGITS, ".seg", 4) == 0;
-    if (!segment && strncmp(name + ID_DIGITS, ".snap", 5) != 0) return;
-    const char *rest = name + ID_DIGITS + (segment ? 4 : 5);
-    if (!*rest) QW_PUSH(&found->ids, (found_id){id, segment ? HAS_SEGMENT : HAS_SNAPSHOT});
-    if (strcmp(rest, ".bad") == 0) QW_PUSH(&found->junk, file);
-    if (strcmp(rest, ".tmp") == 0) QW_PUSH(&found->temporary, file);
+bool qw_folder_may_change(qw_folder *folder) {
+    pthread_mutex_lock(&folder->lock);
+    bool may_change = folder->may_change;
+    pthread_mutex_unlock(&folder->lock);
+    return may_change;
 }
 
-static int compare_ids(const void *a, const void *b) {
-    return memcmp(a, b, sizeof(qw_digest));
+void qw_folder_set_may_change(qw_folder *folder, bool may_change) {
+    pthread_mutex_lock(&folder->lock);
+    folder->may_change = may_change;
+    pthread_mutex_unlock(&folder->lock);
 }
 
-static void merge_ids(listing *found) {
-    QW_RESERVE(&found->ids, 0);
-    found_id *ids = found->ids.items;
-    qsort(ids, found->ids.count, sizeof *ids, compare_ids);
-    size_t kept = 0;
-    for (size_t i = 0; i < found->ids.count; i++) {
-        if (kept > 0 && qw_digest_equal(ids[kept - 1].id, ids[i].id))
-            ids[kept - 1].parts |= ids[i].parts;
-        else
-            ids[kept++] = ids[i];
-    }
-    found->ids.count = kept;
-    for (size_t i = 0; i < kept; i++)
-        if (ids[i].parts == HAS_SNAPSHOT)
-            QW_PUSH(&found->junk, qw_store_file(ids[i].id, QW_SNAPSHOT, 0));
+void qw_folder_set_needs_scan(qw_folder *folder, bool needs_scan) {
+    pthread_mutex_lock(&folder->lock);
+    folder->needs_scan = needs_scan;
+    pthread_mutex_unlock(&folder->lock);
 }
 
-static void measure_junk(qw_store *store, qw_stored_files *junk) {
-    for (size_t i = 0; i < junk->count; i++) {
-        char *path = qw_store_path(store, junk->items[i].name);
-        qw_file_info info;
-        if (store->fs->stat(store->fs, path, &info) == 0) junk->items[i].bytes = info.size;
-        free(path);
-    }
+void qw_folder_set_limits(qw_folder *folder, qw_store_limits limits) {
+    pthread_mutex_lock(&folder->lock);
+    folder->stats.limits = limits;
+    pthread_mutex_unlock(&folder->lock);
 }
 
-/* Updates what is known, and leaves in `found` only the segments that are new. */
-static void reconcile(qw_store *store, listing *found) {
-    for (size_t i = store->index.nodes.count; i-- > 0;) {
-        qw_node *node = store->index.nodes.items[i];
-        const found_id *on_disk = bsearch(&node->about.id, found->ids.items, found->ids.count,
-                                          sizeof *on_disk, compare_ids);
-        unsigned parts = on_disk ? on_disk->parts : 0;
-        qw_store_set_on_disk(store, node, QW_SNAPSHOT, parts == (HAS_SEGMENT | HAS_SNAPSHOT));
-        if (!(parts & HAS_SEGMENT)) qw_store_forget(store, node, QW_SEGMENT);
-    }
-    for (size_t i = 0; i < store->junk.count; i++)
-        store->stats.held_bytes -= store->junk.items[i].bytes;
-    free(store->junk.items);
-    store->junk = found->junk;
-    for (size_t i = 0; i < store->junk.count; i++)
-        store->stats.held_bytes += store->junk.items[i].bytes;
-    size_t kept = 0;
-    for (size_t i = 0; i < found->ids.count; i++) {
-        found_id entry = found->ids.items[i];
-        if ((entry.parts & HAS_SEGMENT) && !qw_index_find(&store->index, entry.id))
-            found->ids.items[kept++] = entry;
-    }
-    found->ids.count = kept;
+void qw_folder_set_pins(qw_folder *folder, const void *owner, const qw_digest *ids, size_t count) {
+    pthread_mutex_lock(&folder->lock);
+    for (size_t i = folder->pins.count; i-- > 0;)
+        if (folder->pins.items[i].owner == owner)
+            folder->pins.items[i] = folder->pins.items[--folder->pins.count];
+    for (size_t i = 0; i < count; i++) QW_PUSH(&folder->pins, (qw_pin){owner, ids[i]});
+    pthread_mutex_unlock(&folder->lock);
 }
 
-qw_status qw_store_learn(qw_store *store, qw_digest id, bool with_snapshot, qw_error *err) {
-    int file = 0;
-    qw_header header;
-    qw_file_info info;
-    QW_TRY(qw_store_open_file(store, id, QW_SEGMENT, &file, &header, &info, err));
-    uint64_t *anchors = qw_alloc(header.sections[QW_SECTION_ANCHORS].size, 1);
-    qw_status st = qw_store_read_section(store, file, &header, QW_SECTION_ANCHORS, anchors, err);
-    store->fs->close(store->fs, file);
-    pthread_mutex_lock(&store->lock);
-    if (st == QW_OK && !qw_index_find(&store->index, id)) {
-        qw_node *node = qw_index_add(&store->index, &header, anchors);
-        node->used_ns = qw_max(node->used_ns, info.modified_ns);
-        qw_store_set_on_disk(store, node, QW_SEGMENT, true);
-        qw_store_set_on_disk(store, node, QW_SNAPSHOT, with_snapshot);
-    }
-    pthread_mutex_unlock(&store->lock);
-    free(anchors);
-    return st;
+void qw_folder_hide_until(qw_folder *folder, uint64_t time_ns) {
+    pthread_mutex_lock(&folder->lock);
+    folder->hidden_until_ns = time_ns;
+    pthread_mutex_unlock(&folder->lock);
 }
 
-/* Lets the disk work on many headers at once. */
-static void prefetch_headers(qw_store *store, const found_id *ids, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        char *path = qw_store_part_path(store, ids[i].id, QW_SEGMENT);
-        int file = 0;
-        if (store->fs->open(store->fs, path, QW_OPEN_READ, &file) == 0) {
-            store->fs->prefetch(store->fs, file, 0, 4 * QW_KIB);
-            store->fs->close(store->fs, file);
-        }
-        free(path);
-    }
+void qw_folder_count_written(qw_folder *folder, size_t bytes) {
+    pthread_mutex_lock(&folder->lock);
+    folder->stats.written_bytes += bytes;
+    pthread_mutex_unlock(&folder->lock);
 }
 
-/* Returns whether every header could be read. */
-static bool learn_all(qw_store *store, const found_id *ids, size_t count) {
-    bool complete = true;
-    for (size_t i = 0; i < count; i++) {
-        if (i % PREFETCH_FILES == 0)
-            prefetch_headers(store, ids + i, qw_min(PREFETCH_FILES, count - i));
-        qw_error err;
-        qw_status st = qw_store_learn(store, ids[i].id, ids[i].parts & HAS_SNAPSHOT, &err);
-        if (st != QW_OK && st != QW_UNSUPPORTED)
-            qw_store_note_failure(store, ids[i].id, QW_SEGMENT, st, &err);
-        complete &= st != QW_IO;
-    }
-    return complete;
+uint64_t qw_folder_timestamp(qw_folder *folder) {
+    pthread_mutex_lock(&folder->lock);
+    uint64_t now_ns = qw_max(qw_wall_ns(), folder->last_timestamp_ns + 1000);
+    folder->last_timestamp_ns = now_ns;
+    pthread_mutex_unlock(&folder->lock);
+    return now_ns;
 }
 
-void qw_store_scan(qw_store *store) {
-    listing found = {0};
-    int failure = store->fs->list(store->fs, store->config.dir, note_name, &found);
-    bool complete = !failure || failure == ENOENT || failure == ENOTDIR;
-    if (complete) {
-        merge_ids(&found);
-        measure_junk(store, &found.junk);
-        pthread_mutex_lock(&store->lock);
-        reconcile(store, &found);
-        /* Only the owner writes, and not while it scans: these were left by a crash. */
-        if (!store->may_change || store->config.mode != QW_STORE_SERVE) found.temporary.count = 0;
-        pthread_mutex_unlock(&store->lock);
-        complete = qw_store_remove_files(store, &found.temporary) == 0;
-        complete &= learn_all(store, found.ids.items, found.ids.count);
+void qw_folder_refresh(qw_folder *folder) {
+    pthread_mutex_lock(&folder->lock);
+    folder->refreshes++;
+    pthread_mutex_unlock(&folder->lock);
+}
+
+void qw_folder_avoid(qw_folder *folder, qw_digest id) {
+    pthread_mutex_lock(&folder->lock);
+    qw_node *node = qw_index_find(&folder->index, id);
+    if (node) node->state.avoided_in = folder->refreshes;
+    pthread_mutex_unlock(&folder->lock);
+}
+
+void qw_folder_start_epoch(qw_folder *folder) {
+    pthread_mutex_lock(&folder->lock);
+    atomic_fetch_add(&folder->epoch, 1);
+    qw_index_free(&folder->index);
+    folder->junk.count = 0;
+    folder->stats.held_bytes = 0;
+    folder->needs_scan = true;
+    pthread_mutex_unlock(&folder->lock);
+}
+
+void qw_folder_remove_files(qw_folder *folder, qw_stored_files *files) {
+    if (qw_dir_remove_all(folder->dir, files) != 0) qw_folder_set_needs_scan(folder, true);
+}
+
+void qw_folder_warn(qw_folder *folder, const qw_error *warning) {
+    pthread_mutex_lock(&folder->lock);
+    bool repeated = strcmp(folder->last_warning.message, warning->message) == 0;
+    folder->last_warning = *warning;
+    pthread_mutex_unlock(&folder->lock);
+    if (!repeated) qw_warn("cache: %s", warning->message);
+}
+
+bool qw_folder_reset_warning(qw_folder *folder) {
+    pthread_mutex_lock(&folder->lock);
+    bool had_one = folder->last_warning.message[0] != '\0';
+    folder->last_warning.message[0] = '\0';
+    pthread_mutex_unlock(&folder->lock);
+    return had_one;
+}
+
+static void quarantine(qw_folder *folder, qw_stored_file file) {
+    qw_stored_file bad = qw_file_in_stage(file, QW_FILE_QUARANTINED);
+    qw_file_info info = {0};
+    bool moved = qw_dir_rename(folder->dir, file.name, bad.name) == 0 &&
+                 qw_dir_stat(folder->dir, bad.name, &info) == 0;
+    bad.bytes = info.size;
+    pthread_mutex_lock(&folder->lock);
+    if (moved) QW_PUSH(&folder->junk, bad);
+    folder->needs_scan |= !moved;
+    folder->stats.held_bytes += bad.bytes;
+    folder->stats.quarantined_bytes += bad.bytes;
+    pthread_mutex_unlock(&folder->lock);
+}
+
+void qw_folder_read_failed(qw_folder *folder, qw_digest id, qw_part part, qw_status status,
+                           qw_error *err) {
+    bool gone = status == QW_NOT_FOUND || status == QW_CORRUPT;
+    pthread_mutex_lock(&folder->lock);
+    bool may_change = folder->may_change;
+    qw_node *node = qw_index_find(&folder->index, id);
+    if (node) node->state.unreadable_in[part] = folder->refreshes;
+    if (node && gone) qw_folder_forget(folder, node, part);
+    folder->stats.damaged_files += status == QW_CORRUPT;
+    folder->stats.unreadable_files += !gone;
+    folder->needs_scan |= status == QW_NOT_FOUND; /* An unplugged disk may come back. */
+    pthread_mutex_unlock(&folder->lock);
+
+    qw_stored_file file = qw_checkpoint_file(id, part, 0);
+    if (status == QW_CORRUPT && may_change) {
+        quarantine(folder, file);
+        qw_error_prefix(err, "quarantined %s", file.name);
+    } else if (status == QW_CORRUPT) {
+        qw_error_prefix(err, "ignoring %s in %s", file.name, folder->dir.path);
     } else {
-        qw_error why;
-        qw_error_set(&why, "cannot list %s: %s", store->config.dir, strerror(failure));
-        qw_store_complain(store, &why);
-        free(found.junk.items);
+        qw_error_prefix(err, "cannot read %s", file.name);
     }
-    pthread_mutex_lock(&store->lock);
-    store->scan_failed = !complete;
-    store->stats.unreadable_files += failure && failure != ENOENT;
-    pthread_mutex_unlock(&store->lock);
-    free(found.temporary.items);
-    free(found.ids.items);
+    if (status != QW_NOT_FOUND) qw_folder_warn(folder, err);
+}
+
+void qw_folder_listing_failed(qw_folder *folder, int failure) {
+    pthread_mutex_lock(&folder->lock);
+    folder->stats.unreadable_files++;
+    folder->needs_scan |= failure != ENOTDIR;
+    pthread_mutex_unlock(&folder->lock);
+    qw_error warning;
+    qw_error_set(&warning, "cannot list %s: %s", folder->dir.path, strerror(failure));
+    if (failure != ENOTDIR) qw_folder_warn(folder, &warning);
+}
+
+bool qw_folder_can_read(const qw_folder *folder, const qw_node *node, qw_part part) {
+    return (node->state.pending[part] || node->state.unreadable_in[part] != folder->refreshes) &&
+           node->about.created_ns >= folder->hidden_until_ns &&
+           qw_digest_equal(node->about.namespace_id, folder->namespace_id);
+}
+
+qw_node *qw_folder_add(qw_folder *folder, const qw_header *segment, const uint64_t *anchors,
+                       uint64_t used_ns) {
+    qw_node *node = qw_index_add(&folder->index, segment, anchors);
+    node->state.used_ns = qw_max(segment->about.created_ns, used_ns);
+    return node;
+}
+
+void qw_folder_set_on_disk(qw_folder *folder, qw_node *node, qw_part part, bool on_disk) {
+    if (node->state.on_disk[part]) folder->stats.held_bytes -= qw_node_part_bytes(node, part);
+    if (on_disk) folder->stats.held_bytes += qw_node_part_bytes(node, part);
+    node->state.on_disk[part] = on_disk;
+}
+
+void qw_folder_discard_unreadable(qw_folder *folder, qw_node *node) {
+    for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++) {
+        if (node->state.unreadable_in[part] == folder->refreshes)
+            qw_folder_set_on_disk(folder, node, part, false);
+        node->state.unreadable_in[part] = 0;
+    }
+}
+
+void qw_folder_forget(qw_folder *folder, qw_node *node, qw_part part) {
+    qw_folder_set_on_disk(folder, node, part, false);
+    if (part == QW_SNAPSHOT || node->state.pending[QW_SEGMENT]) return;
+    if (node->state.on_disk[QW_SNAPSHOT])
+        QW_PUSH(&folder->junk,
+                qw_checkpoint_file(node->about.id, QW_SNAPSHOT, node->about.snapshot_bytes));
+    qw_index_remove(&folder->index, node);
+}
+
+static size_t total_bytes(const qw_stored_files *files) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < files->count; i++) bytes += files->items[i].bytes;
+    return bytes;
+}
+
+void qw_folder_set_junk(qw_folder *folder, qw_stored_files junk) {
+    folder->stats.held_bytes -= total_bytes(&folder->junk);
+    free(folder->junk.items);
+    folder->junk = junk;
+    folder->stats.held_bytes += total_bytes(&folder->junk);
+}
+
+void qw_folder_count_evicted(qw_folder *folder, size_t bytes) {
+    folder->stats.evicted_bytes += bytes;
+}
+
+void qw_folder_drop_junk(qw_folder *folder, qw_stored_files *removals) {
+    QW_APPEND(removals, folder->junk.items, folder->junk.count);
+    qw_folder_set_junk(folder, (qw_stored_files){0});
+}
+
+void qw_folder_drop_file(qw_folder *folder, qw_node *node, qw_part part,
+                         qw_stored_files *removals) {
+    if (node->state.on_disk[part])
+        QW_PUSH(removals, qw_checkpoint_file(node->about.id, part, qw_node_part_bytes(node, part)));
+    qw_folder_set_on_disk(folder, node, part, false);
+}
+
+void qw_folder_drop(qw_folder *folder, qw_node *node, qw_stored_files *removals) {
+    /* The snapshot first: a crash in between leaves a segment alone, which is a valid state. */
+    qw_folder_drop_file(folder, node, QW_SNAPSHOT, removals);
+    qw_folder_drop_file(folder, node, QW_SEGMENT, removals);
+    qw_index_remove(&folder->index, node);
+}
+
+void qw_node_set_used(qw_node *node, uint64_t used_ns) {
+    node->state.used_ns = used_ns;
+}
+
+void qw_node_set_pending(qw_node *node, qw_part part, qw_pending *pending) {
+    node->state.pending[part] = pending;
+}
+
+qw_checkpoint qw_node_checkpoint(const qw_node *node) {
+    const qw_description *about = &node->about;
+    return (qw_checkpoint){
+        .id = about->id,
+        .first_token = about->first_token,
+        .end_token = about->end_token,
+        .first_byte = about->start.offset,
+        .end_byte = about->end.offset,
+        .segment_bytes = node->segment_bytes,
+        .snapshot_bytes = qw_node_has_snapshot(node) ? about->snapshot_bytes : 0,
+        .kind = (qw_save_kind)about->kind,
+        .continued = about->flags & QW_FLAG_CONTINUED,
+    };
 }

@@ -1,6 +1,6 @@
 #include "store/format.h"
 
-/* Sizes in a sound header stay below these, so sums of them cannot overflow. */
+/* Sizes in a valid header stay below these, so sums of them cannot overflow. */
 #define MAX_SECTION_BYTES ((uint64_t)1 << 48)
 #define MAX_POSITION ((uint64_t)1 << 40)
 

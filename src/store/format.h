@@ -17,7 +17,7 @@ enum { QW_SECTION_ANCHORS, QW_SECTION_TOKENS, QW_FIRST_PAYLOAD };
 
 typedef enum { QW_SEGMENT, QW_SNAPSHOT } qw_part;
 
-/* Why a checkpoint was written. */
+/* Why a checkpoint was written; docs/store.md describes each. The values are stored in files. */
 typedef enum {
     QW_SAVE_INTERVAL,
     QW_SAVE_TOOLS,
@@ -32,7 +32,7 @@ typedef enum {
 
 const char *qw_save_kind_name(uint32_t kind);
 
-/* The conversation had gone on from an earlier request when this was written. */
+/* The request continued an earlier conversation, so eviction does not take it for a one-off. */
 #define QW_FLAG_CONTINUED 1U
 
 typedef struct {
@@ -52,7 +52,7 @@ typedef struct {
     uint64_t snapshot_bytes; /* Of the snapshot's file. */
     uint64_t created_ns;
     uint32_t kind, flags;
-    char model[88]; /* For people only. */
+    char model[88]; /* Only shown in listings. */
 } qw_description;
 
 typedef struct {
@@ -67,16 +67,20 @@ _Static_assert(sizeof(qw_header) == 512, "the header has no padding");
 
 qw_digest qw_header_section_digest(const qw_header *header);
 
-/* The id that a segment's header stands for. */
+/* The checkpoint's id, computed from its segment's header. */
 qw_digest qw_header_id(const qw_header *segment);
 
 /* Fills in the magic, version and checksum. */
 void qw_header_seal(qw_header *header, qw_part part);
 
 /* Checks a header that was read from the file of `id`. QW_UNSUPPORTED if a later release wrote it;
- * otherwise QW_CORRUPT unless it is sound. */
+ * otherwise QW_CORRUPT unless it is valid. */
 QW_MUST_USE qw_status qw_header_check(const qw_header *header, qw_part part, qw_digest id,
                                       qw_error *err);
 
-/* Where section `index` starts; with section_count, the file's size. */
+/* Where section `index` starts in the file. */
 size_t qw_header_offset(const qw_header *header, size_t index);
+
+static inline size_t qw_header_file_bytes(const qw_header *header) {
+    return qw_header_offset(header, header->section_count);
+}

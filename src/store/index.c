@@ -60,8 +60,7 @@ qw_node *qw_index_add(qw_index *index, const qw_header *segment, const uint64_t 
     size_t count = QW_COUNT(keys) + segment->sections[QW_SECTION_ANCHORS].size / sizeof *anchors;
     qw_node *node = qw_alloc(1, sizeof *node + count * sizeof(qw_link));
     node->about = *about;
-    node->segment_bytes = qw_header_offset(segment, segment->section_count);
-    node->used_ns = about->created_ns;
+    node->segment_bytes = qw_header_file_bytes(segment);
     node->position = index->nodes.count;
     node->link_count = count;
     QW_PUSH(&index->nodes, node);
@@ -93,6 +92,7 @@ void qw_index_free(qw_index *index) {
     for (size_t i = 0; i < index->nodes.count; i++) free(index->nodes.items[i]);
     free(index->nodes.items);
     for (size_t i = 0; i <= LINK_START; i++) free(table_of(index, i)->buckets);
+    *index = (qw_index){0};
 }
 
 qw_node *qw_index_find(const qw_index *index, qw_digest id) {

@@ -5,11 +5,11 @@
 enum { ESCAPE = 0xff, ESCAPED_BYTE = 0, ESCAPED_CONTROL = 1 };
 enum { FIRST_ANCHOR = 32, ANCHOR_SPACING = 1024 };
 
-/* Only finds candidates: a restore compares the bytes themselves. */
+/* Extends the hash to `offset`. It is weak, and only finds candidates: a restore compares bytes. */
 static qw_point advance(const qw_key *key, qw_point point, size_t offset) {
     for (; point.offset < offset; point.offset++) {
-        uint64_t turned = point.hash << 23 | point.hash >> 41;
-        point.hash = (turned + (uint8_t)key->bytes.data[point.offset] + 1) * 0x9e3779b97f4a7c15U;
+        uint64_t rotated = point.hash << 23 | point.hash >> 41;
+        point.hash = (rotated + (uint8_t)key->bytes.data[point.offset] + 1) * 0x9e3779b97f4a7c15U;
     }
     return point;
 }

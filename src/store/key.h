@@ -1,13 +1,13 @@
 /* key.h: a run of tokens as the bytes that checkpoints are matched by.
  *
  * Sampled tokens need not be the canonical ones for their text, so ids cannot be compared. A key
- * spells ordinary tokens as their bytes, and control tokens in a way that no text can. */
+ * holds ordinary tokens as their bytes, and control tokens as an escape that no text produces. */
 #pragma once
 #include "base/buffer.h"
 #include "base/memory.h"
 
 typedef struct {
-    /* The bytes of a token; *control says whether it stands apart from its spelling. */
+    /* The bytes of a token; *control says whether it is a control token. */
     qw_str (*piece)(const void *context, qw_token token, bool *control);
     const void *context;
     size_t vocab; /* Tokens are below this. */
@@ -25,7 +25,7 @@ typedef struct {
     QW_ARRAY(qw_point) points; /* Before each token, and after the last. */
 } qw_key;
 
-/* Keys with different seeds never meet in the index. */
+/* The seed starts the hash, so that keys of different namespaces do not match. */
 qw_key qw_key_make(qw_spelling spelling, uint64_t seed);
 void qw_key_free(qw_key *key);
 void qw_key_append(qw_key *key, const qw_token *tokens, size_t count);

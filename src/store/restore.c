@@ -1,6 +1,5 @@
-/* A restore as a pipeline: one thread reads, another checksums, and the caller's takes the slices.
- */
-#include "store/read.h"
+/* A restore is a pipeline: one thread reads, one checksums, and the caller's takes the slices. */
+#include "store/private.h"
 
 enum { RING_SLOTS = 3 };
 
@@ -23,7 +22,7 @@ typedef struct {
     bool ended;
 } pipeline;
 
-static void *lend_slot(void *context, size_t size) {
+static void *wait_for_slot(void *context, size_t size) {
     pipeline *p = context;
     pthread_mutex_lock(&p->lock);
     while (p->filled - p->taken == RING_SLOTS) pthread_cond_wait(&p->changed, &p->lock);
@@ -47,7 +46,7 @@ static void publish_slot(void *context, const qw_slice *slice) {
 static void *read_all(void *context) {
     pipeline *p = context;
     qw_slice_sink sink = {
-        .lend = lend_slot, .filled = publish_slot, .context = p, .alternates = true};
+        .get_buffer = wait_for_slot, .filled = publish_slot, .context = p, .alternates = true};
     while (p->verified < p->count && p->status == QW_OK) {
         p->status = qw_store_stream(p->store, p->segments[p->verified].id, QW_SEGMENT,
                                     QW_FIRST_PAYLOAD, QW_MAX_SECTIONS, &sink, p->err);

@@ -48,15 +48,31 @@ static int leave(memory_fs *m, int failure) {
     return failure;
 }
 
-/* As enter, and ENOENT unless the file is there. */
+/* As enter, and ENOENT unless the file or folder is there. */
 static int enter_file(memory_fs *m, const char *path, memory_name **name) {
     int failure = enter(m, true);
     *name = find(&m->names, path);
+    if (!*name) *name = find(&m->folders, path);
     return failure ? failure : *name ? 0 : ENOENT;
 }
 
 static int make_dir(const qw_fs *fs, const char *path) {
-    return leave(fs->context, enter(fs->context, true));
+    memory_fs *m = fs->context;
+    int failure = enter(m, true);
+    if (failure || find(&m->folders, path)) return leave(m, failure);
+    if (used(m) >= m->capacity) return leave(m, ENOSPC);
+    QW_PUSH(&m->folders, (memory_name){qw_strdup(path), m->inodes.count});
+    QW_PUSH(&m->inodes, (memory_inode){0});
+    return leave(m, 0);
+}
+
+static int remove_dir(const qw_fs *fs, const char *path) {
+    memory_fs *m = fs->context;
+    int failure = enter(m, true);
+    memory_name *name = find(&m->folders, path);
+    if (!failure && !name) failure = ENOENT;
+    if (!failure) drop(&m->folders, name);
+    return leave(m, failure);
 }
 
 static int list(const qw_fs *fs, const char *dir, qw_visit_fn *visit, void *context) {
@@ -97,7 +113,8 @@ static int stat_file(const qw_fs *fs, const char *path, qw_file_info *out) {
     int failure = enter_file(m, path, &name);
     if (failure) return leave(m, failure);
     const memory_inode *inode = &m->inodes.items[name->inode];
-    *out = (qw_file_info){inode->bytes.size, inode->modified_ns, name->inode + 1};
+    *out = (qw_file_info){inode->bytes.size, inode->modified_ns, name->inode + 1,
+                          !find(&m->folders, path)};
     return leave(m, 0);
 }
 
@@ -188,9 +205,9 @@ static void close_file(const qw_fs *fs, int file) {
 
 memory_fs *memory_fs_create(void) {
     memory_fs *m = qw_alloc(1, sizeof *m);
-    m->fs = (qw_fs){make_dir, list,        space,       sync_dir,   stat_file,
-                    touch,    rename_file, remove_file, open_file,  read_file,
-                    prefetch, append,      sync_file,   close_file, m};
+    m->fs = (qw_fs){make_dir, remove_dir,  list,        space,     sync_dir,  stat_file,
+                    touch,    rename_file, remove_file, open_file, read_file, prefetch,
+                    append,   sync_file,   close_file,  m};
     pthread_mutex_init(&m->lock, NULL);
     memory_fs_heal(m);
     return m;
@@ -200,6 +217,8 @@ void memory_fs_free(memory_fs *m) {
     for (size_t i = 0; i < m->inodes.count; i++) qw_buf_free(&m->inodes.items[i].bytes);
     clear(&m->names);
     clear(&m->synced_names);
+    clear(&m->folders);
+    free(m->folders.items);
     free(m->inodes.items);
     free(m->names.items);
     free(m->synced_names.items);

@@ -35,6 +35,7 @@ typedef struct {
 
     QW_ARRAY(memory_inode) inodes;
     memory_names names, synced_names;
+    memory_names folders; /* Files do not need theirs to exist, and a power cut loses none. */
 } memory_fs;
 
 memory_fs *memory_fs_create(void);

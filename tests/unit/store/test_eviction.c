@@ -136,16 +136,18 @@ typedef struct {
 
 static qw_checkpoint put(bench *b, const qw_checkpoint *parent, size_t end, size_t row_bytes,
                          size_t state_bytes) {
-    qw_draft draft = {.parent = parent,
-                      .key = &b->key,
-                      .end_token = end,
-                      .rows = {QW_TAG('R', 'O', 'W', 'S'), 1, row_bytes},
-                      .state = {state_bytes ? QW_TAG_STATE : 0, 1, state_bytes}};
+    qw_checkpoint_write write = {.epoch = qw_store_known_epoch(b->store),
+                                 .parent = parent,
+                                 .key = &b->key,
+                                 .end_token = end};
+    write.payloads[QW_SEGMENT] = (qw_payloads){{{QW_TAG('R', 'O', 'W', 'S'), 1, row_bytes}}, 1};
+    write.payloads[QW_SNAPSHOT] =
+        (qw_payloads){{{QW_TAG('S', 'T', 'A', 'T'), 1, state_bytes}}, state_bytes > 0};
     qw_error err;
-    CHECK_OK(qw_store_prepare(b->store, &draft, &err));
-    memset(draft.rows.bytes.data, 1, row_bytes);
-    memset(draft.state.bytes.data, 2, state_bytes);
-    return qw_store_put(b->store, &draft);
+    qw_checkpoint written;
+    CHECK_OK(qw_store_begin_write(b->store, &write, &err));
+    CHECK(qw_store_commit_write(b->store, &write, &written));
+    return written;
 }
 
 /* The cap leaves 300 KiB for checkpoints. The root takes 200, half of it for its snapshot. */
@@ -216,21 +218,21 @@ static void a_small_disk_keeps_room_to_spare(void **state) {
     memory_fs_free(fs);
 }
 
-static void notes_are_checked_and_bounded(void **state) {
+static void reply_records_are_checked_and_bounded(void **state) {
     memory_fs *fs = memory_fs_create();
     rig r = rig_make(fs);
     r.store_config.limits.max_bytes = QW_MIB;
     rig_start(&r);
     qw_buf got = {0};
     for (uint64_t i = 0; i < 100; i++) {
-        qw_store_put_note(r.store, (qw_digest){{i, 0}}, QW_STR("a note"));
-        CHECK(qw_store_get_stats(r.store).note_bytes <= QW_MIB / 16);
+        qw_store_put_record(r.store, 1, (qw_digest){{i, 0}}, QW_STR("a reply"));
+        CHECK(qw_store_get_stats(r.store).record_bytes <= QW_MIB / 16);
     }
-    qw_store_put_note(r.store, (qw_digest){{0, 0xee}}, QW_STR("the last"));
-    CHECK(qw_store_get_note(r.store, (qw_digest){{0, 0xee}}, &got) &&
+    qw_store_put_record(r.store, 1, (qw_digest){{0, 0xee}}, QW_STR("the last"));
+    CHECK(qw_store_get_record(r.store, (qw_digest){{0, 0xee}}, &got) &&
           qw_str_is(qw_buf_str(&got), "the last"));
     fs->inodes.items[memory_fs_file(fs, "ee00000000000000", 0)->inode].bytes.data[17] ^= 1;
-    CHECK(!qw_store_get_note(r.store, (qw_digest){{0, 0xee}}, &got));
+    CHECK(!qw_store_get_record(r.store, (qw_digest){{0, 0xee}}, &got));
     CHECK(memory_fs_count(fs, "") <= 17);
     qw_buf_free(&got);
     rig_stop(&r);
@@ -247,7 +249,7 @@ int main(void) {
         cmocka_unit_test(rows_alone_do_not_displace_the_last_snapshot),
         cmocka_unit_test(nothing_is_evicted_for_the_child_of_a_failed_write),
         cmocka_unit_test(a_small_disk_keeps_room_to_spare),
-        cmocka_unit_test(notes_are_checked_and_bounded),
+        cmocka_unit_test(reply_records_are_checked_and_bounded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -39,15 +39,15 @@ static void a_conversation_moves_and_its_new_home_stands_alone(void **state) {
     rig_start(&b); /* Before there is anything to see. */
     dialogue d = {0};
     turn(&a, &d, 1000, 1010);
-    qw_store_put_note(a.store, (qw_digest){{7, 7}}, QW_STR("a reply"));
+    qw_store_put_record(a.store, 1, (qw_digest){{7, 7}}, QW_STR("a reply"));
     rig_stop(&a);
     uint64_t before = fingerprint(fs, "/a");
 
     turn(&b, &d, 10, 20);
     qw_store_flush(b.store);
     CHECK(qw_store_get_stats(b.store).written_bytes == 0);
-    qw_buf note = {0};
-    CHECK(qw_store_get_note(b.store, (qw_digest){{7, 7}}, &note) && note.size == 7);
+    qw_buf record = {0};
+    CHECK(qw_store_get_record(b.store, (qw_digest){{7, 7}}, &record) && record.size == 7);
     turn(&b, &d, 300, 310);
     rig_stop(&b);
     CHECK(fingerprint(fs, "/a") == before);
@@ -56,7 +56,7 @@ static void a_conversation_moves_and_its_new_home_stands_alone(void **state) {
     rig_start(&b);
     turn(&b, &d, 10, 20);
     rig_stop(&b);
-    qw_buf_free(&note);
+    qw_buf_free(&record);
     dialogue_free(&d);
     memory_fs_free(fs);
 }
