@@ -65,8 +65,8 @@ static void put_list(qw_buf *out, qw_store *store, bool json) {
 
 static void put_summary(qw_buf *out, qw_store_stats before, qw_store_stats s, const char *dir,
                         bool json) {
-    size_t held = s.held_bytes + s.note_bytes;
-    size_t freed = qw_max(before.held_bytes + before.note_bytes, held) - held;
+    size_t held = s.held_bytes + s.record_bytes;
+    size_t freed = qw_max(before.held_bytes + before.record_bytes, held) - held;
     if (json) {
         qw_json_put_size(out, "checkpoints", s.checkpoints);
         qw_json_put_size(out, "held_bytes", held);
@@ -128,7 +128,7 @@ const qw_command QW_CACHE = {
         "  list     shows every checkpoint, the most recently used last\n"
         "  verify   checks every checksum and quarantines bad files; exits with 1 if it finds any\n"
         "  prune    removes quarantined and unreachable files, then evicts to the low-water mark\n"
-        "  clear    removes every conversation, also from the memory of a running server\n"
+        "  clear    removes every checkpoint and reply record; a running server forgets them too\n"
         "\n"
         "All four are safe beside a running server.",
     .examples = "qwarm cache list\nqwarm cache prune --cache-max-bytes 20G",

@@ -1,21 +1,27 @@
-/* client.h: GET requests to the hub. The token goes to the hub's own host and nowhere else. */
+/* client.h: GET requests to the hub.
+ *
+ * A failure that may pass is retried after the delay that the hub asks for, or else with
+ * exponential backoff. The token goes only to the hub's own host, and a request that is refused
+ * with it is tried without it. */
 #pragma once
 #include "base/buffer.h"
 #include "base/json.h"
+
+typedef enum { QW_HUB_PERSIST, QW_HUB_TRY_ONCE } qw_hub_effort;
 
 typedef struct {
     char *endpoint; /* Without a final slash. */
     char *token;    /* Or NULL. */
     void *curl;
+    qw_hub_effort effort;
     qw_progress progress;
+    bool has_answered;   /* The hub has, at least once. */
+    bool token_rejected; /* It is no longer sent. */
 } qw_hub_client;
 
-/* `name` under HF_HOME or its default. The caller frees it. */
-char *qw_hub_home_path(const char *name);
-
 /* Reads HF_ENDPOINT and the token. Close the client even on failure. */
-QW_MUST_USE qw_status qw_hub_client_open(qw_hub_client *client, qw_progress progress,
-                                         qw_error *err);
+QW_MUST_USE qw_status qw_hub_client_open(qw_hub_client *client, qw_hub_effort effort,
+                                         qw_progress progress, qw_error *err);
 void qw_hub_client_close(qw_hub_client *client);
 
 /* *next_page, which the caller frees, is the URL of the next page or NULL. */

@@ -76,7 +76,7 @@ static qw_status open_gguf(const char *path, qw_model_files *f, qw_error *err) {
     return st;
 }
 
-/* Any file is taken for GGUF, since Ollama's have no extension. */
+/* Any plain file is read as GGUF, since Ollama's have no extension. */
 static qw_status open_path(const char *path, qw_model_files *f, qw_error *err) {
     if (!qw_is_dir(path)) return open_gguf(path, f, err);
     qw_strings files = qw_paths_below(path);
@@ -95,15 +95,27 @@ static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err
     return qw_template_load(NULL, true, &f->template, err);
 }
 
-static qw_status fetch(qw_model_files *f, qw_progress progress, char **path, qw_error *err) {
-    if (f->name) return qw_hub_fetch(f->name, false, progress, path, err);
-    f->name = DEFAULT_MODEL;
-    qw_status st = qw_hub_fetch(f->name, false, progress, path, err);
+/* Downloads the model if need be. A URL gives way to the model's short name. */
+static qw_status fetch(const char *text, qw_model_files *f, qw_progress progress, qw_error *err) {
+    qw_hub_name name;
+    qw_status st = qw_hub_name_parse(text, &name, err);
+    if (st == QW_NOT_FOUND)
+        qw_error_set(err,
+                     "'%s' is no folder or file, hub name (OWNER/NAME or OWNER/NAME:QUANT), hub "
+                     "URL or random:SHAPE",
+                     text);
+    if (st == QW_OK) st = qw_hub_fetch(&name, false, progress, &f->path, err);
+    if (st == QW_OK) f->name = f->hub_name = qw_hub_name_text(&name);
+    qw_hub_name_free(&name);
+    return st;
+}
+
+static qw_status fetch_default(qw_model_files *f, qw_progress progress, qw_error *err) {
+    qw_status st = fetch(DEFAULT_MODEL, f, progress, err);
     if (st == QW_OK || st == QW_CANCELLED) return st;
     /* Without a network, the smaller model may still be in the cache. */
     qw_warn("%s; trying %s instead", err->message, FALLBACK_MODEL);
-    f->name = FALLBACK_MODEL;
-    return qw_hub_fetch(f->name, false, progress, path, err);
+    return fetch(FALLBACK_MODEL, f, progress, err);
 }
 
 qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_files *out,
@@ -112,12 +124,7 @@ qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_f
     if (name && strncasecmp(name, RANDOM_PREFIX, strlen(RANDOM_PREFIX)) == 0)
         return open_random(name + strlen(RANDOM_PREFIX), out, err);
     if (name && access(name, F_OK) == 0) return open_path(name, out, err);
-    if (name && !qw_hub_is_name(name))
-        return QW_FAIL(err, QW_NOT_FOUND,
-                       "'%s' is no folder or file, no hub name (OWNER/NAME or OWNER/NAME:QUANT) "
-                       "and no random:SHAPE",
-                       name);
-    QW_TRY(fetch(out, progress, &out->path, err));
+    QW_TRY(name ? fetch(name, out, progress, err) : fetch_default(out, progress, err));
     return open_path(out->path, out, err);
 }
 
@@ -140,6 +147,7 @@ void qw_model_files_close_weights(qw_model_files *files) {
 void qw_model_files_close(qw_model_files *files) {
     qw_model_files_close_weights(files);
     free(files->path);
+    free(files->hub_name);
     qw_tokenizer_free(files->tokenizer);
     qw_template_free(&files->template);
 }

@@ -1,4 +1,4 @@
-/* model_files.h: from a model's name to everything about it but its weights' values. */
+/* model_files.h: opens a model by name, and reads everything except the weights' values. */
 #pragma once
 #include "engine/engine.h"
 #include "model/shape.h"
@@ -7,8 +7,9 @@
 #include "text/tokenizer.h"
 
 typedef struct {
-    const char *name; /* Borrowed. */
-    char *path;       /* Where a hub name led, or NULL. */
+    const char *name; /* As it was given, or `hub_name`. */
+    /* For a model from the hub, its short name and its place in the cache. Otherwise NULL. */
+    char *hub_name, *path;
     bool is_random;
     qw_shape shape;
     qw_source *source;
@@ -17,8 +18,8 @@ typedef struct {
     qw_sampling sampling; /* What the files state; the rest is as in QW_SAMPLING_UNSET. */
 } qw_model_files;
 
-/* `name` is a folder, a GGUF file, a hub name or random:SHAPE; NULL is the default model.
- * Close `out` even after a failure. */
+/* `name` is a folder, a GGUF file, a hub name or URL, or random:SHAPE; NULL is the default model.
+ * It is borrowed. Close `out` even after a failure. */
 QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
                                           qw_model_files *out, qw_error *err);
 

@@ -12,6 +12,10 @@ from harness.server import ROOT, SMOLLM, Server, reserved_port, run
 
 DOWNLOADS = ROOT / "build" / "downloads"
 
+# A server whose model has no template would otherwise ask the hub for Qwen's.
+USERS_HUB_SETTING = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "")}
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 
 def unavailable(why):
     """Without a network these tests are skipped, but CI must run them."""
@@ -52,7 +56,7 @@ def qwen_vocabulary():
 
 @pytest.fixture(scope="session")
 def smollm():
-    pulled = run("pull", SMOLLM)
+    pulled = run("pull", SMOLLM, env=USERS_HUB_SETTING)
     if pulled.returncode != 0:
         unavailable(pulled.stderr)
     return Path(pulled.stdout.strip())

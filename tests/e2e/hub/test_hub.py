@@ -7,7 +7,9 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -40,13 +42,23 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
-        name = re.sub(f".*/({COMMIT}|cdn)/|^/", "", self.path)
+        name = re.sub(r".*/([0-9a-f]{40}|cdn)/|^/", "", self.path)
         hub.requests.append((self.path, self.headers))
+        hub.times.append(time.time())
         elsewhere = f"http://localhost:{hub.server_port}"
-        if any(part in self.path for part in hub.refused):
+        token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
+        fault = next((fault for fault in hub.faults if fault[0] in self.path), None)
+        if fault:
+            hub.faults.remove(fault)
+            if fault[1]:  # Otherwise it hangs up without a word.
+                self.send(fault[1], **fault[2])
+        elif any(part in self.path for part in hub.refused):
             self.send(403, b"not for you")
-        elif self.path.endswith("/revision/main"):
-            self.send(200, json.dumps({"sha": COMMIT}).encode())
+        elif token == "hf_stale" or (not token and any(part in self.path for part in hub.private)):
+            self.send(401, b"Invalid credentials")
+        elif "/revision/" in self.path:
+            commit = hub.revisions[self.path.split("/revision/")[1]]
+            self.send(200, json.dumps({"sha": commit}).encode())
         elif "/tree/" in self.path:
             self.send(
                 200, json.dumps(hub.listing[:2]).encode(), Link=f'<{elsewhere}/page2>; rel="next"'
@@ -56,10 +68,16 @@ class Handler(BaseHTTPRequestHandler):
         elif "/resolve/" in self.path and name.endswith(LARGE):
             self.send(302, Location=f"{elsewhere}/cdn/{name}")
         else:
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * hub.ranges
-            data = hub.files[name][start:]
-            end = hub.stop_at - start if name == SHARD else len(data)
-            self.send(206 if start else 200, data[:end], len(data))
+            self.send_file(name)
+
+    def send_file(self, name):
+        hub = self.server
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * hub.ranges
+        data = hub.files[name][start:]
+        end = hub.cuts.pop(0) - start if name == SHARD and hub.cuts else len(data)
+        self.send(206 if start else 200, data[:end], len(data))
+        if end < len(data):
+            hub.refused += hub.refused_after_a_cut
 
 
 def entry(name, data):
@@ -75,13 +93,16 @@ def hub(hybrid, tmp_path):
     server.files = {path.name: path.read_bytes() for path in sorted(hybrid.iterdir())}
     server.listing = [entry(*file) for file in server.files.items()]
     server.listing += [entry("../escape.json", b""), entry("onnx/model.onnx", b"")]
-    server.requests, server.refused, server.ranges, server.stop_at = [], [], True, 10**9
+    server.requests, server.times, server.ranges, server.revisions = [], [], True, {"main": COMMIT}
+    server.refused, server.private, server.refused_after_a_cut = [], [], []  # Parts of paths.
+    server.cuts = []  # Where each of the next downloads of SHARD breaks off.
+    server.faults = []  # (part of a path, status, headers), each used once.
     server.env = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}/",
         "HF_HOME": str(tmp_path / "hf"),
     }
     server.env |= {"HF_HUB_CACHE": "", "HF_HUB_OFFLINE": "", "HF_TOKEN": ""}
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()
@@ -104,13 +125,18 @@ def test_a_download_is_shared_with_other_clients_and_starts_offline(hub, tmp_pat
     assert not huggingface_hub.scan_cache_dir(tmp_path / "hf" / "hub").warnings
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_an_interrupted_download_goes_on(hub, ranges):
-    hub.stop_at = 100_000
+def leave_a_partial_download(hub):
+    hub.cuts, hub.refused_after_a_cut = [100_000], [SHARD]
     failed = run("pull", "owner/model", env=hub.env)
     assert failed.returncode == 1
     assert f"cannot download owner/model: {SHARD}" in failed.stderr
-    hub.stop_at, hub.ranges = 10**9, ranges
+    hub.refused = []
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_interrupted_download_resumes(hub, ranges):
+    leave_a_partial_download(hub)
+    hub.ranges = ranges
     hub.requests.clear()
     assert run("pull", "owner/model", env=hub.env).returncode == 0
     assert [headers["Range"] for path, headers in hub.requests if path == f"/cdn/{SHARD}"] == [
@@ -128,8 +154,7 @@ def test_a_wrong_checksum_is_refused_and_nothing_of_it_is_kept(hub, name):
 
 
 def test_a_long_check_shows_its_progress_and_can_be_interrupted(hub, tmp_path):
-    hub.stop_at = 100_000
-    run("pull", "owner/model", env=hub.env)
+    leave_a_partial_download(hub)
     (partial,) = (tmp_path / "hf").rglob("*.incomplete")
     (listed,) = (file for file in hub.listing if file["path"] == SHARD)
     listed["size"] = 2**40
@@ -247,3 +272,126 @@ def test_a_gguf_is_judged_by_its_header_before_the_rest_is_fetched(hub, tmp_path
     file.architecture = "llama"
     assert Path(pull(file).stdout.strip()).read_bytes() == hub.files["m.gguf"]
     assert 2**24 <= int(ranges()[1][6:-1]) < 2**24 + 2**20
+
+
+def test_the_client_waits_as_long_as_the_hub_asks_and_else_backs_off(hub):
+    date = int(time.time()) + 2
+    hub.faults = [
+        ("/revision/", 503, {"Retry-After": formatdate(date, usegmt=True)}),
+        ("/tree/", 429, {"retry-after": "1"}),
+        ("/page2", 429, {"RateLimit": '"api";r=0;t=0.7'}),
+        (f"/cdn/{SHARD}", 502, {"Retry-After": "soon"}),
+        (f"/cdn/{SHARD}", None, {}),
+    ]
+    hub.cuts = list(range(10_000, 100_000, 10_000))  # Cuts after progress are never too many.
+    pulled = run("pull", "owner/model", env=hub.env)
+    assert pulled.returncode == 0, pulled.stderr
+    assert (Path(pulled.stdout.strip()) / SHARD).read_bytes() == hub.files[SHARD]
+
+    def times(part):
+        return [at for at, (path, _) in zip(hub.times, hub.requests, strict=True) if part in path]
+
+    assert times("/revision/")[1] >= date
+    assert np.diff(times("/tree/")) >= 1 and np.diff(times("/page2")) >= 0.7
+    assert all(np.diff(times(f"/cdn/{SHARD}"))[:2] >= [0.5, 1])
+    assert pulled.stderr.count("trying again in") == 5
+
+
+@pytest.mark.parametrize(
+    ("status", "wait", "tries", "message"),
+    [(429, "86400", 1, "in 1440 minutes"), (429, "0.01", 11, "429"), (404, "1", 1, "the name")],
+)
+def test_the_client_gives_up(hub, status, wait, tries, message):
+    hub.faults = [("/revision/", status, {"Retry-After": wait})] * 20
+    failed = run("pull", "owner/model", env=hub.env)
+    assert failed.returncode == 1 and message in failed.stderr.splitlines()[-1]
+    assert len(hub.requests) == tries
+
+
+def test_a_wait_can_be_interrupted_and_an_absent_hub_is_not_waited_for(hub, port):
+    hub.faults = [("/revision/", 429, {"Retry-After": "500"})]
+    command = [BINARY, "serve", "owner/model", "--port", "0"]
+    with subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.PIPE) as server:
+        assert any(b"trying again in 500" in line for line in server.stderr)
+        server.send_signal(signal.SIGINT)
+    assert server.returncode == 0 and len(hub.requests) == 1
+    absent = run("pull", "owner/model", env=hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{port}"})
+    assert absent.returncode == 1 and "trying again" not in absent.stderr
+
+
+def test_a_stale_token_only_blocks_what_needs_a_token(hub):
+    stale = hub.env | {"HF_TOKEN": "hf_stale"}
+    public = run("pull", "owner/model", env=stale)
+    assert public.returncode == 0 and public.stderr.count("rejected the token") == 1
+    assert sum("Authorization" in headers for _, headers in hub.requests) == 1
+    hub.private = ["owner/private", "owner/gated/resolve"]
+    for name in ("owner/private", "owner/gated"):
+        refused = run("pull", name, env=stale)
+        assert refused.returncode == 1 and "token is valid" in refused.stderr
+        assert "hf_stale" not in refused.stderr
+        assert run("pull", name, env=hub.env | {"HF_TOKEN": "hf_good"}).returncode == 0
+
+
+def pulled_text(name, env):
+    pulled = run("pull", name, env=env)
+    assert pulled.returncode == 0, pulled.stderr
+    return Path(pulled.stdout.strip()).read_text()
+
+
+@pytest.mark.parametrize("first_changes", [False, True])
+def test_a_second_quantisation_leaves_the_first_usable_offline(hub, tmp_path, first_changes):
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    offer(hub, {"m-Q8_0.gguf": b"8", "m-Q2_K.gguf": b"2"})
+    assert pulled_text("owner/model:Q8_0", hub.env) == "8"
+    hub.revisions["main"] = "3" * 40
+    offer(hub, {"m-Q8_0.gguf": b"new 8" if first_changes else b"8", "m-Q2_K.gguf": b"2"})
+    assert pulled_text("owner/model:Q2_K", hub.env) == "2"
+    assert [pulled_text(f"owner/model:{quant}", offline) for quant in ("Q8_0", "Q2_K")] == [
+        "8",
+        "2",
+    ]
+    theirs = huggingface_hub.try_to_load_from_cache(
+        "owner/model", "m-Q8_0.gguf", tmp_path / "hf/hub"
+    )
+    assert bool(theirs) != first_changes
+    updated = pulled_text("owner/model:Q8_0", hub.env)
+    assert updated == pulled_text("owner/model:Q8_0", offline) == hub.files["m-Q8_0.gguf"].decode()
+
+
+def test_later_downloads_never_hide_a_complete_model(hub):
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    folder = run("pull", "owner/model", env=hub.env).stdout
+    hub.revisions["main"] = "3" * 40
+    parts = {f"m-Q4_K_M-0000{i}-of-00002.gguf": b"%d" % i for i in (1, 2)}
+    offer(hub, hub.files | parts | {"m-Q8_0.gguf": b"8"})
+    assert pulled_text("owner/model:Q8_0", hub.env) == "8"
+    assert run("pull", "owner/model", env=offline).stdout == folder
+
+    offer(hub, parts | {"m-Q8_0.gguf": b"8"})
+    assert pulled_text("owner/other:Q8_0", hub.env) == "8"
+    hub.refused = ["00002-of"]
+    assert run("pull", "owner/other:Q4_K_M", env=hub.env).returncode == 1
+    assert pulled_text("owner/other", offline) == "8"
+
+
+def test_a_pasted_url_gives_the_model_that_it_shows(hub, tmp_path):
+    """Whatever host the URL has, the download comes from HF_ENDPOINT."""
+    offer(hub, {name: name.encode() for name in ("m-Q4_K_M.gguf", "Q8/m.gguf", "Q8_0/m.gguf")})
+    hub.revisions |= {"refs%2Fpr%2F7": "7" * 40, "5" * 40: "5" * 40}
+    page = "https://huggingface.co/owner/model"
+    for url, file, commit in [
+        (page, "m-Q4_K_M.gguf", COMMIT),
+        (f"{page}/tree/main/Q8", "Q8/m.gguf", COMMIT),
+        (f"{page}/resolve/refs%2Fpr%2F7/Q8_0/m.gguf?download=true", "Q8_0/m.gguf", "7" * 40),
+        (f"{hub.env['HF_ENDPOINT']}owner/model/blob/{'5' * 40}/Q8/m.gguf", "Q8/m.gguf", "5" * 40),
+    ]:
+        for env in (hub.env, hub.env | {"HF_HUB_OFFLINE": "1"}):
+            assert run("pull", url, env=env).stdout.endswith(f"/snapshots/{commit}/{file}\n")
+    assert not huggingface_hub.scan_cache_dir(tmp_path / "hf" / "hub").warnings
+    absent = run("pull", f"{page}/blob/main/x.gguf", env=hub.env)
+    assert "no GGUF model at x.gguf; it has m-Q4_K_M.gguf" in absent.stderr
+
+
+def test_a_model_that_is_served_by_url_has_its_short_name(hub, tmp_path):
+    with Server("hf.co/owner/model/blob/main/config.json", tmp_path, env=hub.env) as server:
+        assert server.chat("Hi")["model"] == "owner/model"

@@ -1,0 +1,195 @@
+#include "hub/cache.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "formats/file_names.h"
+#include "formats/safetensors.h"
+
+char *qw_hub_home_path(const char *name) {
+    char *home =
+        qw_env("HF_HOME") ? qw_strdup(qw_env("HF_HOME")) : qw_user_cache_path("huggingface");
+    char *path = qw_format("%s/%s", home, name);
+    free(home);
+    return path;
+}
+
+static char *cache_folder(void) {
+    const char *named =
+        qw_env("HF_HUB_CACHE") ? qw_env("HF_HUB_CACHE") : qw_env("HUGGINGFACE_HUB_CACHE");
+    return named ? qw_strdup(named) : qw_hub_home_path("hub");
+}
+
+static char *folder_for(const char *prefix, const char *repo) {
+    char *cache = cache_folder();
+    int owner = (int)strcspn(repo, "/");
+    char *path = qw_format("%s/%smodels--%.*s--%s", cache, prefix, owner, repo, repo + owner + 1);
+    free(cache);
+    return path;
+}
+
+char *qw_hub_repo_folder(const char *repo) {
+    return folder_for("", repo);
+}
+
+char *qw_hub_locks_folder(const char *repo) {
+    return folder_for(".locks/", repo);
+}
+
+static bool have_all(const qw_strings *files, const qw_strings *needed) {
+    for (size_t i = 0; i < needed->count; i++)
+        if (!qw_paths_have(files, needed->items[i])) return false;
+    return true;
+}
+
+/* Whether a file lies in the folder `path`, or is a part of the GGUF model `path`. */
+static bool is_selected(const char *file, const char *path, const qw_strings *parts) {
+    return qw_paths_have(parts, file) ||
+           (qw_str_starts(qw_str_of(file), path) && file[strlen(path)] == '/');
+}
+
+static bool wants_gguf(const qw_hub_name *name) {
+    return name->quant || name->path;
+}
+
+qw_strings qw_hub_choose_gguf(const qw_hub_name *name, const qw_strings *files) {
+    if (!wants_gguf(name) && qw_safetensors_among(files)) return (qw_strings){0};
+    qw_strings parts = name->path ? qw_paths_of_parts(name->path) : (qw_strings){0};
+    qw_strings selected = {0};
+    for (size_t i = 0; i < files->count; i++)
+        if (!name->path || is_selected(files->items[i], name->path, &parts))
+            QW_PUSH(&selected, qw_strdup(files->items[i]));
+    qw_strings_free(&parts);
+    const char *chosen = qw_paths_choose_gguf(&selected, name->quant);
+    parts = chosen ? qw_paths_of_parts(chosen) : (qw_strings){0};
+    qw_strings_free(&selected);
+    return parts;
+}
+
+/* A download may have been interrupted, or another client may have fetched only some files. */
+static char *find_safetensors(const char *snapshot) {
+    qw_strings files = qw_paths_below(snapshot);
+    qw_strings shards = {0};
+    qw_error ignored;
+    bool complete = qw_paths_have(&files, "config.json") &&
+                    qw_paths_have(&files, "tokenizer.json") &&
+                    (qw_paths_have(&files, "tokenizer_config.json") ||
+                     qw_paths_have(&files, "chat_template.jinja")) &&
+                    qw_safetensors_shards(snapshot, &files, &shards, &ignored) == QW_OK &&
+                    have_all(&files, &shards);
+    qw_strings_free(&shards);
+    qw_strings_free(&files);
+    return complete ? qw_strdup(snapshot) : NULL;
+}
+
+static char *find_gguf(const qw_hub_name *name, const char *snapshot) {
+    qw_strings files = qw_paths_below(snapshot);
+    qw_strings complete = {0};
+    for (size_t i = 0; i < files.count; i++) {
+        qw_strings parts = qw_paths_of_parts(files.items[i]);
+        if (strcasestr(files.items[i], ".gguf") && have_all(&files, &parts))
+            QW_PUSH(&complete, qw_strdup(files.items[i]));
+        qw_strings_free(&parts);
+    }
+    qw_strings parts = qw_hub_choose_gguf(name, &complete);
+    char *path = parts.count > 0 ? qw_format("%s/%s", snapshot, parts.items[0]) : NULL;
+    qw_strings_free(&parts);
+    qw_strings_free(&complete);
+    qw_strings_free(&files);
+    return path;
+}
+
+/* The snapshot's folder for a commit or a ref; NULL for a ref that is not cached. */
+static char *snapshot_of(const char *root, const char *revision) {
+    if (qw_hub_is_id(qw_str_of(revision), QW_GIT_ID_DIGITS))
+        return qw_format("%s/snapshots/%s", root, revision);
+    char *path = qw_format("%s/refs/%s", root, revision);
+    qw_buf ref = {0};
+    qw_error ignored;
+    bool was_read = qw_file_read(path, QW_KIB, &ref, &ignored) == QW_OK;
+    qw_buf_truncate(&ref, strcspn(qw_buf_str(&ref).data, "\r\n"));
+    bool valid = was_read && qw_hub_is_id(qw_buf_str(&ref), QW_GIT_ID_DIGITS);
+    char *snapshot = valid ? qw_format("%s/snapshots/%s", root, ref.data) : NULL;
+    qw_buf_free(&ref);
+    free(path);
+    return snapshot;
+}
+
+/* The paths of the entries of parent/name, without hidden ones. */
+static qw_strings entries_of(const char *parent, const char *name) {
+    qw_strings paths = {0};
+    char *dir = qw_format("%s/%s", parent, name);
+    DIR *folder = opendir(dir);
+    for (const struct dirent *item = NULL; folder && (item = readdir(folder));)
+        if (item->d_name[0] != '.') QW_PUSH(&paths, qw_format("%s/%s", dir, item->d_name));
+    if (folder) closedir(folder);
+    free(dir);
+    return paths;
+}
+
+static uint64_t changed_at(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 ? (uint64_t)info.st_mtime : 0;
+}
+
+static int newest_first(const void *a, const void *b) {
+    const char *first = *(char *const *)a;
+    const char *second = *(char *const *)b;
+    int order = qw_compare(changed_at(second), changed_at(first));
+    return order ? order : strcmp(first, second);
+}
+
+/* Appends the snapshots that no ref names, the newest first. */
+static void add_earlier_snapshots(const char *root, qw_strings *out) {
+    char *refs_folder = qw_format("%s/refs", root);
+    qw_strings refs = qw_paths_below(refs_folder);
+    qw_strings named = {0};
+    for (size_t i = 0; i < refs.count; i++) {
+        char *snapshot = snapshot_of(root, refs.items[i]);
+        if (snapshot) QW_PUSH(&named, snapshot);
+    }
+    qw_strings all = entries_of(root, "snapshots");
+    if (all.count > 0) qsort((void *)all.items, all.count, sizeof *all.items, newest_first);
+    for (size_t i = 0; i < all.count; i++)
+        if (!qw_paths_have(&named, all.items[i])) QW_PUSH(out, qw_strdup(all.items[i]));
+    qw_strings_free(&all);
+    qw_strings_free(&named);
+    qw_strings_free(&refs);
+    free(refs_folder);
+}
+
+/* Any later download from the repository, by any client, moves `main` to a snapshot with only the
+ * files of that download. So earlier snapshots are searched too. */
+char *qw_hub_cache_find(const qw_hub_name *name) {
+    char *root = qw_hub_repo_folder(name->repo);
+    char *current = snapshot_of(root, name->revision);
+    qw_strings snapshots = {0};
+    if (current) QW_PUSH(&snapshots, current);
+    if (current && strcmp(name->revision, "main") == 0) add_earlier_snapshots(root, &snapshots);
+    char *path = NULL;
+    for (size_t i = 0; i < snapshots.count && !path && !wants_gguf(name); i++)
+        path = find_safetensors(snapshots.items[i]);
+    for (size_t i = 0; i < snapshots.count && !path; i++)
+        path = find_gguf(name, snapshots.items[i]);
+    qw_strings_free(&snapshots);
+    free(root);
+    return path;
+}
+
+qw_strings qw_hub_cache_find_everywhere(const char *file) {
+    char *cache = cache_folder();
+    qw_strings repos = entries_of(cache, ".");
+    qw_strings paths = {0};
+    for (size_t i = 0; i < repos.count; i++) {
+        qw_strings snapshots = entries_of(repos.items[i], "snapshots");
+        for (size_t j = 0; j < snapshots.count; j++)
+            if (qw_file_exists(snapshots.items[j], file))
+                QW_PUSH(&paths, qw_format("%s/%s", snapshots.items[j], file));
+        qw_strings_free(&snapshots);
+    }
+    qw_strings_free(&repos);
+    free(cache);
+    return paths;
+}

@@ -1,0 +1,23 @@
+/* cache.h: finds models in the cache that the hub's clients share. It uses no network.
+ *
+ * In a repository's folder, refs/REVISION holds a commit, and snapshots/COMMIT/PATH is a link to
+ * blobs/ID. */
+#pragma once
+#include "base/memory.h"
+#include "hub/name.h"
+
+/* The caller frees these paths. */
+char *qw_hub_home_path(const char *name); /* Under HF_HOME. */
+char *qw_hub_repo_folder(const char *repo);
+char *qw_hub_locks_folder(const char *repo);
+
+/* The parts of the GGUF model that the name selects among a repository's files, or none. A name
+ * without a quantisation or a path selects safetensors first. */
+qw_strings qw_hub_choose_gguf(const qw_hub_name *name, const qw_strings *files);
+
+/* The folder of a complete model, or its first GGUF file; NULL if there is none. The caller frees
+ * it. */
+char *qw_hub_cache_find(const qw_hub_name *name);
+
+/* The paths of all files with this name at the top of any snapshot of any model. */
+qw_strings qw_hub_cache_find_everywhere(const char *file);
