@@ -5,23 +5,24 @@
 typedef struct {
     unsigned http_status;
     const char *openai_type, *openai_code, *anthropic_type;
-} wording;
+} error_names;
 
-static const wording *wording_of(unsigned http_status) {
-    static const wording WORDINGS[] = {
+static const error_names *names_of(unsigned http_status) {
+    static const error_names NAMES[] = {
         {400, "invalid_request_error", "invalid_request", "invalid_request_error"},
         {401, "authentication_error", "invalid_api_key", "authentication_error"},
         {403, "permission_error", "forbidden", "permission_error"},
         {404, "invalid_request_error", "not_found", "not_found_error"},
         {405, "invalid_request_error", "method_not_allowed", "invalid_request_error"},
         {413, "invalid_request_error", "request_too_large", "request_too_large"},
+        {415, "invalid_request_error", "unsupported_encoding", "invalid_request_error"},
         {429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"},
         {503, "server_error", "unavailable", "overloaded_error"},
         {500, "server_error", "server_error", "api_error"},
     };
-    const wording *w = WORDINGS;
-    while (w->http_status != http_status && w->http_status != 500) w++;
-    return w;
+    const error_names *names = NAMES;
+    while (names->http_status != http_status && names->http_status != 500) names++;
+    return names;
 }
 
 qw_failure qw_failure_of(qw_status status, const qw_error *err) {
@@ -31,23 +32,27 @@ qw_failure qw_failure_of(qw_status status, const qw_error *err) {
     if (status == QW_REFUSED) failure.http_status = 403;
     if (status == QW_NOT_FOUND) failure.http_status = 404;
     if (status == QW_BUSY) failure.http_status = 429;
-    if (status == QW_UNAVAILABLE) failure.http_status = 503;
+    if (status == QW_UNAVAILABLE || status == QW_DEVICE_LOST) failure.http_status = 503;
     return failure;
 }
 
 const char *qw_failure_code(qw_failure failure) {
     return failure.overflow ? "context_length_exceeded"
-                            : wording_of(failure.http_status)->openai_code;
+                            : names_of(failure.http_status)->openai_code;
 }
 
 void qw_failure_write(qw_buf *out, qw_dialect dialect, qw_failure failure) {
-    const wording *w = wording_of(failure.http_status);
-    if (dialect == QW_ANTHROPIC)
-        qw_buf_printf(out, "{\"type\":\"error\",\"error\":{\"type\":\"%s\",", w->anthropic_type);
-    else
-        qw_buf_printf(out, "{\"error\":{\"type\":\"%s\",\"code\":\"%s\",\"param\":null,",
-                      w->openai_type, qw_failure_code(failure));
-    qw_buf_puts(out, "\"message\":");
-    qw_json_quote(out, qw_str_of(failure.message));
-    qw_buf_puts(out, "}}");
+    const error_names *names = names_of(failure.http_status);
+    qw_json_begin_object(out, NULL);
+    if (dialect == QW_ANTHROPIC) qw_json_put_string(out, "type", "error");
+    qw_json_begin_object(out, "error");
+    qw_json_put_string(out, "type",
+                       dialect == QW_ANTHROPIC ? names->anthropic_type : names->openai_type);
+    if (dialect == QW_OPENAI) {
+        qw_json_put_string(out, "code", qw_failure_code(failure));
+        qw_json_put_null(out, "param");
+    }
+    qw_json_put_string(out, "message", failure.message);
+    qw_json_end_object(out);
+    qw_json_end_object(out);
 }

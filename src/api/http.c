@@ -4,33 +4,38 @@
 #include <microhttpd.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "api/content_encoding.h"
 #include "api/generation_request.h"
-#include "api/guard.h"
 #include "api/routes.h"
 #include "base/clock.h"
 #include "base/log.h"
 
-/* The library only notices a hang-up when it writes, so we look at the socket this often. */
+/* libmicrohttpd only notices a hang-up when it writes, so the socket is checked this often. */
 #define PEEK_SECONDS 0.02
 #define KEEP_ALIVE_SECONDS 5.0
-/* An answer that is not streamed keeps its real status for this long. Then it sends its headers,
- * since clients give up on a server that has sent none. */
+/* An answer that is not streamed holds its headers back this long, so that an error gets its own
+ * status. Then it sends 200, since clients give up on a server that has sent no headers. */
 #define HEADERS_AFTER_SECONDS 60.0
 #define DRAIN_SECONDS 2.0
 enum {
     MAX_CONNECTIONS = 512,
+    WANTED_OPEN_FILES = 4096,
     STALL_SECONDS = 300,
     STREAM_BLOCK_BYTES = 32768,
-    CONNECTION_BYTES = 128 * 1024
+    CONNECTION_BYTES = 128 * 1024,
+    /* While a body is read, its text is also copied into messages, rendered and tokenized. */
+    SCRATCH_BYTES_PER_BODY_BYTE = 8,
 };
 
 struct qw_http {
     struct MHD_Daemon *daemon;
     const qw_service *service;
     bool on_loopback;
+    qw_request_memory *memory;
     atomic_size_t open_requests;
 };
 
@@ -39,12 +44,14 @@ typedef struct {
     struct MHD_Connection *connection;
     const qw_route *route;
     const char *allowed_method; /* For a 405. */
+    qw_content_encoding encoding;
     bool origin_allowed;
-    unsigned refusal; /* An HTTP status; the body is then read and dropped. */
+    unsigned refusal; /* An HTTP status, or 0. The body of a refused request is read and dropped. */
     qw_error why;
     qw_buf body;
+    qw_reservation reservation;
     qw_http_call call;
-    size_t sent; /* Of the exchange's `out`. */
+    size_t sent; /* How much of call.generation->out has been handed to the library. */
 } request;
 
 static const char *header(const request *r, const char *name) {
@@ -76,8 +83,9 @@ static enum MHD_Result send_response(const request *r, unsigned status, const ch
         {"X-Content-Type-Options", "nosniff"},
         {"Content-Security-Policy", "default-src 'self'; img-src data:; frame-ancestors 'none'"},
         {"X-Accel-Buffering", "no"},
-        {"X-Request-Id", r->call.exchange ? r->call.exchange->id : NULL},
+        {"X-Request-Id", r->call.generation ? r->call.generation->id : NULL},
         {"Allow", status == 405 ? r->allowed_method : NULL},
+        {"Accept-Encoding", status == 415 ? QW_ACCEPTED_ENCODINGS : NULL},
         {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
         {"Retry-After", status == 429 || status == 503 ? "2" : NULL},
         {"Access-Control-Allow-Origin", r->origin_allowed ? header(r, "Origin") : NULL},
@@ -99,62 +107,74 @@ static enum MHD_Result send_whole(const request *r, unsigned status, const qw_bu
 }
 
 static enum MHD_Result send_failure(request *r, const char *path, qw_failure failure) {
-    bool is_probe = r->route && (r->route->flags & QW_ROUTE_OPEN);
+    bool is_probe = r->route && (r->route->flags & QW_ROUTE_NO_KEY);
     if (!is_probe) qw_log("refused %.100s with %u: %s", path, failure.http_status, failure.message);
-    qw_buf_truncate(&r->call.out, 0);
-    qw_failure_write(&r->call.out, qw_route_dialect(path), failure);
+    bool is_anthropic = !r->route && header(r, "Anthropic-Version");
+    qw_buf_free(&r->call.out);
+    qw_failure_write(&r->call.out, is_anthropic ? QW_ANTHROPIC : qw_route_dialect(path), failure);
     return send_whole(r, failure.http_status, &r->call.out);
 }
 
-/* Pumps until there is something to send, the exchange is done or the time is up. Returns false if
- * the client has gone. */
+/* Waits until there is something to send, the answer is done or the time is up. Returns false if
+ * the client has hung up. */
 static bool await_output(request *r, double seconds) {
-    qw_generation_request *x = r->call.exchange;
+    qw_generation_request *generation = r->call.generation;
     double until = qw_now() + seconds;
-    for (double next_peek = 0; x->out.size == 0 && !x->done && qw_now() < until;) {
+    for (double next_peek = 0;
+         generation->out.size == 0 && !generation->done && qw_now() < until;) {
         if (qw_now() >= next_peek) {
             if (has_hung_up(r)) return false;
             next_peek = qw_now() + PEEK_SECONDS;
         }
-        qw_generation_request_pump(x, PEEK_SECONDS);
+        qw_generation_request_poll(generation, PEEK_SECONDS);
     }
     return true;
 }
 
 static ssize_t read_stream(void *context, uint64_t position, char *buffer, size_t capacity) {
     request *r = context;
-    qw_generation_request *x = r->call.exchange;
-    if (r->sent == x->out.size) {
-        qw_buf_truncate(&x->out, r->sent = 0);
+    qw_generation_request *generation = r->call.generation;
+    if (r->sent == generation->out.size) {
+        qw_buf_truncate(&generation->out, r->sent = 0);
         if (!await_output(r, KEEP_ALIVE_SECONDS)) return MHD_CONTENT_READER_END_WITH_ERROR;
-        if (x->out.size == 0 && x->done) return MHD_CONTENT_READER_END_OF_STREAM;
-        if (x->out.size == 0) qw_generation_request_keep_alive(x);
+        if (generation->out.size == 0 && generation->done) return MHD_CONTENT_READER_END_OF_STREAM;
+        if (generation->out.size == 0) qw_generation_request_keep_alive(generation);
     }
-    size_t size = qw_min(capacity, x->out.size - r->sent);
-    memcpy(buffer, x->out.data + r->sent, size);
+    size_t size = qw_min(capacity, generation->out.size - r->sent);
+    memcpy(buffer, generation->out.data + r->sent, size);
     r->sent += size;
     return (ssize_t)size;
 }
 
-static enum MHD_Result send_exchange(request *r) {
-    qw_generation_request *x = r->call.exchange;
-    if (!x->stream && !await_output(r, HEADERS_AFTER_SECONDS)) return MHD_NO;
-    if (!x->stream && x->done) return send_whole(r, x->http_status, &x->out);
-    return send_response(r, 200, x->stream ? "text/event-stream" : "application/json",
+static enum MHD_Result send_generated(request *r) {
+    qw_generation_request *generation = r->call.generation;
+    if (!generation->stream && !await_output(r, HEADERS_AFTER_SECONDS)) return MHD_NO;
+    if (!generation->stream && generation->done)
+        return send_whole(r, generation->http_status, &generation->out);
+    return send_response(r, 200, generation->stream ? "text/event-stream" : "application/json",
                          MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES,
                                                            read_stream, r, NULL));
 }
 
-#define REFUSE(r, http_status, ...)                                                                \
-    (qw_error_set(&(r)->why, __VA_ARGS__), (r)->refusal = (http_status))
-
-static void refuse_size(request *r) {
-    REFUSE(r, 413, "the body is larger than the limit of %zu MiB", QW_MAX_BODY_BYTES / QW_MIB);
+/* Marks the request as refused, for the reason in r->why, and frees what it has sent so far. */
+static void refuse(request *r, unsigned http_status) {
+    r->refusal = http_status;
+    qw_buf_free(&r->body);
+    qw_reservation_release(&r->reservation);
 }
 
-/* All that can be decided from the headers. */
-static void screen(request *r, const char *method, const char *path) {
-    const qw_service *service = r->http->service;
+#define REFUSE(r, http_status, ...) (qw_error_set(&(r)->why, __VA_ARGS__), refuse(r, http_status))
+
+static void check_body_size(request *r, size_t bytes) {
+    if (bytes > QW_MAX_BODY_BYTES)
+        REFUSE(r, 413, "the body is larger than the limit of %zu MiB", QW_MAX_BODY_BYTES / QW_MIB);
+    else if (qw_reservation_check(&r->reservation, bytes, &r->why) != QW_OK)
+        refuse(r, 429);
+}
+
+/* Finds the route, and refuses the request if its headers alone give a reason to. */
+static void check_headers(request *r, const char *method, const char *path) {
+    const qw_access *access = &r->http->service->access;
     qw_credentials credentials = {
         .host = header(r, "Host"),
         .origin = header(r, "Origin"),
@@ -168,24 +188,44 @@ static void screen(request *r, const char *method, const char *path) {
     unsigned flags = r->route ? r->route->flags : 0;
     const char *length = header(r, "Content-Length");
     const char *encoding = header(r, "Content-Encoding");
-    if (qw_guard_browser(&service->access, r->http->on_loopback, &credentials, &r->why) != QW_OK) {
-        r->refusal = 403;
+    if (qw_access_check_origin(access, r->http->on_loopback, &credentials, &r->why) != QW_OK) {
+        refuse(r, 403);
         return;
     }
     r->origin_allowed = credentials.origin != NULL;
     if (strcmp(method, "OPTIONS") == 0) return; /* A browser's preflight carries no key. */
-    if (!(flags & QW_ROUTE_OPEN) && !qw_guard_has_key(&service->access, &credentials))
+    if (!(flags & QW_ROUTE_NO_KEY) && !qw_access_has_key(access, &credentials))
         REFUSE(r, 401,
                "the API key is missing or wrong; send it as a Bearer token or as x-api-key");
-    else if (!r->route && r->allowed_method)
-        REFUSE(r, 405, "%.100s takes %s, not %.20s", path, r->allowed_method, method);
     else if (!r->route)
-        REFUSE(r, 404, "there is no route %.100s", path);
-    else if (!(flags & QW_ROUTE_EARLY) && !atomic_load(&service->ready))
+        refuse(r, qw_route_explain_miss(method, path, &r->why));
+    else if (!(flags & QW_ROUTE_WHILE_LOADING) && !r->call.runtime)
         REFUSE(r, 503, "the model is still loading");
-    else if (encoding && strcasecmp(encoding, "identity") != 0)
-        REFUSE(r, 400, "the body must not be compressed, and is '%.20s'", encoding);
-    if (!r->refusal && length && strtoull(length, NULL, 10) > QW_MAX_BODY_BYTES) refuse_size(r);
+    else if (qw_content_encoding_parse(encoding, &r->encoding, &r->why) != QW_OK)
+        refuse(r, 415);
+    else if (length)
+        check_body_size(r, strtoull(length, NULL, 10));
+}
+
+static bool takes_body(const request *r) {
+    return !r->refusal && r->route && (r->route->flags & QW_ROUTE_BODY);
+}
+
+/* Memory is reserved as the bytes arrive, so that a client cannot hold it by announcing a body. */
+static void receive(request *r, qw_str piece) {
+    size_t size = r->body.size + piece.size;
+    check_body_size(r, size);
+    if (r->refusal) return;
+    if (qw_reservation_resize(&r->reservation, size, &r->why) == QW_OK)
+        qw_buf_append(&r->body, piece);
+    else
+        refuse(r, 429);
+}
+
+static void decode_body(request *r) {
+    qw_status st =
+        qw_content_decode(r->encoding, &r->body, QW_MAX_BODY_BYTES, &r->reservation, &r->why);
+    if (st != QW_OK) refuse(r, st == QW_OVERFLOW ? 413 : qw_failure_of(st, &r->why).http_status);
 }
 
 static enum MHD_Result trace_header(void *trace, enum MHD_ValueKind kind, const char *name,
@@ -194,27 +234,54 @@ static enum MHD_Result trace_header(void *trace, enum MHD_ValueKind kind, const 
     return MHD_YES;
 }
 
-static qw_status dispatch(request *r, qw_error *err) {
+static qw_status parse_body(request *r, qw_error *err) {
     qw_http_call *call = &r->call;
-    if (r->route->flags & QW_ROUTE_BODY) {
-        QW_TRY(qw_json_parse(qw_buf_str(&r->body), QW_MAX_BODY_VALUES, &call->body, err));
-        if (!qw_json_is_object(call->body))
-            return QW_FAIL(err, QW_INVALID, "the body must be a JSON object");
-    }
+    qw_status st = qw_json_parse(qw_buf_str(&r->body), QW_MAX_BODY_VALUES, &call->body, err);
     qw_buf_free(&r->body);
+    QW_TRY(st);
+    if (!qw_json_is_object(call->body))
+        return QW_FAIL(err, QW_INVALID, "the body must be a JSON object");
     if ((r->route->flags & QW_ROUTE_RECORDED) && call->service->recorder) {
-        call->trace = qw_trace_begin(r->route->path, call->body);
-        MHD_get_connection_values(r->connection, MHD_HEADER_KIND, trace_header, call->trace);
+        qw_trace_begin(&call->trace, r->route->path);
+        MHD_get_connection_values(r->connection, MHD_HEADER_KIND, trace_header, &call->trace);
+        qw_trace_add_body(&call->trace, call->body);
     }
-    return r->route->handler(call, err);
+    return QW_OK;
+}
+
+static qw_status handle_with_body(request *r, qw_error *err) {
+    qw_http_call *call = &r->call;
+    size_t scratch_bytes = qw_json_estimate_tree_bytes(qw_buf_str(&r->body)) +
+                           SCRATCH_BYTES_PER_BODY_BYTE * r->body.size;
+    qw_request_memory_begin_parse(r->http->memory, scratch_bytes);
+    qw_status st = parse_body(r, err);
+    if (st == QW_OK) st = r->route->handler(call, err);
+    qw_json_free(call->body);
+    qw_buf_free(&call->trace);
+    qw_request_memory_end_parse(r->http->memory, scratch_bytes);
+    if (!call->generation && st == QW_OK)
+        st = qw_reservation_resize(&r->reservation, call->out.size, err);
+    return st;
 }
 
 static enum MHD_Result answer(request *r, const char *path) {
+    if (takes_body(r)) decode_body(r);
     if (r->refusal) return send_failure(r, path, (qw_failure){r->refusal, r->why.message, false});
-    if (!r->route) return send_whole(r, 204, &r->call.out);
-    qw_status st = dispatch(r, &r->why);
+    if (!r->route) return send_whole(r, 204, &r->call.out); /* A preflight. */
+    qw_status st =
+        takes_body(r) ? handle_with_body(r, &r->why) : r->route->handler(&r->call, &r->why);
     if (st != QW_OK) return send_failure(r, path, qw_failure_of(st, &r->why));
-    return r->call.exchange ? send_exchange(r) : send_whole(r, 200, &r->call.out);
+    return r->call.generation ? send_generated(r) : send_whole(r, 200, &r->call.out);
+}
+
+static request *create_request(qw_http *http, struct MHD_Connection *connection) {
+    request *r = qw_alloc(1, sizeof *r);
+    *r = (request){.http = http, .connection = connection, .reservation = {http->memory}};
+    r->call = (qw_http_call){.service = http->service,
+                             .runtime = atomic_load(&http->service->runtime),
+                             .reservation = &r->reservation};
+    atomic_fetch_add(&http->open_requests, 1);
+    return r;
 }
 
 /* The library calls this for the headers, for each piece of the body, and once more at its end. */
@@ -223,21 +290,15 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                   const char *data, size_t *size, void **state) {
     request *r = *state;
     if (!r) {
-        r = *state = qw_alloc(1, sizeof *r);
-        *r = (request){.http = context, .connection = connection};
-        r->call.service = r->http->service;
-        atomic_fetch_add(&r->http->open_requests, 1);
-        screen(r, method, path);
-        /* A client that is already sending would miss an early answer, so its body is drained. */
-        bool waits = header(r, "Expect") || (r->refusal == 413 && !is_sending(r));
-        return r->refusal && waits ? answer(r, path) : MHD_YES;
+        r = *state = create_request(context, connection);
+        check_headers(r, method, path);
+        /* A client that is still sending would miss an early answer, so its body is read first. */
+        bool is_too_large = r->refusal == 413 || r->refusal == 429;
+        bool client_waits = header(r, "Expect") || (is_too_large && !is_sending(r));
+        return r->refusal && client_waits ? answer(r, path) : MHD_YES;
     }
     if (*size == 0) return answer(r, path);
-    if (!r->refusal && r->body.size + *size > QW_MAX_BODY_BYTES) refuse_size(r);
-    if (r->refusal)
-        qw_buf_free(&r->body);
-    else
-        qw_buf_append(&r->body, (qw_str){data, *size});
+    if (takes_body(r)) receive(r, (qw_str){data, *size});
     *size = 0;
     return MHD_YES;
 }
@@ -246,14 +307,35 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
                          enum MHD_RequestTerminationCode reason) {
     request *r = *state;
     if (!r) return;
-    qw_generation_request_free(r->call.exchange);
-    qw_json_free(r->call.trace);
-    qw_json_free(r->call.body);
+    qw_generation_request_free(r->call.generation);
     qw_buf_free(&r->call.out);
     qw_buf_free(&r->body);
+    qw_reservation_release(&r->reservation);
     atomic_fetch_sub(&r->http->open_requests, 1);
     free(r);
     *state = NULL;
+}
+
+/* Raises the soft limit on open files, which is only 256 on macOS, and returns how many connections
+ * to accept. They get at most half of the files, so that the store and the model can always open
+ * theirs, and accept() never fails for want of one. */
+static unsigned make_room_for_connections(void) {
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    struct rlimit raised = {qw_min(files.rlim_max, WANTED_OPEN_FILES), files.rlim_max};
+    if (raised.rlim_cur > files.rlim_cur && setrlimit(RLIMIT_NOFILE, &raised) == 0) files = raised;
+    size_t connections = qw_min(MAX_CONNECTIONS, files.rlim_cur / 2);
+    if (connections < MAX_CONNECTIONS)
+        qw_log(
+            "accepting at most %zu connections, because the limit on open files is %zu; raise it "
+            "with ulimit -n",
+            connections, (size_t)files.rlim_cur);
+    return (unsigned)connections;
+}
+
+static void destroy(qw_http *http) {
+    qw_request_memory_free(http->memory);
+    free(http);
 }
 
 qw_status qw_http_start(const qw_listener *listener, const qw_service *service, qw_http **out,
@@ -261,14 +343,15 @@ qw_status qw_http_start(const qw_listener *listener, const qw_service *service, 
     qw_http *http = *out = qw_alloc(1, sizeof *http);
     http->service = service;
     http->on_loopback = listener->on_loopback;
+    http->memory = qw_request_memory_create(QW_MAX_REQUEST_MEMORY);
     http->daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
         on_request, http, MHD_OPTION_LISTEN_SOCKET, listener->fd, MHD_OPTION_NOTIFY_COMPLETED,
-        on_completed, NULL, MHD_OPTION_CONNECTION_LIMIT, (unsigned)MAX_CONNECTIONS,
+        on_completed, NULL, MHD_OPTION_CONNECTION_LIMIT, make_room_for_connections(),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)STALL_SECONDS, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
         (size_t)CONNECTION_BYTES, MHD_OPTION_THREAD_STACK_SIZE, 2 * QW_MIB, MHD_OPTION_END);
     if (http->daemon) return QW_OK;
-    free(http);
+    destroy(http);
     *out = NULL;
     return QW_FAIL(err, QW_IO, "cannot start the HTTP server on %s", listener->url);
 }
@@ -278,5 +361,5 @@ void qw_http_stop(qw_http *http) {
     double until = qw_now() + DRAIN_SECONDS;
     while (atomic_load(&http->open_requests) > 0 && qw_now() < until) usleep(5000);
     MHD_stop_daemon(http->daemon);
-    free(http);
+    destroy(http);
 }

@@ -1,6 +1,16 @@
 #include "api/routes.h"
 
-enum { PROBE = QW_ROUTE_OPEN | QW_ROUTE_EARLY, TRAFFIC = QW_ROUTE_BODY | QW_ROUTE_RECORDED };
+#include <fnmatch.h>
+#include <stdlib.h>
+
+#include "api/admin/handlers.h"
+#include "api/protocols/handlers.h"
+#include "base/nearest.h"
+
+enum {
+    PROBE = QW_ROUTE_NO_KEY | QW_ROUTE_WHILE_LOADING,
+    TRAFFIC = QW_ROUTE_BODY | QW_ROUTE_RECORDED
+};
 
 static const qw_route ROUTES[] = {
     {"POST", "/v1/chat/completions", qw_route_chat, TRAFFIC},
@@ -16,9 +26,9 @@ static const qw_route ROUTES[] = {
     {"POST", "/apply-template", qw_route_apply_template, QW_ROUTE_BODY},
     {"GET", "/tokenizer_info", qw_route_tokenizer_info, 0},
 
-    {"GET", "/health", qw_route_health, QW_ROUTE_OPEN},
-    {"GET", "/health/ready", qw_route_health, QW_ROUTE_OPEN},
-    {"GET", "/readyz", qw_route_health, QW_ROUTE_OPEN},
+    {"GET", "/health", qw_route_health, QW_ROUTE_NO_KEY},
+    {"GET", "/health/ready", qw_route_health, QW_ROUTE_NO_KEY},
+    {"GET", "/readyz", qw_route_health, QW_ROUTE_NO_KEY},
     {"GET", "/healthz", qw_route_live, PROBE},
     {"GET", "/livez", qw_route_live, PROBE},
     {"GET", "", qw_route_dashboard, PROBE},
@@ -33,34 +43,120 @@ static const qw_route ROUTES[] = {
     {"POST", "/v1/cache/limits", qw_route_cache_limits, QW_ROUTE_BODY},
 };
 
-static bool matches(const char *pattern, qw_str path, qw_str *argument) {
-    const char *star = strchr(pattern, '*');
-    if (!star) return qw_str_is(path, pattern);
-    size_t before = (size_t)(star - pattern);
-    size_t after = strlen(star + 1);
-    if (path.size <= before + after || memcmp(path.data, pattern, before) != 0 ||
-        !qw_str_ends(path, star + 1))
+#define USE_CHAT "use /v1/chat/completions, /v1/responses or /v1/messages"
+#define NO_OLLAMA "qwarm does not serve Ollama's API; "
+
+/* Advice for paths of other servers. The first entry that matches is used. */
+static const struct {
+    const char *pattern, *advice;
+} FOREIGN_ROUTES[] = {
+    {"*/embed*", "qwarm only generates text; use a separate server for embeddings, such as "
+                 "llama.cpp's llama-server --embeddings"},
+    {"*/rerank*", "qwarm only generates text; use a separate server for reranking"},
+    {"/api/chat",
+     NO_OLLAMA "choose the client's OpenAI-compatible provider, which uses /v1/chat/completions"},
+    {"/api/generate", NO_OLLAMA "use /v1/chat/completions, or /v1/completions for a bare prompt"},
+    {"/api/tags", NO_OLLAMA "use /v1/models"},
+    {"/api/show", NO_OLLAMA "use /v1/models"},
+    {"/api/ps", NO_OLLAMA "use /v1/status"},
+    {"/api/version", NO_OLLAMA "use /v1/status"},
+    {"/api/pull", NO_OLLAMA "download models with `qwarm pull`"},
+    {"/completion", "use /v1/completions"},
+    {"/complete", "use /v1/messages"},
+    {"/generate*", "use /v1/completions"},
+    {"/infill", "put the model's fill-in-the-middle tokens in a prompt for /v1/completions"},
+    {"/props", "use /v1/models or /v1/status"},
+    {"/slots*", "use /v1/status"},
+    {"/responses/input_tokens", "count tokens with /v1/messages/count_tokens or /tokenize"},
+    {"/responses/*", "qwarm stores no responses; send the whole conversation to /v1/responses, and "
+                     "cancel with POST /v1/requests/ID/cancel"},
+    {"/conversations*",
+     "qwarm stores no conversations; send the whole conversation to /v1/responses"},
+    {"*/batches*", "qwarm has no batch API; send each request by itself"},
+    {"/audio/*", "qwarm only generates text; use a separate server for speech"},
+    {"/images/*", "qwarm only generates text; use a separate server for images"},
+};
+
+/* The path without any leading /v1 and without trailing slashes. */
+static qw_str unversioned(const char *path) {
+    qw_str rest = qw_str_of(path);
+    while (qw_str_ends(rest, "/")) rest.size--;
+    while (qw_str_starts(rest, "//") || qw_str_starts(rest, "/v1/") || qw_str_is(rest, "/v1"))
+        rest = qw_str_from(rest, rest.data[1] == '/' ? 1 : strlen("/v1"));
+    return rest;
+}
+
+static bool matches(const qw_route *route, qw_str path, qw_str *argument) {
+    qw_str pattern = unversioned(route->path);
+    size_t star = qw_str_find(pattern, QW_STR("*"));
+    if (star == QW_NOWHERE) return qw_str_equal(path, pattern);
+    qw_str suffix = qw_str_from(pattern, star + 1);
+    if (path.size <= star + suffix.size || memcmp(path.data, pattern.data, star) != 0 ||
+        !qw_str_ends(path, suffix.data))
         return false;
-    *argument = qw_str_slice(path, before, path.size - after);
+    *argument = qw_str_slice(path, star, path.size - suffix.size);
     return true;
 }
 
 const qw_route *qw_route_find(const char *method, const char *path, qw_str *argument,
                               const char **other_method) {
-    qw_str bare = qw_str_of(path);
-    /* A base URL that ends in a slash doubles it. */
-    while (qw_str_starts(bare, "//")) bare = qw_str_from(bare, 1);
-    if (qw_str_ends(bare, "/")) bare.size--;
+    qw_str bare = unversioned(path);
     if (strcmp(method, "HEAD") == 0) method = "GET";
     *other_method = NULL;
     for (const qw_route *route = ROUTES; route < ROUTES + QW_COUNT(ROUTES); route++) {
-        if (!matches(route->path, bare, argument)) continue;
+        if (!matches(route, bare, argument)) continue;
         if (strcmp(method, route->method) == 0) return route;
         if (!*other_method) *other_method = route->method;
     }
     return NULL;
 }
 
+static const char *foreign_route_advice(qw_str path) {
+    char *text = qw_format("%.*s", (int)qw_min(path.size, 200), path.data);
+    const char *advice = NULL;
+    for (size_t i = 0; i < QW_COUNT(FOREIGN_ROUTES) && !advice; i++)
+        if (fnmatch(FOREIGN_ROUTES[i].pattern, text, 0) == 0) advice = FOREIGN_ROUTES[i].advice;
+    free(text);
+    return advice;
+}
+
+/* The route that the path ends in, as it does when the base URL is wrong, or else the one that it
+ * is a misspelling of. May be NULL. */
+static const qw_route *likely_route(qw_str path) {
+    qw_nearest nearest = {.typed = path};
+    const qw_route *misspelled = NULL;
+    for (const qw_route *route = ROUTES; route < ROUTES + QW_COUNT(ROUTES); route++) {
+        qw_str name = unversioned(route->path);
+        if (name.size == 0 || qw_str_has(name, "*")) continue;
+        if (qw_str_ends(path, name.data)) return route;
+        qw_nearest_offer(&nearest, name);
+        if (nearest.best.data == name.data) misspelled = route;
+    }
+    return misspelled;
+}
+
+unsigned qw_route_explain_miss(const char *method, const char *path, qw_error *why) {
+    qw_str bare = unversioned(path);
+    qw_str argument;
+    const char *other_method = NULL;
+    qw_route_find(method, path, &argument, &other_method);
+    if (other_method) {
+        qw_error_set(why, "%.100s takes %s, not %.20s%s", path, other_method, method,
+                     bare.size == 0 ? "; to generate text, " USE_CHAT : "");
+        return 405;
+    }
+    const char *advice = foreign_route_advice(bare);
+    const qw_route *likely = advice ? NULL : likely_route(bare);
+    if (likely)
+        qw_error_set(why, "did you mean %s %s?", likely->method, likely->path);
+    else
+        qw_error_set(why, "%s",
+                     advice ? advice
+                            : "to generate text, " USE_CHAT "; /v1/models describes the model");
+    qw_error_prefix(why, "there is no route %.100s", path);
+    return 404;
+}
+
 qw_dialect qw_route_dialect(const char *path) {
-    return strstr(path, "/v1/messages") ? QW_ANTHROPIC : QW_OPENAI;
+    return strstr(path, "/messages") ? QW_ANTHROPIC : QW_OPENAI;
 }

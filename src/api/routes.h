@@ -1,13 +1,13 @@
 /* routes.h: which handler serves which request. */
 #pragma once
+#include "api/call.h"
 #include "api/failure.h"
-#include "api/service.h"
 
 enum {
-    QW_ROUTE_OPEN = 1,  /* Needs no key. */
-    QW_ROUTE_EARLY = 2, /* Answers while the model loads. */
-    QW_ROUTE_BODY = 4,  /* Takes a JSON object. */
-    QW_ROUTE_RECORDED = 8,
+    QW_ROUTE_NO_KEY = 1,
+    QW_ROUTE_WHILE_LOADING = 2, /* It does not need the model. */
+    QW_ROUTE_BODY = 4,          /* It takes a JSON object. */
+    QW_ROUTE_RECORDED = 8,      /* --record writes its requests. */
 };
 
 typedef struct {
@@ -16,8 +16,14 @@ typedef struct {
     unsigned flags;
 } qw_route;
 
-/* HEAD goes where GET does. Without a route, *other_method is one that the path has, or NULL. */
+/* Finds a route however the client's base URL ends: a leading /v1 may be missing or repeated, and
+ * slashes may be repeated around it or trail. HEAD is served as GET. If there is no route,
+ * *other_method is a method that the path does have, or NULL. */
 const qw_route *qw_route_find(const char *method, const char *path, qw_str *argument,
                               const char **other_method);
 
+/* Explains why qw_route_find found nothing, and what to use instead. Returns 404 or 405. */
+unsigned qw_route_explain_miss(const char *method, const char *path, qw_error *why);
+
+/* Which protocol's error shape a client of this path expects. */
 qw_dialect qw_route_dialect(const char *path);

@@ -115,7 +115,9 @@ void qw_json_put_size(qw_buf *out, const char *key, size_t number);
 void qw_json_put_bool(qw_buf *out, const char *key, bool value);
 void qw_json_put_null(qw_buf *out, const char *key);
 void qw_json_put_bytes(qw_buf *out, const char *key, qw_str bytes); /* As a list of numbers. */
-void qw_json_put_raw(qw_buf *out, const char *key, qw_str json);    /* Text that is already JSON. */
+
+/* Copies text that is already JSON: a value or, with a NULL key, several members or elements. */
+void qw_json_put_raw(qw_buf *out, const char *key, qw_str json);
 
 /* These write null for a number that is not finite. */
 void qw_json_put_number(qw_buf *out, const char *key, double number); /* Six significant digits. */
@@ -126,4 +128,3 @@ void qw_json_put_decimal(qw_buf *out, const char *key, double number, int decima
  * bytes that are not UTF-8 become U+FFFD. */
 void qw_json_quote(qw_buf *out, qw_str text);
 void qw_json_escape(qw_buf *out, qw_str text); /* The same without the quotes. */
-void qw_json_list_bytes(qw_buf *out, qw_str bytes);

@@ -100,10 +100,6 @@ void qw_json_put_bytes(qw_buf *out, const char *key, qw_str bytes) {
     qw_json_end_array(out);
 }
 
-void qw_json_list_bytes(qw_buf *out, qw_str bytes) {
-    qw_json_put_bytes(out, NULL, bytes);
-}
-
 static void put_real(qw_buf *out, const char *key, const char *format, int digits, double number) {
     begin_value(out, key);
     if (isfinite(number))

@@ -1,6 +1,6 @@
 /* options.h: the settings of every command, and the flags that set them. */
 #pragma once
-#include "api/service.h"
+#include "api/access.h"
 #include "cli/flags.h"
 #include "runtime/config.h"
 

@@ -32,7 +32,7 @@ qw_status qw_server_start(qw_server *server, const char *model, const qw_options
         qw_runtime_open(&server->runtime, model, &options->runtime,
                         qw_metrics_observer(service->metrics), qw_meter_progress(&meter), err);
     qw_meter_clear(&meter);
-    if (st == QW_OK) qw_service_start(service, &server->runtime);
+    if (st == QW_OK) atomic_store(&service->runtime, &server->runtime);
     return st;
 }
 
@@ -42,12 +42,4 @@ void qw_server_stop(qw_server *server) {
     qw_runtime_close(&server->runtime);
     qw_recorder_close(server->service.recorder);
     qw_metrics_free(server->service.metrics);
-}
-
-void qw_service_start(qw_service *service, const qw_runtime *runtime) {
-    service->chat = runtime->chat;
-    service->model_name = runtime->model_name;
-    service->backend_name = runtime->backend_name;
-    service->loaded_at = runtime->loaded_at;
-    atomic_store(&service->ready, true);
 }

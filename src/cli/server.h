@@ -18,5 +18,3 @@ QW_MUST_USE qw_status qw_server_start(qw_server *server, const char *model,
 
 /* Ends every request, saves the live conversation and frees everything. */
 void qw_server_stop(qw_server *server);
-
-void qw_service_start(qw_service *service, const qw_runtime *runtime);

@@ -26,7 +26,6 @@ static server *the_server(void) {
     if (qw_runtime_open(&s.runtime, "random:tiny:1", &s.options, (qw_observer){0}, (qw_progress){0},
                         &err) != QW_OK)
         abort();
-    qw_runtime_serve(&s.runtime, &s.service);
     return &s;
 }
 
@@ -51,8 +50,8 @@ void fuzz_request(qw_str input) {
     static const char *const PATHS[] = {
         "/v1/chat/completions",      "/v1/messages", "/v1/responses", "/v1/completions",
         "/v1/messages/count_tokens", "/tokenize",    "/detokenize",   "/apply-template"};
-    enum { PUMPS = 12 };
-    qw_http_call call = {.service = &the_server()->service};
+    enum { POLLS = 12 };
+    qw_http_call call = {.service = &the_server()->service, .runtime = &the_server()->runtime};
     qw_error err;
     const char *other = NULL;
     if (input.size == 0 ||
@@ -60,12 +59,12 @@ void fuzz_request(qw_str input) {
         return;
     const qw_route *route = qw_route_find("POST", PATHS[(uint8_t)input.data[0] % QW_COUNT(PATHS)],
                                           &call.argument, &other);
-    if (qw_json_is_object(call.body) && route->handler(&call, &err) == QW_OK && !call.exchange)
+    if (qw_json_is_object(call.body) && route->handler(&call, &err) == QW_OK && !call.generation)
         check_json(qw_buf_str(&call.out));
-    qw_generation_request *x = call.exchange;
+    qw_generation_request *x = call.generation;
     for (size_t i = 0; x && !x->done; i++) {
-        if (i >= PUMPS) qw_engine_cancel(call.service->chat->config.engine, x->id);
-        qw_generation_request_pump(x, 0.01);
+        if (i >= POLLS) qw_engine_cancel(call.runtime->engine, x->id);
+        qw_generation_request_poll(x, 0.01);
     }
     if (x) (x->stream ? check_stream : check_json)(qw_buf_str(&x->out));
     qw_generation_request_free(x);

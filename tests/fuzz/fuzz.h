@@ -6,7 +6,6 @@
 /* Until chat.c uses the runtime's own names. */
 #define qw_options qw_runtime_config
 #define qw_options_default qw_runtime_config_default
-#define qw_runtime_serve(runtime, service) qw_service_start(service, runtime)
 
 typedef void fuzz_target(qw_str input);
 

@@ -1,7 +1,8 @@
 /* The routes that change the server's state. */
 #include <stdio.h>
 
-#include "api/service.h"
+#include "api/admin/cache_stats.h"
+#include "api/admin/handlers.h"
 #include "base/log.h"
 #include "base/units.h"
 
@@ -9,16 +10,17 @@ qw_status qw_route_cancel(qw_http_call *call, qw_error *err) {
     char id[QW_ID_SIZE];
     snprintf(id, sizeof id, "%.*s", (int)qw_min(call->argument.size, sizeof id),
              call->argument.data);
-    if (!*id || !qw_engine_cancel(call->service->chat->config.engine, id))
+    if (!*id || !qw_engine_cancel(call->runtime->engine, id))
         return QW_FAIL(err, QW_NOT_FOUND, "no request with the id '%s' is running or waiting", id);
-    qw_buf_puts(&call->out, "{\"cancelled\":true");
-    qw_json_put_text(&call->out, "id", qw_str_of(id));
-    qw_buf_putc(&call->out, '}');
+    qw_json_begin_object(&call->out, NULL);
+    qw_json_put_bool(&call->out, "cancelled", true);
+    qw_json_put_string(&call->out, "id", id);
+    qw_json_end_object(&call->out);
     return QW_OK;
 }
 
 static qw_status find_store(const qw_http_call *call, qw_store **out, qw_error *err) {
-    *out = call->service->chat->config.store;
+    *out = call->runtime->store;
     return *out ? QW_OK
                 : QW_FAIL(err, QW_INVALID, "the server was started with --disable-prefix-cache");
 }
@@ -26,10 +28,13 @@ static qw_status find_store(const qw_http_call *call, qw_store **out, qw_error *
 qw_status qw_route_cache_clear(qw_http_call *call, qw_error *err) {
     qw_store *store = NULL;
     QW_TRY(find_store(call, &store, err));
-    qw_engine_forget(call->service->chat->config.engine);
-    QW_TRY(qw_store_clear(store, err));
+    qw_engine_forget(call->runtime->engine);
+    qw_status st = qw_store_clear(store, err);
+    /* What is in memory is dropped even if some file could not be removed. */
+    qw_metrics_erase_excerpts(call->service->metrics, qw_store_epoch(store));
+    QW_TRY(st);
     qw_log("cache: cleared");
-    qw_put_cache_stats(&call->out, store);
+    qw_put_cache_stats(&call->out, NULL, store);
     return QW_OK;
 }
 
@@ -51,6 +56,6 @@ qw_status qw_route_cache_limits(qw_http_call *call, qw_error *err) {
     qw_store_set_limits(store, limits);
     qw_log("cache: the cap is now %s, and the low-water mark %g",
            limits.max_bytes ? qw_format_bytes(limits.max_bytes).text : "off", limits.low_water);
-    qw_put_cache_stats(&call->out, store);
+    qw_put_cache_stats(&call->out, NULL, store);
     return QW_OK;
 }

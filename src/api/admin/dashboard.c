@@ -1,7 +1,7 @@
 /* The dashboard's files. They hold no data, so they need no key; the page asks for it. */
-#include "api/service.h"
+#include "api/admin/handlers.h"
 
-/* cmake/embed.cmake makes these from api/dashboard/. */
+/* cmake/embed.cmake makes these from the files in dashboard/. */
 extern const qw_str qw_index_html, qw_style_css, qw_main_js, qw_view_js, qw_chart_js, qw_chat_js;
 
 qw_status qw_route_dashboard(qw_http_call *call, qw_error *err) {

@@ -1,36 +1,48 @@
-/* The probes, and the model's description. */
-#include <inttypes.h>
-
-#include "api/service.h"
+/* The health probes, and the model's description. */
+#include "api/admin/handlers.h"
 
 qw_status qw_route_live(qw_http_call *call, qw_error *err) {
-    qw_buf_puts(&call->out, "{\"status\":\"ok\"}");
+    qw_json_begin_object(&call->out, NULL);
+    qw_json_put_string(&call->out, "status", "ok");
+    qw_json_end_object(&call->out);
     return QW_OK;
 }
 
 qw_status qw_route_health(qw_http_call *call, qw_error *err) {
-    qw_buf_puts(&call->out, "{\"status\":\"ok\",\"ready\":true}");
+    qw_json_begin_object(&call->out, NULL);
+    qw_json_put_string(&call->out, "status", "ok");
+    qw_json_put_bool(&call->out, "ready", true);
+    qw_json_end_object(&call->out);
     return QW_OK;
 }
 
-/* With OpenAI's fields, Anthropic's, and the context under the names that agents look for. */
+/* Has both OpenAI's and Anthropic's fields, and the context under each name that agents look for.
+ */
 qw_status qw_route_model(qw_http_call *call, qw_error *err) {
-    const qw_service *service = call->service;
-    size_t context = qw_engine_budget(service->chat->config.engine)->context;
-    qw_buf_printf(
-        &call->out,
-        "{\"object\":\"model\",\"type\":\"model\",\"owned_by\":\"qwarm\",\"created\":%" PRIu64
-        ",\"context_length\":%zu,\"max_model_len\":%zu",
-        service->loaded_at, context, context);
-    qw_json_put_text(&call->out, "id", qw_str_of(service->model_name));
-    qw_json_put_text(&call->out, "display_name", qw_str_of(service->model_name));
-    qw_buf_putc(&call->out, '}');
+    const qw_runtime *runtime = call->runtime;
+    size_t context = qw_engine_budget(runtime->engine)->context;
+    qw_buf *out = &call->out;
+    qw_json_begin_object(out, NULL);
+    qw_json_put_string(out, "id", runtime->model_name);
+    qw_json_put_string(out, "display_name", runtime->model_name);
+    qw_json_put_string(out, "object", "model");
+    qw_json_put_string(out, "type", "model");
+    qw_json_put_string(out, "owned_by", "qwarm");
+    qw_json_put_size(out, "created", runtime->loaded_at);
+    qw_json_put_size(out, "context_length", context);
+    qw_json_put_size(out, "max_model_len", context);
+    qw_json_end_object(out);
     return QW_OK;
 }
 
 qw_status qw_route_models(qw_http_call *call, qw_error *err) {
-    qw_buf_puts(&call->out, "{\"object\":\"list\",\"has_more\":false,\"data\":[");
+    qw_buf *out = &call->out;
+    qw_json_begin_object(out, NULL);
+    qw_json_put_string(out, "object", "list");
+    qw_json_put_bool(out, "has_more", false);
+    qw_json_begin_array(out, "data");
     QW_TRY(qw_route_model(call, err));
-    qw_buf_puts(&call->out, "]}");
+    qw_json_end_array(out);
+    qw_json_end_object(out);
     return QW_OK;
 }

@@ -4,9 +4,9 @@
 
 enum { QW_BUCKETS = 20, QW_RECENT_REQUESTS = 100, QW_SAVE_KINDS = QW_SAVE_PARKED + 1 };
 
-/* Bucket i counts the values above the bound before it, up to qw_bucket_bound(least, i). */
+/* Bucket i counts the values above the bound of bucket i - 1, up to its own bound. */
 typedef struct {
-    double least;
+    double first_bound;
     size_t buckets[QW_BUCKETS];
     size_t count;
     double sum;
@@ -16,12 +16,12 @@ double qw_bucket_bound(const qw_histogram *histogram, size_t bucket);
 
 typedef enum { QW_PREFILL_COLD, QW_PREFILL_EXTEND, QW_PREFILL_EXACT } qw_prefill_kind;
 
-/* Requests count once they have ended. */
+/* A request is counted when it ends. */
 typedef struct {
     size_t requests[QW_ENDINGS];
     size_t offered_tokens, computed_tokens, ahead_tokens, generated_tokens;
     size_t reused_from_memory, reused_from_disk;
-    size_t prefills[QW_PREFILL_EXACT + 1]; /* Of the requests that got their turn. */
+    size_t prefills[QW_PREFILL_EXACT + 1]; /* Only requests that started to run. */
     size_t live_hits, undo_hits, disk_hits[QW_SAVE_KINDS];
     size_t drafted_tokens[QW_DRAFT_SOURCES], accepted_tokens[QW_DRAFT_SOURCES];
     size_t restored_bytes, preemptions, decode_steps;
@@ -41,5 +41,9 @@ qw_observer qw_metrics_observer(qw_metrics *metrics);
 
 qw_totals qw_metrics_totals(qw_metrics *metrics);
 
-/* Appends the latest requests as a JSON array, the newest first. */
-void qw_metrics_put_recent(qw_metrics *metrics, qw_buf *out);
+/* Erases the prompt excerpts of all requests that began before this epoch, that is, before the
+ * cache was last cleared. */
+void qw_metrics_erase_excerpts(qw_metrics *metrics, qw_epoch epoch);
+
+/* Erases likewise, and then writes the latest requests as a JSON array, the newest first. */
+void qw_metrics_put_recent(qw_metrics *metrics, qw_epoch epoch, qw_buf *out, const char *key);

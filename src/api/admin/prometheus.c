@@ -1,5 +1,5 @@
-/* GET /metrics, in Prometheus's text format. Where qMLX has a series, it has qMLX's labels. */
-#include "api/service.h"
+/* GET /metrics, in Prometheus's text format. A series that qMLX also has uses the same labels. */
+#include "api/admin/handlers.h"
 
 typedef struct {
     qw_buf *out;
@@ -55,24 +55,25 @@ static void put_reuse(page *p, const qw_totals *t) {
     labelled(p, "result", "hit", qw_totals_hits(t));
     labelled(p, "result", "miss", t->prefills[QW_PREFILL_COLD]);
     family(p, "counter", "memory_hits_total",
-           "Hits on the live sequence, and on its undo snapshot.");
+           "Hits on a conversation in memory: at its end (live) or before its last reply (undo).");
     labelled(p, "point", "live", t->live_hits);
     labelled(p, "point", "undo", t->undo_hits);
-    family(p, "counter", "disk_hits_total",
-           "Hits on a checkpoint, by the reason it was saved for.");
+    family(p, "counter", "disk_hits_total", "Hits on a checkpoint on disk, by its save point.");
     for (uint32_t kind = 0; kind < QW_SAVE_KINDS; kind++)
         labelled(p, "point", qw_save_kind_name(kind), t->disk_hits[kind]);
 }
 
 static void put_speed(page *p, const qw_totals *t) {
     count(p, "generated_tokens_total", t->generated_tokens, "Tokens in the replies.");
-    count(p, "decoded_tokens_total", t->decode_steps, "Tokens in the replies, after each first.");
+    count(p, "decoded_tokens_total", t->decode_steps,
+          "Tokens in the replies, without the first of each.");
     single(p, "decode_seconds_total", t->decode_seconds, "Time spent on decoded tokens.");
     single(p, "prefill_seconds_total", t->prefill_seconds, "Time spent on computed prompt tokens.");
-    family(p, "counter", "draft_tokens_total", "Tokens that were guessed.");
+    family(p, "counter", "draft_tokens_total",
+           "Tokens that were drafted for speculative decoding.");
     labelled(p, "source", "lookup", t->drafted_tokens[QW_BY_LOOKUP]);
     labelled(p, "source", "mtp", t->drafted_tokens[QW_BY_MTP]);
-    family(p, "counter", "draft_tokens_accepted_total", "Guesses that saved a step.");
+    family(p, "counter", "draft_tokens_accepted_total", "Drafted tokens that the model accepted.");
     labelled(p, "source", "lookup", t->accepted_tokens[QW_BY_LOOKUP]);
     labelled(p, "source", "mtp", t->accepted_tokens[QW_BY_MTP]);
     histogram(p, "ttft_seconds", &t->first_token, "From joining the queue to the first token.");
@@ -83,17 +84,19 @@ static void put_speed(page *p, const qw_totals *t) {
 }
 
 static void put_load(page *p, const qw_totals *t, qw_engine_load load) {
-    family(p, "counter", "requests_total", "Requests that ended, by how.");
+    family(p, "counter", "requests_total", "Requests that ended, by finish reason.");
     for (qw_ending ending = 0; ending < QW_ENDINGS; ending++)
         labelled(p, "finish", qw_ending_name(ending), t->requests[ending]);
-    count(p, "requests_running", load.running, "1 while a request or work ahead runs.");
-    count(p, "requests_waiting", load.waiting, "Requests and work ahead in the queue.");
-    count(p, "preemptions_total", t->preemptions, "Times that a request gave way to another.");
+    count(p, "requests_running", load.running,
+          "Jobs that are running, background prefills included.");
+    count(p, "requests_waiting", load.waiting,
+          "Jobs that are waiting, background prefills included.");
+    count(p, "preemptions_total", t->preemptions, "Times that a request was paused for another.");
     count(p, "model_loaded", load.loaded, "0 while --idle-unload has freed the weights.");
 }
 
 static void put_store(page *p, const qw_totals *t, qw_store_stats s) {
-    count(p, "store_held_bytes", s.held_bytes + s.note_bytes, "Size of the cache folder.");
+    count(p, "store_held_bytes", s.held_bytes + s.record_bytes, "Size of the cache folder.");
     count(p, "store_max_bytes", s.limits.max_bytes, "The cap on that size; 0 is none.");
     count(p, "store_written_bytes_total", s.written_bytes, "Checkpoints written.");
     count(p, "store_read_bytes_total", t->restored_bytes, "Checkpoints read for requests.");
@@ -105,13 +108,14 @@ static void put_store(page *p, const qw_totals *t, qw_store_stats s) {
 
 qw_status qw_route_metrics(qw_http_call *call, qw_error *err) {
     const qw_service *service = call->service;
-    const qw_chat_config *chat = &service->chat->config;
+    const qw_runtime *runtime = call->runtime;
     page p = {&call->out, service->metrics_prefix};
     qw_totals totals = qw_metrics_totals(service->metrics);
     put_reuse(&p, &totals);
     put_speed(&p, &totals);
-    put_load(&p, &totals, qw_engine_get_load(chat->engine));
-    put_store(&p, &totals, chat->store ? qw_store_get_stats(chat->store) : (qw_store_stats){0});
+    put_load(&p, &totals, qw_engine_get_load(runtime->engine));
+    put_store(&p, &totals,
+              runtime->store ? qw_store_get_stats(runtime->store) : (qw_store_stats){0});
     call->content_type = "text/plain; version=0.0.4; charset=utf-8";
     return QW_OK;
 }

@@ -1,201 +1,296 @@
 /* OpenAI's Chat Completions, and /apply-template, which takes the same body. */
-#include "api/protocols/fields.h"
+#include "api/protocols/content.h"
+#include "api/protocols/generation_settings.h"
+#include "api/protocols/handlers.h"
 #include "api/protocols/openai.h"
+#include "api/protocols/tools.h"
 #include "base/python_json.h"
 
 #define CHUNK "chat.completion.chunk"
 
-/* The template shows the whole object, as the client wrote it. */
+typedef struct {
+    bool streams_usage;
+    bool uses_functions; /* The client declared `functions`, and expects one `function_call`. */
+    size_t calls_begun, samples_sent;
+} chat_state;
+
+/* --- Reading the request --- */
+
+/* The template shows the tool's whole object, as the client wrote it. */
 static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_conversation *c = context;
+    qw_generation_request *request = context;
     const qw_json *function = qw_json_get(json, "function");
     qw_str type = qw_json_get_text(json, "type");
     if (!function && type.size > 0 && !qw_str_is(type, "function")) {
-        qw_add_hosted_tool(c, type);
+        qw_add_hosted_tool(request, type);
         return QW_OK;
     }
     if (!function) function = json;
-    qw_tool tool = {.parameters = qw_json_get(function, "parameters")};
-    QW_TRY(qw_read_name(function, &tool.name, err));
+    qw_tool tool = {.parameters = qw_keep_json(request, qw_json_get(function, "parameters"))};
+    QW_TRY(qw_read_name(request, function, &tool.name, err));
     QW_TRY(qw_json_read_bool(function, "strict", &tool.strict, err));
     qw_buf definition = {0};
     qw_python_dumps(&definition, json);
-    tool.definition = qw_conversation_keep_text(c, &definition);
-    QW_PUSH(&c->tools, tool);
+    tool.definition = qw_conversation_keep_text(&request->conversation, &definition);
+    QW_PUSH(&request->conversation.tools, tool);
     return QW_OK;
 }
 
+static qw_status read_function(void *context, const qw_json *json, size_t index, qw_error *err) {
+    qw_json *tool = json_object_new_object();
+    json_object_object_add(tool, "type", json_object_new_string("function"));
+    json_object_object_add(tool, "function", json_object_get((qw_json *)json));
+    qw_status st = read_tool(context, tool, index, err);
+    qw_json_free(tool);
+    return st;
+}
+
+/* Adds a call to the last message. */
 static qw_status read_call(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_conversation *c = context;
+    qw_generation_request *request = context;
+    qw_conversation *c = &request->conversation;
     const qw_json *function = qw_json_get(json, "function") ? qw_json_get(json, "function") : json;
-    qw_str name;
-    QW_TRY(qw_read_name(function, &name, err));
-    qw_conversation_add_call(c, &c->messages.items[c->messages.count - 1],
-                             qw_json_get_text(json, "id"), name,
-                             qw_json_get(function, "arguments"));
-    return QW_OK;
+    return qw_add_call(request, &c->messages.items[c->messages.count - 1],
+                       qw_json_get_text(json, "id"), function, qw_json_get(function, "arguments"),
+                       err);
+}
+
+static qw_status read_assistant_message(qw_generation_request *request, const qw_json *json,
+                                        size_t index, qw_error *err) {
+    /* Clients often fill several of these with the same text, so only the first is used. */
+    static const char *const REASONING_KEYS[] = {"reasoning_content", "reasoning",
+                                                 "reasoning_text",    "thinking",
+                                                 "reasoning_details", "thinking_blocks"};
+    qw_content content = {request, QW_ASSISTANT};
+    qw_status st = qw_content_add(&content, qw_json_get(json, "content"), err);
+    for (size_t i = 0; i < QW_COUNT(REASONING_KEYS) && content.reasoning.size == 0; i++) {
+        const qw_json *reasoning = qw_json_get(json, REASONING_KEYS[i]);
+        if (qw_json_is_string(reasoning) || qw_json_length(reasoning) > 0)
+            qw_content_add_reasoning(&content, reasoning);
+    }
+    qw_content_finish(&content,
+                      qw_conversation_add(&request->conversation, QW_ASSISTANT, index, QW_STR("")));
+    QW_TRY(st);
+    const qw_json *function_call = qw_json_get(json, "function_call");
+    if (qw_field_is_set(function_call) && qw_json_length(qw_json_get(json, "tool_calls")) == 0)
+        return read_call(request, function_call, 0, err);
+    return qw_read_each(json, "tool_calls", read_call, request, err);
 }
 
 static qw_status read_message(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_conversation *c = context;
+    qw_generation_request *request = context;
+    const qw_json *content = qw_json_get(json, "content");
     qw_role role = QW_USER;
-    qw_str text;
     QW_TRY(qw_read_role(json, &role, err));
-    QW_TRY(qw_read_content(c, qw_json_get(json, "content"), &text, err));
-    qw_message *message = qw_conversation_add(c, role, index, text);
-    message->call_id = qw_json_get_text(json, "tool_call_id");
-    if (role != QW_ASSISTANT) return QW_OK;
-    const qw_json *reasoning = qw_json_get(json, "reasoning_content");
-    if (!qw_json_is_string(reasoning)) reasoning = qw_json_get(json, "reasoning");
-    if (qw_json_is_string(reasoning)) message->reasoning = qw_json_text(reasoning);
-    return qw_read_each(json, "tool_calls", read_call, c, err);
+    if (role == QW_ASSISTANT) return read_assistant_message(request, json, index, err);
+    if (role == QW_TOOL)
+        return qw_add_tool_result(request, index, json, "tool_call_id", content, err);
+    return qw_add_message(request, role, index, content, err);
 }
 
-static qw_status read_request(qw_generation_request *x, qw_error *err) {
-    qw_conversation *c = &x->conversation;
-    qw_generation *g = &x->generation;
-    if (qw_json_length(qw_json_get(x->body, "messages")) == 0)
+static qw_status read_request(qw_generation_request *request, const qw_json *body, qw_error *err) {
+    chat_state *state = request->state;
+    qw_conversation *c = &request->conversation;
+    qw_generation *g = &request->generation;
+    const qw_json *messages = qw_json_get(body, "messages");
+    if (qw_json_length(messages) == 0)
         return QW_FAIL(err, QW_INVALID, "'messages' must be a list of at least one message");
-    QW_TRY(qw_read_tools(x, read_tool, c, err));
-    QW_TRY(qw_read_each(x->body, "messages", read_message, c, err));
-    QW_TRY(qw_read_tool_choice(x, err));
-    QW_TRY(qw_read_format(c, qw_json_get(x->body, "response_format"), "response_format", err));
-    qw_read_effort(c, qw_json_get(x->body, "reasoning_effort"), true);
-    QW_TRY(qw_read_template_switches(x, err));
-    QW_TRY(qw_json_read_bool(x->body, "logprobs", &g->logprobs, err));
-    QW_TRY(
-        qw_json_read_size(x->body, "top_logprobs", 0, QW_MAX_TOP_LOGPROBS, &g->top_logprobs, err));
+    QW_TRY(qw_read_tools(request, body, "tools", read_tool, request, err));
+    if (c->tools.count == 0) {
+        QW_TRY(qw_read_tools(request, body, "functions", read_function, request, err));
+        state->uses_functions = c->tools.count > 0;
+    } else if (qw_field_is_set(qw_json_get(body, "functions"))) {
+        return QW_FAIL(err, QW_INVALID, "send either 'tools' or 'functions', not both");
+    }
+    QW_TRY(qw_read_each(body, "messages", read_message, request, err));
+    QW_TRY(qw_read_tool_choice(request, body, err));
+    c->single_call |= state->uses_functions;
+
+    /* DeepSeek's and Alibaba's APIs mark the message that is to be continued. */
+    const qw_json *last = qw_json_at(messages, qw_json_length(messages) - 1);
+    c->continues_last = qw_ends_with_answer(c) && (qw_json_is_true(qw_json_get(last, "prefix")) ||
+                                                   qw_json_is_true(qw_json_get(last, "partial")));
+    state->streams_usage = qw_openai_streams_usage(body);
+    QW_TRY(qw_json_read_bool(body, "logprobs", &g->logprobs, err));
+    QW_TRY(qw_json_read_size(body, "top_logprobs", 0, QW_MAX_TOP_LOGPROBS, &g->top_logprobs, err));
     g->logprobs |= g->top_logprobs > 0;
-    return qw_read_generation(x, 1, SIZE_MAX, err);
+    return qw_read_chat_settings(request, body, err);
 }
 
-static void put_scored(qw_generation_request *x, qw_scored scored) {
-    qw_str piece = qw_vocab_piece(&x->service->chat->config.tokenizer->vocab, scored.token);
-    qw_buf_printf(&x->out, "{\"id\":%d,\"logprob\":%.9g", scored.token, (double)scored.value);
-    qw_json_put_text(&x->out, "token", piece);
-    qw_buf_puts(&x->out, ",\"bytes\":");
-    qw_json_list_bytes(&x->out, piece);
+/* --- Writing the answer --- */
+
+/* Leaves the token's object open. */
+static void begin_scored_token(qw_generation_request *request, qw_scored scored) {
+    qw_buf *out = &request->out;
+    qw_str piece = qw_vocab_piece(&request->runtime->tokenizer->vocab, scored.token);
+    qw_json_begin_object(out, NULL);
+    qw_json_put_size(out, "id", (size_t)scored.token);
+    qw_json_put_float(out, "logprob", scored.value);
+    qw_json_put_text(out, "token", piece);
+    qw_json_put_bytes(out, "bytes", piece);
 }
 
-/* Those that have not been sent yet. */
-static void put_logprobs(qw_generation_request *x) {
-    const qw_samples *samples = &x->turn->samples;
-    if (!x->generation.logprobs) {
-        qw_buf_puts(&x->out, ",\"logprobs\":null");
+/* Writes those that have not been sent yet. */
+static void put_logprobs(qw_generation_request *request) {
+    chat_state *state = request->state;
+    qw_buf *out = &request->out;
+    if (!request->generation.logprobs) {
+        qw_json_put_null(out, "logprobs");
         return;
     }
-    qw_buf_puts(&x->out, ",\"logprobs\":{\"content\":[");
-    for (size_t i = x->samples_sent; i < samples->count; i++) {
-        if (i > x->samples_sent) qw_buf_putc(&x->out, ',');
-        put_scored(x, samples->items[i].chosen);
-        qw_buf_puts(&x->out, ",\"top_logprobs\":[");
-        for (size_t j = 0; j < samples->items[i].top_count; j++) {
-            if (j > 0) qw_buf_putc(&x->out, ',');
-            put_scored(x, samples->items[i].top[j]);
-            qw_buf_putc(&x->out, '}');
+    qw_json_begin_object(out, "logprobs");
+    qw_json_begin_array(out, "content");
+    for (; state->samples_sent < request->turn->samples.count; state->samples_sent++) {
+        const qw_sample *sample = &request->turn->samples.items[state->samples_sent];
+        begin_scored_token(request, sample->chosen);
+        qw_json_begin_array(out, "top_logprobs");
+        for (size_t i = 0; i < sample->top_count; i++) {
+            begin_scored_token(request, sample->top[i]);
+            qw_json_end_object(out);
         }
-        qw_buf_puts(&x->out, "]}");
+        qw_json_end_array(out);
+        qw_json_end_object(out);
     }
-    qw_buf_puts(&x->out, "]}");
-    x->samples_sent = samples->count;
+    qw_json_end_array(out);
+    qw_json_end_object(out);
 }
 
-static void begin_delta(qw_generation_request *x) {
-    qw_openai_begin(x, CHUNK);
-    qw_buf_puts(&x->out, "{\"index\":0,\"delta\":{");
+/* Opens the answer or a chunk, its one choice, and the choice's "delta" or "message". */
+static void begin_choice(qw_generation_request *request) {
+    qw_openai_begin(request, request->stream ? CHUNK : "chat.completion");
+    qw_json_begin_object(&request->out, NULL);
+    qw_json_put_size(&request->out, "index", 0);
+    qw_json_begin_object(&request->out, request->stream ? "delta" : "message");
 }
 
-static void end_delta(qw_generation_request *x, bool with_logprobs) {
-    qw_buf_putc(&x->out, '}');
-    if (with_logprobs) put_logprobs(x);
-    qw_buf_puts(&x->out, ",\"finish_reason\":null}]");
-    qw_event_end(&x->out);
+static void end_choice(qw_generation_request *request, bool with_logprobs,
+                       const char *finish_reason) {
+    qw_json_end_object(&request->out);
+    if (with_logprobs) put_logprobs(request);
+    qw_json_put_string(&request->out, "finish_reason", finish_reason);
+    qw_json_end_object(&request->out);
 }
 
-static void open_stream(qw_generation_request *x) {
-    begin_delta(x);
-    qw_buf_puts(&x->out, "\"role\":\"assistant\",\"content\":\"\"");
-    end_delta(x, false);
+static void end_delta(qw_generation_request *request, bool with_logprobs) {
+    end_choice(request, with_logprobs, NULL);
+    qw_openai_end_chunk(request);
 }
 
-static void keep_alive(qw_generation_request *x) {
-    begin_delta(x);
-    end_delta(x, false);
+static void open_stream(qw_generation_request *request) {
+    begin_choice(request);
+    qw_json_put_string(&request->out, "role", "assistant");
+    qw_json_put_string(&request->out, "content", "");
+    end_delta(request, false);
 }
 
-/* The members of a call's object. */
-static void put_call(qw_buf *out, const qw_item *item, qw_str arguments) {
-    qw_buf_printf(out,
-                  "\"id\":\"call_%s\",\"type\":\"function\",\"function\":{\"name\":", item->id);
-    qw_json_quote(out, qw_buf_str(&item->name));
+static void keep_alive(qw_generation_request *request) {
+    begin_choice(request);
+    end_delta(request, false);
+}
+
+/* `call` is NULL in a stream's later chunks, which only add to the arguments. */
+static void put_function(qw_buf *out, const char *key, const qw_item *call, qw_str arguments) {
+    qw_json_begin_object(out, key);
+    if (call) qw_json_put_text(out, "name", qw_buf_str(&call->name));
     qw_json_put_text(out, "arguments", arguments);
-    qw_buf_putc(out, '}');
+    qw_json_end_object(out);
 }
 
-static void begin_item(qw_generation_request *x, const qw_item *item) {
+/* Writes an element of "tool_calls". */
+static void put_tool_call(qw_generation_request *request, const qw_item *call, qw_str arguments) {
+    const chat_state *state = request->state;
+    qw_buf *out = &request->out;
+    qw_json_begin_object(out, NULL);
+    if (request->stream) qw_json_put_size(out, "index", state->calls_begun - 1);
+    if (call) {
+        qw_put_call_id(out, "id", "call_", call);
+        qw_json_put_string(out, "type", "function");
+    }
+    put_function(out, "function", call, arguments);
+    qw_json_end_object(out);
+}
+
+static void put_call_delta(qw_generation_request *request, const qw_item *call, qw_str arguments) {
+    const chat_state *state = request->state;
+    if (state->uses_functions) {
+        put_function(&request->out, "function_call", call, arguments);
+        return;
+    }
+    qw_json_begin_array(&request->out, "tool_calls");
+    put_tool_call(request, call, arguments);
+    qw_json_end_array(&request->out);
+}
+
+static void begin_item(qw_generation_request *request, const qw_item *item) {
+    chat_state *state = request->state;
     if (item->kind != QW_ITEM_CALL) return;
-    begin_delta(x);
-    qw_buf_printf(&x->out, "\"tool_calls\":[{\"index\":%zu,", x->counter++);
-    put_call(&x->out, item, QW_STR(""));
-    qw_buf_puts(&x->out, "}]");
-    end_delta(x, false);
+    state->calls_begun++;
+    begin_choice(request);
+    put_call_delta(request, item, QW_STR(""));
+    end_delta(request, false);
 }
 
-static void add_to_item(qw_generation_request *x, const qw_item *item, qw_str text) {
-    begin_delta(x);
+static void add_to_item(qw_generation_request *request, const qw_item *item, qw_str text) {
+    begin_choice(request);
     if (item->kind == QW_ITEM_CALL)
-        qw_buf_printf(
-            &x->out, "\"tool_calls\":[{\"index\":%zu,\"function\":{\"arguments\":", x->counter - 1);
+        put_call_delta(request, NULL, text);
     else
-        qw_buf_puts(&x->out,
-                    item->kind == QW_ITEM_TEXT ? "\"content\":" : "\"reasoning_content\":");
-    qw_json_quote(&x->out, text);
-    if (item->kind == QW_ITEM_CALL) qw_buf_puts(&x->out, "}}]");
-    end_delta(x, true);
+        qw_json_put_text(&request->out,
+                         item->kind == QW_ITEM_TEXT ? "content" : "reasoning_content", text);
+    end_delta(request, true);
 }
 
-static void put_message(qw_buf *out, const qw_reply *reply) {
+static void put_calls(qw_generation_request *request) {
+    const chat_state *state = request->state;
+    const qw_reply *reply = &request->turn->reply;
+    if (!state->uses_functions) qw_json_begin_array(&request->out, "tool_calls");
+    for (size_t i = 0; i < reply->items.count; i++) {
+        const qw_item *item = &reply->items.items[i];
+        if (!item->complete) continue;
+        if (state->uses_functions) {
+            put_function(&request->out, "function_call", item, qw_buf_str(&item->text));
+            return;
+        }
+        put_tool_call(request, item, qw_buf_str(&item->text));
+    }
+    qw_json_end_array(&request->out);
+}
+
+static void put_message(qw_generation_request *request) {
+    const qw_reply *reply = &request->turn->reply;
+    bool has_calls = qw_reply_complete_calls(reply) > 0;
+    qw_buf *out = &request->out;
     qw_buf text = {0};
     qw_buf reasoning = {0};
     qw_reply_join(reply, QW_ITEM_TEXT, &text);
     qw_reply_join(reply, QW_ITEM_REASONING, &reasoning);
-    qw_buf_puts(out, "\"message\":{\"role\":\"assistant\"");
-    if (text.size == 0 && qw_reply_complete_calls(reply) > 0)
-        qw_buf_puts(out, ",\"content\":null");
+    qw_json_put_string(out, "role", "assistant");
+    if (text.size == 0 && has_calls)
+        qw_json_put_null(out, "content");
     else
         qw_json_put_text(out, "content", qw_buf_str(&text));
     if (reasoning.size > 0) qw_json_put_text(out, "reasoning_content", qw_buf_str(&reasoning));
-    size_t calls = 0;
-    for (size_t i = 0; i < reply->items.count; i++) {
-        const qw_item *item = &reply->items.items[i];
-        if (!item->complete) continue;
-        qw_buf_puts(out, calls++ ? ",{" : ",\"tool_calls\":[{");
-        put_call(out, item, qw_buf_str(&item->text));
-        qw_buf_putc(out, '}');
-    }
-    qw_buf_puts(out, calls ? "]}" : "}");
+    if (has_calls) put_calls(request);
     qw_buf_free(&reasoning);
     qw_buf_free(&text);
 }
 
-static qw_status finish(qw_generation_request *x, qw_error *err) {
-    const qw_turn *turn = x->turn;
-    qw_openai_begin(x, x->stream ? CHUNK : "chat.completion");
-    qw_buf_puts(&x->out, "{\"index\":0,");
-    if (x->stream)
-        qw_buf_puts(&x->out, "\"delta\":{}");
-    else
-        put_message(&x->out, &turn->reply);
-    put_logprobs(x);
-    qw_buf_printf(&x->out, ",\"finish_reason\":\"%s\"}]",
-                  qw_openai_finish_reason(turn->reply.finish));
-    qw_openai_end(x, CHUNK, &turn->outcome);
-    return QW_OK;
+static void finish(qw_generation_request *request) {
+    const chat_state *state = request->state;
+    const qw_turn *turn = request->turn;
+    bool calls_function = state->uses_functions && turn->reply.finish == QW_FINISH_TOOL_CALLS;
+    begin_choice(request);
+    if (!request->stream) put_message(request);
+    end_choice(request, true,
+               calls_function ? "function_call" : qw_openai_finish_reason(turn->reply.finish));
+    qw_openai_end(request, (qw_openai_ending){CHUNK, state->streams_usage, &turn->outcome,
+                                              turn->reasoning_tokens});
 }
 
 static const qw_protocol CHAT = {
     .dialect = QW_OPENAI,
     .id_prefix = "chatcmpl-",
+    .state_bytes = sizeof(chat_state),
     .read = read_request,
     .open = open_stream,
     .begin_item = begin_item,
@@ -206,18 +301,21 @@ static const qw_protocol CHAT = {
 };
 
 qw_status qw_route_chat(qw_http_call *call, qw_error *err) {
-    return qw_generation_request_begin(call, &CHAT, err);
+    return qw_generation_request_start(call, &CHAT, err);
 }
 
 qw_status qw_route_apply_template(qw_http_call *call, qw_error *err) {
-    qw_generation_request *x = NULL;
+    bool adds_generation_prompt = true;
+    QW_TRY(qw_json_read_bool(call->body, "add_generation_prompt", &adds_generation_prompt, err));
+    qw_generation_request *request = NULL;
     qw_prepared prepared = {0};
-    qw_status st = qw_generation_request_read(call, &CHAT, &x, err);
-    if (st == QW_OK) st = qw_chat_render(call->service->chat, &x->conversation, &prepared, err);
-    qw_buf_puts(&call->out, "{\"prompt\":");
-    qw_json_quote(&call->out, qw_buf_str(&prepared.prompt.text));
-    qw_buf_putc(&call->out, '}');
+    qw_status st = qw_generation_request_read(call, &CHAT, &request, err);
+    qw_conversation *c = &request->conversation;
+    if (st == QW_OK) st = qw_chat_render(call->runtime->chat, c, &prepared, err);
+    qw_json_begin_object(&call->out, NULL);
+    qw_json_put_text(&call->out, "prompt", qw_buf_str(&prepared.prompt.text));
+    qw_json_end_object(&call->out);
     qw_prepared_free(&prepared);
-    qw_generation_request_free(x);
+    qw_generation_request_free(request);
     return st;
 }

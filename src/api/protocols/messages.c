@@ -1,267 +1,290 @@
 /* Anthropic's Messages, and its count_tokens. */
-#include "api/protocols/fields.h"
+#include "api/protocols/content.h"
+#include "api/protocols/generation_settings.h"
+#include "api/protocols/handlers.h"
+#include "api/protocols/sse.h"
+#include "api/protocols/tools.h"
 
-/* Some clients only return reasoning that is signed. Nothing checks it. */
+/* Some clients only send reasoning back if it has a signature. The server never checks it. */
 #define SIGNATURE "cXdhcm0="
 
+/* --- Reading the request --- */
+
+static bool is_hosted_tool(const qw_json *tool) {
+    qw_str type = qw_json_get_text(tool, "type");
+    return !qw_json_get(tool, "input_schema") && type.size > 0 && !qw_str_is(type, "custom");
+}
+
 static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_conversation *c = context;
-    const qw_json *schema = qw_json_get(json, "input_schema");
-    qw_str type = qw_json_get_text(json, "type");
-    if (!schema && type.size > 0 && !qw_str_is(type, "custom")) {
-        qw_add_hosted_tool(c, type);
-        if (qw_str_equal(c->required_tool, qw_json_get_text(json, "name")))
-            c->call_policy = QW_CALLS_AUTO;
+    qw_generation_request *request = context;
+    if (is_hosted_tool(json)) {
+        qw_add_hosted_tool(request, qw_json_get_text(json, "type"));
         return QW_OK;
     }
     qw_str name;
-    QW_TRY(qw_read_name(json, &name, err));
-    qw_tool *tool = qw_conversation_add_tool(c, name, qw_json_get(json, "description"), schema);
+    QW_TRY(qw_read_name(request, json, &name, err));
+    qw_tool *tool =
+        qw_conversation_add_tool(&request->conversation, name, qw_json_get(json, "description"),
+                                 qw_keep_json(request, qw_json_get(json, "input_schema")));
     QW_TRY(qw_json_read_bool(json, "strict", &tool->strict, err));
     return qw_json_read_bool(json, "defer_loading", &tool->deferred, err);
 }
 
-/* One of the client's messages. Its tool results become messages of their own, ahead of its text.
- */
+/* A hosted tool cannot be called here, so a choice that names one becomes "auto". */
+static void ignore_choice_of_hosted_tool(qw_conversation *c, const qw_json *tools) {
+    for (size_t i = 0; i < qw_json_length(tools) && c->required_tool.size > 0; i++) {
+        const qw_json *tool = qw_json_at(tools, i);
+        if (is_hosted_tool(tool) && qw_str_equal(c->required_tool, qw_json_get_text(tool, "name")))
+            c->call_policy = QW_CALLS_AUTO;
+    }
+}
+
+/* One of the client's messages. Its tool results become messages of their own, before its text. */
 typedef struct {
-    qw_conversation *conversation;
     qw_message message;
-    qw_buf text, reasoning;
+    qw_content content;
     size_t results;
-} blocks;
+} message_reader;
 
 static qw_status read_block(void *context, const qw_json *block, size_t index, qw_error *err) {
-    blocks *b = context;
-    qw_conversation *c = b->conversation;
+    message_reader *reader = context;
+    qw_generation_request *request = reader->content.request;
     qw_str type = qw_json_get_text(block, "type");
-    qw_str text;
-    if (qw_str_is(type, "thinking") || qw_str_is(type, "redacted_thinking")) {
-        qw_buf_append(&b->reasoning, qw_json_get_text(block, "thinking"));
-    } else if (qw_str_is(type, "tool_use")) {
-        QW_TRY(qw_read_name(block, &text, err));
-        qw_conversation_add_call(c, &b->message, qw_json_get_text(block, "id"), text,
-                                 qw_json_get(block, "input"));
-    } else if (qw_str_is(type, "tool_result")) {
-        QW_TRY(qw_read_content(c, qw_json_get(block, "content"), &text, err));
-        qw_conversation_add(c, QW_TOOL, b->message.index, text)->call_id =
-            qw_json_get_text(block, "tool_use_id");
-        b->results++;
-    } else {
-        return qw_append_part(c, block, &b->text, err);
-    }
-    return QW_OK;
+    if (qw_str_is(type, "tool_use"))
+        return qw_add_call(request, &reader->message, qw_json_get_text(block, "id"), block,
+                           qw_json_get(block, "input"), err);
+    if (!qw_str_is(type, "tool_result")) return qw_content_add_part(&reader->content, block, err);
+    reader->results++;
+    return qw_add_tool_result(request, reader->message.index, block, "tool_use_id",
+                              qw_json_get(block, "content"), err);
 }
 
 static qw_status read_message(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_conversation *c = context;
-    blocks b = {.conversation = c, .message = {.index = index}};
-    QW_TRY(qw_read_role(json, &b.message.role, err));
+    qw_generation_request *request = context;
+    qw_role role = QW_USER;
+    QW_TRY(qw_read_role(json, &role, err));
+    message_reader reader = {{.role = role, .index = index}, {request, role}};
     const qw_json *content = qw_json_get(json, "content");
-    qw_status st = qw_json_is_array(content) ? qw_read_each(json, "content", read_block, &b, err)
-                                             : qw_append_content(c, content, &b.text, err);
-    b.message.text = qw_conversation_keep_text(c, &b.text);
-    if (b.reasoning.data) b.message.reasoning = qw_conversation_keep_text(c, &b.reasoning);
-    if (b.results == 0 || b.message.text.size > 0 || b.message.calls.count > 0)
-        QW_PUSH(&c->messages, b.message);
+    qw_status st = qw_json_is_array(content)
+                       ? qw_read_each(json, "content", read_block, &reader, err)
+                       : qw_content_add(&reader.content, content, err);
+    qw_content_finish(&reader.content, &reader.message);
+    if (reader.results == 0 || reader.message.text.size > 0 || reader.message.calls.count > 0)
+        QW_PUSH(&request->conversation.messages, reader.message);
     return st;
 }
 
 static qw_status read_system_block(void *context, const qw_json *block, size_t index,
                                    qw_error *err) {
-    qw_conversation *c = context;
-    qw_buf text = {0};
-    qw_status st = qw_append_part(c, block, &text, err);
-    qw_conversation_add(c, QW_SYSTEM, index, qw_conversation_keep_text(c, &text));
+    qw_generation_request *request = context;
+    qw_content content = {request, QW_SYSTEM};
+    qw_status st = qw_content_add_part(&content, block, err);
+    qw_content_finish(&content,
+                      qw_conversation_add(&request->conversation, QW_SYSTEM, index, QW_STR("")));
     return st;
 }
 
-static qw_status read_tool_choice(qw_conversation *c, const qw_json *choice, qw_error *err) {
-    qw_str type = qw_json_get_text(choice, "type");
-    c->required_tool = qw_str_is(type, "tool") ? qw_json_get_text(choice, "name") : QW_STR("");
-    if (qw_str_is(type, "any") || c->required_tool.size > 0)
-        c->call_policy = QW_CALLS_REQUIRED;
-    else if (qw_str_is(type, "none"))
-        c->call_policy = QW_CALLS_NONE;
-    else if (choice && !qw_str_is(type, "auto"))
-        return QW_FAIL(err, QW_INVALID,
-                       "'tool_choice' must have the type auto, any, none, or tool with a name");
-    return qw_json_read_bool(choice, "disable_parallel_tool_use", &c->single_call, err);
-}
-
-static qw_status read_request(qw_generation_request *x, qw_error *err) {
-    qw_conversation *c = &x->conversation;
-    if (qw_json_length(qw_json_get(x->body, "messages")) == 0)
+static qw_status read_request(qw_generation_request *request, const qw_json *body, qw_error *err) {
+    qw_conversation *c = &request->conversation;
+    if (qw_json_length(qw_json_get(body, "messages")) == 0)
         return QW_FAIL(err, QW_INVALID, "'messages' must be a list of at least one message");
-    QW_TRY(read_tool_choice(c, qw_json_get(x->body, "tool_choice"), err));
-    QW_TRY(qw_read_tools(x, read_tool, c, err));
-    const qw_json *system = qw_json_get(x->body, "system");
+    QW_TRY(qw_refuse_functions(body, err));
+    QW_TRY(qw_read_tools(request, body, "tools", read_tool, request, err));
+    QW_TRY(qw_read_tool_choice(request, body, err));
+    ignore_choice_of_hosted_tool(c, qw_json_get(body, "tools"));
+    const qw_json *system = qw_json_get(body, "system");
     if (!qw_json_is_string(system))
-        QW_TRY(qw_read_each(x->body, "system", read_system_block, c, err));
+        QW_TRY(qw_read_each(body, "system", read_system_block, request, err));
     else if (qw_json_text(system).size > 0)
-        qw_conversation_add(c, QW_SYSTEM, 0, qw_json_text(system));
-    QW_TRY(qw_read_each(x->body, "messages", read_message, c, err));
-    const qw_message *last = &c->messages.items[c->messages.count - 1];
-    c->continues_last = last->role == QW_ASSISTANT && last->calls.count == 0;
-    qw_str thinking = qw_json_get_text(qw_json_get(x->body, "thinking"), "type");
-    c->thinking = thinking.size > 0 && !qw_str_is(thinking, "disabled") ? QW_ON : QW_OFF;
-    const qw_json *output = qw_json_get(x->body, "output_config");
-    qw_read_effort(c, qw_json_get(output, "effort"), false);
-    QW_TRY(qw_read_format(c, qw_json_get(x->body, "output_format"), "output_format", err));
-    QW_TRY(qw_read_format(c, qw_json_get(output, "format"), "output_config.format", err));
-    QW_TRY(qw_read_template_switches(x, err));
-    return qw_read_generation(x, 1, SIZE_MAX, err);
+        QW_TRY(qw_add_message(request, QW_SYSTEM, 0, system, err));
+    QW_TRY(qw_read_each(body, "messages", read_message, request, err));
+    c->continues_last = qw_ends_with_answer(c);
+    c->thinking = QW_OFF;
+    return qw_read_chat_settings(request, body, err);
 }
 
-/* The three input counts do not overlap. */
-static void put_usage(qw_buf *out, size_t prompt, size_t cached, size_t generated) {
-    qw_buf_printf(out,
-                  ",\"usage\":{\"input_tokens\":%zu,\"cache_read_input_tokens\":%zu,"
-                  "\"cache_creation_input_tokens\":0,\"output_tokens\":%zu}",
-                  prompt - cached, cached, generated);
-}
+/* --- Writing the answer --- */
 
-static void put_stop(qw_buf *out, const qw_reply *reply) {
-    static const char *const REASONS[] = {"end_turn", "stop_sequence", "tool_use", "max_tokens"};
-    qw_buf_printf(out, "\"stop_reason\":\"%s\"", REASONS[reply->finish]);
-    if (reply->finish == QW_FINISH_STOP_STRING)
-        qw_json_put_text(out, "stop_sequence", reply->stop_string);
-    else
-        qw_buf_puts(out, ",\"stop_sequence\":null");
-}
-
-static void begin_message(qw_generation_request *x) {
-    qw_buf_printf(&x->out, "{\"id\":\"%s\",\"type\":\"message\",\"role\":\"assistant\"", x->id);
-    qw_json_put_text(&x->out, "model", qw_str_of(x->service->model_name));
-    qw_buf_puts(&x->out, ",\"content\":[");
-}
-
-/* A whole block, or the empty one that a stream starts with. */
-static void put_block(qw_buf *out, const qw_item *item, bool whole) {
-    qw_str text = whole ? qw_buf_str(&item->text) : QW_STR("");
-    if (item->kind == QW_ITEM_CALL) {
-        qw_buf_printf(out, "{\"type\":\"tool_use\",\"id\":\"toolu_%s\"", item->id);
-        qw_json_put_text(out, "name", qw_buf_str(&item->name));
-        qw_buf_puts(out, ",\"input\":");
-        qw_buf_append(out, whole ? text : QW_STR("{}"));
-    } else if (item->kind == QW_ITEM_TEXT) {
-        qw_buf_puts(out, "{\"type\":\"text\"");
-        qw_json_put_text(out, "text", text);
-    } else {
-        qw_buf_printf(out, "{\"type\":\"thinking\",\"signature\":\"%s\"", whole ? SIGNATURE : "");
-        qw_json_put_text(out, "thinking", text);
-    }
-    qw_buf_putc(out, '}');
-}
-
-/* The block that is open. A keep-alive may have opened it before there was an item for it. */
+/* The content block that a stream has open. A keep-alive may open one before the reply has begun.
+ */
 typedef struct {
+    size_t index;
     bool open;
     qw_item_kind kind;
-} stream_state;
+} stream_block;
 
-static void open_stream(qw_generation_request *x) {
-    x->own = qw_alloc(1, sizeof(stream_state));
-    qw_event_begin(&x->out, "message_start");
-    qw_buf_puts(&x->out, ",\"message\":");
-    begin_message(x);
-    qw_buf_puts(&x->out, "],\"stop_reason\":null,\"stop_sequence\":null");
-    /* How much is cached is only known once the request runs; message_delta corrects the split. */
-    put_usage(&x->out, x->turn->prepared.prompt.tokens.count, 0, 0);
-    qw_buf_putc(&x->out, '}');
-    qw_event_end(&x->out);
+/* Anthropic's three input counts do not overlap. */
+static void put_usage(qw_buf *out, const qw_outcome *outcome, size_t thinking_tokens) {
+    qw_json_begin_object(out, "usage");
+    qw_json_put_size(out, "input_tokens", outcome->prompt_tokens - outcome->cached_tokens);
+    qw_json_put_size(out, "cache_read_input_tokens", outcome->cached_tokens);
+    qw_json_put_size(out, "cache_creation_input_tokens", 0);
+    qw_json_put_size(out, "output_tokens", outcome->generated_tokens);
+    qw_json_begin_object(out, "output_tokens_details");
+    qw_json_put_size(out, "thinking_tokens", thinking_tokens);
+    qw_json_end_object(out);
+    qw_json_end_object(out);
 }
 
-static void put_delta(qw_generation_request *x, const char *type, const char *key, qw_str text) {
-    qw_event_begin(&x->out, "content_block_delta");
-    qw_buf_printf(&x->out, ",\"index\":%zu,\"delta\":{\"type\":\"%s\"", x->counter, type);
-    qw_json_put_text(&x->out, key, text);
-    qw_buf_putc(&x->out, '}');
-    qw_event_end(&x->out);
+/* `reply` is NULL at the start of a stream. */
+static void put_stop(qw_buf *out, const qw_reply *reply) {
+    static const char *const REASONS[] = {[QW_FINISH_STOP] = "end_turn",
+                                          [QW_FINISH_STOP_STRING] = "stop_sequence",
+                                          [QW_FINISH_TOOL_CALLS] = "tool_use",
+                                          [QW_FINISH_LENGTH] = "max_tokens"};
+    qw_json_put_string(out, "stop_reason", reply ? REASONS[reply->finish] : NULL);
+    if (reply && reply->finish == QW_FINISH_STOP_STRING)
+        qw_json_put_text(out, "stop_sequence", reply->stop_string);
+    else
+        qw_json_put_null(out, "stop_sequence");
 }
 
-static void add_to_item(qw_generation_request *x, const qw_item *item, qw_str text) {
+/* Opens the message and its "content" array. */
+static void begin_message(qw_generation_request *request, const char *key) {
+    qw_buf *out = &request->out;
+    qw_json_begin_object(out, key);
+    qw_json_put_string(out, "id", request->id);
+    qw_json_put_string(out, "type", "message");
+    qw_json_put_string(out, "role", "assistant");
+    qw_json_put_string(out, "model", request->runtime->model_name);
+    qw_json_begin_array(out, "content");
+}
+
+/* Writes a whole block, or the empty one that starts it in a stream. */
+static void put_block(qw_buf *out, const char *key, const qw_item *item, bool whole) {
+    qw_str text = whole ? qw_buf_str(&item->text) : QW_STR("");
+    qw_json_begin_object(out, key);
+    if (item->kind == QW_ITEM_CALL) {
+        qw_json_put_string(out, "type", "tool_use");
+        qw_put_call_id(out, "id", "toolu_", item);
+        qw_json_put_text(out, "name", qw_buf_str(&item->name));
+        qw_json_put_raw(out, "input", whole ? text : QW_STR("{}"));
+    } else if (item->kind == QW_ITEM_TEXT) {
+        qw_json_put_string(out, "type", "text");
+        qw_json_put_text(out, "text", text);
+    } else {
+        qw_json_put_string(out, "type", "thinking");
+        qw_json_put_string(out, "signature", whole ? SIGNATURE : "");
+        qw_json_put_text(out, "thinking", text);
+    }
+    qw_json_end_object(out);
+}
+
+static void open_stream(qw_generation_request *request) {
+    qw_buf *out = &request->out;
+    qw_sse_begin(out, "message_start");
+    begin_message(request, "message");
+    qw_json_end_array(out);
+    put_stop(out, NULL);
+    /* How much is cached is only known once the request runs; message_delta corrects the counts. */
+    put_usage(out, &(qw_outcome){.prompt_tokens = request->turn->prepared.prompt.tokens.count}, 0);
+    qw_json_end_object(out);
+    qw_sse_end(out);
+}
+
+static void begin_block_event(qw_generation_request *request, const char *type) {
+    const stream_block *block = request->state;
+    qw_sse_begin(&request->out, type);
+    qw_json_put_size(&request->out, "index", block->index);
+}
+
+static void put_delta(qw_generation_request *request, const char *type, const char *key,
+                      qw_str text) {
+    qw_buf *out = &request->out;
+    begin_block_event(request, "content_block_delta");
+    qw_json_begin_object(out, "delta");
+    qw_json_put_string(out, "type", type);
+    qw_json_put_text(out, key, text);
+    qw_json_end_object(out);
+    qw_sse_end(out);
+}
+
+static void add_to_block(qw_generation_request *request, const qw_item *item, qw_str text) {
     static const char *const TYPES[] = {"thinking_delta", "text_delta", "input_json_delta"};
     static const char *const KEYS[] = {"thinking", "text", "partial_json"};
-    put_delta(x, TYPES[item->kind], KEYS[item->kind], text);
+    put_delta(request, TYPES[item->kind], KEYS[item->kind], text);
 }
 
-static void end_block(qw_generation_request *x, const qw_item *unused) {
-    stream_state *block = x->own;
+static void end_block(qw_generation_request *request, const qw_item *unused) {
+    stream_block *block = request->state;
     if (!block->open) return;
     if (block->kind == QW_ITEM_REASONING)
-        put_delta(x, "signature_delta", "signature", QW_STR(SIGNATURE));
-    qw_event_begin(&x->out, "content_block_stop");
-    qw_buf_printf(&x->out, ",\"index\":%zu", x->counter++);
-    qw_event_end(&x->out);
+        put_delta(request, "signature_delta", "signature", QW_STR(SIGNATURE));
+    begin_block_event(request, "content_block_stop");
+    qw_sse_end(&request->out);
+    block->index++;
     block->open = false;
 }
 
-static void begin_block(qw_generation_request *x, const qw_item *item) {
-    stream_state *block = x->own;
+static void begin_block(qw_generation_request *request, const qw_item *item) {
+    stream_block *block = request->state;
     if (block->open && block->kind == item->kind) return;
-    end_block(x, NULL);
-    *block = (stream_state){true, item->kind};
-    qw_event_begin(&x->out, "content_block_start");
-    qw_buf_printf(&x->out, ",\"index\":%zu,\"content_block\":", x->counter);
-    put_block(&x->out, item, false);
-    qw_event_end(&x->out);
+    end_block(request, NULL);
+    block->open = true;
+    block->kind = item->kind;
+    begin_block_event(request, "content_block_start");
+    put_block(&request->out, "content_block", item, false);
+    qw_sse_end(&request->out);
 }
 
-/* Claude Code gives up on pings in the end, but not on empty deltas. */
-static void keep_alive(qw_generation_request *x) {
-    const stream_state *block = x->own;
-    if (!block->open && x->counter == 0)
-        begin_block(x, &(qw_item){.kind = x->turn->thinking ? QW_ITEM_REASONING : QW_ITEM_TEXT});
+/* Claude Code hangs up after ten minutes of pings, but keeps waiting through empty deltas. */
+static void keep_alive(qw_generation_request *request) {
+    const stream_block *block = request->state;
+    if (!block->open && block->index == 0)
+        begin_block(request,
+                    &(qw_item){.kind = request->turn->thinking ? QW_ITEM_REASONING : QW_ITEM_TEXT});
     if (block->open) {
-        add_to_item(x, &(qw_item){.kind = block->kind}, QW_STR(""));
+        add_to_block(request, &(qw_item){.kind = block->kind}, QW_STR(""));
     } else {
-        qw_event_begin(&x->out, "ping");
-        qw_event_end(&x->out);
+        qw_sse_begin(&request->out, "ping");
+        qw_sse_end(&request->out);
     }
 }
 
-static void fail(qw_generation_request *x, qw_failure failure) {
-    qw_buf_puts(&x->out, "event: error\ndata: ");
-    qw_failure_write(&x->out, QW_ANTHROPIC, failure);
-    qw_buf_puts(&x->out, "\n\n");
+static void fail(qw_generation_request *request, qw_failure failure) {
+    qw_sse_put_failure(&request->out, QW_ANTHROPIC, failure);
 }
 
-static qw_status finish(qw_generation_request *x, qw_error *err) {
-    const qw_reply *reply = &x->turn->reply;
-    const qw_outcome *o = &x->turn->outcome;
-    if (x->stream) {
-        end_block(x, NULL);
-        qw_event_begin(&x->out, "message_delta");
-        qw_buf_puts(&x->out, ",\"delta\":{");
-        put_stop(&x->out, reply);
-        qw_buf_putc(&x->out, '}');
-        put_usage(&x->out, o->prompt_tokens, o->cached_tokens, o->generated_tokens);
-        qw_event_end(&x->out);
-        qw_event_begin(&x->out, "message_stop");
-        qw_event_end(&x->out);
-        return QW_OK;
+static void finish_stream(qw_generation_request *request) {
+    const qw_turn *turn = request->turn;
+    qw_buf *out = &request->out;
+    end_block(request, NULL);
+    qw_sse_begin(out, "message_delta");
+    qw_json_begin_object(out, "delta");
+    put_stop(out, &turn->reply);
+    qw_json_end_object(out);
+    put_usage(out, &turn->outcome, turn->reasoning_tokens);
+    qw_sse_end(out);
+    qw_sse_begin(out, "message_stop");
+    qw_sse_end(out);
+}
+
+static void finish(qw_generation_request *request) {
+    const qw_turn *turn = request->turn;
+    qw_buf *out = &request->out;
+    if (request->stream) {
+        finish_stream(request);
+        return;
     }
-    begin_message(x);
-    for (size_t i = 0; i < reply->items.count; i++) {
-        const qw_item *item = &reply->items.items[i];
-        if (item->kind == QW_ITEM_CALL && !item->complete) break;
-        if (i > 0) qw_buf_putc(&x->out, ',');
-        put_block(&x->out, item, true);
+    begin_message(request, NULL);
+    for (size_t i = 0; i < turn->reply.items.count; i++) {
+        const qw_item *item = &turn->reply.items.items[i];
+        if (item->kind != QW_ITEM_CALL || item->complete) put_block(out, NULL, item, true);
     }
-    qw_buf_puts(&x->out, "],");
-    put_stop(&x->out, reply);
-    put_usage(&x->out, o->prompt_tokens, o->cached_tokens, o->generated_tokens);
-    qw_buf_putc(&x->out, '}');
-    return QW_OK;
+    qw_json_end_array(out);
+    put_stop(out, &turn->reply);
+    put_usage(out, &turn->outcome, turn->reasoning_tokens);
+    qw_json_end_object(out);
 }
 
 static const qw_protocol MESSAGES = {
     .dialect = QW_ANTHROPIC,
     .id_prefix = "msg_",
+    .state_bytes = sizeof(stream_block),
     .read = read_request,
     .open = open_stream,
     .begin_item = begin_block,
-    .add_to_item = add_to_item,
+    .add_to_item = add_to_block,
     .end_item = end_block,
     .keep_alive = keep_alive,
     .fail = fail,
@@ -269,20 +292,22 @@ static const qw_protocol MESSAGES = {
 };
 
 qw_status qw_route_messages(qw_http_call *call, qw_error *err) {
-    return qw_generation_request_begin(call, &MESSAGES, err);
+    return qw_generation_request_start(call, &MESSAGES, err);
 }
 
 qw_status qw_route_count_tokens(qw_http_call *call, qw_error *err) {
-    qw_chat *chat = call->service->chat;
-    qw_generation_request *x = NULL;
+    qw_chat *chat = call->runtime->chat;
+    qw_generation_request *request = NULL;
     qw_prepared prepared = {0};
-    qw_status st = qw_generation_request_read(call, &MESSAGES, &x, err);
-    if (st == QW_OK) st = qw_chat_render(chat, &x->conversation, &prepared, err);
+    qw_status st = qw_generation_request_read(call, &MESSAGES, &request, err);
+    if (st == QW_OK) st = qw_chat_render(chat, &request->conversation, &prepared, err);
     if (st == QW_OK) st = qw_chat_tokenize(chat, &prepared.prompt, err);
-    qw_buf_printf(&call->out, "{\"input_tokens\":%zu}", prepared.prompt.tokens.count);
-    if (st == QW_OK && call->trace)
-        qw_recorder_write(call->service->recorder, call->trace, NULL, false);
+    qw_json_begin_object(&call->out, NULL);
+    qw_json_put_size(&call->out, "input_tokens", prepared.prompt.tokens.count);
+    qw_json_end_object(&call->out);
+    if (st == QW_OK && call->trace.size > 0)
+        qw_recorder_write(call->service->recorder, &call->trace, NULL, false);
     qw_prepared_free(&prepared);
-    qw_generation_request_free(x);
+    qw_generation_request_free(request);
     return st;
 }

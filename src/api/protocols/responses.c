@@ -1,30 +1,63 @@
-#include "api/protocols/responses.h"
+/* Writes the answers of OpenAI's Responses. */
+#include <stdio.h>
 
-#include <inttypes.h>
-
+#include "api/protocols/handlers.h"
 #include "api/protocols/openai.h"
+#include "api/protocols/responses_request.h"
+#include "api/protocols/sse.h"
+#include "api/protocols/tools.h"
 #include "base/python_json.h"
 
 #define ID_PREFIX "resp_"
 
+typedef struct {
+    qw_buf settings; /* The request's members that every response object repeats. */
+    size_t events_sent;
+    size_t content_sent; /* Bytes of the open item's content. */
+} response_state;
+
 typedef enum { REASONING, MESSAGE, FUNCTION_CALL, CUSTOM_CALL } item_type;
 
-/* What the four kinds of item are called in each place. */
+/* The protocol's names for each type of item. */
 static const struct {
     const char *type, *id_prefix;
     const char *delta_event, *done_event;
-    const char *field;
-    const char *part; /* The start of its one content part, or NULL. */
-} SPELLINGS[] = {
-    {"reasoning", "rs", "response.reasoning_text.delta", "response.reasoning_text.done", "text",
-     "{\"type\":\"reasoning_text\""},
-    {"message", "msg", "response.output_text.delta", "response.output_text.done", "text",
-     "{\"type\":\"output_text\",\"annotations\":[],\"logprobs\":[]"},
+    const char *content_key;
+} NAMES[] = {
+    {"reasoning", "rs", "response.reasoning_text.delta", "response.reasoning_text.done", "text"},
+    {"message", "msg", "response.output_text.delta", "response.output_text.done", "text"},
     {"function_call", "fc", "response.function_call_arguments.delta",
-     "response.function_call_arguments.done", "arguments", NULL},
+     "response.function_call_arguments.done", "arguments"},
     {"custom_tool_call", "ctc", "response.custom_tool_call_input.delta",
-     "response.custom_tool_call_input.done", "input", NULL},
+     "response.custom_tool_call_input.done", "input"},
 };
+
+static qw_status read_request(qw_generation_request *request, const qw_json *body, qw_error *err) {
+    static const struct {
+        const char *key, *default_json;
+    } REPEATED[] = {{"instructions", "null"},
+                    {"max_output_tokens", "null"},
+                    {"parallel_tool_calls", "true"},
+                    {"tool_choice", "\"auto\""},
+                    {"tools", "[]"}};
+    response_state *state = request->state;
+    QW_TRY(qw_responses_read(request, body, err));
+    for (size_t i = 0; i < QW_COUNT(REPEATED); i++) {
+        const qw_json *value = qw_json_get(body, REPEATED[i].key);
+        qw_json_put_key(&state->settings, qw_str_of(REPEATED[i].key));
+        if (value)
+            qw_python_dumps(&state->settings, value);
+        else
+            qw_json_put_raw(&state->settings, NULL, qw_str_of(REPEATED[i].default_json));
+    }
+    /* A stream starts with two more copies. */
+    qw_count_state_bytes(request, 3 * state->settings.size);
+    return QW_OK;
+}
+
+static void free_state(void *state) {
+    qw_buf_free(&((response_state *)state)->settings);
+}
 
 static item_type type_of(const qw_item *item) {
     if (item->kind == QW_ITEM_CALL)
@@ -36,208 +69,247 @@ static qw_str content_of(const qw_item *item) {
     return qw_buf_str(type_of(item) == CUSTOM_CALL ? &item->input : &item->text);
 }
 
-static bool is_cut_call(const qw_item *item) {
+static size_t index_of(const qw_generation_request *request, const qw_item *item) {
+    return (size_t)(item - request->turn->reply.items.items);
+}
+
+static bool is_incomplete_call(const qw_item *item) {
     return item->kind == QW_ITEM_CALL && !item->complete;
 }
 
-static void put_item_id(qw_generation_request *x, const char *key, const qw_item *item) {
-    qw_buf_printf(&x->out, ",\"%s\":\"%s_%s_%zu\"", key, SPELLINGS[type_of(item)].id_prefix,
-                  x->id + strlen(ID_PREFIX), (size_t)(item - x->turn->reply.items.items));
-}
-
-static void put_part(qw_buf *out, const qw_item *item, bool whole) {
-    qw_buf_puts(out, SPELLINGS[type_of(item)].part);
-    qw_json_put_text(out, "text", whole ? content_of(item) : QW_STR(""));
-    qw_buf_putc(out, '}');
-}
-
-static const char *status_of(const qw_generation_request *x, const qw_item *item) {
-    const qw_reply *reply = &x->turn->reply;
-    bool last = item == &reply->items.items[reply->items.count - 1];
+static const char *status_of(const qw_generation_request *request, const qw_item *item) {
+    const qw_reply *reply = &request->turn->reply;
+    bool last = index_of(request, item) + 1 == reply->items.count;
     return last && !item->complete && reply->finish == QW_FINISH_LENGTH ? "incomplete"
                                                                         : "completed";
 }
 
-/* A whole item, or the empty one that a stream starts with. */
-static void put_item(qw_generation_request *x, const qw_item *item, bool whole) {
-    qw_buf *out = &x->out;
+static void put_empty_array(qw_buf *out, const char *key) {
+    qw_json_begin_array(out, key);
+    qw_json_end_array(out);
+}
+
+static void put_item_id(qw_generation_request *request, const char *key, const qw_item *item) {
+    char id[QW_ID_SIZE + 32];
+    snprintf(id, sizeof id, "%s_%s_%zu", NAMES[type_of(item)].id_prefix,
+             request->id + strlen(ID_PREFIX), index_of(request, item));
+    qw_json_put_string(&request->out, key, id);
+}
+
+/* Writes the one content part of a message or of reasoning. */
+static void put_part(qw_buf *out, const char *key, const qw_item *item, bool whole) {
+    qw_json_begin_object(out, key);
+    qw_json_put_string(out, "type", item->kind == QW_ITEM_TEXT ? "output_text" : "reasoning_text");
+    if (item->kind == QW_ITEM_TEXT) {
+        put_empty_array(out, "annotations");
+        put_empty_array(out, "logprobs");
+    }
+    qw_json_put_text(out, "text", whole ? content_of(item) : QW_STR(""));
+    qw_json_end_object(out);
+}
+
+/* Writes a whole item, or the empty one that starts it in a stream. */
+static void put_item(qw_generation_request *request, const char *key, const qw_item *item,
+                     bool whole) {
+    qw_buf *out = &request->out;
     item_type type = type_of(item);
-    qw_buf_printf(out, "{\"type\":\"%s\",\"status\":\"%s\"", SPELLINGS[type].type,
-                  whole ? status_of(x, item) : "in_progress");
-    put_item_id(x, "id", item);
+    qw_json_begin_object(out, key);
+    qw_json_put_string(out, "type", NAMES[type].type);
+    qw_json_put_string(out, "status", whole ? status_of(request, item) : "in_progress");
+    put_item_id(request, "id", item);
     if (item->kind == QW_ITEM_CALL) {
         bool grouped = item->tool && item->tool->group.size > 0;
-        qw_buf_printf(out, ",\"call_id\":\"call_%s\"", item->id);
+        qw_put_call_id(out, "call_id", "call_", item);
         if (grouped) qw_json_put_text(out, "namespace", item->tool->group);
         qw_json_put_text(out, "name", grouped ? item->tool->short_name : qw_buf_str(&item->name));
-        qw_json_put_text(out, SPELLINGS[type].field, whole ? content_of(item) : QW_STR(""));
+        qw_json_put_text(out, NAMES[type].content_key, whole ? content_of(item) : QW_STR(""));
     } else {
-        qw_buf_puts(out, type == MESSAGE ? ",\"role\":\"assistant\",\"content\":["
-                                         : ",\"summary\":[],\"content\":[");
-        if (whole) put_part(out, item, true);
-        qw_buf_putc(out, ']');
+        if (type == MESSAGE) qw_json_put_string(out, "role", "assistant");
+        if (type == REASONING) put_empty_array(out, "summary");
+        qw_json_begin_array(out, "content");
+        if (whole) put_part(out, NULL, item, true);
+        qw_json_end_array(out);
     }
-    qw_buf_putc(out, '}');
+    qw_json_end_object(out);
 }
 
-static void echo_setting(qw_generation_request *x, const char *key, const char *otherwise) {
-    qw_buf_printf(&x->out, ",\"%s\":", key);
-    if (qw_json_get(x->body, key))
-        qw_python_dumps(&x->out, qw_json_get(x->body, key));
-    else
-        qw_buf_puts(&x->out, otherwise);
-}
-
-/* Leaves the object open. */
-static void begin_response(qw_generation_request *x, const char *status) {
-    qw_buf_printf(&x->out,
-                  "{\"id\":\"%s\",\"object\":\"response\",\"created_at\":%" PRIu64
-                  ",\"status\":\"%s\",\"store\":false",
-                  x->id, x->created, status);
-    qw_json_put_text(&x->out, "model", qw_str_of(x->service->model_name));
-    echo_setting(x, "instructions", "null");
-    echo_setting(x, "max_output_tokens", "null");
-    echo_setting(x, "parallel_tool_calls", "true");
-    echo_setting(x, "tool_choice", "\"auto\"");
-    echo_setting(x, "tools", "[]");
-}
-
-static void put_whole_response(qw_generation_request *x) {
-    const qw_reply *reply = &x->turn->reply;
-    const qw_outcome *o = &x->turn->outcome;
-    bool cut = reply->finish == QW_FINISH_LENGTH;
-    begin_response(x, cut ? "incomplete" : "completed");
-    qw_buf_printf(&x->out, ",\"error\":null,\"incomplete_details\":%s,\"output\":[",
-                  cut ? "{\"reason\":\"max_output_tokens\"}" : "null");
-    for (size_t i = 0; i < reply->items.count && !is_cut_call(&reply->items.items[i]); i++) {
-        if (i > 0) qw_buf_putc(&x->out, ',');
-        put_item(x, &reply->items.items[i], true);
+/* Opens a response object, and writes the members that do not depend on the reply. `failure` is
+ * NULL unless it has failed. */
+static void begin_response(qw_generation_request *request, const char *status,
+                           const qw_failure *failure) {
+    const response_state *state = request->state;
+    qw_buf *out = &request->out;
+    qw_json_begin_object(out, request->stream ? "response" : NULL);
+    qw_json_put_string(out, "id", request->id);
+    qw_json_put_string(out, "object", "response");
+    qw_json_put_size(out, "created_at", request->created);
+    qw_json_put_string(out, "status", status);
+    qw_json_put_bool(out, "store", false);
+    qw_json_put_string(out, "model", request->runtime->model_name);
+    qw_json_put_raw(out, NULL, qw_buf_str(&state->settings));
+    if (!failure) {
+        qw_json_put_null(out, "error");
+        return;
     }
-    qw_buf_printf(&x->out,
-                  "],\"usage\":{\"input_tokens\":%zu,\"input_tokens_details\":{\"cached_tokens\":%"
-                  "zu,\"cache_write_tokens\":0},"
-                  "\"output_tokens\":%zu,\"output_tokens_details\":{\"reasoning_tokens\":%zu},"
-                  "\"total_tokens\":%zu}",
-                  o->prompt_tokens, o->cached_tokens, o->generated_tokens,
-                  x->turn->reasoning_tokens, o->prompt_tokens + o->generated_tokens);
-    qw_openai_put_timings(&x->out, o);
-    qw_buf_putc(&x->out, '}');
+    qw_json_begin_object(out, "error");
+    qw_json_put_string(out, "code", qw_failure_code(*failure));
+    qw_json_put_string(out, "message", failure->message);
+    qw_json_end_object(out);
 }
 
-static void begin_event(qw_generation_request *x, const char *type) {
-    qw_event_begin(&x->out, type);
-    qw_buf_printf(&x->out, ",\"sequence_number\":%zu", x->counter++);
+static void put_usage(qw_buf *out, const qw_turn *turn) {
+    const qw_outcome *outcome = &turn->outcome;
+    qw_json_begin_object(out, "usage");
+    qw_json_put_size(out, "input_tokens", outcome->prompt_tokens);
+    qw_json_begin_object(out, "input_tokens_details");
+    qw_json_put_size(out, "cached_tokens", outcome->cached_tokens);
+    qw_json_put_size(out, "cache_write_tokens", 0);
+    qw_json_end_object(out);
+    qw_json_put_size(out, "output_tokens", outcome->generated_tokens);
+    qw_json_begin_object(out, "output_tokens_details");
+    qw_json_put_size(out, "reasoning_tokens", turn->reasoning_tokens);
+    qw_json_end_object(out);
+    qw_json_put_size(out, "total_tokens", outcome->prompt_tokens + outcome->generated_tokens);
+    qw_json_end_object(out);
 }
 
-static void put_progress(qw_generation_request *x, const char *type) {
-    begin_event(x, type);
-    qw_buf_puts(&x->out, ",\"response\":");
-    begin_response(x, "in_progress");
-    qw_buf_puts(&x->out,
-                ",\"error\":null,\"incomplete_details\":null,\"output\":[],\"usage\":null}");
-    qw_event_end(&x->out);
+static void put_whole_response(qw_generation_request *request) {
+    const qw_reply *reply = &request->turn->reply;
+    qw_buf *out = &request->out;
+    bool incomplete = reply->finish == QW_FINISH_LENGTH;
+    begin_response(request, incomplete ? "incomplete" : "completed", NULL);
+    if (incomplete) {
+        qw_json_begin_object(out, "incomplete_details");
+        qw_json_put_string(out, "reason", "max_output_tokens");
+        qw_json_end_object(out);
+    } else {
+        qw_json_put_null(out, "incomplete_details");
+    }
+    qw_json_begin_array(out, "output");
+    for (size_t i = 0; i < reply->items.count; i++)
+        if (!is_incomplete_call(&reply->items.items[i]))
+            put_item(request, NULL, &reply->items.items[i], true);
+    qw_json_end_array(out);
+    put_usage(out, request->turn);
+    qw_openai_put_timings(out, &request->turn->outcome);
+    qw_json_end_object(out);
 }
 
-static void keep_alive(qw_generation_request *x) {
-    put_progress(x, "response.in_progress");
+static void begin_event(qw_generation_request *request, const char *type) {
+    response_state *state = request->state;
+    qw_sse_begin(&request->out, type);
+    qw_json_put_size(&request->out, "sequence_number", state->events_sent++);
 }
 
-static void open_stream(qw_generation_request *x) {
-    x->own = qw_alloc(1, sizeof(size_t)); /* The bytes of the open item's content that were sent. */
-    put_progress(x, "response.created");
-    keep_alive(x);
+/* Writes an event whose response has no output: it is still in progress, or it has failed. */
+static void put_status_event(qw_generation_request *request, const char *type,
+                             const qw_failure *failure) {
+    qw_buf *out = &request->out;
+    begin_event(request, type);
+    begin_response(request, failure ? "failed" : "in_progress", failure);
+    qw_json_put_null(out, "incomplete_details");
+    put_empty_array(out, "output");
+    qw_json_put_null(out, "usage");
+    qw_json_end_object(out);
+    qw_sse_end(out);
 }
 
-static void begin_item_event(qw_generation_request *x, const char *type, const qw_item *item) {
-    begin_event(x, type);
-    qw_buf_printf(&x->out, ",\"output_index\":%zu", x->item);
-    put_item_id(x, "item_id", item);
-    if (item->kind != QW_ITEM_CALL) qw_buf_puts(&x->out, ",\"content_index\":0");
+static void keep_alive(qw_generation_request *request) {
+    put_status_event(request, "response.in_progress", NULL);
 }
 
-static void put_part_event(qw_generation_request *x, const qw_item *item, bool done) {
+static void open_stream(qw_generation_request *request) {
+    put_status_event(request, "response.created", NULL);
+    keep_alive(request);
+}
+
+static void fail(qw_generation_request *request, qw_failure failure) {
+    put_status_event(request, "response.failed", &failure);
+}
+
+static void begin_content_event(qw_generation_request *request, const char *type,
+                                const qw_item *item) {
+    begin_event(request, type);
+    qw_json_put_size(&request->out, "output_index", index_of(request, item));
+    put_item_id(request, "item_id", item);
+    if (item->kind != QW_ITEM_CALL) qw_json_put_size(&request->out, "content_index", 0);
+}
+
+static void put_part_event(qw_generation_request *request, const qw_item *item, bool done) {
     if (item->kind == QW_ITEM_CALL) return;
-    begin_item_event(x, done ? "response.content_part.done" : "response.content_part.added", item);
-    qw_buf_puts(&x->out, ",\"part\":");
-    put_part(&x->out, item, done);
-    qw_event_end(&x->out);
+    begin_content_event(request,
+                        done ? "response.content_part.done" : "response.content_part.added", item);
+    put_part(&request->out, "part", item, done);
+    qw_sse_end(&request->out);
 }
 
-static void put_item_event(qw_generation_request *x, const qw_item *item, bool done) {
-    begin_event(x, done ? "response.output_item.done" : "response.output_item.added");
-    qw_buf_printf(&x->out, ",\"output_index\":%zu,\"item\":", x->item);
-    put_item(x, item, done);
-    qw_event_end(&x->out);
+static void put_item_event(qw_generation_request *request, const qw_item *item, bool done) {
+    begin_event(request, done ? "response.output_item.done" : "response.output_item.added");
+    qw_json_put_size(&request->out, "output_index", index_of(request, item));
+    put_item(request, "item", item, done);
+    qw_sse_end(&request->out);
 }
 
-static void put_text_event(qw_generation_request *x, const char *type, const qw_item *item,
+static void put_text_event(qw_generation_request *request, const char *type, const qw_item *item,
                            const char *key, qw_str text) {
-    begin_item_event(x, type, item);
-    qw_json_put_text(&x->out, key, text);
-    if (item->kind == QW_ITEM_TEXT) qw_buf_puts(&x->out, ",\"logprobs\":[]");
-    if (strcmp(key, "arguments") == 0) qw_json_put_text(&x->out, "name", qw_buf_str(&item->name));
-    qw_event_end(&x->out);
+    qw_buf *out = &request->out;
+    begin_content_event(request, type, item);
+    qw_json_put_text(out, key, text);
+    if (item->kind == QW_ITEM_TEXT) put_empty_array(out, "logprobs");
+    if (strcmp(key, "arguments") == 0) qw_json_put_text(out, "name", qw_buf_str(&item->name));
+    qw_sse_end(out);
 }
 
-static void begin_item(qw_generation_request *x, const qw_item *item) {
-    *(size_t *)x->own = 0;
-    put_item_event(x, item, false);
-    put_part_event(x, item, false);
+static void begin_item(qw_generation_request *request, const qw_item *item) {
+    response_state *state = request->state;
+    state->content_sent = 0;
+    put_item_event(request, item, false);
+    put_part_event(request, item, false);
 }
 
-static void add_to_item(qw_generation_request *x, const qw_item *item, qw_str unused) {
-    size_t *sent = x->own;
-    qw_str more = qw_str_from(content_of(item), *sent);
-    if (more.size > 0) put_text_event(x, SPELLINGS[type_of(item)].delta_event, item, "delta", more);
-    *sent += more.size;
+/* `text` is not used, because a custom call streams its raw input instead of JSON arguments. */
+static void add_to_item(qw_generation_request *request, const qw_item *item, qw_str text) {
+    response_state *state = request->state;
+    qw_str more = qw_str_from(content_of(item), state->content_sent);
+    if (more.size > 0)
+        put_text_event(request, NAMES[type_of(item)].delta_event, item, "delta", more);
+    state->content_sent += more.size;
 }
 
-/* Codex runs a call as soon as its item is done, so one that was cut off is never done. */
-static void end_item(qw_generation_request *x, const qw_item *item) {
-    if (is_cut_call(item)) return;
+/* Codex runs a call as soon as its item is done, so a call that was cut off is never marked done.
+ */
+static void end_item(qw_generation_request *request, const qw_item *item) {
+    if (is_incomplete_call(item)) return;
     item_type type = type_of(item);
-    put_text_event(x, SPELLINGS[type].done_event, item, SPELLINGS[type].field, content_of(item));
-    put_part_event(x, item, true);
-    put_item_event(x, item, true);
+    put_text_event(request, NAMES[type].done_event, item, NAMES[type].content_key,
+                   content_of(item));
+    put_part_event(request, item, true);
+    put_item_event(request, item, true);
 }
 
-static void fail(qw_generation_request *x, qw_failure failure) {
-    begin_event(x, "response.failed");
-    qw_buf_puts(&x->out, ",\"response\":");
-    begin_response(x, "failed");
-    qw_buf_printf(
-        &x->out,
-        ",\"incomplete_details\":null,\"output\":[],\"usage\":null,\"error\":{\"code\":\"%s\"",
-        qw_failure_code(failure));
-    qw_json_put_text(&x->out, "message", qw_str_of(failure.message));
-    qw_buf_puts(&x->out, "}}");
-    qw_event_end(&x->out);
-}
-
-static qw_status finish(qw_generation_request *x, qw_error *err) {
-    if (x->stream) {
-        begin_event(x, x->turn->reply.finish == QW_FINISH_LENGTH ? "response.incomplete"
-                                                                 : "response.completed");
-        qw_buf_puts(&x->out, ",\"response\":");
-    }
-    put_whole_response(x);
-    if (x->stream) qw_event_end(&x->out);
-    return QW_OK;
+static void finish(qw_generation_request *request) {
+    bool incomplete = request->turn->reply.finish == QW_FINISH_LENGTH;
+    if (request->stream)
+        begin_event(request, incomplete ? "response.incomplete" : "response.completed");
+    put_whole_response(request);
+    if (request->stream) qw_sse_end(&request->out);
 }
 
 qw_status qw_route_responses(qw_http_call *call, qw_error *err) {
     static const qw_protocol RESPONSES = {
         .dialect = QW_OPENAI,
         .id_prefix = ID_PREFIX,
-        .read = qw_responses_read,
+        .state_bytes = sizeof(response_state),
+        .free_state = free_state,
+        .read = read_request,
         .open = open_stream,
         .begin_item = begin_item,
         .add_to_item = add_to_item,
         .end_item = end_item,
         .keep_alive = keep_alive,
         .fail = fail,
-        .streams_overflow = true,
+        .streams_overflow = true, /* Codex only recognises it as a response.failed event. */
         .finish = finish,
     };
-    return qw_generation_request_begin(call, &RESPONSES, err);
+    return qw_generation_request_start(call, &RESPONSES, err);
 }

@@ -8,7 +8,6 @@
 #include "api/routes.h"
 #include "base/utf8.h"
 #include "cli/progress.h"
-#include "cli/server.h"
 #include "cli/signals.h"
 
 struct qw_replayer {
@@ -67,7 +66,6 @@ qw_status qw_replayer_open(const char *model, const qw_options *options, qw_repl
     qw_status st = qw_runtime_open(&r->runtime, model, &options->runtime,
                                    (qw_observer){on_ended, r}, qw_meter_progress(&meter), err);
     qw_meter_clear(&meter);
-    if (st == QW_OK) qw_service_start(&r->service, &r->runtime);
     return st;
 }
 
@@ -111,8 +109,8 @@ static qw_json *force_for(const qw_runtime *runtime, const qw_json *entry) {
     return force;
 }
 
-static qw_status run_exchange(qw_replayer *r, qw_generation_request *x, qw_error *err) {
-    while (!x->done && !qw_stop_is_pending()) qw_generation_request_pump(x, 0.1);
+static qw_status run_to_end(qw_replayer *r, qw_generation_request *x, qw_error *err) {
+    while (!x->done && !qw_stop_is_pending()) qw_generation_request_poll(x, 0.1);
     if (!x->done) return QW_FAIL(err, QW_CANCELLED, "interrupted");
     *err = x->turn->outcome.error;
     QW_TRY(x->turn->outcome.status);
@@ -123,7 +121,7 @@ static qw_status run_exchange(qw_replayer *r, qw_generation_request *x, qw_error
 static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
     qw_str target = qw_json_get_text(entry, "path");
     char *path = qw_format("%.*s", (int)strcspn(target.data, "?"), target.data);
-    qw_http_call call = {.service = &r->service};
+    qw_http_call call = {.service = &r->service, .runtime = &r->runtime};
     const char *other_method = NULL;
     const qw_route *route = qw_route_find("POST", path, &call.argument, &other_method);
     free(path);
@@ -135,8 +133,8 @@ static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
     json_object_object_add(call.body, "stream", NULL);
     json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime, entry));
     qw_status st = route->handler(&call, err);
-    if (st == QW_OK && call.exchange) st = run_exchange(r, call.exchange, err);
-    qw_generation_request_free(call.exchange);
+    if (st == QW_OK && call.generation) st = run_to_end(r, call.generation, err);
+    qw_generation_request_free(call.generation);
     qw_json_free(call.body);
     qw_buf_free(&call.out);
     return st;

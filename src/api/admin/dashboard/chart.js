@@ -12,9 +12,9 @@ function ceiling(value) {
   return decade * [1, 1.5, 2, 3, 5, 7.5, 10].find((step) => step * decade >= value);
 }
 
-// `live` is a last value that still changes, or null.
-export function plot(values, live, format) {
-  const all = live ? [...values, live] : values;
+// `current` is a last value that is still changing, or null.
+export function plot(values, current, format) {
+  const all = current ? [...values, current] : values;
   const top = ceiling(Math.max(...all, 0) || 1);
   const points = all.map((v, i) => `${all.length > 1 ? (100 * i) / (all.length - 1) : 50} ${100 - (100 * v) / top}`);
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img" });

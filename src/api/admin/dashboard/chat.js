@@ -17,7 +17,7 @@ export function startChat(call) {
   let messages = [];
   let running = null;
 
-  // Returns the reply, however far it came.
+  // Returns the reply, which may be incomplete.
   async function stream(history, signal) {
     const [reasoning, answer, ending] = ["message note", "message answer", "message note"].map((name) => element("div", name));
     log.append(reasoning, answer, ending);

@@ -1,4 +1,4 @@
-// Polls the server, and keeps the key.
+// Polls the server, and handles the API key and the theme.
 import { startChat } from "./chat.js";
 import { $, show } from "./view.js";
 
@@ -21,9 +21,9 @@ function askForKey() {
 
 let ready = false;
 let recent = [];
-let recentAfter = null; // The totals that `recent` belongs to.
+let recentVersion = null; // Changes when a request ends or the cache is cleared.
 
-// Returns whether to go on.
+// Returns whether to keep polling.
 async function refresh() {
   ready ||= (await call("health")).ok; // A probe that fails leaves no line in the log.
   if (!ready) {
@@ -37,9 +37,9 @@ async function refresh() {
   }
   if (!response.ok) throw new Error(response.statusText);
   const status = await response.json();
-  const totals = JSON.stringify(status.totals);
-  if (totals !== recentAfter) recent = (await (await call("v1/requests")).json()).data;
-  recentAfter = totals;
+  const version = JSON.stringify([status.totals, status.cache?.epoch]);
+  if (version !== recentVersion) recent = (await (await call("v1/requests")).json()).data;
+  recentVersion = version;
   $("main").hidden = false;
   show(status, recent);
   return true;

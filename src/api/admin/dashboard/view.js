@@ -43,7 +43,7 @@ function showReuse(totals) {
   $("#token-counts").replaceChildren(
     element("span", "reused", `${count(reused)} reused`, offered && ` (${percent(reused / offered)})`),
     element("span", "computed", `${count(totals.computed_tokens)} computed`),
-    element("span", "", `${count(totals.ahead_tokens)} computed ahead`),
+    element("span", "", `${count(totals.ahead_tokens)} computed in the background`),
   );
   const list = (where, points) => {
     const used = Object.entries(points).filter(([, n]) => n > 0);
@@ -53,12 +53,12 @@ function showReuse(totals) {
     list("Hits in memory", totals.memory_hits) + list("Hits on disk", totals.disk_hits);
 }
 
-// One point a request, and then the one that runs.
-function showChart(section, recent, key, live, format, unit) {
+// One point per ended request, and a last one for the running requests.
+function showChart(section, recent, key, current, format, unit) {
   const values = recent.map((r) => r[key]).filter((v) => v !== null).reverse();
-  const latest = live ?? values.at(-1);
-  const figure = latest === undefined ? ["–"] : [format(latest), element("small", "", unit, live ? " now" : " last")];
-  section.replaceChildren(section.firstChild, element("p", "figure", ...figure), plot(values, live, format));
+  const latest = current ?? values.at(-1);
+  const figure = latest === undefined ? ["–"] : [format(latest), element("small", "", unit, current ? " now" : " last")];
+  section.replaceChildren(section.firstChild, element("p", "figure", ...figure), plot(values, current, format));
 }
 
 function describeJob(job) {
@@ -71,7 +71,7 @@ function describeJob(job) {
 
 function showQueue(queue) {
   const lines = queue.map((job) =>
-    element("div", "line", element("span", "", job.ahead ? "ahead" : job.phase),
+    element("div", "line", element("span", "", job.ahead ? "background" : job.phase),
       tokenBar(job, job.prompt_tokens), element("span", "note", describeJob(job))));
   $("#queue > div").replaceChildren(...(lines.length ? lines : [note("Nothing is running.")]));
 }
@@ -92,8 +92,8 @@ function explain(d) {
   const shared = `…${[...d.before.split("\n").slice(-2).join("\n")].slice(-80).join("")}`;
   const start = (text) => `${text.split("\n", 3).join("\n")}…`;
   return element("div", "",
-    element("p", "", `The prompt parts from what was known at token ${count(d.token)}`, d.place && `, in ${d.place}`, "."),
-    note("Known"), element("pre", "had", shared, element("mark", "reused", start(d.had))),
+    element("p", "", `The prompt differs from the cache at token ${count(d.token)}`, d.place && `, in ${d.place}`, "."),
+    d.had && note("Cached"), d.had && element("pre", "had", shared, element("mark", "reused", start(d.had))),
     note("Sent"), element("pre", "got", shared, element("mark", "computed", start(d.got))),
     d.advice && element("p", "", d.advice));
 }
@@ -118,7 +118,7 @@ function requestRow(r, longest) {
 
 let shownRecent = null;
 
-// Left alone until there is news, so that its text can be selected.
+// Redrawn only when the list changes, so that its text can be selected.
 function showRecent(recent) {
   if (recent === shownRecent) return;
   shownRecent = recent;
@@ -130,15 +130,28 @@ function showRecent(recent) {
   list.replaceChildren(...(rows.length ? rows : [note("None yet.")]));
 }
 
+// The mean speed of the jobs in this phase, or null. Like the chart's other points, it is per request.
+function currentSpeed(queue, phase) {
+  const speeds = queue.filter((job) => job.phase === phase).map((job) => job[`${phase}_tps`]).filter((tps) => tps);
+  return speeds.length ? speeds.reduce((a, b) => a + b) / speeds.length : null;
+}
+
+// Such as "prefill, decode ×3".
+function describeActivity(queue) {
+  const phases = ["prefill", "decode"].flatMap((phase) => {
+    const jobs = queue.filter((job) => job.phase === phase).length;
+    return jobs === 0 ? [] : [jobs === 1 ? phase : `${phase} ×${jobs}`];
+  });
+  return phases.join(", ") || "idle";
+}
+
 export function show(status, recent) {
-  const running = status.queue.find((job) => job.phase !== "waiting");
-  const live = (phase) => (running?.phase === phase ? running[`${phase}_tps`] : null);
   $("#model").textContent = `${status.model} · ${status.backend} · ${count(status.context)} tokens of context`;
   const unloaded = status.queue.length ? "loading the model" : "unloaded";
-  $("#state").textContent = status.loaded ? (running?.phase ?? "idle") : unloaded;
+  $("#state").textContent = status.loaded ? describeActivity(status.queue) : unloaded;
   showReuse(status.totals);
-  showChart($("#prefill"), recent, "prefill_tps", live("prefill"), rounded, " tokens/s");
-  showChart($("#decode"), recent, "decode_tps", live("decode"), rounded, " tokens/s");
+  showChart($("#prefill"), recent, "prefill_tps", currentSpeed(status.queue, "prefill"), rounded, " tokens/s");
+  showChart($("#decode"), recent, "decode_tps", currentSpeed(status.queue, "decode"), rounded, " tokens/s");
   showChart($("#ttft"), recent, "ttft_seconds", null, duration, "");
   showQueue(status.queue);
   showDisk(status.cache);

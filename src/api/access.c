@@ -1,9 +1,12 @@
-#include "api/guard.h"
+#include "api/access.h"
 
 #include <arpa/inet.h>
 #include <ctype.h>
 #include <stdio.h>
 #include <strings.h>
+
+#include "base/buffer.h"
+#include "base/hash.h"
 
 typedef struct {
     char text[256];
@@ -50,9 +53,10 @@ static bool origin_is_allowed(const qw_access *access, const qw_credentials *req
     return allowed;
 }
 
-qw_status qw_guard_browser(const qw_access *access, bool on_loopback, const qw_credentials *request,
-                           qw_error *err) {
-    /* A page can point its own name at 127.0.0.1 and then count as the same origin. */
+qw_status qw_access_check_origin(const qw_access *access, bool on_loopback,
+                                 const qw_credentials *request, qw_error *err) {
+    /* DNS rebinding: a page can point its own host name at 127.0.0.1, and so pass as same-origin.
+     */
     if (on_loopback && request->host && *request->host && !host_is_allowed(access, request->host))
         return QW_FAIL(err, QW_REFUSED, "the Host '%.100s' is not allowed; see --allow-host",
                        request->host);
@@ -76,7 +80,7 @@ static bool is_key(const char *key, const char *offered) {
            qw_digest_equal(qw_sha256(key, strlen(key)), qw_sha256(offered, strlen(offered)));
 }
 
-bool qw_guard_has_key(const qw_access *access, const qw_credentials *request) {
+bool qw_access_has_key(const qw_access *access, const qw_credentials *request) {
     if (!access->api_key) return true;
     const char *bearer = request->authorization;
     bearer = bearer && strncasecmp(bearer, "Bearer ", 7) == 0 ? bearer + 7 + strspn(bearer + 7, " ")
