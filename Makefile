@@ -175,7 +175,7 @@ STEPS ?= 225000
 TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STEPS))
 lint: $(VENV)/ready
 	@scripts/install-packages build test lint
-	@cmake -S . -B build/lint -DQWARM_TESTS=ON --log-level=WARNING > /dev/null
+	$(call compile,build/lint,-DQWARM_TESTS=ON,qwarm)
 	@clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) $(TIDY) -p build/lint 2> /dev/null
 	$(TIDY) $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
@@ -185,6 +185,7 @@ ifeq ($(shell uname -sm),Linux x86_64)
 		-march=armv8.2-a+dotprod+i8mm -std=c11 -Isrc -D_GNU_SOURCE -DQW_HAS_I8MM 2> /dev/null
 endif
 	scripts/check-layers
+	scripts/check-calls build/lint
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
