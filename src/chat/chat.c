@@ -3,10 +3,17 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "chat/reply_cache_v1.h"
 
 /* An over-long prompt is still counted up to here, since agents trim by the figure in the error. */
 #define MIN_TOKEN_LIMIT ((size_t)2000000)
 enum { MAX_BYTES_PER_TOKEN = 8, TYPICAL_BYTES_PER_TOKEN = 4 };
+
+/* About 25 conversations of 150,000 tokens. */
+#define TOKEN_CACHE_BYTES (32 * QW_MIB)
+
+/* Covers a turn's markup, and sampled tokens that differ from the canonical ones. */
+enum { LOOP_LENGTH_MARGIN = 64 };
 
 qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_error *err) {
     if (qw_tokenizer_control(tokenizer, "<|im_start|>") != QW_NO_TOKEN &&
@@ -20,27 +27,61 @@ qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_error *err) 
 qw_chat *qw_chat_create(const qw_chat_config *config) {
     qw_chat *chat = qw_alloc(1, sizeof *chat);
     chat->config = *config;
-    chat->memo = qw_prompt_memo_create();
-    chat->recall.store = config->store;
-    chat->recall.namespace_id = config->namespace_id;
-    pthread_mutex_init(&chat->recall.lock, NULL);
-    pthread_mutex_init(&chat->watch.lock, NULL);
+    chat->controls = (qw_control_tokens){
+        .end_of_turn = qw_tokenizer_control(config->tokenizer, "<|im_end|>"),
+        .end_of_text = qw_tokenizer_control(config->tokenizer, "<|endoftext|>"),
+        .end_of_thought = qw_tokenizer_control(config->tokenizer, "</think>"),
+        .call_start = qw_tokenizer_control(config->tokenizer, "<tool_call>"),
+    };
+    chat->end_of_turn = chat->controls.end_of_turn;
+    chat->end_of_text = chat->controls.end_of_text;
+    chat->token_cache = qw_token_cache_create(config->tokenizer, TOKEN_CACHE_BYTES);
+    qw_reply_cache_init(&chat->replies, config->store, config->namespace_id);
+    chat->watch = qw_change_watch_create();
     pthread_mutex_init(&chat->index_lock, NULL);
-    chat->end_of_turn = qw_tokenizer_control(config->tokenizer, "<|im_end|>");
-    chat->end_of_text = qw_tokenizer_control(config->tokenizer, "<|endoftext|>");
-    chat->end_of_thought = qw_tokenizer_control(config->tokenizer, "</think>");
-    chat->call_start = qw_tokenizer_control(config->tokenizer, "<tool_call>");
     return chat;
 }
 
 void qw_chat_free(qw_chat *chat) {
     if (!chat) return;
-    pthread_mutex_destroy(&chat->watch.lock);
-    pthread_mutex_destroy(&chat->recall.lock);
     pthread_mutex_destroy(&chat->index_lock);
     qw_token_index_free(chat->token_index);
-    qw_prompt_memo_free(chat->memo);
+    qw_change_watch_free(chat->watch);
+    qw_reply_cache_destroy(&chat->replies);
+    qw_token_cache_free(chat->token_cache);
     free(chat);
+}
+
+const qw_tokenizer *qw_chat_tokenizer(const qw_chat *chat) {
+    return chat->config.tokenizer;
+}
+
+const qw_template *qw_chat_template(const qw_chat *chat) {
+    return chat->config.template;
+}
+
+const qw_control_tokens *qw_chat_controls(const qw_chat *chat) {
+    return &chat->controls;
+}
+
+size_t qw_chat_context(const qw_chat *chat) {
+    return qw_engine_budget(chat->config.engine)->context;
+}
+
+bool qw_chat_is_strict(const qw_chat *chat) {
+    return chat->config.strict;
+}
+
+bool qw_chat_is_observed(const qw_chat *chat) {
+    return chat->config.observer.ended != NULL;
+}
+
+bool qw_chat_allows_forced_output(const qw_chat *chat) {
+    return chat->config.allow_forced_output;
+}
+
+bool qw_chat_thinks(const qw_chat *chat, const qw_conversation *c) {
+    return qw_render_thinks(chat->config.template, c);
 }
 
 const qw_token_index *qw_chat_token_index(qw_chat *chat) {
@@ -51,36 +92,83 @@ const qw_token_index *qw_chat_token_index(qw_chat *chat) {
     return chat->token_index;
 }
 
-static bool is_automatic(const qw_chat *chat) {
-    return chat->config.preserve_thinking == QW_UNSET && !chat->config.strict;
+/* Returns the store's epoch, after dropping what is older. */
+static qw_epoch enter_epoch(qw_chat *chat) {
+    qw_epoch epoch = qw_store_epoch(chat->config.store);
+    qw_token_cache_advance(chat->token_cache, epoch);
+    qw_change_watch_advance(chat->watch, epoch);
+    return epoch;
 }
 
-static bool preserves(const qw_chat *chat, const qw_conversation *c) {
-    const qw_template *t = chat->config.template;
-    if (t->can_preserve && c->preserve_thinking != QW_UNSET) return c->preserve_thinking == QW_ON;
-    if (chat->config.preserve_thinking != QW_UNSET) return chat->config.preserve_thinking == QW_ON;
-    return t->preserves_by_default || (t->can_preserve && is_automatic(chat) && c->tools.count > 0);
+void qw_chat_forget(qw_chat *chat) {
+    enter_epoch(chat);
 }
 
-/* A tool loop that we served, and that did not reach an answer of ours before the user spoke, was
- * never warmed without its reasoning. It keeps the reasoning instead, in this request and in every
- * later one. */
-static void keep_interrupted_turns(qw_conversation *c, const qw_history *history) {
-    qw_message *messages = c->messages.items;
-    size_t first = 0;
-    bool served = false;
-    bool answered = false;
-    for (size_t i = 0; i < c->messages.count; i++) {
-        const qw_message *m = &messages[i];
-        if (m->role == QW_SYSTEM) continue;
-        if (!qw_is_query(m)) {
-            served |= history->served[i] || m->generated;
-            answered = m->generated && m->calls.count == 0;
-            continue;
-        }
-        for (; first < i; first++) messages[first].keeps_reasoning = served && !answered;
-        served = false;
-    }
+/* --- Before the reply --- */
+
+size_t qw_chat_token_limit(const qw_chat *chat) {
+    return qw_max(MIN_TOKEN_LIMIT, qw_chat_context(chat));
+}
+
+qw_status qw_chat_check_size(const qw_chat *chat, size_t bytes, qw_error *err) {
+    if (bytes <= qw_chat_token_limit(chat) * MAX_BYTES_PER_TOKEN) return QW_OK;
+    return qw_budget_admit(qw_engine_budget(chat->config.engine), bytes / TYPICAL_BYTES_PER_TOKEN,
+                           0, err);
+}
+
+qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, qw_error *err) {
+    QW_TRY(qw_chat_check_size(chat, prompt->text.size, err));
+    qw_status st = qw_prompt_tokenize(prompt, chat->token_cache, qw_chat_token_limit(chat), err);
+    if (st != QW_OVERFLOW) return st;
+    return qw_budget_admit(qw_engine_budget(chat->config.engine), prompt->tokens.count, 0, err);
+}
+
+static qw_reasoning_policy reasoning_policy(const qw_chat_config *config,
+                                            const qw_conversation *c) {
+    const qw_template *t = config->template;
+    if (!t->thinks) return QW_KEEP_ALL;
+    qw_switch wish = t->can_preserve && c->preserve_thinking != QW_UNSET
+                         ? c->preserve_thinking
+                         : config->preserve_thinking;
+    if (wish != QW_UNSET) return wish == QW_ON ? QW_KEEP_ALL : QW_KEEP_NEWEST_LOOP;
+    if (t->preserves_by_default) return QW_KEEP_ALL;
+    if (config->strict || c->tools.count == 0 || c->preserve_thinking == QW_OFF)
+        return QW_KEEP_NEWEST_LOOP;
+    return t->can_preserve ? QW_KEEP_ALL : QW_KEEP_LONG_LOOPS;
+}
+
+static size_t choose_reasoning(const qw_chat *chat, qw_conversation *c, qw_epoch epoch,
+                               bool human_follows) {
+    const qw_chat_config *config = &chat->config;
+    qw_reasoning_rule rule = {reasoning_policy(config, c), config->template, config->tokenizer,
+                              chat->token_cache, epoch};
+    return qw_choose_reasoning(&rule, c, human_follows);
+}
+
+/* How many of the prompt's tokens the deepest checkpoint covers. */
+static size_t stored_tokens(const qw_chat *chat, const qw_prompt *prompt) {
+    qw_key key = qw_key_make(chat->config.spelling, chat->config.namespace_id.words[0]);
+    qw_key_append(&key, prompt->tokens.items, prompt->tokens.count);
+    qw_path path = {0};
+    qw_store_rescan_peers(chat->config.store);
+    qw_store_find(chat->config.store, &key, 0, key.tokens.count, &path);
+    size_t tokens =
+        path.count ? qw_key_tokens_within(&key, path.items[path.count - 1].end_byte) : 0;
+    free(path.items);
+    qw_key_free(&key);
+    return tokens;
+}
+
+static void restore_v1_replies(qw_chat *chat, qw_conversation *c, qw_epoch epoch) {
+    qw_v1_trial trial;
+    if (!qw_v1_trial_begin(&chat->replies, c, &trial)) return;
+    qw_prompt prompt = {.tokenizer = chat->config.tokenizer, .epoch = epoch};
+    qw_error ignored; /* The request itself will meet the same error. */
+    choose_reasoning(chat, c, epoch, false);
+    qw_render(chat->config.template, c, &prompt);
+    bool tokenized = qw_chat_tokenize(chat, &prompt, &ignored) == QW_OK;
+    qw_v1_trial_end(&trial, c, &prompt, tokenized ? stored_tokens(chat, &prompt) : 0);
+    qw_prompt_free(&prompt);
 }
 
 static qw_status check_call_policy(qw_chat *chat, const qw_conversation *c, qw_error *err) {
@@ -99,44 +187,38 @@ static qw_status check_call_policy(qw_chat *chat, const qw_conversation *c, qw_e
     return QW_OK;
 }
 
+static qw_prepared begin_request(qw_chat *chat) {
+    return (qw_prepared){
+        .prompt = {.tokenizer = chat->config.tokenizer, .epoch = enter_epoch(chat)},
+        .context = {.first_proven = SIZE_MAX},
+        .reasoning_policy = QW_KEEP_ALL};
+}
+
 qw_status qw_chat_render(qw_chat *chat, qw_conversation *c, qw_prepared *out, qw_error *err) {
     const qw_chat_config *config = &chat->config;
-    *out = (qw_prepared){.prompt = {.tokenizer = config->tokenizer},
-                         .recalls = config->store && !config->strict};
+    *out = begin_request(chat);
     if (c->messages.count == 0) return QW_FAIL(err, QW_INVALID, "the request has no messages");
     QW_TRY(check_call_policy(chat, c, err));
     qw_order_tool_results(c);
     if (!config->strict) qw_drop_noise(config->noise, c);
-    if (out->recalls) out->history = qw_reply_cache_history(&chat->recall, c);
-    out->preserves = preserves(chat, c);
-    for (size_t i = 0; i < c->messages.count; i++)
-        c->messages.items[i].keeps_reasoning = out->preserves;
-    if (out->recalls && is_automatic(chat) && !config->template->can_preserve && c->tools.count > 0)
-        keep_interrupted_turns(c, &out->history);
+    out->uses_reply_cache = config->store && !config->strict;
+    if (out->uses_reply_cache) {
+        restore_v1_replies(chat, c, out->prompt.epoch);
+        out->context = qw_reply_cache_restore(&chat->replies, c);
+    }
+    out->reasoning_policy = reasoning_policy(config, c);
+    out->loop_tokens = choose_reasoning(chat, c, out->prompt.epoch, false);
     qw_render(config->template, c, &out->prompt);
     return QW_OK;
 }
 
+void qw_chat_prepare_raw(qw_chat *chat, const qw_tokens *tokens, qw_prepared *out) {
+    *out = begin_request(chat);
+    qw_prompt_set_tokens(&out->prompt, tokens);
+}
+
 void qw_prepared_free(qw_prepared *prepared) {
     qw_prompt_free(&prepared->prompt);
-    qw_history_free(&prepared->history);
-}
-
-size_t qw_chat_token_limit(const qw_chat *chat) {
-    return qw_max(MIN_TOKEN_LIMIT, qw_engine_budget(chat->config.engine)->context);
-}
-
-qw_status qw_chat_check_size(const qw_chat *chat, size_t bytes, qw_error *err) {
-    if (bytes <= qw_chat_token_limit(chat) * MAX_BYTES_PER_TOKEN) return QW_OK;
-    return qw_budget_admit(qw_engine_budget(chat->config.engine), bytes / TYPICAL_BYTES_PER_TOKEN,
-                           0, err);
-}
-
-qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, qw_error *err) {
-    QW_TRY(qw_chat_check_size(chat, prompt->text.size, err));
-    qw_status st = qw_prompt_tokenize(prompt, chat->memo, qw_chat_token_limit(chat), err);
-    if (st != QW_OVERFLOW) return st;
-    return qw_budget_admit(qw_engine_budget(chat->config.engine), prompt->tokens.count, 0, err);
 }
 
 qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt, qw_request *request,
@@ -145,6 +227,7 @@ qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt, qw_reques
     for (size_t i = 0; i < prompt->save_points.count; i++)
         marks[i] =
             (qw_mark){prompt->save_points.items[i].place.token, prompt->save_points.items[i].kind};
+    request->epoch = prompt->epoch;
     request->prompt = prompt->tokens.items;
     request->prompt_count = prompt->tokens.count;
     request->marks = marks;
@@ -155,20 +238,71 @@ qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt, qw_reques
     return st;
 }
 
-static void on_warmed(void *context, const qw_outcome *outcome) {
+bool qw_chat_cancel(const qw_chat *chat, const char *id) {
+    return qw_engine_cancel(chat->config.engine, id);
+}
+
+/* --- During and after the reply --- */
+
+bool qw_prepared_keeps_reply(const qw_prepared *p, bool may_call, size_t reply_tokens) {
+    if (p->reasoning_policy == QW_KEEP_ALL || may_call) return true;
+    return p->reasoning_policy == QW_KEEP_LONG_LOOPS &&
+           p->loop_tokens + reply_tokens + LOOP_LENGTH_MARGIN > QW_LONG_LOOP;
+}
+
+void qw_chat_report(qw_chat *chat, const qw_conversation *c, const qw_prepared *prepared,
+                    const qw_outcome *outcome, const char *id, qw_ending ending) {
+    const qw_prompt *prompt = &prepared->prompt;
+    const qw_conversation none = {0};
+    if (!c) c = &none;
+    qw_explanation why =
+        qw_explain(c, prompt, outcome, prepared->context.first_proven, chat->watch);
+    qw_change_watch_add_prompt(chat->watch, c, prompt);
+    qw_report report = {outcome, .epoch = prompt->epoch, .id = id, .ending = ending, .why = &why};
+    for (size_t i = 0; i < prompt->save_points.count; i++)
+        if (prompt->save_points.items[i].kind == QW_SAVE_UNDO)
+            report.repeated = outcome->cached_tokens >= prompt->save_points.items[i].place.token;
+    qw_report_publish(&report, chat->config.observer);
+    qw_explanation_free(&why);
+}
+
+static void on_prefilled(void *context, const qw_outcome *outcome) {
     const qw_chat *chat = context;
     qw_report_publish(&(qw_report){outcome, .ahead = true}, chat->config.observer);
 }
 
-void qw_chat_warm_ahead(qw_chat *chat, qw_conversation *c, qw_str answer) {
-    qw_conversation_add(c, QW_ASSISTANT, c->messages.count, answer)->reasoning = QW_STR("");
-    qw_prompt prompt = {.tokenizer = chat->config.tokenizer};
-    qw_render_history(chat->config.template, c, &prompt);
+/* Queues the history with this answer, as the next human message will have it rendered, unless that
+ * keeps the reasoning and so is computed already. */
+static void prefill_next_prompt(qw_chat *chat, qw_conversation *c, qw_epoch epoch,
+                                const qw_json *record) {
+    qw_message *answer =
+        qw_conversation_add(c, QW_ASSISTANT, c->messages.count, qw_json_get_text(record, "text"));
+    qw_reply_record_apply(record, answer);
+    choose_reasoning(chat, c, epoch, true);
+    if (!answer->shows_reasoning) {
+        qw_prompt prompt = {.tokenizer = chat->config.tokenizer, .epoch = epoch};
+        qw_render_history(chat->config.template, c, &prompt);
+        qw_request request = {.ahead = true, .on_end = on_prefilled, .context = chat};
+        qw_error ignored; /* After a failure the next request does the work itself. */
+        qw_status st = qw_chat_tokenize(chat, &prompt, &ignored);
+        if (st == QW_OK) st = qw_chat_submit(chat, &prompt, &request, &ignored);
+        (void)st;
+        qw_prompt_free(&prompt);
+    }
     c->messages.count--;
-    qw_request request = {.ahead = true, .on_end = on_warmed, .context = chat};
-    qw_error ignored; /* The next request then simply does the work itself. */
-    qw_status st = qw_chat_tokenize(chat, &prompt, &ignored);
-    if (st == QW_OK) st = qw_chat_submit(chat, &prompt, &request, &ignored);
-    (void)st;
-    qw_prompt_free(&prompt);
+}
+
+void qw_chat_remember_reply(qw_chat *chat, qw_conversation *c, const qw_prepared *prepared,
+                            const qw_reply *reply, const qw_tokens *generated) {
+    qw_epoch epoch = prepared->prompt.epoch;
+    if (!prepared->uses_reply_cache || c->continues_last || epoch != enter_epoch(chat)) return;
+    qw_json *record = qw_reply_record_create(reply, chat->config.tokenizer, generated);
+    if (!record) return;
+    qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c, record);
+    /* Requests that cannot call tools are mostly titles and summaries, which get no follow-up. */
+    bool offers_calls = c->tools.count > 0 && c->call_policy != QW_CALLS_NONE;
+    if (offers_calls && qw_reply_complete_calls(reply) == 0 &&
+        prepared->reasoning_policy != QW_KEEP_ALL)
+        prefill_next_prompt(chat, c, epoch, record);
+    qw_json_free(record);
 }

@@ -5,6 +5,10 @@
 #include "base/utf8.h"
 
 enum { SHOWN_BYTES = 48, LINE_TOKENS = 96, MAX_PATTERN_TEXT = 60, MIN_PATTERN_TEXT = 3 };
+enum { OWN_TEXT_BYTES = 192 };
+enum { NOTABLE_REREAD = 512 }; /* Tokens. The engine skips checkpoints that would save fewer. */
+
+#define DROPS_REASONING "the template drops earlier reasoning"
 
 static void put_excerpt(qw_buf *out, qw_str text) {
     qw_buf shown = {0};
@@ -21,14 +25,14 @@ static bool has_replies_before(const qw_conversation *c, size_t message) {
 
 static const char *likely_cause(const qw_conversation *c, size_t region, qw_str known) {
     if (region == QW_REGION_TOOLS) return "the tools differ";
-    if (region == QW_REGION_OPENING)
+    if (region >= c->messages.count)
         return c->messages.count > 0 ? "the thinking switch changed, or the history was cut"
                                      : "another prompt";
     switch (c->messages.items[region].role) {
     case QW_SYSTEM: return "the system text differs";
     case QW_TOOL: return "a tool result differs";
     case QW_ASSISTANT:
-        return qw_str_starts(known, "<think>") ? "the template drops earlier reasoning"
+        return qw_str_starts(known, "<think>") ? DROPS_REASONING
                                                : "the client changed the reply or cut it short";
     default: break;
     }
@@ -43,7 +47,7 @@ static bool is_word_byte(char c) {
     return isalnum((unsigned char)c) || (c & 0x80) || c == '-' || c == '_';
 }
 
-/* For a regular expression inside single quotes of a shell. */
+/* Escapes text for a regular expression that a shell will read in single quotes. */
 static void put_escaped(qw_buf *out, qw_str text) {
     qw_buf whole = {0};
     qw_utf8_append_repaired(&whole, qw_str_slice(text, 0, qw_min(text.size, MAX_PATTERN_TEXT)),
@@ -58,8 +62,8 @@ static void put_escaped(qw_buf *out, qw_str text) {
     qw_buf_free(&whole);
 }
 
-/* A pattern for the line, from the words that do not look as if they change. `at` is where it
- * differs. Leaves `out` empty if there are none. */
+/* Builds a pattern for a line that differs at `at`, from the words before its first digit or else
+ * after its last. Leaves `out` empty if there are none. */
 static void put_pattern(qw_buf *out, qw_str line, size_t at) {
     size_t fixed = 0;
     while (fixed < at && !isdigit((unsigned char)line.data[fixed])) fixed++;
@@ -75,23 +79,11 @@ static void put_pattern(qw_buf *out, qw_str line, size_t at) {
     if (line.size - tail >= MIN_PATTERN_TEXT) put_escaped(out, qw_str_from(line, tail));
 }
 
-static bool changed_once_before(qw_change_watch *watch, qw_str pattern) {
-    uint64_t hash = qw_checksum(pattern.data, pattern.size, 0).words[0];
-    pthread_mutex_lock(&watch->lock);
-    size_t at = 0;
-    while (at < QW_COUNT(watch->lines) && watch->lines[at].hash != hash) at++;
-    if (at == QW_COUNT(watch->lines)) {
-        at = watch->next++ % QW_COUNT(watch->lines);
-        watch->lines[at].hash = hash;
-        watch->lines[at].count = 0;
-    }
-    bool second = ++watch->lines[at].count == 2;
-    pthread_mutex_unlock(&watch->lock);
-    return second;
-}
-
-/* `before` and `after` are the prompt's text on either side of the token that differs. */
-static void advise(qw_str before, qw_str after, qw_change_watch *watch, qw_buf *advice) {
+/* Suggests a --drop-line the second time that the same line has changed. */
+static void advise(qw_explanation *e, qw_change_watch *watch, uint64_t epoch) {
+    qw_str before = qw_buf_str(&e->before);
+    qw_str after = qw_buf_str(&e->got);
+    qw_buf *advice = &e->advice;
     size_t start = qw_str_find_last(before, QW_STR("\n"));
     if (start == QW_NOWHERE) return;
     qw_buf line = {0};
@@ -101,7 +93,7 @@ static void advise(qw_str before, qw_str after, qw_change_watch *watch, qw_buf *
     size_t end = qw_min(qw_str_find(after, QW_STR("\n")), qw_str_find(after, QW_STR("<|im_end|>")));
     qw_buf_append(&line, qw_str_slice(after, 0, qw_min(end, after.size)));
     put_pattern(&pattern, qw_buf_str(&line), at);
-    if (pattern.size > 0 && changed_once_before(watch, qw_buf_str(&pattern))) {
+    if (pattern.size > 0 && qw_change_watch_count_line(watch, epoch, qw_buf_str(&pattern)) == 2) {
         qw_buf_puts(advice, "the opening keeps changing in the line ");
         qw_json_quote(advice, qw_buf_str(&line));
         qw_buf_printf(advice, "; if the model can do without it, serve with --drop-line '%s'",
@@ -111,35 +103,86 @@ static void advise(qw_str before, qw_str after, qw_change_watch *watch, qw_buf *
     qw_buf_free(&line);
 }
 
-qw_explanation qw_explain(const qw_conversation *c, const qw_prompt *prompt, const qw_divergence *d,
-                          qw_change_watch *watch) {
-    qw_explanation e = {0};
-    if (!d->broke) return e;
+/* Appends what an earlier prompt of the same conversation had at this token, if there was one. */
+static void find_own_text(const qw_conversation *c, const qw_prompt *prompt, size_t token,
+                          qw_change_watch *watch, qw_buf *out) {
+    size_t region = qw_prompt_region_of(prompt, token);
+    size_t offset = 0;
+    for (size_t i = 0; i < token; i++)
+        offset += qw_vocab_piece(&prompt->tokenizer->vocab, prompt->tokens.items[i]).size;
+    if (region != QW_REGION_OPENING)
+        qw_change_watch_earlier_text(watch, c, prompt, offset,
+                                     region == QW_REGION_TOOLS ? 0 : region + 1, OWN_TEXT_BYTES,
+                                     out);
+}
+
+static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt,
+                               const qw_divergence *d, size_t first_proven, qw_change_watch *watch,
+                               qw_explanation *e) {
     const qw_token *at = prompt->tokens.items + d->token;
     size_t back = qw_min(d->token, LINE_TOKENS);
-    qw_tokenizer_decode(prompt->tokenizer, at - back, back, &e.before);
+    qw_buf cached = {0};
+    qw_tokenizer_decode(prompt->tokenizer, at - back, back, &e->before);
     qw_tokenizer_decode(prompt->tokenizer, at, qw_min(prompt->tokens.count - d->token, LINE_TOKENS),
-                        &e.got);
-    qw_tokenizer_decode(prompt->tokenizer, d->known, d->known_count, &e.had);
+                        &e->got);
+    qw_tokenizer_decode(prompt->tokenizer, d->known, d->known_count, &cached);
 
     size_t region = qw_prompt_region_of(prompt, d->token);
-    e.cause = likely_cause(c, region, qw_buf_str(&e.had));
-    if (region == QW_REGION_TOOLS) qw_buf_puts(&e.place, "the tools");
     const qw_message *message = region < c->messages.count ? &c->messages.items[region] : NULL;
+    e->cause = likely_cause(c, region, qw_buf_str(&cached));
+    if (region == QW_REGION_TOOLS) qw_buf_puts(&e->place, "the tools");
     if (message)
-        qw_buf_printf(&e.place, "message %zu (%s)", message->index, qw_role_name(message->role));
-    qw_buf_printf(&e.detail, "diverged at token %zu%s%s: had ", d->token,
-                  e.place.size > 0 ? " in " : "", qw_buf_str(&e.place).data);
-    put_excerpt(&e.detail, qw_buf_str(&e.had));
-    qw_buf_puts(&e.detail, ", got ");
-    put_excerpt(&e.detail, qw_buf_str(&e.got));
-    qw_buf_printf(&e.detail, ": %s", e.cause);
+        qw_buf_printf(&e->place, "message %zu (%s)", message->index, qw_role_name(message->role));
+    qw_buf_printf(&e->detail, "diverged at token %zu%s%s: had ", d->token,
+                  e->place.size > 0 ? " in " : "", qw_buf_str(&e->place).data);
+    put_excerpt(&e->detail, qw_buf_str(&cached));
+    qw_buf_puts(&e->detail, ", got ");
+    put_excerpt(&e->detail, qw_buf_str(&e->got));
+    qw_buf_printf(&e->detail, ": %s", e->cause);
+    /* Before a call id of ours, the nearest cached text may be another conversation's. */
+    if (region != QW_REGION_TOOLS && region >= first_proven)
+        qw_buf_append(&e->had, qw_buf_str(&cached));
+    else
+        find_own_text(c, prompt, d->token, watch, &e->had);
+    qw_buf_free(&cached);
 
     /* A first user message that differs before any reply is just another conversation's. */
     bool in_opening = message && !has_replies_before(c, region) &&
                       (message->role == QW_SYSTEM ||
                        (message->role == QW_USER && has_replies_before(c, SIZE_MAX)));
-    if (in_opening) advise(qw_buf_str(&e.before), qw_buf_str(&e.got), watch, &e.advice);
+    if (in_opening) advise(e, watch, prompt->epoch);
+}
+
+/* Counts the computed tokens that lie within the match or before the end of the last reply. All of
+ * them could have come from the cache. */
+static void explain_reread(const qw_conversation *c, const qw_prompt *prompt, const qw_outcome *o,
+                           qw_explanation *e) {
+    size_t known = o->divergence.token;
+    bool drops_reasoning = false;
+    for (size_t i = 0; i + 1 < prompt->regions.count; i++) {
+        size_t index = prompt->regions.items[i].message;
+        size_t end = prompt->regions.items[i + 1].place.token;
+        if (index >= c->messages.count || c->messages.items[index].role != QW_ASSISTANT) continue;
+        known = qw_max(known, end);
+        drops_reasoning |= end > o->cached_tokens && !c->messages.items[index].shows_reasoning;
+    }
+    size_t reread = qw_min(known - qw_min(known, o->cached_tokens), o->computed_tokens);
+    if (o->cached_tokens == 0 || reread <= NOTABLE_REREAD) return;
+    e->reread_tokens = reread;
+    if (o->divergence.token > o->cached_tokens + reread / 2)
+        e->reread_cause = "no checkpoint stood at the end of the match";
+    else if (e->cause)
+        e->reread_cause = e->cause;
+    else
+        e->reread_cause = drops_reasoning ? DROPS_REASONING : "they were not in the cache";
+}
+
+qw_explanation qw_explain(const qw_conversation *c, const qw_prompt *prompt,
+                          const qw_outcome *outcome, size_t first_proven, qw_change_watch *watch) {
+    qw_explanation e = {0};
+    if (outcome->divergence.broke)
+        explain_divergence(c, prompt, &outcome->divergence, first_proven, watch, &e);
+    explain_reread(c, prompt, outcome, &e);
     return e;
 }
 

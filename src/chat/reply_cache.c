@@ -4,315 +4,264 @@
 
 #include "base/python_json.h"
 #include "base/utf8.h"
-#include "grammar/schema.h"
+#include "chat/preamble.h"
 
-enum { MAX_REPLIES = 4 }; /* Per history: retries, and agents that were given the same task. */
-#define MAX_NOTE_VALUES ((size_t)1000000)
+enum {
+    MAX_EQUAL_REPLIES = 16, /* With the same text after the same history. */
+    ID_KEY_BYTES = 16,      /* The end of a call id, which is random and the same in every API. */
+};
 
-static qw_digest chain(qw_digest before, qw_str bytes) {
-    qw_digest parts[] = {before, qw_sha256(bytes.data, bytes.size)};
-    return qw_sha256(parts, sizeof parts);
+void qw_reply_cache_init(qw_reply_cache *cache, qw_store *store, qw_digest namespace_id) {
+    *cache = (qw_reply_cache){.store = store, .namespace_id = namespace_id};
+    pthread_mutex_init(&cache->lock, NULL);
 }
 
-/* The same for equal values, in whatever order their keys stand. */
-static uint64_t value_hash(const qw_json *value) {
-    uint64_t hash = json_object_get_type(value);
-    for (qw_json_member m = qw_json_first(value); m.key; m = qw_json_next(m))
-        hash += qw_checksum(m.key, strlen(m.key), value_hash(m.value)).words[0];
-    for (size_t i = 0; i < qw_json_length(value); i++)
-        hash = qw_mix64(hash + value_hash(qw_json_at(value, i)));
-    if (!value || qw_json_is_object(value) || qw_json_is_array(value)) return hash;
-    qw_str text = qw_json_is_string(value) ? qw_json_text(value)
-                                           : qw_str_of(json_object_get_string((qw_json *)value));
-    return qw_checksum(text.data, text.size, hash).words[0];
+void qw_reply_cache_destroy(qw_reply_cache *cache) {
+    pthread_mutex_destroy(&cache->lock);
 }
 
-static qw_digest chain_message(qw_digest key, const qw_message *m) {
-    key.words[0] += m->role;
-    key = chain(key, qw_utf8_trim(m->text));
-    for (size_t i = 0; i < m->calls.count; i++) {
-        key.words[0] += value_hash(m->calls.items[i].arguments);
-        key = chain(key, m->calls.items[i].name);
+/* --- Keys --- */
+
+/* It leaves out the tools, so that a request without them can find the record. */
+static qw_digest call_key(qw_digest messages, qw_str id) {
+    return qw_digest_text(qw_digest_text(messages, QW_STR("call")),
+                          qw_str_from(id, id.size - qw_min(id.size, ID_KEY_BYTES)));
+}
+
+static qw_digest text_key(qw_digest messages, qw_digest tools, qw_str text) {
+    return qw_digest_text(qw_digest_pair(qw_digest_text(messages, QW_STR("text")), tools), text);
+}
+
+static qw_digest layout_key(const qw_reply_cache *cache, qw_digest layout) {
+    return qw_digest_pair(qw_digest_text(cache->namespace_id, QW_STR("layout")), layout);
+}
+
+/* Element i covers the system blocks and the other messages before message i. */
+static qw_digest *digest_prefixes(const qw_reply_cache *cache, const qw_conversation *c,
+                                  qw_digest system) {
+    qw_digest *prefixes = qw_alloc(c->messages.count + 1, sizeof *prefixes);
+    size_t first = qw_conversation_preamble(c);
+    prefixes[first] = qw_digest_pair(cache->namespace_id, system);
+    for (size_t i = first; i < c->messages.count; i++)
+        prefixes[i + 1] = qw_digest_pair(prefixes[i], qw_digest_message(&c->messages.items[i]));
+    return prefixes;
+}
+
+/* The digest of a history's reasoning is the XOR of one term for each message, so that the terms of
+ * reasoning that was sent can be told from those that were restored. */
+static qw_digest toggle(qw_digest a, qw_digest b) {
+    return (qw_digest){{a.words[0] ^ b.words[0], a.words[1] ^ b.words[1]}};
+}
+
+static qw_digest reasoning_term(qw_digest prefix, qw_str reasoning) {
+    return reasoning.size > 0 ? qw_digest_text(prefix, reasoning) : (qw_digest){0};
+}
+
+static qw_digest get_digest(const qw_json *record, const char *key) {
+    qw_digest digest;
+    return qw_digest_parse(qw_json_get_text(record, key).data, &digest) ? digest : (qw_digest){0};
+}
+
+static void put_digest(qw_json *record, const char *key, qw_digest digest) {
+    json_object_object_add(record, key, json_object_new_string(qw_digest_hex(digest).text));
+}
+
+/* --- Restoring --- */
+
+static qw_json *read_layout(const qw_reply_cache *cache, qw_conversation *c, qw_digest layout) {
+    return qw_conversation_keep_json(c, qw_record_read(cache->store, layout_key(cache, layout)));
+}
+
+static void restore_missing_tools(const qw_reply_cache *cache, qw_conversation *c,
+                                  const qw_digest *prefixes) {
+    bool proven = false;
+    for (size_t i = qw_conversation_history(c); i > 0 && !proven; i--) {
+        const qw_message *m = &c->messages.items[i - 1];
+        if (m->role != QW_ASSISTANT || m->calls.count == 0) continue;
+        qw_json *list =
+            qw_record_read(cache->store, call_key(prefixes[i - 1], m->calls.items[0].id));
+        const qw_json *record = qw_json_at(list, 0);
+        proven = qw_reply_record_is_proven(record, m);
+        if (proven)
+            qw_preamble_restore_tools(c, read_layout(cache, c, get_digest(record, "layout")));
+        qw_json_free(list);
     }
-    return key;
 }
 
-static qw_json *read_note(const qw_reply_cache *recall, qw_digest key) {
-    qw_buf text = {0};
-    qw_json *note = NULL;
-    qw_error ignored;
-    if (qw_store_get_note(recall->store, key, &text) &&
-        qw_json_parse(qw_buf_str(&text), MAX_NOTE_VALUES, &note, &ignored) != QW_OK)
-        note = NULL;
-    qw_buf_free(&text);
-    return note;
-}
+/* A record that equals a message. `before` and `after` are the digests of the reasoning that has to
+ * come from records, because the request did not send it: before that message, and through it. */
+typedef struct {
+    size_t message;
+    qw_json *record;
+    qw_digest before, after;
+} candidate;
 
-static void write_note(const qw_reply_cache *recall, qw_digest key, const qw_json *note) {
-    qw_buf text = {0};
-    qw_python_dumps(&text, note);
-    qw_store_put_note(recall->store, key, qw_buf_str(&text));
-    qw_buf_free(&text);
-}
+typedef struct {
+    const qw_reply_cache *cache;
+    qw_conversation *conversation;
+    qw_preamble_id preamble;
+    const qw_digest *prefixes;
+    qw_digest sent_reasoning;       /* Of the messages searched so far. */
+    QW_ARRAY(candidate) candidates; /* By message, and then oldest first. */
+    size_t first_proven;
+    size_t layout_message; /* The last message that is known to be ours, or 0. */
+    qw_digest layout;      /* The one that it was generated under. */
+} search;
 
-static bool same_call(const qw_conversation *c, const qw_call *sent, const qw_json *ours) {
-    if (!qw_str_equal(sent->name, qw_json_get_text(ours, "name"))) return false;
-    const qw_json *arguments = qw_json_get(ours, "arguments");
-    const qw_tool *tool = qw_tools_find(&c->tools, sent->name);
-    for (qw_json_member m = qw_json_first(arguments); m.key; m = qw_json_next(m))
-        if (!qw_json_equal(m.value, qw_json_get(sent->arguments, m.key))) return false;
-    for (qw_json_member m = qw_json_first(sent->arguments); m.key; m = qw_json_next(m))
-        if (!qw_json_get(arguments, m.key) &&
-            !qw_schema_is_default(tool ? tool->parameters : NULL, m.key, m.value))
-            return false;
-    return true;
-}
-
-static bool same_reply(const qw_conversation *c, const qw_message *sent, const qw_json *ours) {
-    const qw_json *calls = qw_json_get(ours, "calls");
-    qw_str reasoning = sent->reasoning.data ? qw_utf8_trim(sent->reasoning) : QW_STR("");
-    bool same =
-        qw_str_equal(qw_utf8_trim(sent->text), qw_json_get_text(ours, "text")) &&
-        (reasoning.size == 0 || qw_str_equal(reasoning, qw_json_get_text(ours, "reasoning"))) &&
-        sent->calls.count == qw_json_length(calls);
-    for (size_t i = 0; i < sent->calls.count && same; i++)
-        same = same_call(c, &sent->calls.items[i], qw_json_at(calls, i));
-    return same;
-}
-
-/* Among equal replies, the one whose call id came back, or else the newest. */
-static const qw_json *find_reply(const qw_conversation *c, const qw_message *sent,
-                                 const qw_json *note) {
-    const qw_json *replies = qw_json_get(note, "replies");
-    const qw_json *found = NULL;
-    for (size_t i = 0; i < qw_json_length(replies); i++) {
-        const qw_json *ours = qw_json_at(replies, i);
-        if (!same_reply(c, sent, ours)) continue;
-        found = qw_json_get(ours, "generated");
-        if (sent->calls.count > 0 &&
-            qw_str_ends(sent->calls.items[0].id,
-                        qw_json_get_text(qw_json_at(qw_json_get(ours, "calls"), 0), "id").data))
-            break;
+static bool can_be_restored(const search *s, qw_digest reasoning, size_t before_message) {
+    bool found = qw_digest_equal(reasoning, (qw_digest){0});
+    for (size_t i = s->candidates.count; i > 0 && !found; i--) {
+        const candidate *earlier = &s->candidates.items[i - 1];
+        found = earlier->message < before_message && qw_digest_equal(earlier->after, reasoning);
     }
     return found;
 }
 
-static qw_hex text_hash(qw_str text) {
-    return qw_digest_hex(qw_sha256(text.data, text.size));
-}
-
-/* Given each element's label, fills `order` with their positions in the order of the `known`
- * labels. False unless both are the same set. */
-static bool match_order(const qw_json *known, const qw_hex *labels, size_t count, size_t *order) {
-    qw_json *positions = json_object_new_object();
-    for (size_t i = 0; i < count; i++)
-        json_object_object_add(positions, labels[i].text, json_object_new_uint64(i));
-    bool same = qw_json_length(known) == count;
-    for (size_t i = 0; i < count && same; i++) {
-        const char *label = qw_json_text(qw_json_at(known, i)).data;
-        same = qw_json_as_size(qw_json_get(positions, label), count, &order[i]);
-        json_object_object_del(positions, label);
+static void consider(search *s, size_t index, qw_json *record) {
+    const qw_message *m = &s->conversation->messages.items[index];
+    bool proven = qw_reply_record_is_proven(record, m);
+    if (proven) s->first_proven = qw_min(s->first_proven, index);
+    if (!qw_digest_equal(get_digest(record, "tools"), s->preamble.tools)) return;
+    if (proven) { /* Even if the client has changed the call. */
+        s->layout_message = index;
+        s->layout = get_digest(record, "layout");
     }
-    qw_json_free(positions);
-    return same;
-}
-
-/* `text_at` is the offset of the qw_str that identifies an element. */
-static bool reorder(const qw_json *known, void *elements, size_t count, size_t size,
-                    size_t text_at) {
-    qw_hex *labels = qw_alloc(count, sizeof *labels);
-    size_t *order = qw_alloc(count, sizeof *order);
-    char *copy = qw_clone(elements, count, size);
-    for (size_t i = 0; i < count; i++)
-        labels[i] = text_hash(*(const qw_str *)(copy + i * size + text_at));
-    bool same = match_order(known, labels, count, order);
-    for (size_t i = 0; i < count && same; i++)
-        memcpy((char *)elements + i * size, copy + order[i] * size, size);
-    free(copy);
-    free(order);
-    free(labels);
-    return same;
-}
-
-/* Deferred tools come and go, and are not at the top anyway. Returns how many others there are. */
-static size_t move_deferred_last(qw_tools *tools) {
-    qw_tool *copy = qw_clone(tools->items, tools->count, sizeof *copy);
-    size_t shown = 0;
-    for (size_t i = 0; i < tools->count; i++)
-        if (!copy[i].deferred) tools->items[shown++] = copy[i];
-    for (size_t i = 0, next = shown; i < tools->count; i++)
-        if (copy[i].deferred) tools->items[next++] = copy[i];
-    free(copy);
-    return shown;
-}
-
-/* `answered` says that the history holds a reply of ours, so it is no stranger's that starts alike.
- */
-static void restore_preamble(const qw_reply_cache *recall, qw_conversation *c, qw_digest key,
-                             bool answered) {
-    const qw_json *preamble = qw_conversation_keep_json(c, read_note(recall, key));
-    bool same_system =
-        reorder(qw_json_get(preamble, "system"), c->messages.items, qw_conversation_preamble(c),
-                sizeof(qw_message), offsetof(qw_message, text));
-    if (c->tools.count > 0) {
-        reorder(qw_json_get(preamble, "tool_hashes"), c->tools.items, move_deferred_last(&c->tools),
-                sizeof(qw_tool), offsetof(qw_tool, definition));
+    qw_digest before = toggle(get_digest(record, "earlier_reasoning"), s->sent_reasoning);
+    if (!qw_reply_record_matches(record, m, &s->conversation->tools) ||
+        !can_be_restored(s, before, index))
         return;
+    qw_str restored =
+        qw_message_reasoning(m).size > 0 ? QW_STR("") : qw_json_get_text(record, "reasoning");
+    qw_digest after = toggle(before, reasoning_term(s->prefixes[index], restored));
+    QW_PUSH(&s->candidates, (candidate){index, json_object_get(record), before, after});
+}
+
+static void find_candidates(search *s) {
+    const qw_conversation *c = s->conversation;
+    /* A message that the reply continues is the client's own, whatever it equals. */
+    for (size_t i = 0; i < qw_conversation_history(c); i++) {
+        const qw_message *m = &c->messages.items[i];
+        if (m->role != QW_ASSISTANT) continue;
+        qw_digest key = m->calls.count > 0
+                            ? call_key(s->prefixes[i], m->calls.items[0].id)
+                            : text_key(s->prefixes[i], s->preamble.tools, qw_utf8_trim(m->text));
+        qw_json *list = qw_record_read(s->cache->store, key);
+        for (size_t j = 0; j < qw_json_length(list); j++) consider(s, i, qw_json_at(list, j));
+        qw_json_free(list);
+        s->sent_reasoning =
+            toggle(s->sent_reasoning, reasoning_term(s->prefixes[i], qw_message_reasoning(m)));
     }
-    const qw_json *definitions = qw_json_get(preamble, "tools");
-    for (size_t i = 0; i < qw_json_length(definitions) && same_system && answered; i++) {
-        QW_PUSH(&c->tools, (qw_tool){.name = QW_STR(""),
-                                     .definition = qw_json_text(qw_json_at(definitions, i))});
-        c->call_policy = QW_CALLS_NONE;
-    }
 }
 
-qw_history qw_reply_cache_history(qw_reply_cache *recall, qw_conversation *c) {
-    qw_history history = {recall->namespace_id, qw_alloc(c->messages.count, sizeof(bool))};
-    qw_digest preamble;
-    bool has_preamble = false;
-    bool answered = false;
-    size_t last = SIZE_MAX; /* The last message that the key covers. */
-    for (size_t i = 0; i <= c->messages.count; i++) {
-        qw_message *m = i < c->messages.count ? &c->messages.items[i] : NULL;
-        if (m && m->role == QW_SYSTEM) continue;
-        /* A request ended before each reply, and before a user who interrupted a tool loop. */
-        bool may_have_ended =
-            !m || m->role == QW_ASSISTANT ||
-            (m->role == QW_USER && last != SIZE_MAX && c->messages.items[last].role == QW_TOOL);
-        const qw_json *note =
-            may_have_ended ? qw_conversation_keep_json(c, read_note(recall, history.key)) : NULL;
-        bool noted = qw_digest_parse(qw_json_get_text(note, "preamble").data, &preamble);
-        has_preamble |= noted;
-        if (noted && last != SIZE_MAX) history.served[last] = true;
-        if (!m) break;
-        if (m->role == QW_ASSISTANT) m->generated = find_reply(c, m, note);
-        answered |= m->generated != NULL;
-        history.key = chain_message(history.key, m);
-        last = i;
-    }
-    if (has_preamble) restore_preamble(recall, c, preamble, answered);
-    return history;
-}
-
-void qw_history_free(qw_history *history) {
-    free(history->served);
-    *history = (qw_history){0};
-}
-
-static qw_json *add_array(qw_json *object, const char *key) {
-    qw_json *array = json_object_new_array();
-    json_object_object_add(object, key, array);
-    return array;
-}
-
-/* Stores the preamble under the hash of its own text. */
-static qw_digest note_preamble(const qw_reply_cache *recall, const qw_conversation *c) {
-    qw_json *note = json_object_new_object();
-    qw_json *system = add_array(note, "system");
-    qw_json *hashes = add_array(note, "tool_hashes");
-    qw_json *tools = add_array(note, "tools");
-    qw_digest key = chain(recall->namespace_id, QW_STR("preamble"));
-    for (size_t i = 0, count = qw_conversation_preamble(c); i < count; i++) {
-        json_object_array_add(system,
-                              json_object_new_string(text_hash(c->messages.items[i].text).text));
-        key = chain(key, c->messages.items[i].text);
-    }
-    key.words[0]++;
-    for (size_t i = 0; i < c->tools.count; i++) {
-        qw_str definition = c->tools.items[i].definition;
-        if (c->tools.items[i].deferred) continue;
-        json_object_array_add(hashes, json_object_new_string(text_hash(definition).text));
-        json_object_array_add(tools, qw_json_string(definition));
-        key = chain(key, definition);
-    }
-    qw_buf existing = {0};
-    if (!qw_store_get_note(recall->store, key, &existing)) write_note(recall, key, note);
-    qw_buf_free(&existing);
-    qw_json_free(note);
-    return key;
-}
-
-/* Takes `lock`, which finish_change gives back. */
-static qw_json *begin_change(qw_reply_cache *recall, qw_digest key) {
-    pthread_mutex_lock(&recall->lock);
-    qw_json *note = read_note(recall, key);
-    if (qw_json_is_object(note)) return note;
-    qw_json_free(note);
-    return json_object_new_object();
-}
-
-static void finish_change(qw_reply_cache *recall, qw_digest key, qw_json *note) {
-    write_note(recall, key, note);
-    pthread_mutex_unlock(&recall->lock);
-    qw_json_free(note);
-}
-
-void qw_reply_cache_note_request(qw_reply_cache *recall, const qw_history *history,
-                                 const qw_conversation *c) {
-    if (c->tools.count == 0 && qw_conversation_preamble(c) < 2) return;
-    qw_hex preamble = qw_digest_hex(note_preamble(recall, c));
-    qw_json *note = begin_change(recall, history->key);
-    json_object_object_add(note, "preamble", json_object_new_string(preamble.text));
-    finish_change(recall, history->key, note);
-}
-
-static bool add_generated(qw_json *parts, const qw_tokenizer *tokenizer, const qw_tokens *tokens) {
-    qw_buf text = {0};
-    bool valid = true;
-    for (size_t i = 0; i <= tokens->count && valid; i++) {
-        if (i < tokens->count && !tokenizer->vocab.pieces[tokens->items[i]].control) {
-            qw_tokenizer_decode(tokenizer, &tokens->items[i], 1, &text);
-            continue;
+/* Picks among the candidates for one message. Once a later record was chosen, it has fixed the
+ * reasoning that is `required` here. Until then, replies that differ in their reasoning come from
+ * conversations that cannot be told apart, and none is used. */
+static const candidate *pick(const search *s, const candidate *options, size_t count,
+                             const qw_digest *required) {
+    const candidate *best = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (!qw_digest_equal(options[i].after, required ? *required : options[0].after)) {
+            if (!required) return NULL;
+        } else if (!best ||
+                   !qw_digest_equal(get_digest(best->record, "layout"), s->preamble.layout)) {
+            best = &options[i];
         }
-        valid = qw_utf8_valid_prefix(qw_buf_str(&text)) == text.size;
-        if (text.size > 0) json_object_array_add(parts, qw_json_string(qw_buf_str(&text)));
-        if (i < tokens->count) json_object_array_add(parts, json_object_new_int(tokens->items[i]));
-        qw_buf_truncate(&text, 0);
     }
-    qw_buf_free(&text);
-    return valid;
+    return best;
 }
 
-static void add_prose(qw_json *record, const char *key, const qw_reply *reply, qw_item_kind kind) {
+/* Goes from the last message to the first. Returns the digest of the reasoning that it restored. */
+static qw_digest apply_candidates(search *s) {
+    const candidate *all = s->candidates.items;
+    const candidate *later = NULL;
+    qw_digest restored = {0};
+    for (size_t end = s->candidates.count, first = end; end > 0; end = first) {
+        while (first > 0 && all[first - 1].message == all[end - 1].message) first--;
+        const candidate *chosen = pick(s, all + first, end - first, later ? &later->before : NULL);
+        if (!chosen) continue;
+        qw_conversation_keep_json(s->conversation, json_object_get(chosen->record));
+        qw_reply_record_apply(chosen->record, &s->conversation->messages.items[chosen->message]);
+        if (!later) restored = chosen->after;
+        if (!later && chosen->message >= s->layout_message)
+            s->layout = get_digest(chosen->record, "layout");
+        later = chosen;
+    }
+    return restored;
+}
+
+qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *c) {
+    search s = {cache, c, qw_preamble_identify(c), .first_proven = SIZE_MAX};
+    qw_digest *prefixes = digest_prefixes(cache, c, s.preamble.system);
+    if (c->tools.count == 0) {
+        restore_missing_tools(cache, c, prefixes);
+        if (c->tools.count > 0) s.preamble = qw_preamble_identify(c);
+    }
+    s.prefixes = prefixes;
+    s.layout = s.preamble.layout;
+    find_candidates(&s);
+    qw_digest restored = apply_candidates(&s);
+    if (!qw_digest_equal(s.layout, s.preamble.layout)) {
+        qw_preamble_reorder(c, read_layout(cache, c, s.layout));
+        s.preamble = qw_preamble_identify(c);
+    }
+    qw_reply_context context = {prefixes[c->messages.count], s.preamble.tools,
+                                toggle(s.sent_reasoning, restored), s.preamble.layout,
+                                s.first_proven};
+    for (size_t i = 0; i < s.candidates.count; i++) qw_json_free(s.candidates.items[i].record);
+    free(s.candidates.items);
+    free(prefixes);
+    return context;
+}
+
+/* --- Recording --- */
+
+static void write_json(const qw_reply_cache *cache, qw_epoch epoch, qw_digest key,
+                       const qw_json *json) {
     qw_buf text = {0};
-    qw_reply_join(reply, kind, &text);
-    json_object_object_add(record, key, qw_json_string(qw_utf8_trim(qw_buf_str(&text))));
+    qw_python_dumps(&text, json);
+    qw_store_put_record(cache->store, epoch, key, qw_buf_str(&text));
     qw_buf_free(&text);
 }
 
-static void add_calls(qw_json *calls, const qw_reply *reply) {
-    for (size_t i = 0; i < reply->items.count; i++) {
-        const qw_item *item = &reply->items.items[i];
-        qw_json *arguments = NULL;
-        qw_error ignored;
-        if (!item->complete ||
-            qw_json_parse(qw_buf_str(&item->text), MAX_NOTE_VALUES, &arguments, &ignored) != QW_OK)
-            continue;
-        qw_json *call = json_object_new_object();
-        json_object_object_add(call, "id", json_object_new_string(item->id));
-        json_object_object_add(call, "name", qw_json_string(qw_buf_str(&item->name)));
-        json_object_object_add(call, "arguments", arguments);
-        json_object_array_add(calls, call);
+static void add_layout(const qw_reply_cache *cache, qw_epoch epoch, qw_digest layout,
+                       const qw_conversation *c) {
+    if (c->tools.count == 0 && qw_conversation_preamble(c) < 2) return;
+    qw_digest key = layout_key(cache, layout);
+    qw_buf existing = {0};
+    if (!qw_store_get_record(cache->store, key, &existing)) {
+        qw_json *description = qw_preamble_describe(c);
+        write_json(cache, epoch, key, description);
+        qw_json_free(description);
     }
+    qw_buf_free(&existing);
 }
 
-bool qw_reply_cache_note_reply(qw_reply_cache *recall, const qw_history *history,
-                               const qw_reply *reply, const qw_tokenizer *tokenizer,
-                               const qw_tokens *generated) {
-    qw_json *record = json_object_new_object();
-    add_prose(record, "reasoning", reply, QW_ITEM_REASONING);
-    add_prose(record, "text", reply, QW_ITEM_TEXT);
-    add_calls(add_array(record, "calls"), reply);
-    if (!add_generated(add_array(record, "generated"), tokenizer, generated)) {
-        qw_json_free(record);
-        return false;
-    }
-    qw_json *note = begin_change(recall, history->key);
-    qw_json *replies = qw_json_get(note, "replies");
-    if (!qw_json_is_array(replies)) replies = add_array(note, "replies");
-    if (qw_json_length(replies) >= MAX_REPLIES) json_object_array_del_idx(replies, 0, 1);
-    json_object_array_add(replies, record);
-    finish_change(recall, history->key, note);
-    return true;
+/* The stored replies under `key`, without any that equals `record`, and with room for one more. */
+static qw_json *other_replies(const qw_reply_cache *cache, qw_digest key, const qw_json *record) {
+    qw_json *stored = qw_record_read(cache->store, key);
+    qw_json *list = json_object_new_array();
+    for (size_t i = 0; i < qw_json_length(stored); i++)
+        if (!qw_json_equal(qw_json_at(stored, i), record))
+            json_object_array_add(list, json_object_get(qw_json_at(stored, i)));
+    if (qw_json_length(list) >= MAX_EQUAL_REPLIES) json_object_array_del_idx(list, 0, 1);
+    qw_json_free(stored);
+    return list;
+}
+
+void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
+                        const qw_conversation *c, qw_json *record) {
+    put_digest(record, "tools", context->tools);
+    put_digest(record, "earlier_reasoning", context->reasoning);
+    put_digest(record, "layout", context->layout);
+    const qw_json *call = qw_json_at(qw_json_get(record, "calls"), 0);
+    qw_digest key =
+        call ? call_key(context->messages, qw_json_get_text(call, "id"))
+             : text_key(context->messages, context->tools, qw_json_get_text(record, "text"));
+    add_layout(cache, epoch, context->layout, c);
+    pthread_mutex_lock(&cache->lock);
+    qw_json *list = other_replies(cache, key, record);
+    json_object_array_add(list, json_object_get(record));
+    write_json(cache, epoch, key, list);
+    pthread_mutex_unlock(&cache->lock);
+    qw_json_free(list);
 }

@@ -1,42 +1,38 @@
-/* reply_cache.h: reply memory. Clients do not send back what the model said, nor always the
- * preamble that it saw, so each served history has a note of both, kept in the store.
+/* reply_cache.h: clients do not send back exactly what the model wrote, so replies are recorded in
+ * the store and rendered from there when they come back. Thread-safe.
  *
- * A note is keyed by a hash of the messages so far, without system messages, reasoning and call
- * ids:
- *     {"preamble": KEY, "replies": [{"reasoning", "text", "calls": [{"id", "name", "arguments"}],
- *                                    "generated": [text or control id, ...]}]}
- * A preamble is a note of its own:
- *     {"system": [hash of each block], "tool_hashes": [...], "tools": [definition, ...]} */
+ * Invariant: a record is used only by a request that holds everything the reply was generated from:
+ * the same system blocks and tools in any order, the same messages, and the same earlier reasoning.
+ * docs/prompts.md has the format. */
 #pragma once
 #include <pthread.h>
 
-#include "reply/reply.h"
-#include "store/store.h"
-#include "text/tokenizer.h"
+#include "chat/reply_record.h"
 
 typedef struct {
     qw_store *store;
     qw_digest namespace_id;
-    pthread_mutex_t lock; /* Around changing a note. */
+    pthread_mutex_t lock; /* Held while a list of replies is read, changed and written. */
 } qw_reply_cache;
 
-/* What is known of one conversation. */
+void qw_reply_cache_init(qw_reply_cache *cache, qw_store *store, qw_digest namespace_id);
+void qw_reply_cache_destroy(qw_reply_cache *cache);
+
+/* What the next reply will be generated from. */
 typedef struct {
-    qw_digest key; /* Of the whole history. */
-    bool *served;  /* Per message: a request with tools has ended with it. */
-} qw_history;
+    qw_digest messages;  /* The system blocks in any order, then the other messages. */
+    qw_digest tools;     /* In any order. */
+    qw_digest reasoning; /* Of all assistant messages. */
+    qw_digest layout;    /* See qw_preamble_id. */
+    size_t first_proven; /* The first message with a call id of ours, or SIZE_MAX. */
+} qw_reply_context;
 
-/* Sets `generated` in the assistant messages that equal a reply of ours. Puts system blocks and
- * tools back in the order that this history had, and gives back tools that it had and now lacks. */
-qw_history qw_reply_cache_history(qw_reply_cache *recall, qw_conversation *conversation);
-void qw_history_free(qw_history *history);
+/* Sets `generated` and `reasoning` in the assistant messages that match a record, and puts the
+ * preamble in the order that the last of them was generated under. A conversation without tools
+ * gets its tools back if it holds a call id that was issued to it. */
+qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *conversation);
 
-/* Notes that the history is being served with the conversation's preamble. */
-void qw_reply_cache_note_request(qw_reply_cache *recall, const qw_history *history,
-                                 const qw_conversation *conversation);
-
-/* Notes the reply to the history. `generated` is its opening and tokens, without the stop token.
- * Returns false if they are not UTF-8, so that no prompt could hold them. */
-bool qw_reply_cache_note_reply(qw_reply_cache *recall, const qw_history *history,
-                               const qw_reply *reply, const qw_tokenizer *tokenizer,
-                               const qw_tokens *generated);
+/* Stores the reply to a conversation that qw_reply_cache_restore returned `context` for. Nothing is
+ * written if the store was cleared since `epoch`. */
+void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
+                        const qw_conversation *conversation, qw_json *record);

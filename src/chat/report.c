@@ -33,6 +33,9 @@ static void log_request(const qw_report *report) {
     if (o->preemptions > 0) qw_buf_printf(&line, " preempted=%zu", o->preemptions);
     qw_buf_printf(&line, " finish=%s id=%s", qw_ending_name(report->ending), report->id);
     if (report->ending == QW_ENDED_IN_ERROR) qw_buf_printf(&line, "; %s", o->error.message);
+    if (report->why->reread_tokens > 0)
+        qw_buf_printf(&line, "; re-read %zu tokens of earlier turns: %s",
+                      report->why->reread_tokens, report->why->reread_cause);
     if (report->why->cause) qw_buf_printf(&line, "; %s", report->why->detail.data);
     qw_log("%s", line.data);
     if (report->why->advice.size > 0) qw_warn("%s", report->why->advice.data);

@@ -1,8 +1,8 @@
-/* report.h: what is told of a job that has ended. */
+/* report.h: the log line and the observer's report for a job that has ended. */
 #pragma once
 #include "chat/explain.h"
 
-/* The first are those of qw_finish. */
+/* The first four equal the values of qw_finish. */
 typedef enum {
     QW_ENDED_BY_MODEL,
     QW_ENDED_BY_STOP_STRING,
@@ -15,14 +15,15 @@ typedef enum {
 
 typedef struct {
     const qw_outcome *outcome;
-    bool ahead; /* Then nothing below is set. */
+    bool ahead;     /* It prefilled the next prompt, for no client. Nothing below is set then. */
+    uint64_t epoch; /* The store's when the request arrived. A clear ends it. */
     const char *id;
     qw_ending ending;
-    bool repeated; /* Every message of the prompt had been computed. */
+    bool repeated; /* Every message was cached, as in a retry. */
     const qw_explanation *why;
 } qw_report;
 
-/* Told of every job, on the thread that concludes it and before its client is. */
+/* Called for every job on the thread that ends it, before the client gets the reply's end. */
 typedef struct {
     void (*ended)(void *context, const qw_report *report);
     void *context;

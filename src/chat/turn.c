@@ -31,21 +31,20 @@ static qw_steering steer(void *context) {
     qw_turn *turn = context;
     const qw_conversation *c = turn->conversation;
     qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN};
-    if (c && c->tools.count > 0 && !offers_calls(turn)) steering.banned = turn->chat->call_start;
+    if (c && c->tools.count > 0 && !offers_calls(turn))
+        steering.banned = qw_chat_controls(turn->chat)->call_start;
     bool script_is_due = is_forced(turn) || turn->scripted > 0 || has_spent_budget(turn);
     if (script_is_due && turn->scripted < turn->script.count)
         steering.forced = turn->script.items[turn->scripted++];
     else if (turn->parser.is_sated)
-        steering.forced = turn->chat->end_of_turn;
+        steering.forced = qw_chat_controls(turn->chat)->end_of_turn;
     else if (turn->constrained)
         steering.mask = qw_constraint_mask(turn->constraint);
     return steering;
 }
 
-/* Whether the next request will show this reply's reasoning block, as it was generated. */
 static bool stays_whole(const qw_turn *turn, bool may_call) {
-    if (!turn->conversation || !turn->chat->config.template->thinks) return true;
-    return turn->prepared.preserves || may_call;
+    return qw_prepared_keeps_reply(&turn->prepared, may_call, turn->generated.count);
 }
 
 static qw_verdict finish_parsing(qw_turn *turn, bool by_model) {
@@ -70,17 +69,18 @@ static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     const qw_chat *chat = turn->chat;
     qw_token token = sample->chosen.token;
     bool script_ended = is_forced(turn) && turn->scripted == turn->script.count;
-    bool ends_turn = token == chat->end_of_turn || token == chat->end_of_text;
+    bool ends_turn = token == qw_chat_controls(chat)->end_of_turn ||
+                     token == qw_chat_controls(chat)->end_of_text;
     if (turn->constrained) follow_constraint(turn, token, ends_turn);
     bool stops = ends_turn && (!turn->generation->ignore_eos || script_ended || turn->is_stuck);
     qw_turn_lock(turn);
     if (turn->generation->logprobs) QW_PUSH(&turn->samples, *sample);
     if (!stops) QW_PUSH(&turn->generated, token);
     turn->reasoning_tokens += turn->parser.state == QW_IN_REASONING;
-    if (token == chat->end_of_thought && turn->parser.state == QW_IN_REASONING)
+    if (token == qw_chat_controls(chat)->end_of_thought && turn->parser.state == QW_IN_REASONING)
         qw_parser_end_reasoning(&turn->parser);
     else if (!stops)
-        qw_parser_feed(&turn->parser, qw_vocab_piece(&chat->config.tokenizer->vocab, token));
+        qw_parser_feed(&turn->parser, qw_vocab_piece(&qw_chat_tokenizer(chat)->vocab, token));
     qw_verdict verdict = {.may_match = stays_whole(turn, offers_calls(turn))};
     if (!stops && !is_forced(turn) && !turn->generation->ignore_eos)
         turn->loop_period = qw_loop_watch_step(&turn->loop_watch, &turn->generated);
@@ -105,7 +105,7 @@ static void on_end(void *context, const qw_outcome *outcome) {
     qw_turn_lock(turn);
     if (!turn->parsed_all) qw_parser_finish(&turn->parser, false);
     turn->outcome = *outcome;
-    if (turn->chat->config.observer.ended)
+    if (qw_chat_is_observed(turn->chat))
         qw_tokens_append(&turn->sequence, outcome->sequence->items, outcome->sequence->count);
     turn->outcome.sequence = &turn->sequence;
     turn->has_news = turn->has_outcome = true;
@@ -127,7 +127,6 @@ static qw_turn *create(qw_chat *chat, const qw_generation *generation, const cha
     qw_turn *turn = qw_alloc(1, sizeof *turn);
     turn->chat = chat;
     turn->generation = generation;
-    turn->prepared.prompt.tokenizer = chat->config.tokenizer;
     snprintf(turn->id, sizeof turn->id, "%s", id);
     pthread_mutex_init(&turn->lock, NULL);
     pthread_cond_init(&turn->changed, NULL);
@@ -152,12 +151,12 @@ static void destroy(qw_turn *turn) {
 static qw_status encode_markup(const qw_turn *turn, qw_str text, qw_tokens *out, qw_error *err) {
     qw_encoding how = {
         .parse_control = true, .verbatim = true, .max_tokens = qw_chat_token_limit(turn->chat)};
-    return qw_tokenizer_encode(turn->chat->config.tokenizer, text, how, out, err);
+    return qw_tokenizer_encode(qw_chat_tokenizer(turn->chat), text, how, out, err);
 }
 
 static qw_status write_script(qw_turn *turn, qw_error *err) {
     if (is_forced(turn)) {
-        if (!turn->chat->config.allow_forced_output)
+        if (!qw_chat_allows_forced_output(turn->chat))
             return QW_FAIL(err, QW_INVALID,
                            "'qwarm_force' needs a server started with --allow-forced-output");
         if (turn->thinking && turn->generation->forced_reasoning.data) {
@@ -165,7 +164,8 @@ static qw_status write_script(qw_turn *turn, qw_error *err) {
             QW_TRY(encode_markup(turn, QW_STR(END_OF_REASONING), &turn->script, err));
         }
         QW_TRY(encode_markup(turn, turn->generation->forced_text, &turn->script, err));
-        if (!turn->generation->forced_cut) QW_PUSH(&turn->script, turn->chat->end_of_turn);
+        if (!turn->generation->forced_cut)
+            QW_PUSH(&turn->script, qw_chat_controls(turn->chat)->end_of_turn);
         return QW_OK;
     }
     return turn->thinking ? encode_markup(turn, QW_STR(END_OF_REASONING), &turn->script, err)
@@ -177,13 +177,13 @@ static qw_status constrain(qw_turn *turn, qw_error *err) {
     const qw_conversation *c = turn->conversation;
     qw_chat *chat = turn->chat;
     if (!qw_conversation_is_constrained(c)) return QW_OK;
-    QW_TRY(qw_constraint_create(c, chat->config.tokenizer, qw_chat_token_index(chat),
+    QW_TRY(qw_constraint_create(c, qw_chat_tokenizer(chat), qw_chat_token_index(chat),
                                 turn->thinking, &turn->constraint, err));
     turn->constrained = !is_forced(turn);
     if (!c->continues_last || !c->format.wanted || c->call_policy == QW_CALLS_REQUIRED)
         return QW_OK;
     qw_str begun = c->messages.items[c->messages.count - 1].text;
-    if (chat->config.template->thinks) begun = qw_utf8_trim(begun); /* As the prompt has it. */
+    if (qw_chat_template(chat)->thinks) begun = qw_utf8_trim(begun); /* As the prompt has it. */
     bool fits = qw_constraint_take_text(turn->constraint, begun);
     if (fits && (begun.size == 0 || qw_constraint_is_json(turn->constraint))) return QW_OK;
     return QW_FAIL(err, QW_INVALID,
@@ -229,7 +229,7 @@ static qw_status hand_over(qw_turn *turn, qw_status st, qw_turn **out) {
 qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *generation,
                         const char *id, qw_turn **out, qw_error *err) {
     qw_turn *turn = create(chat, generation, id);
-    const qw_template *template = chat->config.template;
+    const qw_template *template = qw_chat_template(chat);
     turn->conversation = c;
     turn->thinking = qw_render_thinks(template, c);
     qw_status st = qw_chat_render(chat, c, &turn->prepared, err);
@@ -239,8 +239,6 @@ qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *
                            &turn->generated, err);
     if (st == QW_OK) st = constrain(turn, err);
     if (st == QW_OK) st = submit(turn, false, err);
-    if (st == QW_OK && turn->prepared.recalls)
-        qw_reply_cache_note_request(&chat->recall, &turn->prepared.history, c);
     return hand_over(turn, st, out);
 }
 
@@ -248,10 +246,7 @@ qw_status qw_turn_start_raw(qw_chat *chat, const qw_tokens *prompt, bool exact,
                             const qw_generation *generation, const char *id, qw_turn **out,
                             qw_error *err) {
     qw_turn *turn = create(chat, generation, id);
-    qw_prompt *own = &turn->prepared.prompt;
-    qw_tokens_append(&own->tokens, prompt->items, prompt->count);
-    /* A retry resumes just before the last token. */
-    QW_PUSH(&own->save_points, (qw_save_point){{0, prompt->count - 1}, QW_SAVE_UNDO});
+    qw_chat_prepare_raw(chat, prompt, &turn->prepared);
     return hand_over(turn, submit(turn, exact, err), out);
 }
 
@@ -262,36 +257,12 @@ static qw_ending ending_of(const qw_turn *turn) {
 }
 
 static void report(qw_turn *turn) {
-    const qw_conversation none = {0};
-    const qw_outcome *o = &turn->outcome;
-    const qw_prompt *prompt = &turn->prepared.prompt;
-    qw_explanation why = qw_explain(turn->conversation ? turn->conversation : &none, prompt,
-                                    &o->divergence, &turn->chat->watch);
-    qw_report report = {o, .id = turn->id, .ending = ending_of(turn), .why = &why};
-    for (size_t i = 0; i < prompt->save_points.count; i++)
-        if (prompt->save_points.items[i].kind == QW_SAVE_UNDO)
-            report.repeated = o->cached_tokens >= prompt->save_points.items[i].place.token;
-    qw_report_publish(&report, turn->chat->config.observer);
-    qw_explanation_free(&why);
+    qw_chat_report(turn->chat, turn->conversation, &turn->prepared, &turn->outcome, turn->id,
+                   ending_of(turn));
     if (turn->loop_period > 0)
         qw_warn("ended %s in an endless loop with a period of %zu tokens", turn->id,
                 turn->loop_period);
     if (turn->is_stuck) qw_warn("ended %s where no token could go on within its schema", turn->id);
-}
-
-static void prepare_for_next_request(qw_turn *turn) {
-    qw_chat *chat = turn->chat;
-    qw_conversation *c = turn->conversation;
-    if (!turn->prepared.recalls || !turn->rememberable || c->continues_last) return;
-    bool noted = qw_reply_cache_note_reply(&chat->recall, &turn->prepared.history, &turn->reply,
-                                           chat->config.tokenizer, &turn->generated);
-    if (!noted || !offers_calls(turn) ||
-        stays_whole(turn, qw_reply_complete_calls(&turn->reply) > 0))
-        return;
-    qw_buf answer = {0};
-    qw_reply_join(&turn->reply, QW_ITEM_TEXT, &answer);
-    qw_chat_warm_ahead(chat, c, qw_buf_str(&answer));
-    qw_buf_free(&answer);
 }
 
 bool qw_turn_wait(qw_turn *turn, double seconds) {
@@ -304,13 +275,15 @@ bool qw_turn_wait(qw_turn *turn, double seconds) {
     qw_turn_unlock(turn);
     if (turn->ended) {
         report(turn);
-        prepare_for_next_request(turn);
+        if (turn->rememberable)
+            qw_chat_remember_reply(turn->chat, turn->conversation, &turn->prepared, &turn->reply,
+                                   &turn->generated);
     }
     return has_news;
 }
 
 void qw_turn_abandon(qw_turn *turn) {
-    if (!turn->ended) qw_engine_cancel(turn->chat->config.engine, turn->id);
+    if (!turn->ended) qw_chat_cancel(turn->chat, turn->id);
     while (!turn->ended) qw_turn_wait(turn, 1);
 }
 

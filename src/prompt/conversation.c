@@ -5,7 +5,8 @@
 #include "base/python_json.h"
 #include "base/utf8.h"
 
-/* Arguments in strings escape the limit on a request's values, so they have one of their own. */
+/* The limit on a request's JSON values does not see inside strings, so arguments that are sent as
+ * strings have a limit of their own. */
 #define MAX_ARGUMENT_VALUES ((size_t)1000000)
 
 void qw_conversation_free(qw_conversation *c) {
@@ -92,6 +93,14 @@ size_t qw_conversation_preamble(const qw_conversation *c) {
     size_t count = 0;
     while (count < c->messages.count && c->messages.items[count].role == QW_SYSTEM) count++;
     return count;
+}
+
+size_t qw_conversation_history(const qw_conversation *c) {
+    return c->messages.count - (c->continues_last && c->messages.count > 0);
+}
+
+qw_str qw_message_reasoning(const qw_message *m) {
+    return m->reasoning.data ? qw_utf8_trim(m->reasoning) : QW_STR("");
 }
 
 const char *qw_role_name(qw_role role) {

@@ -1,4 +1,4 @@
-/* conversation.h: what every protocol's request is mapped to. */
+/* conversation.h: the protocol-neutral form of a chat request. */
 #pragma once
 #include "base/json.h"
 #include "base/memory.h"
@@ -15,16 +15,17 @@ typedef struct {
 
 typedef struct {
     qw_role role;
-    size_t index; /* In the client's own list, for the log. */
+    size_t index; /* Its position in the request's list of messages, for the log. */
     qw_str text;
     qw_str reasoning; /* Its data is NULL if the client sent none. */
     QW_ARRAY(qw_call) calls;
-    qw_str call_id; /* Of a tool result. */
+    qw_str call_id; /* For a tool result: the call that it answers. */
     bool is_error;  /* The client marked this tool result as a failure. */
 
-    /* Set while the prompt is prepared: */
-    bool keeps_reasoning;
-    const qw_json *generated; /* As the model wrote it: an array of text and control ids. */
+    bool shows_reasoning; /* Set by qw_choose_reasoning. */
+    /* Set by the reply cache: this reply as the model wrote it, an array of strings and control
+     * token ids. */
+    const qw_json *generated;
 } qw_message;
 
 typedef struct {
@@ -41,7 +42,7 @@ typedef struct {
 
 typedef QW_ARRAY(qw_tool) qw_tools;
 
-enum { QW_MAX_TOOLS = 2048 }; /* They are searched one by one. */
+enum { QW_MAX_TOOLS = 2048 }; /* Keeps the linear search in qw_tools_find cheap. */
 
 /* What the answer must be: JSON, or bare text if `regex` or `choices` is set. */
 typedef struct {
@@ -52,7 +53,7 @@ typedef struct {
     const char *field;      /* The request field that holds it, for error messages. */
 } qw_output_format;
 
-/* Starts zeroed. Its texts are valid UTF-8, and point into what it keeps. */
+/* Starts zeroed. Its texts are valid UTF-8, and must live as long as it does. */
 typedef struct {
     QW_ARRAY(qw_message) messages;
     qw_tools tools;
@@ -63,15 +64,16 @@ typedef struct {
     qw_switch thinking, preserve_thinking;
     qw_effort effort;
     bool continues_last; /* The reply goes on from the last message, which is the assistant's. */
+    bool omits_generation_prompt; /* The prompt ends with the last message's turn. */
 
     qw_strings kept_text;
     QW_ARRAY(qw_json *) kept_json;
-    size_t argument_values;
+    size_t argument_values; /* JSON values parsed so far from arguments sent as strings. */
 } qw_conversation;
 
 void qw_conversation_free(qw_conversation *conversation);
 
-/* These take over their argument, until the conversation is freed. */
+/* These take ownership of their argument, and free it with the conversation. */
 qw_str qw_conversation_keep_text(qw_conversation *conversation, qw_buf *text);
 qw_json *qw_conversation_keep_json(qw_conversation *conversation, qw_json *json);
 
@@ -84,7 +86,7 @@ qw_message *qw_conversation_add(qw_conversation *conversation, qw_role role, siz
 void qw_conversation_add_call(qw_conversation *conversation, qw_message *message, qw_str id,
                               qw_str name, const qw_json *arguments);
 
-/* Adds a function as Chat Completions would define it. `description` may be NULL. */
+/* Adds a tool, defined in the form of Chat Completions. `description` may be NULL. */
 qw_tool *qw_conversation_add_tool(qw_conversation *conversation, qw_str name,
                                   const qw_json *description, const qw_json *parameters);
 
@@ -93,7 +95,13 @@ qw_tool *qw_tools_find(const qw_tools *tools, qw_str name);
 /* Whether it has a format, requires a call, or allows calls with a strict or forbidden tool. */
 bool qw_conversation_is_constrained(const qw_conversation *conversation);
 
-/* How many messages at the start are the system's. */
+/* The number of system messages at the start. */
 size_t qw_conversation_preamble(const qw_conversation *conversation);
+
+/* The number of complete messages: all but one that the reply continues. */
+size_t qw_conversation_history(const qw_conversation *conversation);
+
+/* Trimmed, and empty if there is none. */
+qw_str qw_message_reasoning(const qw_message *message);
 
 const char *qw_role_name(qw_role role);

@@ -26,34 +26,45 @@ static int by_rank(const void *a, const void *b) {
     return x->rank != y->rank ? qw_compare(x->rank, y->rank) : qw_compare(x->position, y->position);
 }
 
-/* Results that answer no call go last, in the order that they came. */
-static void order_run(const qw_message *caller, qw_message *results, size_t count) {
-    ranked_call *calls = qw_alloc(caller->calls.count, sizeof *calls);
-    ranked_result *ranked = qw_alloc(count, sizeof *ranked);
-    for (size_t i = 0; i < caller->calls.count; i++)
-        calls[i] = (ranked_call){caller->calls.items[i].id, i};
-    qsort(calls, caller->calls.count, sizeof *calls, by_id);
-    for (size_t i = 0; i < count; i++) {
-        const ranked_call *call = bsearch(&(ranked_call){results[i].call_id, 0}, calls,
-                                          caller->calls.count, sizeof *calls, by_id);
-        ranked[i] = (ranked_result){call ? call->rank : SIZE_MAX, i, results[i]};
+/* Sorts the tool results among messages [first, end) by the calls in that range. Other messages
+ * keep their positions. Results that answer no call go last, in the order that they came. */
+static void order_results(qw_message *messages, size_t first, size_t end) {
+    QW_ARRAY(ranked_call) calls = {0};
+    QW_ARRAY(ranked_result) results = {0};
+    QW_RESERVE(&calls, 0);
+    QW_RESERVE(&results, 0);
+    for (size_t i = first; i < end; i++)
+        for (size_t j = 0; j < messages[i].calls.count; j++) {
+            ranked_call call = {messages[i].calls.items[j].id, calls.count};
+            QW_PUSH(&calls, call);
+        }
+    qsort(calls.items, calls.count, sizeof *calls.items, by_id);
+    for (size_t i = first; i < end; i++) {
+        if (messages[i].role != QW_TOOL) continue;
+        const ranked_call *call = bsearch(&(ranked_call){messages[i].call_id, 0}, calls.items,
+                                          calls.count, sizeof *calls.items, by_id);
+        QW_PUSH(&results, (ranked_result){call ? call->rank : SIZE_MAX, i, messages[i]});
     }
-    qsort(ranked, count, sizeof *ranked, by_rank);
-    for (size_t i = 0; i < count; i++) results[i] = ranked[i].message;
-    free(ranked);
-    free(calls);
+    qsort(results.items, results.count, sizeof *results.items, by_rank);
+    for (size_t i = first, next = 0; i < end; i++)
+        if (messages[i].role == QW_TOOL) messages[i] = results.items[next++].message;
+    free(results.items);
+    free(calls.items);
 }
 
 void qw_order_tool_results(qw_conversation *c) {
-    const qw_message *caller = NULL;
-    for (size_t i = 0; i < c->messages.count;) {
-        qw_message *first = &c->messages.items[i];
-        size_t count = 0;
-        while (i + count < c->messages.count && first[count].role == QW_TOOL) count++;
-        if (first->role == QW_ASSISTANT) caller = first;
-        if (count > 1 && caller) order_run(caller, first, count);
-        if (count > 1) caller = NULL;
-        i += qw_max(count, 1);
+    qw_message *messages = c->messages.items;
+    size_t first = 0;
+    size_t results = 0;
+    /* A range starts at each run of assistant messages: some clients send one for each call. */
+    for (size_t i = 1; i <= c->messages.count; i++) {
+        results += messages[i - 1].role == QW_TOOL;
+        if (i < c->messages.count &&
+            (messages[i].role != QW_ASSISTANT || messages[i - 1].role == QW_ASSISTANT))
+            continue;
+        if (results > 1) order_results(messages, first, i);
+        first = i;
+        results = 0;
     }
 }
 
@@ -65,8 +76,8 @@ qw_status qw_noise_add(qw_noise *noise, const char *pattern, qw_error *err) {
     if (!code) {
         PCRE2_UCHAR reason[128];
         pcre2_get_error_message(failure, reason, sizeof reason);
-        return QW_FAIL(err, QW_INVALID, "'%s' is no regular expression: %s at offset %zu", pattern,
-                       reason, offset);
+        return QW_FAIL(err, QW_INVALID, "'%s' is not a valid regular expression: %s at offset %zu",
+                       pattern, reason, offset);
     }
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
     QW_PUSH(&noise->patterns, code);

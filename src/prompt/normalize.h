@@ -1,11 +1,11 @@
-/* normalize.h: takes out of a conversation what differs between requests and means nothing. */
+/* normalize.h: removes meaningless differences between requests, so that their prompts match. */
 #pragma once
 #include "prompt/conversation.h"
 
-/* The templates ignore ids, so results must stand in the order of their calls. */
+/* Sorts tool results into the order of their calls, since the templates do not show call ids. */
 void qw_order_tool_results(qw_conversation *conversation);
 
-/* Lines to drop. Thread-safe once made. */
+/* Patterns of lines to drop. Starts zeroed; thread-safe once all are added. */
 typedef struct {
     QW_ARRAY(struct pcre2_real_code_8 *) patterns;
 } qw_noise;

@@ -4,11 +4,11 @@
 
 void qw_prompt_free(qw_prompt *p) {
     qw_buf_free(&p->text);
-    free(p->seams.items);
+    free(p->runs.items);
     free(p->save_points.items);
     free(p->regions.items);
     free(p->tokens.items);
-    *p = (qw_prompt){.tokenizer = p->tokenizer};
+    *p = (qw_prompt){.tokenizer = p->tokenizer, .epoch = p->epoch};
 }
 
 static qw_place here(const qw_prompt *p) {
@@ -25,7 +25,7 @@ void qw_prompt_put_generated(qw_prompt *p, qw_str text) {
 }
 
 void qw_prompt_put_control(qw_prompt *p, qw_token control) {
-    QW_PUSH(&p->seams, (qw_seam){here(p), control, p->in_generated});
+    QW_PUSH(&p->runs, (qw_text_run){here(p), control, p->in_generated});
     p->in_generated = false;
     if (control != QW_NO_TOKEN) qw_tokenizer_decode(p->tokenizer, &control, 1, &p->text);
 }
@@ -49,8 +49,63 @@ void qw_prompt_begin_region(qw_prompt *p, size_t message) {
     QW_PUSH(&p->regions, (qw_region){here(p), message});
 }
 
+void qw_prompt_set_tokens(qw_prompt *p, const qw_tokens *tokens) {
+    qw_tokens_append(&p->tokens, tokens->items, tokens->count);
+    QW_PUSH(&p->save_points, (qw_save_point){{0, tokens->count - 1}, QW_SAVE_UNDO});
+}
+
 size_t qw_prompt_region_of(const qw_prompt *p, size_t token) {
     for (size_t i = p->regions.count; i-- > 0;)
         if (p->regions.items[i].place.token <= token) return p->regions.items[i].message;
     return QW_REGION_OPENING;
+}
+
+/* A run starts after the control token that ends the one before. */
+static qw_place run_start(const qw_prompt *p, size_t run) {
+    if (run == 0) return (qw_place){0, 0};
+    const qw_text_run *before = &p->runs.items[run - 1];
+    size_t control_bytes = qw_vocab_piece(&p->tokenizer->vocab, before->control).size;
+    return (qw_place){before->end.offset + control_bytes, before->end.token + 1};
+}
+
+static qw_status encode_run(qw_prompt *p, size_t index, qw_token_cache *cache, size_t max_tokens,
+                            qw_error *err) {
+    qw_text_run *run = &p->runs.items[index];
+    qw_str text = qw_str_slice(qw_buf_str(&p->text), run_start(p, index).offset, run->end.offset);
+    qw_encoding how = {.verbatim = run->verbatim, .max_tokens = max_tokens};
+    if (text.size > 0) QW_TRY(qw_token_cache_encode(cache, p->epoch, text, how, &p->tokens, err));
+    run->end.token = p->tokens.count;
+    if (run->control != QW_NO_TOKEN) QW_PUSH(&p->tokens, run->control);
+    return QW_OK;
+}
+
+/* A token boundary within a run. Starts zeroed, and only moves forward. */
+typedef struct {
+    size_t run;
+    qw_place at;
+} cursor;
+
+/* Rounds a place down to a token boundary. Normalisation may have changed its run's length, which
+ * only moves a save point by a few tokens. */
+static void locate(const qw_prompt *p, cursor *c, qw_place *place) {
+    while (p->runs.items[c->run].end.offset < place->offset) c->at = run_start(p, ++c->run);
+    qw_place end = p->runs.items[c->run].end;
+    if (place->offset == end.offset) c->at = end;
+    while (c->at.token < end.token) {
+        size_t size = qw_vocab_piece(&p->tokenizer->vocab, p->tokens.items[c->at.token]).size;
+        if (c->at.offset + size > place->offset) break;
+        c->at = (qw_place){c->at.offset + size, c->at.token + 1};
+    }
+    place->token = c->at.token;
+}
+
+qw_status qw_prompt_tokenize(qw_prompt *p, qw_token_cache *cache, size_t max_tokens,
+                             qw_error *err) {
+    qw_prompt_put_control(p, QW_NO_TOKEN); /* Ends the last run. */
+    for (size_t i = 0; i < p->runs.count; i++) QW_TRY(encode_run(p, i, cache, max_tokens, err));
+    cursor c = {0};
+    for (size_t i = 0; i < p->save_points.count; i++) locate(p, &c, &p->save_points.items[i].place);
+    c = (cursor){0};
+    for (size_t i = 0; i < p->regions.count; i++) locate(p, &c, &p->regions.items[i].place);
+    return QW_OK;
 }

@@ -1,19 +1,20 @@
-/* prompt.h: rendered text that knows which of its parts are control tokens, and then its tokens.
- * Only a template's own words become control tokens; the same spelling in a message stays text. */
+/* prompt.h: a rendered prompt: its text, the control tokens in it, and its token ids.
+ * Only the template's markup becomes control tokens; the same spelling in a message stays text. */
 #pragma once
 #include "engine/engine.h"
-#include "text/tokenizer.h"
+#include "prompt/token_cache.h"
 
-/* A place in the text and, once tokenized, the whole tokens before it. */
+/* A byte offset in the text and, once tokenized, the number of whole tokens before it. */
 typedef struct {
     size_t offset, token;
 } qw_place;
 
+/* A run is the plain text between two control tokens. Each is tokenized on its own. */
 typedef struct {
-    qw_place place;
-    qw_token control; /* What is spelled here, or QW_NO_TOKEN. */
-    bool verbatim;    /* The text up to here is the model's own, and is not normalised. */
-} qw_seam;
+    qw_place end;
+    qw_token control; /* The token that follows it, or QW_NO_TOKEN at the end of the prompt. */
+    bool verbatim;    /* The model generated it, so it gets no Unicode normalisation. */
+} qw_text_run;
 
 typedef struct {
     qw_place place;
@@ -21,45 +22,49 @@ typedef struct {
 } qw_save_point;
 
 #define QW_REGION_TOOLS SIZE_MAX
-#define QW_REGION_OPENING (SIZE_MAX - 1) /* The start of the reply. */
+#define QW_REGION_OPENING (SIZE_MAX - 1) /* The generation prompt. */
 
+/* The start of the text that one message, or the list of tools, was rendered to. */
 typedef struct {
     qw_place place;
     size_t message; /* Its position in the conversation, or one of the above. */
 } qw_region;
 
-/* Set `tokenizer`, zero the rest. */
+/* Set `tokenizer` and `epoch`, and zero the rest. */
 typedef struct {
     const qw_tokenizer *tokenizer;
+    uint64_t epoch; /* The store's clear epoch when the request arrived. */
     qw_buf text;
-    QW_ARRAY(qw_seam) seams;
+    QW_ARRAY(qw_text_run) runs;
     QW_ARRAY(qw_save_point) save_points;
     QW_ARRAY(qw_region) regions;
     qw_tokens tokens;
-    bool in_generated;
+    bool in_generated; /* The open run is verbatim. */
 } qw_prompt;
 
 void qw_prompt_free(qw_prompt *prompt);
 
 void qw_prompt_put_markup(qw_prompt *prompt, const char *markup);
 void qw_prompt_put_text(qw_prompt *prompt, qw_str text);
-/* Text as the model generated it. It reaches to the next control token. */
+/* Text as the model generated it. The whole run becomes verbatim. */
 void qw_prompt_put_generated(qw_prompt *prompt, qw_str text);
 void qw_prompt_put_control(qw_prompt *prompt, qw_token control);
 
 void qw_prompt_mark(qw_prompt *prompt, qw_save_kind kind);
 void qw_prompt_begin_region(qw_prompt *prompt, size_t message);
 
+/* For a prompt without text. A retry resumes just before its last token. */
+void qw_prompt_set_tokens(qw_prompt *prompt, const qw_tokens *tokens);
+
 /* The message that a token belongs to, once the prompt is tokenized. */
 size_t qw_prompt_region_of(const qw_prompt *prompt, size_t token);
 
-/* --- prompt_tokens.c --- */
+/* Fills `tokens` and the token of every place. QW_OVERFLOW as soon as there are more than
+ * max_tokens. Call it once, after the last text was added. */
+QW_MUST_USE qw_status qw_prompt_tokenize(qw_prompt *prompt, qw_token_cache *cache,
+                                         size_t max_tokens, qw_error *err);
 
-/* The last prompt that was tokenized: the next usually starts with all of it. Thread-safe. */
-typedef struct qw_prompt_memo qw_prompt_memo;
-qw_prompt_memo *qw_prompt_memo_create(void);
-void qw_prompt_memo_free(qw_prompt_memo *memo);
-
-/* Fills `tokens` and every place. QW_OVERFLOW as soon as there are more than max_tokens. */
-QW_MUST_USE qw_status qw_prompt_tokenize(qw_prompt *prompt, qw_prompt_memo *memo, size_t max_tokens,
-                                         qw_error *err);
+/* Until tests/unit/text/test_text.c no longer uses these. */
+#define qw_prompt_memo qw_token_cache
+#define qw_prompt_memo_create() qw_token_cache_create(tokenizer, QW_MIB)
+#define qw_prompt_memo_free qw_token_cache_free

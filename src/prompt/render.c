@@ -3,11 +3,13 @@
 #include "base/python_json.h"
 #include "base/utf8.h"
 
+/* The templates have no field for a failed tool call. */
+#define ERROR_LINE "[tool error]\n"
+
 typedef struct {
     const qw_template *template;
     const qw_conversation *conversation;
     qw_prompt *out;
-    size_t current_turn; /* Assistant messages from here on show their reasoning. */
 } renderer;
 
 static bool wants_thinking(const qw_template *t, const qw_conversation *c) {
@@ -43,13 +45,13 @@ static void put_tools(const renderer *r) {
     }
     qw_prompt_put_markup(r->out, "\n</tools>");
     qw_prompt_put_markup(r->out, r->template->tools_after);
-    /* The last token may yet merge with what follows, so the place before it serves every prompt.
-     */
+    /* The last character can merge with the system text into one token, so the save point goes
+     * before it. */
     qw_prompt_mark(r->out, QW_SAVE_TOOLS);
     r->out->save_points.items[r->out->save_points.count - 1].place.offset--;
 }
 
-/* Returns the number of messages that it covers. */
+/* Returns the number of system messages that it rendered. */
 static size_t put_system_turn(const renderer *r) {
     const qw_template *t = r->template;
     const qw_conversation *c = r->conversation;
@@ -108,7 +110,7 @@ void qw_render_answer(const qw_template *t, qw_str text, const qw_message *m, qw
     }
 }
 
-/* Older clients leave the reasoning in the text. */
+/* Some clients send the reasoning back inside the text, in <think> tags. */
 static void split_inline_reasoning(qw_str *text, qw_str *reasoning) {
     const qw_str open = QW_STR("<think>");
     const qw_str close = QW_STR("</think>");
@@ -135,16 +137,15 @@ static void put_generated(const renderer *r, const qw_json *parts) {
 static void put_assistant_body(const renderer *r, size_t index) {
     const qw_template *t = r->template;
     const qw_message *m = &r->conversation->messages.items[index];
-    bool shows_reasoning = t->thinks && (m->keeps_reasoning || index >= r->current_turn);
-    if (m->generated && (shows_reasoning || !t->thinks)) {
+    if (m->generated && m->shows_reasoning) {
         put_generated(r, m->generated);
         return;
     }
     qw_str text = content(r, m->text);
-    qw_str reasoning = m->reasoning.data ? m->reasoning : QW_STR("");
+    qw_str reasoning = qw_message_reasoning(m);
     if (!m->reasoning.data && t->thinks && !t->has_effort)
         split_inline_reasoning(&text, &reasoning);
-    if (shows_reasoning) {
+    if (t->thinks && m->shows_reasoning) {
         qw_prompt_put_markup(r->out, "<think>\n");
         qw_prompt_put_text(r->out, qw_utf8_trim(reasoning));
         qw_prompt_put_markup(r->out, "\n</think>\n\n");
@@ -152,12 +153,13 @@ static void put_assistant_body(const renderer *r, size_t index) {
     qw_render_answer(t, text, m, r->out);
 }
 
-/* A run of results is one user turn. */
+/* Consecutive results share one user turn. */
 static void put_tool_result(const renderer *r, size_t index) {
     const qw_message *messages = r->conversation->messages.items;
     if (index > 0 && messages[index - 1].role != QW_TOOL)
         qw_prompt_put_markup(r->out, "<|im_start|>user");
     qw_prompt_put_markup(r->out, "\n<tool_response>\n");
+    if (messages[index].is_error) qw_prompt_put_text(r->out, QW_STR(ERROR_LINE));
     qw_prompt_put_text(r->out, content(r, messages[index].text));
     qw_prompt_put_markup(r->out, "\n</tool_response>");
     if (index + 1 == r->conversation->messages.count || messages[index + 1].role != QW_TOOL)
@@ -180,22 +182,30 @@ static void put_message(const renderer *r, size_t index) {
     qw_prompt_put_markup(r->out, "<|im_end|>\n");
 }
 
+void qw_render_turns(const qw_template *t, const qw_conversation *c, size_t first, size_t end,
+                     qw_prompt *out) {
+    renderer r = {t, c, out};
+    for (size_t i = first; i < end; i++)
+        if (c->messages.items[i].role != QW_SYSTEM) put_message(&r, i);
+}
+
 void qw_render_history(const qw_template *t, const qw_conversation *c, qw_prompt *out) {
-    renderer r = {t, c, out, c->messages.count};
+    renderer r = {t, c, out};
     for (size_t i = put_system_turn(&r); i < c->messages.count; i++) put_message(&r, i);
 }
 
 void qw_render(const qw_template *t, const qw_conversation *c, qw_prompt *out) {
     const qw_message *messages = c->messages.items;
-    size_t end = c->messages.count - c->continues_last;
-    renderer r = {t, c, out, end};
-    while (r.current_turn > 0 && !qw_is_query(&messages[r.current_turn - 1])) r.current_turn--;
-    size_t first_reply = r.current_turn;
-    while (first_reply < end && messages[first_reply].role != QW_ASSISTANT) first_reply++;
+    size_t end = qw_conversation_history(c);
+    renderer r = {t, c, out};
+    size_t first_reply = end; /* The first one to the newest human message. */
+    for (size_t i = end; i > 0 && !qw_is_query(&messages[i - 1]); i--)
+        if (messages[i - 1].role == QW_ASSISTANT) first_reply = i - 1;
     for (size_t i = put_system_turn(&r); i < end; i++) {
         put_message(&r, i);
         if (i + 1 == first_reply) qw_prompt_mark(out, QW_SAVE_HUMAN);
     }
+    if (c->omits_generation_prompt && !c->continues_last) return;
     qw_prompt_mark(out, QW_SAVE_UNDO);
     qw_prompt_begin_region(out, QW_REGION_OPENING);
     qw_prompt_put_markup(out, "<|im_start|>assistant\n");

@@ -11,15 +11,19 @@ bool qw_render_thinks(const qw_template *template, const qw_conversation *conver
 /* What follows "<|im_start|>assistant\n" before the model's first token. */
 const char *qw_render_opening(const qw_template *template, bool thinking);
 
-/* Whether a user message is a person's, and not tool results in disguise. */
+/* Whether it is a human message: a user message that is not wrapped in <tool_response>. */
 bool qw_is_query(const qw_message *message);
 
-/* Renders the messages and the start of the reply. */
+/* Renders the messages and the generation prompt. Call qw_choose_reasoning first. */
 void qw_render(const qw_template *template, const qw_conversation *conversation, qw_prompt *out);
 
-/* Renders the messages as they will stand once the user has spoken again. */
+/* Renders the messages without a generation prompt. */
 void qw_render_history(const qw_template *template, const qw_conversation *conversation,
                        qw_prompt *out);
+
+/* Renders the messages in [first, end), except system messages. */
+void qw_render_turns(const qw_template *template, const qw_conversation *conversation, size_t first,
+                     size_t end, qw_prompt *out);
 
 /* What follows the reasoning in an assistant's turn: `text`, and then the message's calls. */
 void qw_render_answer(const qw_template *template, qw_str text, const qw_message *message,

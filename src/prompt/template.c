@@ -6,8 +6,9 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/utf8.h"
+#include "prompt/jinja_text.h"
 
-/* For models whose template says nothing of tools. */
+/* qwarm's own tool instructions, for a model that has none. */
 static const char TOOLS_BEFORE[] = "# Tools\n\nThese functions are available:\n\n<tools>";
 static const char TOOLS_AFTER[] =
     "\n\nTo call one, end your reply with a block of this form, with one parameter element per "
@@ -23,47 +24,93 @@ static const char *const KNOWN[] = {
     "872be49dbb638044ad01b60388f48d46", /* SmolLM2 */
 };
 
-/* Unescapes the Jinja string whose opening quote is at *at, and moves past it. */
-static qw_buf read_literal(qw_str source, size_t *at) {
-    qw_buf text = {0};
-    char quote = source.data[(*at)++];
-    for (; *at < source.size && source.data[*at] != quote; ++*at) {
-        char c = source.data[*at];
-        if (c == '\\' && *at + 1 < source.size) {
-            c = source.data[++*at];
-            if (c == 'n') c = '\n';
-            if (c == 't') c = '\t';
-        }
-        qw_buf_putc(&text, c);
+/* The tool instructions that Qwen3.5 and later were trained on. They are the publisher's text, so
+ * qwarm holds only what it needs to recognise them in a template. */
+typedef struct {
+    const char *start;
+    size_t size;
+    const char *sha256; /* Its first digits. */
+} fingerprint;
+
+static const fingerprint TRAINED_BEFORE = {"# Tools", 54, "218210cc54a5"};
+static const fingerprint TRAINED_AFTER = {"\n\n", 817, "c618bf70de03"};
+
+/* Empty if `text` does not hold it. */
+static qw_str find_fingerprint(qw_str text, const fingerprint *wanted) {
+    for (size_t at = 0; at + wanted->size <= text.size; at++) {
+        qw_str window = qw_str_slice(text, at, at + wanted->size);
+        if (!qw_str_starts(window, wanted->start)) continue;
+        qw_hex hash = qw_digest_hex(qw_sha256(window.data, window.size));
+        if (qw_str_starts(qw_str_of(hash.text), wanted->sha256)) return window;
     }
-    ++*at;
+    return QW_STR("");
+}
+
+/* From the first `start` through the next `end`. Empty if either is missing. */
+static qw_str find_span(qw_str text, qw_str start, qw_str end) {
+    text = qw_str_from(text, qw_min(qw_str_find(text, start), text.size));
+    size_t at = qw_str_find(text, end);
+    return at == QW_NOWHERE ? QW_STR("") : qw_str_slice(text, 0, at + end.size);
+}
+
+/* The first piece that holds `marker`, or the empty string. */
+static qw_str find_piece(const qw_strings *pieces, const char *marker) {
+    for (size_t i = 0; i < pieces->count; i++)
+        if (strstr(pieces->items[i], marker)) return qw_str_of(pieces->items[i]);
+    return QW_STR("");
+}
+
+/* An edited template often splits one sentence over several pieces. */
+static qw_buf join(const qw_strings *pieces) {
+    qw_buf text = {0};
+    for (size_t i = 0; i < pieces->count; i++) qw_buf_puts(&text, pieces->items[i]);
     return text;
 }
 
-/* The first string in the template that holds `marker`, or `otherwise`. The caller frees it. */
-static char *find_literal(qw_str source, const char *marker, const char *otherwise) {
-    for (size_t at = 0; at < source.size;) {
-        qw_str rest = qw_str_from(source, at);
-        if (qw_str_starts(rest, "{#")) {
-            at += qw_min(qw_str_find(rest, QW_STR("#}")), rest.size);
-        } else if (*rest.data == '"' || *rest.data == '\'') {
-            qw_buf text = read_literal(source, &at);
-            if (qw_str_has(qw_buf_str(&text), marker)) return text.data;
-            qw_buf_free(&text);
-        } else {
-            at++;
-        }
-    }
-    return qw_strdup(otherwise);
+static void set_text(char **field, qw_str text, const char *suffix) {
+    free(*field);
+    *field = qw_format("%.*s%s", (int)text.size, text.data, suffix);
 }
 
-static char *find_default_system(qw_str source) {
-    char *literal = find_literal(source, "<|im_start|>system\n", "");
-    const char *text = strchr(literal, '\n');
-    const char *end = text ? strstr(text, "<|im_end|>") : NULL;
-    char *found = end ? qw_format("%.*s", (int)(end - text - 1), text + 1) : qw_strdup("");
-    free(literal);
-    return found;
+static bool take_trained_instructions(qw_template *t, qw_str text) {
+    qw_str before = find_fingerprint(text, &TRAINED_BEFORE);
+    qw_str after = find_fingerprint(text, &TRAINED_AFTER);
+    if (before.size > 0) set_text(&t->tools_before, before, "<tools>");
+    if (after.size > 0) set_text(&t->tools_after, after, "");
+    return before.size > 0 && after.size > 0;
+}
+
+/* Reworded instructions are still nearer to the trained ones than ours are. */
+static void take_reworded_instructions(qw_template *t, const qw_strings *pieces, qw_str text) {
+    qw_str before = find_span(text, QW_STR("# Tools"), QW_STR("<tools>"));
+    qw_str after = find_span(text, QW_STR("\n</tools>"), QW_STR("</IMPORTANT>"));
+    after = after.size > 0 ? qw_str_from(after, strlen("\n</tools>"))
+                           : find_piece(pieces, "</function>\n</tool_call>\n\n");
+    if (!qw_str_has(after, "<function=")) return;
+    if (before.size > 0) set_text(&t->tools_before, before, "");
+    set_text(&t->tools_after, after, "");
+}
+
+static qw_str find_default_system(const qw_strings *pieces) {
+    const qw_str open = QW_STR("<|im_start|>system\n");
+    const qw_str close = QW_STR("<|im_end|>");
+    qw_str turn = find_span(find_piece(pieces, open.data), open, close);
+    return turn.size > 0 ? qw_str_slice(turn, open.size, turn.size - close.size) : turn;
+}
+
+static void read_prose(qw_template *t, qw_str source, bool qwen) {
+    qw_strings pieces = qw_jinja_text(source);
+    qw_buf text = join(&pieces);
+    t->tools_before = qw_strdup(TOOLS_BEFORE);
+    t->tools_after = qw_strdup(TOOLS_AFTER);
+    take_reworded_instructions(t, &pieces, qw_buf_str(&text));
+    t->lacks_tool_instructions = !take_trained_instructions(t, qw_buf_str(&text)) && qwen;
+    set_text(&t->default_system, find_default_system(&pieces), "");
+    set_text(&t->effort[QW_EFFORT_HIGH], find_piece(&pieces, "is set to xhigh"), "");
+    set_text(&t->effort[QW_EFFORT_MEDIUM], QW_STR(""), "");
+    set_text(&t->effort[QW_EFFORT_LOW], find_piece(&pieces, "is set to low"), "");
+    qw_buf_free(&text);
+    qw_strings_free(&pieces);
 }
 
 static qw_template recognise(qw_str source, bool qwen) {
@@ -74,17 +121,12 @@ static qw_template recognise(qw_str source, bool qwen) {
         t.thinks && !qw_str_has(source, "enable_thinking is defined and enable_thinking is true");
     t.json_scalars = t.can_preserve = qw_str_has(source, "preserve_thinking");
     t.preserves_by_default = qw_str_has(source, "preserve_thinking is undefined");
-    t.knows_tools = source.size == 0 || qw_str_has(source, "<function=");
+    t.knows_tools = qwen || qw_str_has(source, "<function=");
     t.name = !t.thinks        ? "ChatML"
              : t.has_effort   ? "Qwen3.8"
              : t.can_preserve ? "Qwen3.6"
                               : "Qwen3.5";
-    t.default_system = find_default_system(source);
-    t.tools_before = find_literal(t.knows_tools ? source : QW_STR(""), "<tools>", TOOLS_BEFORE);
-    t.tools_after = find_literal(source, "</function>\n</tool_call>\n\n", TOOLS_AFTER);
-    t.effort[QW_EFFORT_HIGH] = find_literal(source, "is set to xhigh", "");
-    t.effort[QW_EFFORT_MEDIUM] = qw_strdup("");
-    t.effort[QW_EFFORT_LOW] = find_literal(source, "is set to low", "");
+    read_prose(&t, source, qwen);
     return t;
 }
 
@@ -107,7 +149,7 @@ static qw_status read_source(const char *dir, qw_buf *out, qw_error *err) {
     return st == QW_NOT_FOUND ? QW_OK : st;
 }
 
-/* Without what Jinja ignores: carriage returns, and a final newline. */
+/* Removes what does not change a template: a BOM, carriage returns and final white space. */
 static qw_buf normalize(qw_str source) {
     qw_buf out = {0};
     source = qw_utf8_trim_end(qw_utf8_skip_bom(source));
@@ -140,12 +182,26 @@ qw_status qw_template_parse(qw_str text, bool qwen, qw_template *out, qw_error *
 
 qw_status qw_template_load(const char *dir, bool qwen, qw_template *out, qw_error *err) {
     *out = dir ? (qw_template){0} : recognise(QW_STR(""), qwen);
+    out->lacks_tool_instructions = false;
     if (!dir) return QW_OK;
     qw_buf raw = {0};
     qw_status st = read_source(dir, &raw, err);
     if (st == QW_OK) st = qw_template_parse(qw_buf_str(&raw), qwen, out, err);
     qw_buf_free(&raw);
     return st;
+}
+
+bool qw_template_take_tool_instructions(qw_template *t, qw_str other_template) {
+    qw_buf source =
+        normalize(qw_str_slice(other_template, 0, qw_utf8_valid_prefix(other_template)));
+    qw_strings pieces = qw_jinja_text(qw_buf_str(&source));
+    qw_buf text = join(&pieces);
+    bool found = take_trained_instructions(t, qw_buf_str(&text));
+    if (found) t->lacks_tool_instructions = false;
+    qw_buf_free(&text);
+    qw_strings_free(&pieces);
+    qw_buf_free(&source);
+    return found;
 }
 
 void qw_template_free(qw_template *t) {

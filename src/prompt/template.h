@@ -1,18 +1,22 @@
-/* template.h: what sets one model's chat template apart. render.c has the rules that they share. */
+/* template.h: the differences between the supported chat templates. render.c has what they share.
+ */
 #pragma once
 #include "prompt/conversation.h"
 
 typedef struct {
     const char *name;
-    bool thinks; /* Qwen's turns: trimmed, and with a block of reasoning. */
+    bool thinks; /* Replies have a <think> block, and message texts are trimmed. */
     bool thinks_by_default;
-    bool can_preserve; /* It has preserve_thinking. */
+    bool can_preserve; /* It has the preserve_thinking switch. */
     bool preserves_by_default;
     bool json_scalars; /* An argument is spelled true, not True. */
-    bool has_effort;   /* Qwen3.8: see `effort`. It also leaves inline reasoning alone. */
-    bool knows_tools;
+    bool has_effort;   /* Qwen3.8: see `effort`. It also leaves <think> in a text alone. */
+    bool knows_tools;  /* The model was trained to call tools. */
+    /* A Qwen model whose template is missing, or does not hold the tool instructions that the model
+     * was trained on. */
+    bool lacks_tool_instructions;
 
-    /* Prose from the model's own template. Never NULL. */
+    /* Fixed text from the model's own template. Never NULL. */
     char *default_system;
     char *tools_before, *tools_after;
     char *effort[3]; /* By qw_effort; the first sentence of the system turn. */
@@ -24,4 +28,9 @@ QW_MUST_USE qw_status qw_template_load(const char *dir, bool qwen, qw_template *
 
 /* The same from the template's text, which is empty if the model has none. */
 QW_MUST_USE qw_status qw_template_parse(qw_str text, bool qwen, qw_template *out, qw_error *err);
+
+/* Copies the trained tool instructions from the text of another template, such as the publisher's.
+ * Returns false if that does not hold them either. */
+bool qw_template_take_tool_instructions(qw_template *template, qw_str other_template);
+
 void qw_template_free(qw_template *template);

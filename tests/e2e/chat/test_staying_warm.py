@@ -56,7 +56,7 @@ def set_arguments(reply, **arguments):
         lambda reply: set_arguments(reply, limit=3.0, whole=False, path="1.c"),
     ],
 )
-def test_reply_memory_undoes_harmless_changes_across_a_restart(fresh, mangle):
+def test_the_reply_cache_undoes_harmless_changes_across_a_restart(fresh, mangle):
     messages = [user("Go.")]
     step(fresh, messages, 1)
     mangle(messages[1])
@@ -69,6 +69,8 @@ def test_reply_memory_undoes_harmless_changes_across_a_restart(fresh, mangle):
     [
         (lambda reply: set_arguments(reply, path="other.c", limit=3), "other.c"),
         (lambda reply: set_arguments(reply, path="1.c", limit=3, whole=True), "<parameter=whole>"),
+        (lambda reply: set_arguments(reply, path="1.c", limit=3, dry=False), "<parameter=dry>"),
+        (lambda reply: set_arguments(reply, path="1.c", limit=3, whole=None), "<parameter=whole>"),
         (lambda reply: reply.update(reasoning_content="Mine."), "<think>\nMine.\n"),
         (lambda reply: reply.update(content="Added."), "Added."),
     ],
@@ -93,15 +95,52 @@ def test_strict_prompt_renders_only_and_all_that_was_sent(tmp_path):
     assert "AHEAD" not in server.log
 
 
-def test_results_are_rendered_in_the_order_of_their_calls(tiny):
+@pytest.mark.parametrize("between", [[], [system("Late.")], [user("Also this.")]])
+def test_results_are_rendered_in_the_order_of_their_calls(tiny, between):
     reply = calling("a", path="1")
     reply["tool_calls"] += calling("b", path="2")["tool_calls"]
-    messages = [user("Go."), reply, result("b", "second"), result("a", "first")]
-    prompt = tiny.post("/apply-template", {"messages": messages})["prompt"]
-    assert prompt.index("first") < prompt.index("second")
+
+    def prompt(*rest):
+        return tiny.post("/apply-template", {"messages": [user("Go."), *rest]})["prompt"]
+
+    first, second = result("a", "first"), result("b", "second")
+    want = prompt(reply, first, *between, second)
+    assert want.index("first") < want.index("second")
+    assert prompt(reply, second, *between, first) == want
+    apart = prompt(calling("a", path="1"), calling("b", path="2"), second, *between, first)
+    assert apart.index("first") < apart.index("second")
 
 
-def test_a_known_history_keeps_its_preamble(fresh):
+def test_the_model_sees_that_a_result_is_an_error(tiny):
+    def prompt(**fields):
+        messages = [user("Go."), calling("a", path="1"), result("a", "No file.") | fields]
+        return tiny.post("/apply-template", {"messages": messages})["prompt"]
+
+    assert prompt(is_error=False) == prompt()
+    assert prompt(is_error=True) == prompt().replace("No file.", "[tool error]\nNo file.")
+
+
+def test_the_billing_line_takes_nothing_of_the_next_part_with_it(tiny):
+    def prompt(*texts):
+        messages = [system([{"type": "text", "text": text} for text in texts]), user("Go.")]
+        return tiny.post("/apply-template", {"messages": messages})["prompt"]
+
+    assert prompt("x-anthropic-billing-header: 1", "Be brief.") == prompt("Be brief.")
+
+
+def test_schema_keys_keep_the_order_that_a_reply_was_generated_under(fresh):
+    messages = [user("Begin.")]
+    settings = {"enable_thinking": False, **force("Ready.")}
+    fresh.chat(messages, tools=TOOLS, **settings)
+    fresh.await_idle()
+    reordered = json.loads(json.dumps(TOOLS, sort_keys=True))
+    answer = fresh.chat([*messages, assistant("Ready."), user("On.")], tools=reordered, **settings)
+    assert computed(answer) < NEW
+    new = fresh.post("/apply-template", {"messages": messages, "tools": reordered})["prompt"]
+    assert json.dumps(reordered[0]) in new
+
+
+def test_a_conversation_keeps_its_order_of_blocks_and_its_tools(fresh):
     messages = [system("One."), system("Two."), user("Go.")]
     step(fresh, messages, 1)
     messages[:2] = messages[1::-1]
@@ -118,7 +157,7 @@ def test_a_known_history_keeps_its_preamble(fresh):
 
 
 @pytest.mark.threads
-def test_a_finished_loop_is_warmed_without_its_reasoning(fresh):
+def test_a_short_loop_is_computed_without_its_reasoning_while_the_user_reads(fresh):
     messages = [user("Go.")]
     for number in range(3):
         step(fresh, messages, number)
@@ -128,6 +167,55 @@ def test_a_finished_loop_is_warmed_without_its_reasoning(fresh):
     prompt = fresh.post("/apply-template", {"messages": messages, "tools": TOOLS})["prompt"]
     assert prompt.count("<think>") == 1
     assert computed(step(fresh, messages, 9)) < NEW
+
+
+def test_a_long_loop_keeps_its_reasoning_so_a_quick_follow_up_is_warm(fresh):
+    messages = [user("Go.")]
+    for number in range(3):
+        step(fresh, messages, number)
+        messages[-1]["content"] = fresh.filler(700, number)
+        del messages[-2]["reasoning_content"]
+    messages.append(message_of(fresh.chat(messages, tools=TOOLS, **force("All done."))))
+    messages.append(user("Next."))
+    assert computed(step(fresh, messages, 9)) < NEW
+    assert "AHEAD" not in fresh.log
+    conclude(fresh, messages)
+    body = {"messages": [*messages, user("More.")], "tools": TOOLS}
+    assert fresh.post("/apply-template", body)["prompt"].count("</think>") == 4
+
+
+def test_kept_reasoning_follows_from_the_history_alone(tiny):
+    def keeps(*loop, tools=TOOLS, then="Next."):
+        body = {"messages": [user("Go."), *loop, user(then)], "tools": tools}
+        return "WHY" in tiny.post("/apply-template", body)["prompt"]
+
+    def loop(digits):
+        return [calling("a", "WHY", path="1"), result("a", "1" * digits), assistant("Done.")]
+
+    def length(messages):  # With its reasoning, as the newest loop has it.
+        body = {"messages": [user("Go."), *messages]}
+        return len(tiny.tokens(tiny.post("/apply-template", body)["prompt"]))
+
+    longest = 1 + 2048 - (length(loop(1)) - length([]))  # Each digit is a token.
+    assert not keeps(*loop(longest))
+    assert keeps(*loop(longest + 1))
+    assert not keeps(*loop(longest + 1), tools=[])
+    assert keeps(*loop(1)[:2])
+    assert keeps(*loop(1)[:1])
+    assert keeps(*loop(1), then="[Request interrupted by user]\nStop.")
+    assert not keeps(assistant("Done.") | {"reasoning_content": "WHY" + "1" * 3000})
+    assert keeps(assistant("1" * 3000) | {"reasoning_content": "WHY"})
+
+
+def test_a_hit_that_rereads_much_says_so(fresh):
+    messages = [system(fresh.filler(600, 1)), user("Go.")]
+    step(fresh, messages, 1)
+    messages[-1]["content"] = fresh.filler(1000, 2)
+    assert "re-read" not in fresh.line_of(step(fresh, messages, 2))
+    messages += [assistant("Done."), user("Next.")]
+    line = fresh.line_of(step(fresh, messages, 3))
+    reread = re.search(r"HIT .* re-read (\d+) tokens of earlier turns: the template drops", line)
+    assert reread and 1000 < int(reread[1]) < 1200
 
 
 @pytest.mark.parametrize("partial", [[], [assistant("I was about")]])

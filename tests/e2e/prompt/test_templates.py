@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import struct
 
@@ -120,3 +121,28 @@ def test_an_unknown_template_gets_a_warning(templates, hybrid, tmp_path):
         body = {"messages": [user("x")], "tools": [tool()]}
         want = jinja(templates["qwen3_6"]).render(**body)
         assert server.post("/apply-template", body)["prompt"] == want
+
+
+def split_literals(template):
+    """Each line of the tool instructions in a statement of its own."""
+    return template.replace("\\n- ", "' }}\n    {#- it's split #}\n    {{- '\\n- ").replace(
+        "\\n\\n<tools>", '" ~ "\\n\\n<tools>'
+    )
+
+
+def as_plain_text(template):
+    """The tool instructions between the tags, and not in a string."""
+    literal = re.search(r"    {{- '(\\n\\nIf [^']*)' }}", template)
+    return template.replace(literal[0], '{{- "" }}' + literal[1].replace("\\n", "\n"))
+
+
+@pytest.mark.parametrize("edit", [split_literals, as_plain_text])
+def test_an_edited_template_gives_the_trained_tool_instructions(edit, templates, hybrid, tmp_path):
+    original = templates["qwen3_5_think"]
+    assert edit(original) != original
+    folder = shutil.copytree(hybrid, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(edit(original))
+    with Server(folder, tmp_path / "cache") as server:
+        body = {"messages": [user("x")], "tools": [tool()]}
+        assert server.post("/apply-template", body)["prompt"] == jinja(original).render(**body)
+        assert "tool instructions" not in server.log
