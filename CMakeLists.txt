@@ -12,7 +12,7 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 
-# Assertions stay on: they guard our own bugs and sit outside the inner loops. Contraction stays
+# Assertions stay on: they catch our own bugs and sit outside the inner loops. Contraction stays
 # off, so that quantised weights are the same on every machine.
 add_compile_options(-g -ffp-contract=off -fno-math-errno -fno-trapping-math
   -Wall -Wextra -Wshadow -Wconversion -Wdouble-promotion -Wformat=2 -Wvla -Wmissing-prototypes

@@ -1,4 +1,4 @@
-# The commands that people type. CMake does the building.
+# The commands for users and contributors. CMake does the building.
 
 PREFIX ?= /usr/local
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -37,7 +37,7 @@ define compile
 endef
 
 .PHONY: all cuda test-cuda test-emulated test-emulated-all gpu-check mlx mlx-tools test-mlx mac-check \
-	run demo test test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
+	run demo test test-quick test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
 	bench-tools test-tools sanitizer-tools sanitized-server sanitized-rest test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
@@ -59,8 +59,8 @@ test-cuda: $(VENV)/ready
 	QWARM_BINARY=$(CURDIR)/build/cuda/qwarm $(VENV)/bin/pytest tests/cuda
 GPU_PROGRAMS := qwarm test_backend test_cuda dump_guesses bench_cuda
 
-# The CUDA kernels on the CPU: some tests of the code for an H100, or for ARCH=90 or 86 all that
-# an emulator can finish.
+# Runs the CUDA kernels on the CPU. test-emulated has a few tests of the code for an H100;
+# test-emulated-all has all that an emulator can finish, for ARCH=90 or 86.
 ARCH ?= 90
 EMULATED = $(NATIVE) -DQWARM_TESTS=ON -DQWARM_EMULATE_GPU=ON
 test-emulated: $(VENV)/ready
@@ -90,7 +90,7 @@ mlx-tools: $(MLX_WHEEL) $(VENV)/ready
 	$(call compile,build,$(WITH_MLX) -DQWARM_TESTS=ON,$(MLX_PROGRAMS))
 MLX_PROGRAMS := mlx_qwarm mlx_test_backend mlx_test_mlx mlx_dump_guesses mlx_bench_graph
 
-# On MLX's CPU device, and then on its GPU if there is one; 77 says that there is none.
+# On MLX's CPU device, and then on its GPU if there is one; exit status 77 means that there is none.
 test-mlx: mlx-tools
 	build/mlx/test_backend mlx
 	build/mlx/test_mlx
@@ -114,6 +114,13 @@ run: all
 demo: all
 	@scripts/install-packages python
 	@PYTHONPATH=tests $(PYTHON) scripts/demo.py
+
+# A contributor's loop: the quick unit tests, and one pass over the server from outside.
+# TESTS=tests/e2e/FOLDER runs other end-to-end tests instead.
+TESTS ?= tests/e2e/cli tests/e2e/runtime tests/e2e/chat tests/e2e/reply
+test-quick: test-tools $(VENV)/ready
+	cd build && QWARM_TEST_SEEDS=2 ctest --parallel $(JOBS) --output-on-failure -E 'kernels|backend|cuda'
+	QWARM_BACKEND=cpu $(VENV)/bin/pytest -x -m 'not heavy' $(TESTS)
 
 test: test-unit test-e2e $(if $(ON_MAC),test-mlx)
 
@@ -170,7 +177,7 @@ fuzz: $(VENV)/ready
 	PYTHONPATH=tests:tests/e2e $(VENV)/bin/python tests/fuzz/seeds.py build/fuzzing/work
 	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
-# The analyzer leaves a function after STEPS steps, which decide most of the time that this takes.
+# STEPS limits the static analyzer's work per function, which is most of lint's time.
 STEPS ?= 225000
 TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STEPS))
 lint: $(VENV)/ready
@@ -212,7 +219,7 @@ package: all
 	@scripts/install-packages package
 	@scripts/package
 
-# On Debian and its kin.
+# On Debian and its derivatives.
 test-install: package $(VENV)/ready
 	@scripts/install-packages e2e
 	$(VENV)/bin/pytest tests/install

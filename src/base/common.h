@@ -9,7 +9,7 @@
 #define QW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define QW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* For small functions that GPU kernels call too; with QW_CONSTEXPR, as they are compiled. */
+/* For small functions that GPU kernels call too. QW_CONSTEXPR also allows calls at compile time. */
 #ifdef __CUDACC__
 #define QW_INLINE __host__ __device__ static inline
 #define QW_CONSTEXPR __host__ __device__ static constexpr
@@ -39,7 +39,7 @@ typedef struct {
     size_t size;
 } qw_str;
 
-/* Told how far long work has come. Returning false abandons the work. */
+/* A callback for the progress of long work. Returning false cancels the work. */
 typedef struct {
     bool (*report)(void *context, const char *label, size_t done_bytes, size_t total_bytes);
     void *context;

@@ -10,7 +10,7 @@ typedef enum {
     QW_CORRUPT, /* The bytes were read and are wrong. */
     QW_IO,      /* The bytes could not be read or written; they may be fine. */
     QW_NO_MEMORY,
-    QW_REFUSED,  /* A remote host said no. */
+    QW_REFUSED,  /* A remote host rejected the request. */
     QW_OVERFLOW, /* The conversation is too long for the context or for memory. */
     QW_BUSY,
     QW_CANCELLED,

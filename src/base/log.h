@@ -9,5 +9,5 @@ void qw_warn(const char *format, ...) QW_PRINTF(1);
 /* Why the program is about to exit: "qwarm: message", without a time. */
 void qw_log_fatal(const char *message);
 
-/* Appends text with that escaping, but for the control characters in `kept`. */
+/* Appends text with its control characters escaped, except those in `kept`. */
 void qw_escape_controls(qw_buf *out, qw_str text, const char *kept);

@@ -22,7 +22,7 @@ typedef struct {
 
 struct qw_pool {
     /* A run waits for its tasks, not for the workers, so a descheduled idle worker delays nothing.
-     * The three fields below are stable for whoever holds a claim. */
+     * The three fields below do not change while any claimed task is unfinished. */
     qw_task_fn *fn;
     void *context;
     size_t count;
@@ -36,7 +36,7 @@ struct qw_pool {
     size_t worker_count;
 };
 
-/* Returns true on the spins that also offered the core to another thread. */
+/* One iteration of a spin wait. Returns true if it called sched_yield. */
 static bool relax(size_t spin) {
     if (spin % SPINS_PER_YIELD == SPINS_PER_YIELD - 1) {
         sched_yield();

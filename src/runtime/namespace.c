@@ -1,7 +1,7 @@
 #include "runtime/namespace.h"
 
-/* Released stores are found by this text: docs/store.md has it, and it may only gain parts that are
- * empty by default. */
+/* Existing stores are found by the hash of this text, which docs/formats.md specifies. A new part
+ * must therefore be absent by default. */
 qw_digest qw_namespace_of(const qw_weights *weights, qw_digest tensors,
                           const qw_tokenizer *tokenizer, unsigned kv_bits, size_t window) {
     const qw_shape *s = &weights->shape;

@@ -1,5 +1,5 @@
-/* namespace.h: the digest of everything that decides which bytes a token leaves in KV and state.
- * Checkpoints are only shared within one. */
+/* namespace.h: a digest of everything that determines a token's KV and recurrent state. A
+ * checkpoint is only restored under the namespace that it was written in. */
 #pragma once
 #include "model/weights.h"
 #include "text/tokenizer.h"

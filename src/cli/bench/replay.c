@@ -1,12 +1,11 @@
 #include "cli/bench/replay.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "api/generation_request.h"
 #include "api/routes.h"
 #include "base/utf8.h"
+#include "cli/bench/trace.h"
 #include "cli/progress.h"
 #include "cli/signals.h"
 
@@ -14,14 +13,15 @@ struct qw_replayer {
     qw_runtime runtime;
     qw_service service;
 
-    pthread_mutex_t lock;   /* Work done ahead ends on the engine's thread. */
-    QW_ARRAY(qw_key) known; /* Every sequence so far that no other one extends. */
+    pthread_mutex_t lock;   /* on_ended may run on the engine's thread. */
+    QW_ARRAY(qw_key) known; /* The sequences so far, without those that are a prefix of another. */
     qw_replay_log *log;
-    size_t line;
+    qw_trace_reader trace;
 };
 
-/* Adds the sequence to what is known, and returns how many of its tokens were known before. */
-static size_t learn(qw_replayer *r, const qw_token *tokens, size_t count) {
+/* Adds the sequence to `known`, and returns the longest prefix that it shares with an earlier one.
+ */
+static size_t add_sequence(qw_replayer *r, const qw_token *tokens, size_t count) {
     qw_key key = qw_key_make(qw_model_files_spelling(&r->runtime.files), 0);
     qw_key_append(&key, tokens, count);
     size_t best = 0;
@@ -47,10 +47,11 @@ static void on_ended(void *context, const qw_report *report) {
     pthread_mutex_lock(&r->lock);
     size_t prompt = o->sequence->count - o->generated_tokens;
     size_t fed = o->sequence->count - (o->generated_tokens > 0); /* The last was only sampled. */
-    size_t known = qw_min(learn(r, o->sequence->items, fed), prompt - 1);
-    qw_replayed row = {r->line, {o->prompt_tokens, o->computed_tokens, prompt - known, 0}, cause};
+    size_t known = qw_min(add_sequence(r, o->sequence->items, fed), prompt - 1);
+    qw_replayed row = {
+        r->trace.line, {o->prompt_tokens, o->computed_tokens, prompt - known, 0}, cause};
     if (!cause && row.tally.computed > row.tally.least)
-        row.cause = "no checkpoint stood at the end of the match";
+        row.cause = "there was no checkpoint where the match ended";
     if (report->ahead)
         r->log->items[r->log->count - 1].tally.ahead += o->computed_tokens;
     else
@@ -114,8 +115,19 @@ static qw_status run_to_end(qw_replayer *r, qw_generation_request *x, qw_error *
     if (!x->done) return QW_FAIL(err, QW_CANCELLED, "interrupted");
     *err = x->turn->outcome.error;
     QW_TRY(x->turn->outcome.status);
-    qw_engine_drain(r->runtime.engine); /* Work done ahead adds to this request's row. */
+    qw_engine_drain(
+        r->runtime.engine); /* A prefill for the next request counts in this one's row. */
     return QW_OK;
+}
+
+static void pair_call_ids(qw_replayer *r, const qw_json *entry, const qw_reply *reply) {
+    const qw_json *recorded = qw_json_get(qw_json_get(entry, "reply"), "tool_calls");
+    for (size_t i = 0, calls = 0; i < reply->items.count; i++) {
+        const qw_item *item = &reply->items.items[i];
+        if (!item->complete) continue;
+        qw_str id = qw_json_get_text(qw_json_at(recorded, calls++), "id");
+        qw_trace_reader_rename_call(&r->trace, id.data, item->id);
+    }
 }
 
 static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
@@ -134,41 +146,32 @@ static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
     json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime, entry));
     qw_status st = route->handler(&call, err);
     if (st == QW_OK && call.generation) st = run_to_end(r, call.generation, err);
+    if (st == QW_OK && call.generation) pair_call_ids(r, entry, &call.generation->turn->reply);
     qw_generation_request_free(call.generation);
     qw_json_free(call.body);
     qw_buf_free(&call.out);
     return st;
 }
 
-static qw_status play_line(qw_replayer *r, qw_str line, qw_error *err) {
-    if (strspn(qw_utf8_skip_bom(line).data, QW_SPACE) == qw_utf8_skip_bom(line).size) return QW_OK;
-    qw_json *entry = NULL;
-    QW_TRY(qw_json_parse(line, 2 * QW_MAX_BODY_VALUES, &entry, err));
-    qw_status st = play(r, entry, err);
-    qw_json_free(entry);
-    return st;
+static qw_status play_all(qw_replayer *r, qw_error *err) {
+    for (;;) {
+        qw_json *entry = NULL;
+        QW_TRY(qw_trace_reader_next(&r->trace, &entry, err));
+        if (!entry) return QW_OK;
+        qw_status st = play(r, entry, err);
+        qw_json_free(entry);
+        QW_TRY(st);
+    }
 }
 
 qw_status qw_replay(qw_replayer *r, const char *path, qw_replay_log *log, qw_error *err) {
     qw_engine_forget(r->runtime.engine);
     if (r->runtime.store) QW_TRY(qw_store_clear(r->runtime.store, err));
-    FILE *file = fopen(path, "r");
-    if (!file) return QW_FAIL(err, QW_NOT_FOUND, "cannot read %s: %s", path, strerror(errno));
     forget_sequences(r);
     r->log = log;
-    char *line = NULL;
-    size_t capacity = 0;
-    qw_status st = QW_OK;
-    ssize_t size = 0;
-    for (size_t number = 1; st == QW_OK && (size = getline(&line, &capacity, file)) >= 0;
-         number++) {
-        r->line = number;
-        st = play_line(r, (qw_str){line, (size_t)size}, err);
-        if (st != QW_OK) qw_error_prefix(err, "%s, line %zu", path, number);
-    }
-    if (st == QW_OK && ferror(file))
-        st = QW_FAIL(err, QW_IO, "cannot read %s: %s", path, strerror(errno));
-    free(line);
-    fclose(file);
+    qw_status st = qw_trace_reader_open(&r->trace, path, err);
+    if (st == QW_OK) st = play_all(r, err);
+    if (st != QW_OK && r->trace.file) qw_error_prefix(err, "%s, line %zu", path, r->trace.line);
+    qw_trace_reader_close(&r->trace);
     return st;
 }

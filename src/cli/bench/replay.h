@@ -6,14 +6,14 @@
 typedef struct {
     size_t offered;
     size_t computed; /* While the client waited. */
-    size_t least;    /* Those that no earlier prompt or reply began with. */
-    size_t ahead;    /* Computed after the answer, while the person would read it. */
+    size_t least;    /* After the longest prefix shared with any earlier prompt or reply. */
+    size_t ahead;    /* Computed after the answer, for the next request. */
 } qw_tally;
 
 typedef struct {
     size_t line;
     qw_tally tally;
-    const char *cause; /* Of a miss; NULL if the prompt only went on from earlier ones. */
+    const char *cause; /* Of a miss; NULL if the prompt only extends earlier ones. */
 } qw_replayed;
 
 typedef QW_ARRAY(qw_replayed) qw_replay_log;

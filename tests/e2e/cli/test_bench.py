@@ -50,7 +50,9 @@ def test_warm_resumes_live_and_then_from_disk(fresh, tmp_path):
         assert cold == 0 and min(live, displaced) > row["prompt_tokens"] - 16
     assert [any(row["reused_tokens"].values()) for row in uncached["results"]] == [False, False]
     origins = [request["from"] for request in fresh.get("/v1/requests")["data"]]
-    assert origins[:2] == ["disk", "nothing"] and origins[2] in ("live", "undo")
+    last_follow_up, *others = origins
+    assert last_follow_up == "disk" and others[0] == "nothing"
+    assert next(origin for origin in others if origin != "nothing") in ("live", "undo")
     chart = ElementTree.parse(tmp_path / "warm.svg")
     assert len(chart.findall(f"{SVG}circle")) == 12
     assert "<a> & b: random:tiny" in [text.text for text in chart.findall(f"{SVG}text")]

@@ -50,7 +50,7 @@ def test_help_has_examples_and_the_manual_page_has_its_flags(command):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_slip_gets_a_suggestion(typed, meant):
+def test_a_typo_gets_a_suggestion(typed, meant):
     done = run(*typed.split())
     assert done.returncode == 1
     assert re.findall(r"did you mean (.*)\?", done.stderr) == ([meant] if meant else [])
@@ -119,11 +119,13 @@ def test_models_says_what_fits(tmp_path):
 
 
 @pytest.mark.heavy
-def test_the_context_that_models_gives_is_one_that_serve_reaches(tmp_path):
-    flags = "--backend", "cpu", "--memory-limit", "2G"
-    promised = json.loads(run("models", "--json", *flags).stdout)["models"][0]["context"]
-    with Server("random:0.8B", tmp_path, *flags) as server:
-        assert promised <= server.get("/v1/status")["context"] < 2 * promised
+def test_models_agrees_with_serve(tmp_path):
+    flags = "--backend", "cpu", "--memory-limit", "1400M"
+    # The real model has an MTP layer, which random weights only get with --draft mtp.
+    listed = json.loads(run("models", "--json", *flags).stdout)["models"][0]
+    with Server("random:0.8B", tmp_path, *flags, "--draft", "mtp") as server:
+        assert listed["quantize"] == "4" and "at --quantize 4" in server.log
+        assert listed["context"] == server.get("/v1/status")["context"]
 
 
 def traced(path):
