@@ -36,7 +36,7 @@ def prose(words: int, seed: int) -> str:
 
 
 def run(*arguments: object, env: Mapping[str, str] = {}) -> subprocess.CompletedProcess[str]:
-    """Runs a command of qwarm to its end."""
+    """Runs a qwarm command and waits for it."""
     return subprocess.run(
         [BINARY, *map(str, arguments)],
         env={**os.environ, **env},
@@ -72,12 +72,22 @@ def events(response: http.client.HTTPResponse) -> Iterator[Json]:
 
 
 class Server:
-    """A running `qwarm serve`. As a context manager it stops it and insists on a clean exit."""
+    """A running `qwarm serve`. Leaving its context stops it and asserts a clean exit."""
 
-    def __init__(self, model: object, cache: Path, *flags: object, env: Mapping[str, str] = {}):
+    def __init__(
+        self,
+        model: object,
+        cache: Path,
+        *flags: object,
+        env: Mapping[str, str] = {},
+        ulimit: str = "",
+    ):
+        """`ulimit` has arguments for the shell's ulimit, such as "-n 256"."""
         self.cache = cache
         self.command = [BINARY, "serve", *([str(model)] if model else []), "--port", "0"]
         self.command += ["--cache-dir", str(cache), *map(str, flags)]
+        if ulimit:
+            self.command = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh", *self.command]
         self.env = {**os.environ, **env}
         self.start()
 
@@ -127,7 +137,7 @@ class Server:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Holds the process still, so that no reply can end before the test has acted."""
+        """Suspends the process, so that no reply can end before the test has acted."""
         self.process.send_signal(signal.SIGSTOP)
         try:
             assert os.WIFSTOPPED(os.waitpid(self.process.pid, os.WUNTRACED)[1]), self.log

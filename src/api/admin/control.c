@@ -31,6 +31,7 @@ qw_status qw_route_cache_clear(qw_http_call *call, qw_error *err) {
     qw_engine_forget(call->runtime->engine);
     qw_status st = qw_store_clear(store, err);
     /* What is in memory is dropped even if some file could not be removed. */
+    qw_chat_forget(call->runtime->chat);
     qw_metrics_erase_excerpts(call->service->metrics, qw_store_epoch(store));
     QW_TRY(st);
     qw_log("cache: cleared");

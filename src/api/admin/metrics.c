@@ -134,14 +134,15 @@ static void put_divergence(qw_buf *out, const qw_report *report) {
 static void add_recent(qw_metrics *metrics, const qw_report *report) {
     recent_request *entry = &metrics->recent[metrics->recent_count++ % QW_RECENT_REQUESTS];
     free_recent(entry);
-    entry->epoch = UINT64_MAX;
+    entry->epoch = report->epoch;
     put_figures(&entry->figures, report);
-    if (report->why->cause) put_divergence(&entry->divergence, report);
+    if (report->why->cause && report->epoch >= metrics->epoch)
+        put_divergence(&entry->divergence, report);
 }
 
 static void on_ended(void *context, const qw_report *report) {
     qw_metrics *metrics = context;
-    if (!report->ahead) qw_metrics_erase_excerpts(metrics, UINT64_MAX);
+    if (!report->ahead) qw_metrics_erase_excerpts(metrics, report->epoch);
     pthread_mutex_lock(&metrics->lock);
     if (report->ahead) {
         metrics->totals.ahead_tokens += report->outcome->computed_tokens;

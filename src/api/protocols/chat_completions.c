@@ -311,6 +311,7 @@ qw_status qw_route_apply_template(qw_http_call *call, qw_error *err) {
     qw_prepared prepared = {0};
     qw_status st = qw_generation_request_read(call, &CHAT, &request, err);
     qw_conversation *c = &request->conversation;
+    c->omits_generation_prompt = !adds_generation_prompt && !c->continues_last;
     if (st == QW_OK) st = qw_chat_render(call->runtime->chat, c, &prepared, err);
     qw_json_begin_object(&call->out, NULL);
     qw_json_put_text(&call->out, "prompt", qw_buf_str(&prepared.prompt.text));

@@ -71,8 +71,9 @@ qw_status qw_route_tokenizer_info(qw_http_call *call, qw_error *err) {
     const qw_chat *chat = call->runtime->chat;
     qw_json_begin_object(&call->out, NULL);
     qw_json_put_null(&call->out, "bos_token");
-    qw_json_put_text(&call->out, "eos_token",
-                     qw_vocab_piece(&call->runtime->tokenizer->vocab, chat->end_of_turn));
+    qw_json_put_text(
+        &call->out, "eos_token",
+        qw_vocab_piece(&call->runtime->tokenizer->vocab, qw_chat_controls(chat)->end_of_turn));
     qw_json_end_object(&call->out);
     return QW_OK;
 }

@@ -1,4 +1,4 @@
-"""Bad input gets one clear message, and the guards keep strangers out."""
+"""Bad input gets one clear message, and requests without access are refused."""
 
 import http.client
 import json
@@ -188,10 +188,33 @@ def test_a_request_as_people_write_it_works(tiny):
     assert tiny.request("POST", CHAT + "/?x=1", text, {"Content-Type": "text/plain"})[0] == 200
 
 
-def test_unknown_routes_and_methods(tiny):
-    assert tiny.request("GET", "/v1/nothing")[0] == 404
-    status, answer = tiny.request("GET", MESSAGES)
-    assert (status, answer["type"]) == (405, "error")
+@pytest.mark.parametrize(
+    ("request_line", "status", "advice"),
+    [
+        ("POST /v1/embeddings", 404, "a separate server for embeddings"),
+        ("POST /api/embed", 404, "a separate server for embeddings"),
+        ("POST /api/chat", 404, "/v1/chat/completions"),
+        ("GET /api/tags", 404, "use /v1/models"),
+        ("POST /completion", 404, "use /v1/completions"),
+        ("GET /v1/responses/resp_1", 404, "stores no responses"),
+        ("POST /v1/chat/completion", 404, "did you mean POST /v1/chat/completions?"),
+        ("POST /v1/Message", 404, "did you mean POST /v1/messages?"),
+        ("POST /openai/v1/responses", 404, "did you mean POST /v1/responses?"),
+        (f"POST {CHAT}/chat/completions", 404, "did you mean POST /v1/chat/completions?"),
+        ("GET /v1/nothing", 404, "use /v1/chat/completions"),
+        ("GET /chat/completions", 405, "takes POST, not GET"),
+        ("POST /v1", 405, "use /v1/chat/completions"),
+    ],
+)
+def test_a_missing_route_says_what_to_use(tiny, request_line, status, advice):
+    got, answer = tiny.request(*request_line.split())
+    assert got == status and advice in answer["error"]["message"]
+
+
+def test_a_missing_route_is_reported_in_the_clients_protocol(tiny):
+    assert tiny.request("GET", MESSAGES)[1]["type"] == "error"
+    assert tiny.request("GET", "/v1/files", None, {"anthropic-version": "1"})[1]["type"] == "error"
+    assert tiny.request("GET", "/v1/files")[1]["error"]["code"] == "not_found"
 
 
 def test_a_body_past_the_limit(tiny):
@@ -233,7 +256,7 @@ def test_a_prompt_past_the_context_makes_each_client_compact(tmp_path):
         assert server.chat("Hi", max_tokens=10**6, ignore_eos=True)["usage"]["total_tokens"] == 100
 
 
-def test_the_memory_guard_sets_the_context_and_gives_its_figures(tmp_path):
+def test_the_memory_limit_sets_the_context_and_gives_its_figures(tmp_path):
     with Server("random:tiny", tmp_path, "--memory-limit", "48M") as server:
         context = server.get("/v1/models")["data"][0]["context_length"]
         assert 1000 < context < 15000
@@ -245,7 +268,7 @@ def test_the_memory_guard_sets_the_context_and_gives_its_figures(tmp_path):
         assert "MiB of memory, and the limit is 48.0 MiB" in answer["error"]["message"]
 
 
-def test_the_key_and_the_browser_guard(tmp_path):
+def test_the_key_and_the_origin_are_checked(tmp_path):
     flags = (
         "--api-key",
         "sesame",

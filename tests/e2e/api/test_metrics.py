@@ -118,6 +118,36 @@ def test_the_queue_shows_a_prefill_under_way_and_a_cancel_is_counted(fresh):
     assert m["prompt_tokens_computed_total"] == computed
 
 
+@pytest.mark.parametrize("cleared_by", ["route", "command"])
+def test_a_clear_erases_the_excerpts_of_ended_and_running_requests(fresh, cleared_by):
+    def history(word):
+        return [user(f"The password is {word}."), assistant("Noted."), user("Go on.")]
+
+    def excerpts():
+        return [
+            r["divergence"]["got"] for r in fresh.get("/v1/requests")["data"] if "divergence" in r
+        ]
+
+    fresh.chat(history("apple"))
+    fresh.chat(history("melon"))
+    assert "melon" in excerpts()[0]
+    endless = {"messages": history("grape"), "stream": True, "ignore_eos": True}
+    with fresh.open("POST", CHAT, endless):
+        await_true(lambda: [j for j in fresh.get("/v1/status")["queue"] if j["phase"] == "decode"])
+        epoch = fresh.get("/v1/status")["cache"]["epoch"]
+        if cleared_by == "route":
+            fresh.post("/v1/cache/clear")
+        else:
+            assert run("cache", "clear", "--cache-dir", fresh.cache).returncode == 0
+    await_true(lambda: len(fresh.get("/v1/requests")["data"]) == 3)
+    assert excerpts() == []
+    assert fresh.get("/v1/status")["cache"]["epoch"] > epoch
+    fresh.chat(history("lemon"))
+    fresh.chat(history("peach"))
+    assert "peach" in excerpts()[0]
+    assert not re.search("apple|melon|grape", str(fresh.get("/v1/requests")))
+
+
 def test_only_the_latest_requests_are_kept(fresh):
     ids = [fresh.chat("Hi", max_tokens=1)["id"] for _ in range(105)]
     assert [r["id"] for r in fresh.get("/v1/requests")["data"]] == ids[:4:-1]
