@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -12,7 +14,7 @@
 #include "formats/safetensors.h"
 #include "hub/blob.h"
 
-enum { MAX_PAGES = 1000 };
+enum { MAX_PAGES = 1000, ASK_AGAIN_SECONDS = 24 * 60 * 60 };
 
 /* The small files that qwarm reads, where a model has them. The first two are required. */
 static const char *const SETTINGS[] = {
@@ -260,15 +262,38 @@ qw_status qw_hub_fetch(const qw_hub_name *name, bool update, qw_progress progres
 }
 
 /* No ref is moved, as the new snapshot holds no model. */
-qw_status qw_hub_fetch_optional_file(const char *repo_name, const char *file, qw_progress progress,
-                                     char **path, qw_error *err) {
+static qw_status fetch_one_file(const char *repo_name, const char *file, qw_progress progress,
+                                char **path, qw_error *err) {
     qw_hub_name name;
     repository repo = {0};
     qw_status st = qw_hub_name_parse(repo_name, &name, err);
     if (st == QW_OK) st = open_repository(&repo, &name, QW_HUB_TRY_ONCE, progress, err);
     if (st == QW_OK) st = fetch_file(&repo, file, err);
-    *path = st == QW_OK ? qw_format("%s/%s", repo.snapshot, file) : NULL;
+    if (st == QW_OK) *path = qw_format("%s/%s", repo.snapshot, file);
     close_repository(&repo);
     qw_hub_name_free(&name);
+    return st;
+}
+
+static qw_status create_marker(const char *path, qw_error *err) {
+    QW_TRY(make_parent(path, err));
+    return qw_file_write(path, QW_STR("\n"), err);
+}
+
+qw_status qw_hub_fetch_optional_file(const char *repo_name, const char *file, qw_progress progress,
+                                     char **path, qw_error *err) {
+    *path = NULL;
+    char *locks = qw_hub_locks_folder(repo_name);
+    char *marker = qw_format("%s/%s.qwarm.refused", locks, file);
+    struct stat info;
+    bool was_refused =
+        stat(marker, &info) == 0 && difftime(time(NULL), info.st_mtime) < ASK_AGAIN_SECONDS;
+    qw_status st = was_refused ? QW_FAIL(err, QW_REFUSED, "the hub refused it within the last day")
+                               : fetch_one_file(repo_name, file, progress, path, err);
+    qw_error ignored; /* Without the marker, the next start asks again. */
+    if (!was_refused && !is_offline() && (st == QW_REFUSED || st == QW_NOT_FOUND))
+        (void)create_marker(marker, &ignored);
+    free(marker);
+    free(locks);
     return st;
 }

@@ -12,6 +12,6 @@ QW_MUST_USE qw_status qw_hub_fetch(const qw_hub_name *name, bool update, qw_prog
                                    char **path, qw_error *err);
 
 /* Downloads one small file that the caller can do without, so it gives up within seconds and does
- * not retry. The caller frees *path. */
+ * not retry. After a refusal it does not ask again for a day. The caller frees *path. */
 QW_MUST_USE qw_status qw_hub_fetch_optional_file(const char *repo_name, const char *file,
                                                  qw_progress progress, char **path, qw_error *err);

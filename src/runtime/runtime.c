@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "runtime/placement.h"
+#include "runtime/tool_instructions.h"
 
 /* How long the store waits before it tries a failing disk again. */
 #define RETRY_SECONDS 2.0
@@ -101,6 +102,7 @@ qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_runtime_co
     QW_TRY(qw_check_backend_is_built(config, err));
     QW_TRY(compile_noise(config, &rt->noise, err));
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
+    qw_find_tool_instructions(&rt->files, progress);
     QW_TRY(load_model(rt, progress, err));
     rt->model_name = config->served_name ? config->served_name : rt->files.name;
     rt->backend_name = rt->setup.backend_name;

@@ -224,3 +224,20 @@ def test_chat_loads_a_model_of_its_own(smollm, tmp_path):
     assert done.returncode == 0 and b"Paris" in done.stdout
     assert b"loaded" in done.stderr and b"MISS" not in done.stderr
     assert list(tmp_path.glob("*.seg"))
+
+
+def test_every_flag_of_the_first_release_is_accepted(tmp_path):
+    flags = """--host 127.0.0.1 --api-key k --allow-origin http://a.example --allow-host a.example
+        --served-model-name m --idle-unload 60 --metrics-prefix qmlx --allow-forced-output
+        --text-only --enable-prefix-cache --max-num-seqs 100000 --backend cpu --threads 1
+        --cpu-kernels portable --memory-limit 1GiB --quantize none --ctx-size 4k --draft lookup
+        --draft-tokens 2 --attention-window 1024 --cache-max-bytes 1G --cache-low-water 0.5
+        --cache-bits 8 --kv-disk-checkpoint-interval 256 --disable-prefix-cache
+        --default-temperature 1 --default-top-p 0.9 --default-top-k 5 --default-min-p 0.1
+        --default-repetition-penalty 1.1 --default-presence-penalty 1 --default-frequency-penalty 1
+        --preserve-thinking on --drop-line ^Date --strict-prompt""".split()  # noqa: SIM905
+    flags += ["--record", tmp_path / "trace", "--cache-read-dir", tmp_path]
+    with Server("random:tiny", tmp_path / "cache", *flags) as server:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        status, answer = server.request("POST", "/v1/chat/completions", body, {"x-api-key": "k"})
+        assert (status, answer["model"]) == (200, "m")

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from agent import tool, user
 from harness.gguf_files import llama_gguf
 from harness.server import BINARY, SMOLLM, Server, run
 
@@ -395,3 +396,23 @@ def test_a_pasted_url_gives_the_model_that_it_shows(hub, tmp_path):
 def test_a_model_that_is_served_by_url_has_its_short_name(hub, tmp_path):
     with Server("hf.co/owner/model/blob/main/config.json", tmp_path, env=hub.env) as server:
         assert server.chat("Hi")["model"] == "owner/model"
+
+
+def test_a_model_without_a_template_gets_qwens_tool_instructions(hub, hybrid, templates, tmp_path):
+    template = templates["qwen3_5_think"]
+    trained = re.search(r"If you choose to call a function[^\\]*", template)[0]
+
+    def has_instructions(env):
+        with Server(hybrid, tmp_path / "cache", env=env) as server:
+            body = {"messages": [user("Hi")], "tools": [tool()]}
+            found = trained in server.post("/apply-template", body)["prompt"]
+        assert found != ("lack the tool instructions" in server.log)
+        return found
+
+    offer(hub, {"chat_template.jinja": template.encode(), "model.safetensors": b"large"})
+    assert not has_instructions(hub.env | {"HF_HUB_OFFLINE": "1"}) and not hub.requests
+    hub.faults = [("/revision/", 503, {})]
+    assert not has_instructions(hub.env) and len(hub.requests) == 1
+    assert has_instructions(hub.env) and not downloaded(hub)
+    hub.requests.clear()
+    assert has_instructions(hub.env) and not hub.requests
