@@ -23,70 +23,85 @@ static bool is_forced(const qw_turn *turn) {
 /* A character that has begun gets a few more tokens to end in. */
 static bool has_spent_budget(const qw_turn *turn) {
     size_t grace = qw_parser_is_within_character(&turn->parser) ? 3 : 0;
-    return turn->parser.state == QW_IN_REASONING && turn->reasoning_tokens >= grace &&
+    return qw_parser_is_in_reasoning(&turn->parser) && turn->reasoning_tokens >= grace &&
            turn->reasoning_tokens - grace >= turn->generation->thinking_budget;
 }
 
 static qw_steering steer(void *context) {
     qw_turn *turn = context;
-    const qw_conversation *c = turn->conversation;
     qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN};
-    if (c && c->tools.count > 0 && !offers_calls(turn))
-        steering.banned = qw_chat_controls(turn->chat)->call_start;
+    qw_token_bans_apply(&turn->bans, &turn->parser, &steering);
     bool script_is_due = is_forced(turn) || turn->scripted > 0 || has_spent_budget(turn);
     if (script_is_due && turn->scripted < turn->script.count)
         steering.forced = turn->script.items[turn->scripted++];
-    else if (turn->parser.is_sated)
+    else if (qw_parser_is_done(&turn->parser))
         steering.forced = qw_chat_controls(turn->chat)->end_of_turn;
     else if (turn->constrained)
         steering.mask = qw_constraint_mask(turn->constraint);
     return steering;
 }
 
-static bool stays_whole(const qw_turn *turn, bool may_call) {
+/* Whether the next prompt will hold the reply as it was generated, reasoning included. */
+static bool next_prompt_keeps_reply(const qw_turn *turn, bool may_call) {
     return qw_prepared_keeps_reply(&turn->prepared, may_call, turn->generated.count);
 }
 
-static qw_verdict finish_parsing(qw_turn *turn, bool by_model) {
-    bool in_text = turn->parser.state == QW_IN_TEXT;
+static void finish_parsing(qw_turn *turn, bool by_model) {
     qw_parser_finish(&turn->parser, by_model);
     turn->parsed_all = true;
-    qw_finish finish = turn->reply.finish;
-    bool calls = finish == QW_FINISH_TOOL_CALLS;
-    turn->rememberable = calls || (in_text && finish != QW_FINISH_STOP_STRING);
-    return (qw_verdict){true, turn->rememberable && stays_whole(turn, calls), calls};
+    if (!qw_parser_is_in_reasoning(&turn->parser)) turn->reasoning_tokens -= turn->doubtful_tokens;
 }
 
-/* Goes before the parser, which it tells how to read the token. */
+static qw_verdict end_reply(qw_turn *turn, bool by_model) {
+    finish_parsing(turn, by_model);
+    qw_finish finish = turn->reply.finish;
+    bool calls = finish == QW_FINISH_TOOL_CALLS;
+    turn->is_cacheable =
+        qw_parser_ended_outside_markup(&turn->parser) && finish != QW_FINISH_STOP_STRING;
+    return (qw_verdict){true, turn->is_cacheable && next_prompt_keeps_reply(turn, calls), calls};
+}
+
+/* The constraint must see a token before the parser, which it tells how to read values. */
 static void follow_constraint(qw_turn *turn, qw_token token, bool ends_turn) {
     turn->is_stuck = !qw_constraint_take(turn->constraint, token);
     turn->constrained = !ends_turn; /* The reply may go on, under ignore_eos. */
     if (qw_constraint_is_json(turn->constraint)) qw_parser_forbid_calls(&turn->parser);
 }
 
+static void parse_token(qw_turn *turn, qw_token token) {
+    qw_parser *parser = &turn->parser;
+    bool was_doubtful = qw_parser_doubts_reasoning(parser);
+    turn->reasoning_tokens += qw_parser_is_in_reasoning(parser);
+    /* A constraint takes the first </think> for the end, and the budget's must count too. */
+    bool binding = turn->constrained || (!is_forced(turn) && turn->scripted > 0);
+    if (token == qw_chat_controls(turn->chat)->end_of_thought)
+        qw_parser_feed_think_end(parser, binding);
+    else
+        qw_parser_feed(parser, qw_vocab_piece(&qw_chat_tokenizer(turn->chat)->vocab, token));
+    turn->doubtful_tokens =
+        qw_parser_doubts_reasoning(parser) ? turn->doubtful_tokens + was_doubtful : 0;
+}
+
 static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     qw_turn *turn = context;
-    const qw_chat *chat = turn->chat;
+    const qw_control_tokens *controls = qw_chat_controls(turn->chat);
     qw_token token = sample->chosen.token;
     bool script_ended = is_forced(turn) && turn->scripted == turn->script.count;
-    bool ends_turn = token == qw_chat_controls(chat)->end_of_turn ||
-                     token == qw_chat_controls(chat)->end_of_text;
+    bool ends_turn = token == controls->end_of_turn || token == controls->end_of_text;
     if (turn->constrained) follow_constraint(turn, token, ends_turn);
     bool stops = ends_turn && (!turn->generation->ignore_eos || script_ended || turn->is_stuck);
     qw_turn_lock(turn);
     if (turn->generation->logprobs) QW_PUSH(&turn->samples, *sample);
-    if (!stops) QW_PUSH(&turn->generated, token);
-    turn->reasoning_tokens += turn->parser.state == QW_IN_REASONING;
-    if (token == qw_chat_controls(chat)->end_of_thought && turn->parser.state == QW_IN_REASONING)
-        qw_parser_end_reasoning(&turn->parser);
-    else if (!stops)
-        qw_parser_feed(&turn->parser, qw_vocab_piece(&qw_chat_tokenizer(chat)->vocab, token));
-    qw_verdict verdict = {.may_match = stays_whole(turn, offers_calls(turn))};
+    if (!stops) {
+        QW_PUSH(&turn->generated, token);
+        parse_token(turn, token);
+    }
+    qw_verdict verdict = {.may_match = next_prompt_keeps_reply(turn, offers_calls(turn))};
     if (!stops && !is_forced(turn) && !turn->generation->ignore_eos)
         turn->loop_period = qw_loop_watch_step(&turn->loop_watch, &turn->generated);
     bool is_cut = last || script_ended || turn->is_stuck || turn->loop_period > 0;
     if (stops || is_cut || qw_parser_stopped(&turn->parser))
-        verdict = finish_parsing(turn, stops && !turn->is_stuck);
+        verdict = end_reply(turn, stops && !turn->is_stuck);
     turn->has_news = true;
     pthread_cond_signal(&turn->changed);
     qw_turn_unlock(turn);
@@ -103,7 +118,7 @@ static void on_score(void *context, const qw_sample *sample) {
 static void on_end(void *context, const qw_outcome *outcome) {
     qw_turn *turn = context;
     qw_turn_lock(turn);
-    if (!turn->parsed_all) qw_parser_finish(&turn->parser, false);
+    if (!turn->parsed_all) finish_parsing(turn, false);
     turn->outcome = *outcome;
     if (qw_chat_is_observed(turn->chat))
         qw_tokens_append(&turn->sequence, outcome->sequence->items, outcome->sequence->count);
@@ -113,7 +128,7 @@ static void on_end(void *context, const qw_outcome *outcome) {
     qw_turn_unlock(turn);
 }
 
-/* --- On the owner's --- */
+/* --- On the owner's thread --- */
 
 void qw_turn_lock(qw_turn *turn) {
     pthread_mutex_lock(&turn->lock);
@@ -172,7 +187,15 @@ static qw_status write_script(qw_turn *turn, qw_error *err) {
                           : QW_OK;
 }
 
-/* Forced output is not held to the constraint, but what cannot be enforced is refused alike. */
+/* The start of the answer that the request gave, as the prompt has it. Empty if there is none. */
+static qw_str continued_text(const qw_turn *turn) {
+    const qw_conversation *c = turn->conversation;
+    if (!c->continues_last) return QW_STR("");
+    qw_str text = c->messages.items[c->messages.count - 1].text;
+    return qw_chat_template(turn->chat)->thinks ? qw_utf8_trim(text) : text;
+}
+
+/* Forced output ignores the constraint, but a schema that cannot be enforced is still refused. */
 static qw_status constrain(qw_turn *turn, qw_error *err) {
     const qw_conversation *c = turn->conversation;
     qw_chat *chat = turn->chat;
@@ -182,8 +205,7 @@ static qw_status constrain(qw_turn *turn, qw_error *err) {
     turn->constrained = !is_forced(turn);
     if (!c->continues_last || !c->format.wanted || c->call_policy == QW_CALLS_REQUIRED)
         return QW_OK;
-    qw_str begun = c->messages.items[c->messages.count - 1].text;
-    if (qw_chat_template(chat)->thinks) begun = qw_utf8_trim(begun); /* As the prompt has it. */
+    qw_str begun = continued_text(turn);
     bool fits = qw_constraint_take_text(turn->constraint, begun);
     if (fits && (begun.size == 0 || qw_constraint_is_json(turn->constraint))) return QW_OK;
     return QW_FAIL(err, QW_INVALID,
@@ -191,18 +213,33 @@ static qw_status constrain(qw_turn *turn, qw_error *err) {
                    c->format.field);
 }
 
-static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
+static void prepare_parser(qw_turn *turn) {
     const qw_generation *g = turn->generation;
     const qw_conversation *c = turn->conversation;
-    qw_parser_config parsing = {
+    /* A mask then decides how the answer starts, and bans could leave it no token. */
+    bool has_fixed_start = c && (c->format.wanted || c->call_policy == QW_CALLS_REQUIRED);
+    qw_parser_config config = {
         .thinking = turn->thinking,
         .tools = offers_calls(turn) ? &c->tools : NULL,
         .stops = {g->stops.items, g->stops.count},
         .id_seed = qw_entropy(),
         .single_call = c && c->single_call,
         .value_types = turn->constrained ? qw_constraint_value_types(turn->constraint) : NULL,
+        .has_think_tags = c && qw_chat_template(turn->chat)->thinks,
+        .continued = c && !has_fixed_start ? continued_text(turn) : QW_STR(""),
     };
-    qw_parser_init(&turn->parser, &parsing, &turn->reply);
+    qw_parser_init(&turn->parser, &config, &turn->reply);
+    qw_ban_rules rules = {
+        .needs_answer = turn->thinking && !g->ignore_eos && !has_fixed_start,
+        .has_think_tags = config.has_think_tags && config.continued.size == 0 && !has_fixed_start,
+        .forbids_calls = c && c->tools.count > 0 && !offers_calls(turn),
+    };
+    turn->bans = qw_token_bans_for(qw_chat_tokenizer(turn->chat), rules);
+}
+
+static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
+    const qw_generation *g = turn->generation;
+    prepare_parser(turn);
     QW_TRY(write_script(turn, err));
     qw_request request = {
         .exact = exact,
@@ -220,7 +257,7 @@ static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
     return qw_chat_submit(turn->chat, &turn->prepared.prompt, &request, err);
 }
 
-static qw_status hand_over(qw_turn *turn, qw_status st, qw_turn **out) {
+static qw_status keep_if_started(qw_turn *turn, qw_status st, qw_turn **out) {
     if (st != QW_OK) destroy(turn);
     *out = st == QW_OK ? turn : NULL;
     return st;
@@ -239,7 +276,7 @@ qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *
                            &turn->generated, err);
     if (st == QW_OK) st = constrain(turn, err);
     if (st == QW_OK) st = submit(turn, false, err);
-    return hand_over(turn, st, out);
+    return keep_if_started(turn, st, out);
 }
 
 qw_status qw_turn_start_raw(qw_chat *chat, const qw_tokens *prompt, bool exact,
@@ -247,7 +284,7 @@ qw_status qw_turn_start_raw(qw_chat *chat, const qw_tokens *prompt, bool exact,
                             qw_error *err) {
     qw_turn *turn = create(chat, generation, id);
     qw_chat_prepare_raw(chat, prompt, &turn->prepared);
-    return hand_over(turn, submit(turn, exact, err), out);
+    return keep_if_started(turn, submit(turn, exact, err), out);
 }
 
 static qw_ending ending_of(const qw_turn *turn) {
@@ -275,7 +312,7 @@ bool qw_turn_wait(qw_turn *turn, double seconds) {
     qw_turn_unlock(turn);
     if (turn->ended) {
         report(turn);
-        if (turn->rememberable)
+        if (turn->is_cacheable)
             qw_chat_remember_reply(turn->chat, turn->conversation, &turn->prepared, &turn->reply,
                                    &turn->generated);
     }

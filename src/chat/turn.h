@@ -1,9 +1,11 @@
 /* turn.h: one reply, from its submission to its end. One thread owns a turn, while the engine's
- * thread fills it. Nothing that the owner does can hold the engine up for longer than a copy. */
+ * thread fills it. The owner holds the lock only to copy text, so a slow client never stalls the
+ * engine. */
 #pragma once
 #include "chat/chat.h"
 #include "reply/constraint.h"
 #include "reply/loop.h"
+#include "reply/token_bans.h"
 
 typedef struct {
     qw_sampling sampling;
@@ -14,7 +16,7 @@ typedef struct {
     bool score_prompt;
     QW_ARRAY(qw_str) stops; /* None is empty. */
     bool ignore_eos;
-    qw_str forced_text;      /* Takes the sampler's place, unless its data is NULL. */
+    qw_str forced_text;      /* Replaces sampling, unless its data is NULL. */
     qw_str forced_reasoning; /* Likewise, before the text, if the reply starts by thinking. */
     bool forced_cut;         /* It ends as if by the token limit. */
 } qw_generation;
@@ -41,17 +43,20 @@ typedef struct {
     char id[QW_ID_SIZE];
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool has_news, has_outcome, parsed_all, rememberable;
+    bool has_news, has_outcome, parsed_all;
+    bool is_cacheable; /* The reply may go into the reply cache. */
     qw_parser parser;
-    qw_tokens generated; /* The reply's opening and tokens, without the stop token. */
-    qw_tokens script;    /* Tokens to force: the whole reply, or the end of the reasoning. */
-    size_t scripted;
+    qw_token_bans bans;
+    size_t doubtful_tokens;    /* Those of `reasoning_tokens` that may turn out to be the answer. */
+    qw_tokens generated;       /* The reply's opening and tokens, without the stop token. */
+    qw_tokens script;          /* Tokens to force: the whole reply, or the end of the reasoning. */
+    size_t scripted;           /* How many of them have been forced. */
     qw_constraint *constraint; /* Or NULL. */
     bool constrained;          /* It is still in force. */
-    bool is_stuck;             /* It left no way on. */
+    bool is_stuck;             /* It allowed no next token. */
     qw_loop_watch loop_watch;
     size_t loop_period; /* Of the loop that ended the reply, or 0. */
-    qw_tokens sequence;
+    qw_tokens sequence; /* A copy of outcome.sequence, if the chat has an observer. */
 } qw_turn;
 
 /* Both borrow `conversation` and `generation` until the turn is closed. A failure means that
@@ -65,7 +70,8 @@ QW_MUST_USE qw_status qw_turn_start_raw(qw_chat *chat, const qw_tokens *prompt, 
                                         qw_turn **out, qw_error *err);
 
 /* Waits for more of the reply, at most this long. Returns whether any came. When it finds the turn
- * ended, it logs it, remembers the reply and starts warming ahead before it returns. */
+ * ended, it first logs it, adds the reply to the reply cache and starts any prefill of the next
+ * prompt. */
 bool qw_turn_wait(qw_turn *turn, double seconds);
 
 void qw_turn_lock(qw_turn *turn);

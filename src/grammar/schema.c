@@ -1,19 +1,19 @@
 #include "grammar/schema.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <strings.h>
 
-#include "base/python_json.h"
 #include "base/utf8.h"
 
-/* References may form cycles, or fan out exponentially. */
+/* The most subschemas that one lookup reads: references may form cycles, or fan out exponentially.
+ */
 enum { MAX_VISITS = 512 };
-#define MAX_VALUES ((size_t)1000000)
 
 typedef struct {
     const qw_json *root;
     int visits;
+    bool declared_only;   /* Ignore additionalProperties. */
+    const qw_json *first; /* The first schema found for the path. */
 } walk;
 
 unsigned qw_schema_type_named(qw_str name) {
@@ -31,7 +31,7 @@ unsigned qw_schema_type_named(qw_str name) {
     return QW_TYPE_ANY;
 }
 
-static unsigned type_of(const qw_json *value) {
+unsigned qw_schema_type_of(const qw_json *value) {
     switch (json_object_get_type(value)) {
     case json_type_null: return QW_TYPE_NULL;
     case json_type_boolean: return QW_TYPE_BOOLEAN;
@@ -59,8 +59,10 @@ static unsigned declared_types(const qw_json *schema) {
     if (!type && qw_json_get(schema, "properties")) types = QW_TYPE_OBJECT;
     if (!type && qw_json_get(schema, "items")) types = QW_TYPE_ARRAY;
     const qw_json *choices = qw_json_get(schema, "enum");
-    unsigned listed = qw_json_get(schema, "const") ? type_of(qw_json_get(schema, "const")) : 0;
-    for (size_t i = 0; i < qw_json_length(choices); i++) listed |= type_of(qw_json_at(choices, i));
+    unsigned listed =
+        qw_json_get(schema, "const") ? qw_schema_type_of(qw_json_get(schema, "const")) : 0;
+    for (size_t i = 0; i < qw_json_length(choices); i++)
+        listed |= qw_schema_type_of(qw_json_at(choices, i));
     return listed & types ? listed & types : types;
 }
 
@@ -79,80 +81,79 @@ static unsigned allowed_types(walk *w, const qw_json *schema) {
     return types | (qw_json_is_true(qw_json_get(schema, "nullable")) ? QW_TYPE_NULL : 0);
 }
 
-/* The types that any branch of an object's schema gives the property; 0 if none names it.
- * *first is set to the first schema found for it. */
-static unsigned property_types(walk *w, const qw_json *object, const char *name,
-                               const qw_json **first) {
-    if (!qw_json_is_object(object) || ++w->visits > MAX_VISITS) return 0;
-    const qw_json *schema = qw_json_get(qw_json_get(object, "properties"), name);
-    if (schema && !*first) *first = schema;
-    if (schema) return allowed_types(w, schema);
-    unsigned types = property_types(w, qw_schema_referent(w->root, object), name, first);
-    static const char *const BRANCHES[] = {"allOf", "anyOf", "oneOf"};
-    for (size_t b = 0; b < QW_COUNT(BRANCHES); b++) {
-        const qw_json *branches = qw_json_get(object, BRANCHES[b]);
-        for (size_t i = 0; i < qw_json_length(branches); i++)
-            types |= property_types(w, qw_json_at(branches, i), name, first);
-    }
-    return types;
+static const char *const COMBINATORS[] = {"allOf", "anyOf", "oneOf"};
+
+/* The schema that this one gives a member or an item, leaving out references and combinators. */
+static const qw_json *child_schema(const qw_json *schema, qw_path_part part) {
+    if (part.key) return qw_json_get(qw_json_get(schema, "properties"), part.key);
+    const qw_json *items = qw_json_get(schema, "items");
+    const qw_json *prefix = qw_json_is_array(items) ? items : qw_json_get(schema, "prefixItems");
+    if (part.index < qw_json_length(prefix)) return qw_json_at(prefix, part.index);
+    return qw_json_is_array(items) ? qw_json_get(schema, "additionalItems") : items;
 }
 
-unsigned qw_schema_types(const qw_json *parameters, const char *name) {
-    walk w = {parameters, 0};
-    const qw_json *schema = NULL;
-    unsigned types = property_types(&w, parameters, name, &schema);
-    if (!schema) types = allowed_types(&w, qw_json_get(parameters, "additionalProperties"));
+/* The types that any branch of the schema gives the value at `path`; 0 if none describes it. */
+static unsigned types_at(walk *w, const qw_json *schema, const qw_path_part *path, size_t depth) {
+    if (depth == 0 && schema && !w->first) w->first = schema;
+    if (depth == 0) return schema ? allowed_types(w, schema) : 0;
+    if (!qw_json_is_object(schema) || ++w->visits > MAX_VISITS) return 0;
+    const qw_json *child = child_schema(schema, *path);
+    if (child) return types_at(w, child, path + 1, depth - 1);
+    unsigned types = types_at(w, qw_schema_referent(w->root, schema), path, depth);
+    for (size_t c = 0; c < QW_COUNT(COMBINATORS); c++) {
+        const qw_json *branches = qw_json_get(schema, COMBINATORS[c]);
+        for (size_t i = 0; i < qw_json_length(branches); i++)
+            types |= types_at(w, qw_json_at(branches, i), path, depth);
+    }
+    if (types || !path->key || w->declared_only) return types;
+    const qw_json *others = qw_json_get(schema, "additionalProperties");
+    return qw_json_is_object(others) ? types_at(w, others, path + 1, depth - 1) : 0;
+}
+
+unsigned qw_schema_types_at(const qw_json *parameters, const qw_path_part *path, size_t depth) {
+    unsigned types = types_at(&(walk){parameters}, parameters, path, depth);
     return types ? types : QW_TYPE_ANY;
 }
 
+unsigned qw_schema_types(const qw_json *parameters, const char *name) {
+    return qw_schema_types_at(parameters, &(qw_path_part){name}, 1);
+}
+
+/* The first schema that is declared for the parameter, or NULL. */
+static const qw_json *parameter_schema(const qw_json *parameters, const char *name) {
+    walk w = {parameters, .declared_only = true};
+    types_at(&w, parameters, &(qw_path_part){name}, 1);
+    return w.first;
+}
+
+bool qw_schema_declares(const qw_json *parameters, const char *name) {
+    return parameter_schema(parameters, name) != NULL;
+}
+
+static bool lacks_required(walk *w, const qw_json *schema, const qw_json *given) {
+    if (!qw_json_is_object(schema) || ++w->visits > MAX_VISITS) return false;
+    const qw_json *required = qw_json_get(schema, "required");
+    for (size_t i = 0; i < qw_json_length(required); i++)
+        if (!qw_json_get(given, qw_json_text(qw_json_at(required, i)).data)) return true;
+    const qw_json *all = qw_json_get(schema, "allOf");
+    for (size_t i = 0; i < qw_json_length(all); i++)
+        if (lacks_required(w, qw_json_at(all, i), given)) return true;
+    return lacks_required(w, qw_schema_referent(w->root, schema), given);
+}
+
+bool qw_schema_lacks_required(const qw_json *parameters, const qw_json *given) {
+    return lacks_required(&(walk){parameters}, parameters, given);
+}
+
 bool qw_schema_is_default(const qw_json *parameters, const char *name, const qw_json *value) {
-    walk w = {parameters, 0};
-    const qw_json *schema = NULL;
-    property_types(&w, parameters, name, &schema);
-    const qw_json *fallback = qw_json_get(schema, "default");
-    if (fallback) return qw_json_equal(value, fallback);
-    return !value || (type_of(value) == QW_TYPE_BOOLEAN && !qw_json_is_true(value));
-}
-
-/* json-c reads NaN and Infinity, which are no JSON. */
-static bool is_finite(const qw_json *value) {
-    bool finite =
-        !json_object_is_type(value, json_type_double) || isfinite(json_object_get_double(value));
-    for (size_t i = 0; i < qw_json_length(value); i++) finite &= is_finite(qw_json_at(value, i));
-    for (qw_json_member m = qw_json_first(value); m.key; m = qw_json_next(m))
-        finite &= is_finite(m.value);
-    return finite;
-}
-
-/* Qwen3.5's template shows the model Python's spellings, so it writes them too. */
-static qw_str json_spelling(qw_str text) {
-    if (qw_str_is(text, "True")) return QW_STR("true");
-    if (qw_str_is(text, "False")) return QW_STR("false");
-    return qw_str_is(text, "None") ? QW_STR("null") : text;
-}
-
-/* json-c reads 007 and 1. as numbers; where text is possible, they are text. */
-static bool is_loose_number(qw_str text) {
-    if (qw_str_starts(text, "-")) text = qw_str_from(text, 1);
-    bool padded =
-        text.size > 1 && text.data[0] == '0' && text.data[1] >= '0' && text.data[1] <= '9';
-    return padded || qw_str_ends(text, ".");
-}
-
-void qw_schema_convert(unsigned types, qw_str text, qw_buf *out) {
-    qw_str bare = json_spelling(qw_utf8_trim(text));
-    qw_json *value = NULL;
-    qw_error ignored;
-    bool may_be_text = types & QW_TYPE_STRING;
-    bool typed = qw_json_parse(bare, MAX_VALUES, &value, &ignored) == QW_OK && is_finite(value);
-    /* Where the schema rules out text, a value of the wrong type at least says what was meant. */
-    if (typed && may_be_text)
-        typed = (type_of(value) & types & ~(unsigned)QW_TYPE_STRING) && !is_loose_number(bare);
-    if (typed)
-        qw_python_dumps(out, value);
-    else
-        qw_json_quote(out, text);
-    qw_json_free(value);
+    const qw_json *schema = parameter_schema(parameters, name);
+    for (int visits = 0; qw_json_is_object(schema) && visits < MAX_VISITS; visits++) {
+        qw_json *declared = NULL;
+        if (json_object_object_get_ex(schema, "default", &declared))
+            return qw_json_equal(value, declared);
+        schema = qw_schema_referent(parameters, schema);
+    }
+    return false;
 }
 
 bool qw_name_fits_tag(qw_str name) {

@@ -25,12 +25,25 @@ unsigned qw_schema_type_named(qw_str name);
 /* The schema within `root` that this one refers to, or NULL. */
 const qw_json *qw_schema_referent(const qw_json *root, const qw_json *schema);
 
-/* The types that the parameter may have. `parameters` may be NULL. */
+/* The one type of a value. 3.0 is an integer, as JSON Schema has it. */
+unsigned qw_schema_type_of(const qw_json *value);
+
+/* One level of a path into the arguments: a member's key or, if that is NULL, an item's index. */
+typedef struct {
+    const char *key;
+    size_t index;
+} qw_path_part;
+
+/* In all of these, `parameters` is a tool's schema or NULL. */
+
+/* The types that a parameter, or a value within one, may have. QW_TYPE_ANY if it is undeclared. */
 unsigned qw_schema_types(const qw_json *parameters, const char *name);
+unsigned qw_schema_types_at(const qw_json *parameters, const qw_path_part *path, size_t depth);
 
-/* Whether leaving the parameter out means the same as `value`. */
+bool qw_schema_declares(const qw_json *parameters, const char *name);
+
+/* Whether a required parameter is missing from the object `given`, or null in it. */
+bool qw_schema_lacks_required(const qw_json *parameters, const qw_json *given);
+
+/* Whether the parameter has a declared default that equals `value`. */
 bool qw_schema_is_default(const qw_json *parameters, const char *name, const qw_json *value);
-
-/* Appends the JSON for a parameter's text: a value of one of the other types if the text is one,
- * and otherwise a string. */
-void qw_schema_convert(unsigned types, qw_str text, qw_buf *out);

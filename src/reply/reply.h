@@ -1,5 +1,5 @@
 /* reply.h: a reply as every protocol reads it: reasoning, text and calls, in the order written.
- * Items only grow, and only the last one, so a stream needs nothing but a cursor. */
+ * Only the last item changes, and only by growing, so a stream just keeps its position. */
 #pragma once
 #include "prompt/conversation.h"
 
@@ -14,14 +14,14 @@ typedef struct {
     char id[24];
     const qw_tool *tool; /* NULL if the model made the name up. */
     qw_buf input;        /* The raw text, for a freeform tool. */
-    bool complete;       /* Otherwise it was cut off, and must not be run. */
+    bool complete;       /* Otherwise it broke off, and must not be run. */
 } qw_item;
 
 typedef enum {
     QW_FINISH_STOP,
     QW_FINISH_STOP_STRING,
     QW_FINISH_TOOL_CALLS,
-    QW_FINISH_LENGTH, /* Also after a cancel, and when a call was left open. */
+    QW_FINISH_LENGTH, /* Also after a cancel, and when a streamed call broke off. */
 } qw_finish;
 
 typedef struct {
@@ -29,6 +29,13 @@ typedef struct {
     qw_finish finish;
     qw_str stop_string;
 } qw_reply;
+
+/* These build a call. After a key, the caller appends its JSON value to `text`. */
+qw_item qw_call_begin(void);
+void qw_call_set_id(qw_item *call, uint64_t id);
+void qw_call_set_name(qw_item *call, qw_str name, const qw_tools *tools);
+void qw_call_add_key(qw_item *call, qw_str key);
+void qw_call_complete(qw_item *call);
 
 void qw_item_free(qw_item *item);
 void qw_reply_free(qw_reply *reply);

@@ -6,9 +6,10 @@
 #include "base/utf8.h"
 #include "fuzz.h"
 #include "reply/constraint.h"
+#include "runtime/runtime.h"
 
 typedef struct {
-    qw_options options;
+    qw_runtime_config options;
     qw_runtime runtime;
     qw_service service;
 } server;
@@ -17,7 +18,7 @@ typedef struct {
 static server *the_server(void) {
     static server s;
     if (s.runtime.chat) return &s;
-    s.options = qw_options_default();
+    s.options = qw_runtime_config_default();
     s.options.backend = QW_BACKEND_CPU;
     s.options.threads = 1;
     s.options.context = 1024;
@@ -72,13 +73,23 @@ void fuzz_request(qw_str input) {
     qw_buf_free(&call.out);
 }
 
-static qw_reply parse(const qw_tools *tools, qw_str output, size_t step) {
+/* The output's length picks the settings, and each "</think>" is the control token. */
+static qw_reply parse(const qw_tools *tools, qw_str output, size_t piece_size) {
     qw_reply reply = {0};
     qw_parser parser;
-    qw_parser_init(&parser, &(qw_parser_config){false, tools, {&QW_STR("STOP"), 1}}, &reply);
-    for (size_t at = 0; at < output.size && !qw_parser_stopped(&parser); at += step)
-        qw_parser_feed(&parser, qw_str_slice(output, at, qw_min(at + step, output.size)));
-    qw_parser_finish(&parser, true);
+    qw_parser_config config = {
+        output.size % 2, tools, {&QW_STR("STOP"), 1}, .has_think_tags = true};
+    qw_parser_init(&parser, &config, &reply);
+    for (qw_str rest = output; rest.size > 0 && !qw_parser_stopped(&parser);) {
+        size_t size =
+            qw_min(qw_min(piece_size, rest.size), qw_str_find(rest, QW_STR(QW_THINK_END)));
+        if (size > 0)
+            qw_parser_feed(&parser, qw_str_slice(rest, 0, size));
+        else
+            qw_parser_feed_think_end(&parser, false);
+        rest = qw_str_from(rest, size > 0 ? size : strlen(QW_THINK_END));
+    }
+    qw_parser_finish(&parser, output.size % 3 > 0);
     qw_parser_free(&parser);
     return reply;
 }
@@ -107,11 +118,11 @@ void fuzz_reply(qw_str input) {
 /* Whatever the mask allows must be taken, and a reply that may end is JSON. */
 static void walk(const qw_conversation *c, uint64_t seed) {
     qw_chat *chat = the_server()->runtime.chat;
-    const qw_vocab *vocab = &chat->config.tokenizer->vocab;
+    const qw_vocab *vocab = &qw_chat_tokenizer(chat)->vocab;
     qw_constraint *constraint = NULL;
     qw_buf text = {0};
     qw_error err;
-    if (qw_constraint_create(c, chat->config.tokenizer, qw_chat_token_index(chat), false,
+    if (qw_constraint_create(c, qw_chat_tokenizer(chat), qw_chat_token_index(chat), false,
                              &constraint, &err) != QW_OK)
         return;
     for (size_t step = 0; step < 48; step++) {
@@ -123,7 +134,8 @@ static void walk(const qw_conversation *c, uint64_t seed) {
             if (++tried == vocab->size) abort();
         assert(mask->allows(mask->context, (qw_token)token));
         bool taken = qw_constraint_take(constraint, (qw_token)token);
-        bool ends = (qw_token)token == chat->end_of_turn || (qw_token)token == chat->end_of_text;
+        bool ends = (qw_token)token == qw_chat_controls(chat)->end_of_turn ||
+                    (qw_token)token == qw_chat_controls(chat)->end_of_text;
         assert(taken || ends);
         if (ends && taken && c->format.wanted) check_json(qw_buf_str(&text));
         if (ends) break;

@@ -1,11 +1,7 @@
 /* fuzz.h: the targets of `make fuzz`. Each takes any bytes, and aborts if a promise is broken. */
 #pragma once
-#include "cli/server.h"
+#include "cli/flags.h"
 #include "runtime/runtime.h"
-
-/* Until chat.c uses the runtime's own names. */
-#define qw_options qw_runtime_config
-#define qw_options_default qw_runtime_config_default
 
 typedef void fuzz_target(qw_str input);
 

@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from agent import CHAT, MESSAGES, RESPONSES, call_text, force, message_of, user
+from agent import MESSAGES, RESPONSES, call_text, force, message_of
 from harness.server import ROOT
+from replies import assert_reply_everywhere
 
 LINES = (ROOT / "tests" / "data" / "cases.jsonl").read_text().splitlines()
 CASES = {case["id"]: case for case in map(json.loads, LINES)}
@@ -16,83 +17,16 @@ def of_kind(kind):
     return [name for name, case in CASES.items() if case["kind"] == kind]
 
 
-def through_chat(server, tools, body):
-    answer = server.post(CHAT, {"messages": [user("x")], "tools": tools, **body})
-    message = message_of(answer)
-    calls = [
-        (c["function"]["name"], json.loads(c["function"]["arguments"]))
-        for c in message.get("tool_calls", [])
-    ]
-    finish = answer["choices"][0]["finish_reason"]
-    return message.get("reasoning_content", ""), message["content"] or "", calls, finish
-
-
-def through_chat_stream(server, tools, body):
-    choices = [
-        c["choices"][0]
-        for c in server.stream(CHAT, {"messages": [user("x")], "tools": tools, **body})
-    ]
-    calls = {}
-    for call in (call for choice in choices for call in choice["delta"].get("tool_calls", [])):
-        calls.setdefault(call["index"], [call["function"].get("name"), ""])[1] += call["function"][
-            "arguments"
-        ]
-    texts = (
-        "".join(c["delta"].get(key, "") for c in choices)
-        for key in ("reasoning_content", "content")
-    )
-    return (
-        *texts,
-        [(name, json.loads(text)) for name, text in calls.values()],
-        choices[-1]["finish_reason"],
-    )
-
-
-def through_messages(server, tools, body):
-    tools = [
-        {"name": t["function"]["name"], "input_schema": t["function"]["parameters"]} for t in tools
-    ]
-    answer = server.post(MESSAGES, {"messages": [user("x")], "tools": tools, **body})
-    texts = (
-        "".join(block.get(key, "") for block in answer["content"]) for key in ("thinking", "text")
-    )
-    calls = [(block["name"], block["input"]) for block in answer["content"] if "input" in block]
-    finish = {"end_turn": "stop", "tool_use": "tool_calls", "max_tokens": "length"}
-    return *texts, calls, finish[answer["stop_reason"]]
-
-
-def through_responses(server, tools, body):
-    tools = [{"type": "function", **t["function"]} for t in tools]
-    answer = server.stream(RESPONSES, {"input": "x", "tools": tools, **body})[-1]["response"]
-    items = answer["output"]
-    texts = (
-        "".join(i["content"][0]["text"] for i in items if i["type"] == kind)
-        for kind in ("reasoning", "message")
-    )
-    calls = [(item["name"], json.loads(item["arguments"])) for item in items if "call_id" in item]
-    return (
-        *texts,
-        calls,
-        "length" if answer["status"] == "incomplete" else "tool_calls" if calls else "stop",
-    )
-
-
-@pytest.mark.parametrize(
-    "through", [through_chat, through_chat_stream, through_messages, through_responses]
-)
 @pytest.mark.parametrize("name", of_kind("parse"))
-def test_output_is_parsed(tiny, name, through):
+def test_output_is_parsed(tiny, name):
     case, want = CASES[name], CASES[name]["expect"]
     body = {
         "enable_thinking": case["thinking"],
         "qwarm_force": {"text": case["output"], "finish": case["ended"]},
     }
-    got = through(tiny, case.get("tools") or [], body)
     calls = [(call["name"], call["arguments"]) for call in want["tool_calls"]]
-    # As JSON, so that 1 and true differ.
-    assert json.dumps(got) == json.dumps(
-        (want["reasoning"], want["content"], calls, want["finish_reason"])
-    )
+    reply = (want["reasoning"], want["content"], calls, want["finish_reason"])
+    assert_reply_everywhere(tiny, case.get("tools") or [], body, reply)
 
 
 def send(server, name):
