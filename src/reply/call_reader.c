@@ -118,11 +118,19 @@ static void write_whole(qw_call_reader *r, qw_raw_argument *a, qw_str text, qw_i
     qw_buf_free(&json);
 }
 
-/* A tag inside a value was text after all if its parameter is given another value later. */
+/* A tag inside a value was text after all if its parameter is given another value later, or if what
+ * follows it is not of that parameter's type. */
 static bool is_part_of_previous(const qw_call_reader *r, const qw_output *output,
-                                const qw_raw_argument *a) {
-    return a->interrupts &&
-           !qw_str_equal(raw_text(output, a), raw_text(output, find_argument(r, r->given, a->key)));
+                                const qw_raw_argument *a, const qw_item *call) {
+    if (!a->interrupts) return false;
+    qw_str text = raw_text(output, a);
+    if (!qw_str_equal(text, raw_text(output, find_argument(r, r->given, a->key)))) return true;
+    if (a->types & QW_TYPE_STRING) return false;
+    qw_buf json = {0};
+    qw_argument_from_text(schema_of(call), a->key, a->types, text, &json);
+    bool is_string = qw_str_starts(qw_buf_str(&json), "\"");
+    qw_buf_free(&json);
+    return is_string;
 }
 
 /* Writes all arguments that have been read. */
@@ -131,8 +139,8 @@ static void write_arguments(qw_call_reader *r, const qw_output *output, qw_item 
         qw_raw_argument *a = &r->arguments.items[r->next_to_write];
         size_t next = r->next_to_write + 1;
         size_t end = a->end;
-        for (;
-             next < r->arguments.count && is_part_of_previous(r, output, &r->arguments.items[next]);
+        for (; next < r->arguments.count &&
+               is_part_of_previous(r, output, &r->arguments.items[next], call);
              next++)
             end = r->arguments.items[next].end;
         r->has_conflict |=
@@ -200,7 +208,7 @@ static void begin_json(qw_call_reader *r, size_t at) {
 static bool read_function(qw_call_reader *r, const qw_output *output, qw_item *call) {
     qw_match function = qw_match_function(output, r->at);
     if (function.answer != QW_YES) {
-        begin_json(r, QW_MATCH_FIRST(output, r->at, "~|{", "~[~|{", "~,~|{").end);
+        begin_json(r, qw_match_json_body(output, r->at).end);
         return true;
     }
     qw_call_set_name(call, function.name, output->tools);
@@ -292,14 +300,13 @@ static bool read_value(qw_call_reader *r, const qw_output *output, qw_item *call
     return true;
 }
 
-/* After a whole object, the next one or the call's end must follow, perhaps after spare brackets.
- */
+/* Another object or the call's end must follow an object, perhaps after brackets or a fence. */
 static qw_answer json_call_ends(qw_call_reader *r, const qw_output *output, bool needs_tag) {
     size_t at = r->at;
-    qw_match spare = QW_MATCH_FIRST(output, at, "~}~]", "~}", "~]");
+    qw_match spare = QW_MATCH_FIRST(output, at, "~}~]", "~}", "~]", "~```");
     if (spare.answer == QW_MAYBE) return QW_MAYBE;
     if (spare.answer == QW_YES) at = spare.end;
-    qw_answer ends = needs_tag ? QW_NO : QW_MATCH_FIRST(output, at, "~{", "~,~{").answer;
+    qw_answer ends = needs_tag ? QW_NO : qw_match_json_body(output, at).answer;
     if (ends == QW_NO) {
         qw_call_end end = qw_match_call_end(output, at, true);
         bool lacks_tag = needs_tag && !end.has_function && !end.has_wrapper;

@@ -228,8 +228,7 @@ static qw_call_start find_next_call(const qw_parser *p) {
     qw_call_start next = {QW_NO};
     if (p->run.in_wrapper) {
         qw_match body = qw_match_function(&output, p->at);
-        if (body.answer == QW_NO && p->run.after_json)
-            body = QW_MATCH_FIRST(&output, p->at, "~{", "~,~{");
+        if (body.answer == QW_NO && p->run.after_json) body = qw_match_json_body(&output, p->at);
         next = (qw_call_start){body.answer, p->at, true};
     }
     if (next.answer == QW_NO)
@@ -435,9 +434,7 @@ bool qw_parser_has_answer(const qw_parser *p) {
         return p->visible_end > p->doubtful_end.end &&
                qw_think_tag_at_start(&output, p->doubtful_end.end, false).role == QW_THINK_TEXT;
     }
-    if (!p->in_reasoning) return p->visible_end > p->answer_start;
-    if (p->phase != QW_READING_CALL) return p->phase == QW_AFTER_CALL;
-    /* The reader is waiting to see whether the turn ends after these tags. */
-    qw_str visible = qw_str_slice(qw_buf_str(&p->output), 0, p->visible_end);
-    return qw_str_ends(visible, "</function>") || qw_str_ends(visible, "</tool_call>");
+    if (p->in_reasoning)
+        return p->phase == QW_AFTER_CALL && p->at >= p->visible_end && p->unfinished.size == 0;
+    return !p->at_section_start && p->visible_end > p->answer_start;
 }

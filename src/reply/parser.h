@@ -106,7 +106,7 @@ static inline bool qw_parser_is_within_character(const qw_parser *parser) {
     return parser->unfinished.size > 0;
 }
 
-/* Whether the reply would hold text or a call, beyond its reasoning, if the turn ended now. */
+/* Whether the reply is sure to hold text or a call, beyond its reasoning, if the turn ends now. */
 bool qw_parser_has_answer(const qw_parser *parser);
 
 /* Whether a call is the last thing that the model wrote. */

@@ -18,7 +18,7 @@ typedef struct {
 
 /* NUL past the end. */
 static char peek(const rewriter *r, size_t distance) {
-    return r->at + distance < r->text.size ? r->text.data[r->at + distance] : '\0';
+    return (char)(r->at + distance < r->text.size ? r->text.data[r->at + distance] : '\0');
 }
 
 static void skip_space(rewriter *r) {
@@ -128,11 +128,11 @@ static bool rewrite_word(rewriter *r) {
 static bool rewrite_punctuation(rewriter *r) {
     char c = r->text.data[r->at++];
     skip_space(r);
-    if (c == '(' || c == '[' || c == '{') {
+    bool opens = c == '(' || c == '[' || c == '{';
+    if (!opens && r->depth == 0) return false;
+    if (opens) {
         if (r->depth == QW_JSON_MAX_DEPTH || peek(r, 0) == ',') return false;
         r->needs_comma[r->depth++] = c == '(' && peek(r, 0) != ')';
-    } else if (r->depth == 0) {
-        return false;
     } else if (c == ')' || c == ']' || c == '}') {
         if (r->needs_comma[--r->depth]) return false;
     } else if (c == ',') {

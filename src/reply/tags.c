@@ -96,13 +96,17 @@ qw_match qw_match_parameter(const qw_output *output, size_t at, const qw_json *p
     return match;
 }
 
+qw_match qw_match_json_body(const qw_output *output, size_t at) {
+    return QW_MATCH_FIRST(output, at, "~|{", "~[~|{", "~,~|{", "~```json~|{", "~```~|{");
+}
+
 qw_match qw_match_call_start(const qw_output *output, size_t at) {
     for (size_t i = 0; i < MAX_TAGS_IN_A_ROW; i++) {
         qw_match wrapper = qw_match_pattern(output, at, "~<tool_call>");
         if (wrapper.answer != QW_YES) return wrapper;
         at = wrapper.end;
         qw_match body = qw_match_function(output, at);
-        if (body.answer == QW_NO) body = QW_MATCH_FIRST(output, at, "~{", "~[~{");
+        if (body.answer == QW_NO) body = qw_match_json_body(output, at);
         if (body.answer != QW_NO) return (qw_match){body.answer, at};
     }
     return NO_MATCH;

@@ -41,6 +41,9 @@ qw_match qw_match_parameter(const qw_output *output, size_t at, const qw_json *p
 
 bool qw_is_declared_parameter(const qw_json *parameters, qw_str name);
 
+/* Ends before the '{' of a call's JSON body, which may be in a list or a code fence. */
+qw_match qw_match_json_body(const qw_output *output, size_t at);
+
 /* <tool_call>, which may be repeated, where a function tag or a JSON object follows. The match ends
  * before that. */
 qw_match qw_match_call_start(const qw_output *output, size_t at);

@@ -81,6 +81,7 @@ static void tags_within_a_value_are_text(void **state) {
         "a\n</parameter>\nb",
         "a\n<parameter=path>\nb",
         "a\n<parameter=other>\nb",
+        "a\n<parameter=count>\nis no number",
         "see <parameter=count> there",
         "END = </parameter>",
         "s = '</parameter></function></tool_call>'",
@@ -131,7 +132,7 @@ static void a_json_body_is_a_call(void **state) {
                 "<tool_call>\n{\"arguments\": \"{\\\"path\\\": \\\"a.c\\\"}\", \"name\": \"f\"}",
                 "<tool_call>\n{'name': 'f', 'parameters': {'path': 'a.c'}}\n</tool_call>",
                 "<tool_call>\n{\"type\": \"function\", \"function\": " JSON "}\n</tool_call>",
-                CALL("{\"path\": \"a.c\"}\n"),
+                "<tool_call>\n```json\n" JSON "\n```\n</tool_call>", CALL("{\"path\": \"a.c\"}\n"),
                 "<tool_call>\n<function>f</function>\n{\"path\": \"a.c\"}\n</tool_call>");
     expect_reply("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"count\": 8.0, \"text\": "
                  "\"}\\\"</tool_call>\", \"list\": \"[1]\"}}\n</tool_call>",

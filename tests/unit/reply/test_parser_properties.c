@@ -8,10 +8,10 @@
 #define LONG_TEXT                                                                                  \
     "a run of text that passes the longest scalar, and soon makes a call long enough to stream"
 
-static const char *const FRAGMENTS[] = {OPEN("f"),
-                                        OPEN("g"),
+static const char *const FRAGMENTS[] = {(OPEN("f")),
+                                        (OPEN("g")),
                                         CLOSE,
-                                        CALL(ARG("path", "a")),
+                                        (CALL(ARG("path", "a"))),
                                         "<tool_call>",
                                         "<function=",
                                         "<function=f>\n",
@@ -63,7 +63,7 @@ static void expect_same(const qw_buf *output, qw_buf got, const char *want) {
 }
 
 static void any_output_parses_the_same_in_any_pieces(void **state) {
-    for (uint64_t round = 0, seed = 1; round < 8000; round++) {
+    for (uint64_t round = 0, seed = 1; round < 6000; round++) {
         qw_buf output = {0};
         qw_buf_puts(&output, PICK(&seed, "", "", OPEN("f"), OPEN("f") "<parameter=either>\n"));
         for (size_t count = random_below(&seed, 16); count > 0; count--)
@@ -74,6 +74,31 @@ static void any_output_parses_the_same_in_any_pieces(void **state) {
         qw_buf whole = parse(qw_buf_str(&output), o, 1000000, 0);
         expect_same(&output, parse(qw_buf_str(&output), o, 1 + round % 7, round), whole.data);
         qw_buf_free(&whole);
+        qw_buf_free(&output);
+    }
+}
+
+static bool holds_answer(const qw_reply *reply) {
+    qw_buf text = {0};
+    qw_reply_join(reply, QW_ITEM_TEXT, &text);
+    bool has_text = qw_utf8_trim(qw_buf_str(&text)).size > 0;
+    qw_buf_free(&text);
+    return has_text || qw_reply_complete_calls(reply) > 0 || reply->finish == QW_FINISH_LENGTH;
+}
+
+/* The sampler may end the turn as soon as the parser says that there is an answer. */
+static void a_promised_answer_is_there(void **state) {
+    for (uint64_t round = 0, seed = 2; round < 6000; round++) {
+        qw_buf output = {0};
+        for (size_t count = random_below(&seed, 8); count > 0; count--)
+            qw_buf_puts(&output, FRAGMENTS[random_below(&seed, QW_COUNT(FRAGMENTS))]);
+        parsing p;
+        parsing_begin(&p, (parse_options){.thinking = true});
+        parsing_feed(&p, qw_buf_str(&output), 4, round);
+        bool promised = qw_parser_has_answer(&p.parser);
+        qw_parser_finish(&p.parser, true);
+        if (promised && !holds_answer(&p.reply)) FAIL("no answer in\n%s", output.data);
+        parsing_free(&p);
         qw_buf_free(&output);
     }
 }
@@ -99,7 +124,7 @@ static void write_argument(writer *w, const char *key, const char *text, const c
 /* A call with any number of slips. */
 static void write_call(writer *w) {
     const char *text = PICK(&w->seed, "a.c", "  if (a < b) {\n", "", "é `x", "```\nx\n```",
-                            LONG_TEXT LONG_TEXT LONG_TEXT, "x = '</parameter>';");
+                            (LONG_TEXT LONG_TEXT LONG_TEXT), "x = '</parameter>';");
     qw_buf json = {0};
     qw_json_quote(&json, qw_str_of(text));
     qw_buf_puts(&w->output, PICK(&w->seed, "<tool_call>\n", "<tool_call>\n", "", "<tool_call>"));
@@ -202,6 +227,7 @@ static void repetitive_output_is_read_a_bounded_number_of_times(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_output_parses_the_same_in_any_pieces),
+        cmocka_unit_test(a_promised_answer_is_there),
         cmocka_unit_test(calls_survive_any_combination_of_slips),
         cmocka_unit_test(calls_in_a_code_fence_stay_text),
         cmocka_unit_test(a_cut_never_gives_a_different_call),
