@@ -1,5 +1,6 @@
 #include "chat/chat.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -14,6 +15,17 @@ enum { MAX_BYTES_PER_TOKEN = 8, TYPICAL_BYTES_PER_TOKEN = 4 };
 
 /* Covers a turn's markup, and sampled tokens that differ from the canonical ones. */
 enum { LOOP_LENGTH_MARGIN = 64 };
+
+struct qw_chat {
+    qw_chat_config config;
+    qw_control_tokens controls;
+    qw_token_cache *token_cache;
+    qw_reply_cache replies;
+    qw_change_watch *watch;
+    atomic_bool warned_of_tools;
+    pthread_mutex_t index_lock; /* Guards token_index. */
+    qw_token_index *token_index;
+};
 
 qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_error *err) {
     if (qw_tokenizer_control(tokenizer, "<|im_start|>") != QW_NO_TOKEN &&
@@ -31,10 +43,7 @@ qw_chat *qw_chat_create(const qw_chat_config *config) {
         .end_of_turn = qw_tokenizer_control(config->tokenizer, "<|im_end|>"),
         .end_of_text = qw_tokenizer_control(config->tokenizer, "<|endoftext|>"),
         .end_of_thought = qw_tokenizer_control(config->tokenizer, "</think>"),
-        .call_start = qw_tokenizer_control(config->tokenizer, "<tool_call>"),
     };
-    chat->end_of_turn = chat->controls.end_of_turn;
-    chat->end_of_text = chat->controls.end_of_text;
     chat->token_cache = qw_token_cache_create(config->tokenizer, TOKEN_CACHE_BYTES);
     qw_reply_cache_init(&chat->replies, config->store, config->namespace_id);
     chat->watch = qw_change_watch_create();
@@ -293,12 +302,12 @@ static void prefill_next_prompt(qw_chat *chat, qw_conversation *c, qw_epoch epoc
 }
 
 void qw_chat_remember_reply(qw_chat *chat, qw_conversation *c, const qw_prepared *prepared,
-                            const qw_reply *reply, const qw_tokens *generated) {
+                            const char *id, const qw_reply *reply, const qw_tokens *generated) {
     qw_epoch epoch = prepared->prompt.epoch;
     if (!prepared->uses_reply_cache || c->continues_last || epoch != enter_epoch(chat)) return;
     qw_json *record = qw_reply_record_create(reply, chat->config.tokenizer, generated);
     if (!record) return;
-    qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c, record);
+    qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c, id, record);
     /* Requests that cannot call tools are mostly titles and summaries, which get no follow-up. */
     bool offers_calls = c->tools.count > 0 && c->call_policy != QW_CALLS_NONE;
     if (offers_calls && qw_reply_complete_calls(reply) == 0 &&

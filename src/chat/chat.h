@@ -17,8 +17,7 @@ typedef struct {
     qw_store *store; /* Or NULL. */
 
     qw_digest namespace_id;
-    qw_spelling spelling; /* The engine's. */
-    qw_sampling default_sampling;
+    qw_spelling spelling;        /* The engine's. */
     bool strict;                 /* Render only what the client sent. */
     qw_switch preserve_thinking; /* QW_UNSET is auto. */
     bool allow_forced_output;
@@ -27,22 +26,10 @@ typedef struct {
 
 typedef struct {
     qw_token end_of_turn;
-    qw_token end_of_text, end_of_thought, call_start; /* Or QW_NO_TOKEN. */
+    qw_token end_of_text, end_of_thought; /* Or QW_NO_TOKEN. */
 } qw_control_tokens;
 
 typedef struct qw_chat qw_chat;
-
-struct qw_chat {
-    qw_chat_config config;
-    qw_control_tokens controls;
-    qw_token end_of_turn, end_of_text;
-    qw_token_cache *token_cache;
-    qw_reply_cache replies;
-    qw_change_watch *watch;
-    atomic_bool warned_of_tools;
-    pthread_mutex_t index_lock;
-    qw_token_index *token_index;
-};
 
 /* Refuses a tokenizer that lacks the control tokens of Qwen's chat format. */
 QW_MUST_USE qw_status qw_chat_check_tokenizer(const qw_tokenizer *tokenizer, qw_error *err);
@@ -118,5 +105,5 @@ void qw_chat_report(qw_chat *chat, const qw_conversation *conversation, const qw
 /* Adds a finished reply to the reply cache; qw_reply_record_create describes `generated`. If the
  * next prompt will drop its reasoning, the engine computes that prompt while it is idle. */
 void qw_chat_remember_reply(qw_chat *chat, qw_conversation *conversation,
-                            const qw_prepared *prepared, const qw_reply *reply,
+                            const qw_prepared *prepared, const char *id, const qw_reply *reply,
                             const qw_tokens *generated);

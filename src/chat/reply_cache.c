@@ -8,7 +8,7 @@
 
 enum {
     MAX_EQUAL_REPLIES = 16, /* With the same text after the same history. */
-    ID_KEY_BYTES = 16,      /* The end of a call id, which is random and the same in every API. */
+    ID_KEY_BYTES = 16,      /* The end of an id, which is random and the same in every API. */
 };
 
 void qw_reply_cache_init(qw_reply_cache *cache, qw_store *store, qw_digest namespace_id) {
@@ -23,8 +23,8 @@ void qw_reply_cache_destroy(qw_reply_cache *cache) {
 /* --- Keys --- */
 
 /* It leaves out the tools, so that a request without them can find the record. */
-static qw_digest call_key(qw_digest messages, qw_str id) {
-    return qw_digest_text(qw_digest_text(messages, QW_STR("call")),
+static qw_digest id_key(qw_digest messages, qw_str id) {
+    return qw_digest_text(qw_digest_text(messages, QW_STR("id")),
                           qw_str_from(id, id.size - qw_min(id.size, ID_KEY_BYTES)));
 }
 
@@ -72,20 +72,20 @@ static qw_json *read_layout(const qw_reply_cache *cache, qw_conversation *c, qw_
     return qw_conversation_keep_json(c, qw_record_read(cache->store, layout_key(cache, layout)));
 }
 
+/* The key holds the id, so finding a record proves that the id was issued for this history. */
 static void restore_missing_tools(const qw_reply_cache *cache, qw_conversation *c,
                                   const qw_digest *prefixes) {
-    bool proven = false;
-    for (size_t i = qw_conversation_history(c); i > 0 && !proven; i--) {
+    qw_json *list = NULL;
+    for (size_t i = qw_conversation_history(c); i > 0 && !list; i--) {
         const qw_message *m = &c->messages.items[i - 1];
-        if (m->role != QW_ASSISTANT || m->calls.count == 0) continue;
-        qw_json *list =
-            qw_record_read(cache->store, call_key(prefixes[i - 1], m->calls.items[0].id));
-        const qw_json *record = qw_json_at(list, 0);
-        proven = qw_reply_record_is_proven(record, m);
-        if (proven)
-            qw_preamble_restore_tools(c, read_layout(cache, c, get_digest(record, "layout")));
-        qw_json_free(list);
+        qw_str id = m->calls.count > 0 ? m->calls.items[0].id : m->reply_id;
+        if (m->role == QW_ASSISTANT && id.size >= ID_KEY_BYTES)
+            list = qw_record_read(cache->store, id_key(prefixes[i - 1], id));
     }
+    if (list)
+        qw_preamble_restore_tools(c,
+                                  read_layout(cache, c, get_digest(qw_json_at(list, 0), "layout")));
+    qw_json_free(list);
 }
 
 /* A record that equals a message. `before` and `after` are the digests of the reasoning that has to
@@ -143,7 +143,7 @@ static void find_candidates(search *s) {
         const qw_message *m = &c->messages.items[i];
         if (m->role != QW_ASSISTANT) continue;
         qw_digest key = m->calls.count > 0
-                            ? call_key(s->prefixes[i], m->calls.items[0].id)
+                            ? id_key(s->prefixes[i], m->calls.items[0].id)
                             : text_key(s->prefixes[i], s->preamble.tools, qw_utf8_trim(m->text));
         qw_json *list = qw_record_read(s->cache->store, key);
         for (size_t j = 0; j < qw_json_length(list); j++) consider(s, i, qw_json_at(list, j));
@@ -236,6 +236,17 @@ static void add_layout(const qw_reply_cache *cache, qw_epoch epoch, qw_digest la
     qw_buf_free(&existing);
 }
 
+/* Lets a reply without calls prove, by its request's id, which tools its conversation had. */
+static void add_reply_id(const qw_reply_cache *cache, qw_epoch epoch,
+                         const qw_reply_context *context, const char *id) {
+    qw_json *record = json_object_new_object();
+    qw_json *list = json_object_new_array();
+    put_digest(record, "layout", context->layout);
+    json_object_array_add(list, record);
+    write_json(cache, epoch, id_key(context->messages, qw_str_of(id)), list);
+    qw_json_free(list);
+}
+
 /* The stored replies under `key`, without any that equals `record`, and with room for one more. */
 static qw_json *other_replies(const qw_reply_cache *cache, qw_digest key, const qw_json *record) {
     qw_json *stored = qw_record_read(cache->store, key);
@@ -249,15 +260,16 @@ static qw_json *other_replies(const qw_reply_cache *cache, qw_digest key, const 
 }
 
 void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
-                        const qw_conversation *c, qw_json *record) {
+                        const qw_conversation *c, const char *id, qw_json *record) {
     put_digest(record, "tools", context->tools);
     put_digest(record, "earlier_reasoning", context->reasoning);
     put_digest(record, "layout", context->layout);
     const qw_json *call = qw_json_at(qw_json_get(record, "calls"), 0);
     qw_digest key =
-        call ? call_key(context->messages, qw_json_get_text(call, "id"))
+        call ? id_key(context->messages, qw_json_get_text(call, "id"))
              : text_key(context->messages, context->tools, qw_json_get_text(record, "text"));
     add_layout(cache, epoch, context->layout, c);
+    if (!call && c->tools.count > 0) add_reply_id(cache, epoch, context, id);
     pthread_mutex_lock(&cache->lock);
     qw_json *list = other_replies(cache, key, record);
     json_object_array_add(list, json_object_get(record));

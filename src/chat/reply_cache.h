@@ -29,10 +29,11 @@ typedef struct {
 
 /* Sets `generated` and `reasoning` in the assistant messages that match a record, and puts the
  * preamble in the order that the last of them was generated under. A conversation without tools
- * gets its tools back if it holds a call id that was issued to it. */
+ * gets its tools back if it holds an id that was issued to it. */
 qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *conversation);
 
-/* Stores the reply to a conversation that qw_reply_cache_restore returned `context` for. Nothing is
- * written if the store was cleared since `epoch`. */
+/* Stores the reply to a conversation that qw_reply_cache_restore returned `context` for. `id` is
+ * the request's, and ends in 16 random characters. Nothing is written if the store was cleared
+ * since `epoch`. */
 void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
-                        const qw_conversation *conversation, qw_json *record);
+                        const qw_conversation *conversation, const char *id, qw_json *record);

@@ -87,7 +87,6 @@ static qw_chat *create_chat(qw_runtime *rt, qw_observer observer) {
         .store = rt->store,
         .namespace_id = rt->setup.namespace_id,
         .spelling = qw_model_files_spelling(&rt->files),
-        .default_sampling = rt->sampling.thinking,
         .strict = rt->config->strict_prompt,
         .preserve_thinking = PRESERVE[rt->config->preserve_thinking],
         .allow_forced_output = rt->config->allow_forced_output,

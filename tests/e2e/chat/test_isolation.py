@@ -9,7 +9,18 @@ import tarfile
 
 import pytest
 
-from agent import MESSAGES, assistant, call_text, force, message_of, result, system, tool, user
+from agent import (
+    MESSAGES,
+    RESPONSES,
+    assistant,
+    call_text,
+    force,
+    message_of,
+    result,
+    system,
+    tool,
+    user,
+)
 from harness.server import ROOT, Server, prose
 
 KEEP = ("--allow-forced-output", "--preserve-thinking", "on")
@@ -137,6 +148,18 @@ def test_only_an_issued_call_id_brings_back_reasoning_and_tools(server, empty):
             forged["tool_calls"][0]["id"] = foreign
             history = [*messages, forged, result(foreign, "ok")]
             assert prompt_of(server, history, tools) == prompt_of(empty, history, tools)
+
+
+def test_an_issued_item_id_brings_back_tools(server):
+    def prompt_tokens(items):
+        body = {"input": [user("Compact."), *items, user("Summarise.")], **force("Short.")}
+        return server.post(RESPONSES, body)["usage"]["input_tokens"]
+
+    body = {"input": "Compact.", "tools": [{"type": "function", **tool()["function"]}]}
+    first = server.post(RESPONSES, body | force("Done."))
+    foreign = [item | {"id": "msg_0123456789abcdef_0"} for item in first["output"]]
+    assert prompt_tokens(foreign) < first["usage"]["input_tokens"]
+    assert prompt_tokens(first["output"]) > first["usage"]["total_tokens"]
 
 
 def test_a_prefill_that_equals_a_reply_stays_the_clients_own(server, empty):
