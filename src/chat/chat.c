@@ -1,6 +1,8 @@
 #include "chat/chat.h"
 
+#include <inttypes.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -197,10 +199,12 @@ static qw_status check_call_policy(qw_chat *chat, const qw_conversation *c, qw_e
 }
 
 static qw_prepared begin_request(qw_chat *chat) {
-    return (qw_prepared){
+    qw_prepared prepared = {
         .prompt = {.tokenizer = chat->config.tokenizer, .epoch = enter_epoch(chat)},
         .context = {.first_proven = SIZE_MAX},
         .reasoning_policy = QW_KEEP_ALL};
+    snprintf(prepared.reply_id, sizeof prepared.reply_id, "%016" PRIx64, qw_entropy());
+    return prepared;
 }
 
 qw_status qw_chat_render(qw_chat *chat, qw_conversation *c, qw_prepared *out, qw_error *err) {
@@ -302,12 +306,12 @@ static void prefill_next_prompt(qw_chat *chat, qw_conversation *c, qw_epoch epoc
 }
 
 void qw_chat_remember_reply(qw_chat *chat, qw_conversation *c, const qw_prepared *prepared,
-                            const char *id, const qw_reply *reply, const qw_tokens *generated) {
+                            const qw_reply *reply, const qw_tokens *generated) {
     qw_epoch epoch = prepared->prompt.epoch;
     if (!prepared->uses_reply_cache || c->continues_last || epoch != enter_epoch(chat)) return;
     qw_json *record = qw_reply_record_create(reply, chat->config.tokenizer, generated);
     if (!record) return;
-    qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c, id, record);
+    qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c, prepared->reply_id, record);
     /* Requests that cannot call tools are mostly titles and summaries, which get no follow-up. */
     bool offers_calls = c->tools.count > 0 && c->call_policy != QW_CALLS_NONE;
     if (offers_calls && qw_reply_complete_calls(reply) == 0 &&

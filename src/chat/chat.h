@@ -59,6 +59,9 @@ void qw_chat_forget(qw_chat *chat);
 
 typedef struct {
     qw_prompt prompt;
+    /* Random, and for this client alone: unlike the request's id it is in no log or list. A client
+     * that sends it back in qw_message.reply_id proves that the reply is its own. */
+    char reply_id[17];
 
     /* Private to chat.c. */
     bool uses_reply_cache;
@@ -105,5 +108,5 @@ void qw_chat_report(qw_chat *chat, const qw_conversation *conversation, const qw
 /* Adds a finished reply to the reply cache; qw_reply_record_create describes `generated`. If the
  * next prompt will drop its reasoning, the engine computes that prompt while it is idle. */
 void qw_chat_remember_reply(qw_chat *chat, qw_conversation *conversation,
-                            const qw_prepared *prepared, const char *id, const qw_reply *reply,
+                            const qw_prepared *prepared, const qw_reply *reply,
                             const qw_tokens *generated);

@@ -236,7 +236,7 @@ static void add_layout(const qw_reply_cache *cache, qw_epoch epoch, qw_digest la
     qw_buf_free(&existing);
 }
 
-/* Lets a reply without calls prove, by its request's id, which tools its conversation had. */
+/* Lets a reply without calls prove, by its own id, which tools its conversation had. */
 static void add_reply_id(const qw_reply_cache *cache, qw_epoch epoch,
                          const qw_reply_context *context, const char *id) {
     qw_json *record = json_object_new_object();

@@ -33,7 +33,6 @@ typedef struct {
 qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *conversation);
 
 /* Stores the reply to a conversation that qw_reply_cache_restore returned `context` for. `id` is
- * the request's, and ends in 16 random characters. Nothing is written if the store was cleared
- * since `epoch`. */
+ * the reply's. Nothing is written if the store was cleared since `epoch`. */
 void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
                         const qw_conversation *conversation, const char *id, qw_json *record);

@@ -313,8 +313,8 @@ bool qw_turn_wait(qw_turn *turn, double seconds) {
     if (turn->ended) {
         report(turn);
         if (turn->is_cacheable)
-            qw_chat_remember_reply(turn->chat, turn->conversation, &turn->prepared, turn->id,
-                                   &turn->reply, &turn->generated);
+            qw_chat_remember_reply(turn->chat, turn->conversation, &turn->prepared, &turn->reply,
+                                   &turn->generated);
     }
     return has_news;
 }

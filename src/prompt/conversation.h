@@ -19,7 +19,7 @@ typedef struct {
     qw_str text;
     qw_str reasoning; /* Its data is NULL if the client sent none. */
     QW_ARRAY(qw_call) calls;
-    /* For an assistant message: the random end of its request's id, if the client sent that back.
+    /* For an assistant message: the id that qwarm gave the reply, if the client sent it back.
      */
     qw_str reply_id;
     qw_str call_id; /* For a tool result: the call that it answers. */
