@@ -431,7 +431,7 @@ void qw_parser_finish(qw_parser *p, bool by_model) {
 bool qw_parser_has_answer(const qw_parser *p) {
     if (p->doubtful_end.exists) {
         qw_output output = whole_output(p);
-        return p->visible_end > p->doubtful_end.end &&
+        return p->visible_end > p->doubtful_end.end && p->at >= p->visible_end &&
                qw_think_tag_at_start(&output, p->doubtful_end.end, false).role == QW_THINK_TEXT;
     }
     if (p->in_reasoning)
