@@ -8,6 +8,7 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "engine/sampler.h"
 #include "formats/gguf_header.h"
 #include "reply/constraint.h"
 #include "tool.h"

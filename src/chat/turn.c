@@ -65,7 +65,7 @@ static qw_verdict end_reply(qw_turn *turn, bool by_model) {
 static void follow_constraint(qw_turn *turn, qw_token token, bool ends_turn) {
     turn->is_stuck = !qw_constraint_take(turn->constraint, token);
     turn->constrained = !ends_turn; /* The reply may go on, under ignore_eos. */
-    if (qw_constraint_is_json(turn->constraint)) qw_parser_forbid_calls(&turn->parser);
+    if (qw_constraint_is_answer(turn->constraint)) qw_parser_forbid_calls(&turn->parser);
 }
 
 static void parse_token(qw_turn *turn, qw_token token) {
@@ -207,7 +207,7 @@ static qw_status constrain(qw_turn *turn, qw_error *err) {
         return QW_OK;
     qw_str begun = continued_text(turn);
     bool fits = qw_constraint_take_text(turn->constraint, begun);
-    if (fits && (begun.size == 0 || qw_constraint_is_json(turn->constraint))) return QW_OK;
+    if (fits && (begun.size == 0 || qw_constraint_is_answer(turn->constraint))) return QW_OK;
     return QW_FAIL(err, QW_INVALID,
                    "the last message, which the reply continues, does not fit '%s'",
                    c->format.field);

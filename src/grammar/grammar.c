@@ -5,18 +5,17 @@
 #include <stdlib.h>
 
 #include "base/python_json.h"
-#include "base/utf8.h"
 
-enum { RULE_WORK = 8, FORM_WORK = 2, NUMBERS_WORK = 16, BYTES_PER_STEP = 32 };
+enum { RULE_WORK = 8, FORM_WORK = 4, NUMBERS_WORK = 16, BYTES_PER_UNIT = 32 };
 
-bool qw_grammar_spend(qw_grammar *g, size_t steps) {
-    g->work += steps;
-    return g->work <= QW_MAX_GRAMMAR_WORK && !g->too_wide;
+bool qw_grammar_spend(qw_grammar *g, size_t units) {
+    return qw_work_spend(&g->budget, units) && !g->too_wide &&
+           qw_work_spend(&g->patterns.budget, 0);
 }
 
 /* --- Rules --- */
 
-/* Frees the key. A rule that is new has the last id. */
+/* Frees the key. A new rule is appended. */
 static qw_rule_id intern(qw_grammar *g, qw_buf *key, qw_rule rule) {
     const qw_json *known = qw_json_get(g->known, key->data);
     qw_rule_id id = known ? (qw_rule_id)json_object_get_int(known) : QW_RULE_NONE;
@@ -29,13 +28,36 @@ static qw_rule_id intern(qw_grammar *g, qw_buf *key, qw_rule rule) {
     return id;
 }
 
-qw_rule_id qw_grammar_rule(qw_grammar *g, qw_rule_source source, const qw_json *json) {
-    if (source == QW_FROM_SCHEMA && qw_json_is_bool(json))
-        return qw_json_is_true(json) ? QW_RULE_ANY : QW_RULE_NONE;
-    if (source == QW_FROM_SCHEMA && !json) return QW_RULE_ANY;
+qw_rule_id qw_grammar_rule(qw_grammar *g, qw_rule_source source, const qw_json *json,
+                           const char *property) {
+    if (source != QW_FROM_VALUE && !qw_json_is_object(json)) {
+        bool takes_all = !qw_json_is_bool(json) || qw_json_is_true(json);
+        return takes_all == (source == QW_FROM_SCHEMA) ? QW_RULE_ANY : QW_RULE_NONE;
+    }
     qw_buf key = {0};
     qw_buf_printf(&key, "%d:%016" PRIxPTR, (int)source, (uintptr_t)json);
-    return intern(g, &key, (qw_rule){source, json});
+    return intern(g, &key, (qw_rule){source, json, property});
+}
+
+qw_rule_id qw_grammar_parameter(qw_grammar *g, qw_rule_id value) {
+    if (value == QW_RULE_ANY || value == QW_RULE_NONE) return value;
+    qw_buf key = {0};
+    qw_buf_printf(&key, "parameter %x", value);
+    QW_PUSH(&g->ids, value);
+    return intern(g, &key,
+                  (qw_rule){QW_FROM_PARAMETER, .property = g->rules.items[value].property,
+                            .parts = {(uint32_t)g->ids.count - 1, 1}});
+}
+
+qw_rule_id qw_grammar_rule_of_forms(qw_grammar *g, qw_range forms) {
+    QW_PUSH(&g->rules, (qw_rule){QW_FROM_FORMS, .forms = forms, .expanded = true});
+    return (qw_rule_id)g->rules.count - 1;
+}
+
+void qw_grammar_define(qw_grammar *g, qw_rule_id rule, qw_range forms) {
+    qw_grammar_spend(g, forms.count);
+    g->rules.items[rule].forms = forms;
+    g->rules.items[rule].expanded = true;
 }
 
 /* The parts of a rule in rising order, and then QW_UNBOUNDED. */
@@ -45,7 +67,7 @@ static qw_rule_id part_of(const qw_grammar *g, qw_rule_id id, size_t index) {
     return index < rule->parts.count ? g->ids.items[rule->parts.first + index] : QW_UNBOUNDED;
 }
 
-/* Parts are a set, so that intersecting recursive rules comes to an end. */
+/* The parts are kept as a set, so intersecting recursive rules makes finitely many new ones. */
 qw_rule_id qw_grammar_both(qw_grammar *g, qw_rule_id a, qw_rule_id b) {
     if (a == QW_RULE_ANY || a == b) return b;
     if (b == QW_RULE_ANY) return a;
@@ -63,26 +85,29 @@ qw_rule_id qw_grammar_both(qw_grammar *g, qw_rule_id a, qw_rule_id b) {
         qw_buf_printf(&key, "%03x,", next);
     }
     size_t before = g->rules.count;
-    qw_rule_id id = intern(g, &key, (qw_rule){QW_FROM_PARTS, .parts = parts});
+    const char *property = g->rules.items[g->rules.items[a].property ? a : b].property;
+    qw_rule_id id = intern(g, &key, (qw_rule){QW_FROM_PARTS, .property = property, .parts = parts});
     if (g->rules.count == before) g->ids.count = parts.first;
     return id;
 }
 
-/* --- Words --- */
+/* --- Entries --- */
 
-static qw_word keep_spelling(qw_grammar *g, const qw_buf *spelling, const qw_json *value) {
+static qw_entry keep_spelling(qw_grammar *g, const qw_buf *spelling, const qw_json *value) {
     QW_PUSH(&g->spellings, spelling->data);
-    qw_grammar_spend(g, 1 + spelling->size / BYTES_PER_STEP);
-    return (qw_word){qw_buf_str(spelling), value};
+    qw_grammar_spend(g, 1 + spelling->size / BYTES_PER_UNIT);
+    return (qw_entry){qw_buf_str(spelling), .value = value};
 }
 
-qw_word qw_grammar_key(qw_grammar *g, qw_str text) {
+qw_entry qw_grammar_key(qw_grammar *g, qw_str name) {
     qw_buf spelling = {0};
-    qw_json_quote(&spelling, text);
-    return keep_spelling(g, &spelling, NULL);
+    qw_json_quote(&spelling, name);
+    qw_entry entry = keep_spelling(g, &spelling, NULL);
+    entry.name = name;
+    return entry;
 }
 
-qw_word qw_grammar_literal(qw_grammar *g, const qw_json *value) {
+qw_entry qw_grammar_literal(qw_grammar *g, const qw_json *value) {
     qw_buf spelling = {0};
     double number =
         json_object_is_type(value, json_type_double) ? json_object_get_double(value) : 0.5;
@@ -95,18 +120,18 @@ qw_word qw_grammar_literal(qw_grammar *g, const qw_json *value) {
 }
 
 static int by_order(const void *a, const void *b) {
-    return qw_compare(((const qw_word *)a)->order, ((const qw_word *)b)->order);
+    return qw_compare(((const qw_entry *)a)->order, ((const qw_entry *)b)->order);
 }
 
 static int by_spelling(const void *a, const void *b) {
-    return qw_str_compare(((const qw_word *)a)->spelling, ((const qw_word *)b)->spelling);
+    return qw_str_compare(((const qw_entry *)a)->spelling, ((const qw_entry *)b)->spelling);
 }
 
-/* The first of the words whose byte at the offset is at least this. */
-static uint32_t lower_bound(const qw_word *words, qw_range range, size_t offset, int byte) {
+/* The first of the entries whose byte at the offset is at least this. */
+static uint32_t lower_bound(const qw_entry *entries, qw_range range, size_t offset, int byte) {
     while (range.count > 0) {
         uint32_t half = range.count / 2;
-        qw_str spelling = words[range.first + half].spelling;
+        qw_str spelling = entries[range.first + half].spelling;
         if (spelling.size > offset && (uint8_t)spelling.data[offset] >= byte)
             range.count = half;
         else
@@ -115,82 +140,102 @@ static uint32_t lower_bound(const qw_word *words, qw_range range, size_t offset,
     return range.first;
 }
 
-qw_range qw_words_narrow(const qw_word *words, qw_range range, size_t offset, uint8_t byte) {
-    uint32_t first = lower_bound(words, range, offset, byte);
-    return (qw_range){first, lower_bound(words, range, offset, byte + 1) - first};
+qw_range qw_entries_narrow(const qw_entry *entries, qw_range range, size_t offset, uint8_t byte) {
+    uint32_t first = lower_bound(entries, range, offset, byte);
+    return (qw_range){first, lower_bound(entries, range, offset, byte + 1) - first};
 }
 
-void qw_words_sort(qw_words *words) {
-    qsort(words->items, words->count, sizeof *words->items, by_spelling);
+void qw_entries_sort(qw_entries *entries) {
+    qsort(entries->items, entries->count, sizeof *entries->items, by_spelling);
 }
 
-static void drop_twins(qw_words *words) {
-    qw_words_sort(words);
+static void merge_repeats(qw_entries *entries) {
+    qw_entries_sort(entries);
     size_t kept = 1;
-    for (size_t i = 1; i < words->count; i++) {
-        qw_word word = words->items[i];
-        qw_word *last = &words->items[kept - 1];
-        if (by_spelling(last, &word) != 0) {
-            words->items[kept++] = word;
+    for (size_t i = 1; i < entries->count; i++) {
+        qw_entry entry = entries->items[i];
+        qw_entry *last = &entries->items[kept - 1];
+        if (by_spelling(last, &entry) != 0) {
+            entries->items[kept++] = entry;
             continue;
         }
-        bool required = last->required || word.required;
-        if (word.order < last->order) *last = word;
+        bool required = last->required || entry.required;
+        if (entry.order < last->order) *last = entry;
         last->required = required;
     }
-    words->count = kept;
+    entries->count = kept;
 }
 
 /* Returns how many are required. */
-static uint32_t rank_words(qw_words *words) {
+static uint32_t rank_entries(qw_entries *entries) {
     uint32_t required = 0;
-    qsort(words->items, words->count, sizeof *words->items, by_order);
-    for (size_t i = 0; i < words->count; i++)
-        if (words->items[i].required) words->items[i].rank = required++;
-    qw_words_sort(words);
+    qsort(entries->items, entries->count, sizeof *entries->items, by_order);
+    for (size_t i = 0; i < entries->count; i++)
+        if (entries->items[i].required) entries->items[i].rank = required++;
+    qw_entries_sort(entries);
     return required;
 }
 
 /* --- Forms --- */
 
 qw_form qw_form_of(qw_form_kind kind) {
-    return (qw_form){kind, .most = QW_UNBOUNDED, .bounds = {-(double)INFINITY, (double)INFINITY}};
+    /* The grammar's first wildcard takes every key. */
+    return (qw_form){kind, .wildcards = {0, kind == QW_OBJECTS}, .most = QW_UNBOUNDED,
+                     .bounds = {-(double)INFINITY, (double)INFINITY}};
 }
 
-uint32_t qw_grammar_add(qw_grammar *g, qw_form form, qw_words *words) {
-    size_t steps = form.kind == QW_NUMBERS ? NUMBERS_WORK : FORM_WORK;
-    for (size_t i = 0; words && i < words->count; i++)
-        steps += 1 + words->items[i].spelling.size / BYTES_PER_STEP;
-    form.words = (qw_range){(uint32_t)g->words.count, 0};
-    if (qw_grammar_spend(g, steps) && words && words->count > 0) {
-        if (form.kind != QW_LISTS) drop_twins(words);
-        if (form.kind == QW_OBJECTS) form.least = rank_words(words);
-        for (; form.words.count < words->count; form.words.count++)
-            QW_PUSH(&g->words, words->items[form.words.count]);
+qw_range qw_grammar_add_wildcards(qw_grammar *g, qw_wildcards *wildcards) {
+    qw_range out = {(uint32_t)g->wildcards.count, 0};
+    g->too_wide |= wildcards->count > QW_MAX_ALTERNATIVES;
+    for (size_t i = 0; i < wildcards->count && qw_grammar_spend(g, 1); i++)
+        if (wildcards->items[i].rule != QW_RULE_NONE) QW_PUSH(&g->wildcards, wildcards->items[i]);
+    free(wildcards->items);
+    out.count = (uint32_t)g->wildcards.count - out.first;
+    return out;
+}
+
+static bool scalar_has_values(qw_grammar *g, const qw_form *form) {
+    if (form->kind == QW_LITERALS) return form->entries.count > 0;
+    if (form->kind == QW_NUMBERS)
+        return qw_grammar_spend(g, (size_t)NUMBERS_WORK * (1U + 4 * form->bounds.divisor_count)) &&
+               qw_numeral_may_fit(&(qw_numeral){0}, &form->bounds);
+    qw_string_set strings = qw_form_strings(form);
+    return (!form->pattern ||
+            qw_dfa_prepare_min_length(form->pattern, form->least, &g->patterns.budget)) &&
+           qw_string_may_fit(&strings, QW_DFA_START, 0);
+}
+
+qw_form_id qw_grammar_add(qw_grammar *g, qw_form form, qw_entries *entries) {
+    size_t units = FORM_WORK;
+    for (size_t i = 0; entries && i < entries->count; i++)
+        units += 1 + entries->items[i].spelling.size / BYTES_PER_UNIT;
+    form.entries = (qw_range){(uint32_t)g->entries.count, 0};
+    form.required = 0;
+    if (qw_grammar_spend(g, units) && entries && entries->count > 0) {
+        if (form.kind != QW_LISTS) merge_repeats(entries);
+        if (form.kind == QW_OBJECTS) form.required = rank_entries(entries);
+        form.entries.count = (uint32_t)entries->count;
+        QW_APPEND(&g->entries, entries->items, entries->count);
     }
-    if (words) free(words->items);
-    form.height = QW_NEVER;
+    if (entries) free(entries->items);
+    form.height = form.kind < QW_LISTS && scalar_has_values(g, &form) ? 0 : QW_EMPTY;
     QW_PUSH(&g->forms, form);
-    return (uint32_t)g->forms.count - 1;
-}
-
-static int by_id(const void *a, const void *b) {
-    return qw_compare(*(const uint32_t *)a, *(const uint32_t *)b);
+    return (qw_form_id)g->forms.count - 1;
 }
 
 /* All literals become one form, so that a long union of constants is one alternative. */
 qw_range qw_grammar_unite(qw_grammar *g, qw_ids *forms) {
     qw_range out = {(uint32_t)g->ids.count, 0};
-    qw_words literals = {0};
-    if (forms->count > 1) qsort(forms->items, forms->count, sizeof *forms->items, by_id);
+    qw_entries literals = {0};
+    qw_ids_sort_unique(forms, 0);
     for (size_t i = 0; i < forms->count && qw_grammar_spend(g, 1); i++) {
         const qw_form *form = &g->forms.items[forms->items[i]];
-        if (i > 0 && forms->items[i] == forms->items[i - 1]) continue;
+        if (form->kind < QW_LISTS && form->height == QW_EMPTY) continue;
         if (form->kind != QW_LITERALS || forms->count == 1)
             QW_PUSH(&g->ids, forms->items[i]);
         else
-            for (size_t w = 0; w < form->words.count && qw_grammar_spend(g, 1); w++)
-                QW_PUSH(&literals, g->words.items[form->words.first + w]);
+            for (size_t w = 0; w < form->entries.count && qw_grammar_spend(g, 1); w++)
+                QW_PUSH(&literals, g->entries.items[form->entries.first + w]);
     }
     if (literals.items) {
         uint32_t merged = qw_grammar_add(g, qw_form_of(QW_LITERALS), &literals);
@@ -202,145 +247,190 @@ qw_range qw_grammar_unite(qw_grammar *g, qw_ids *forms) {
     return out;
 }
 
-static const qw_word *find_word(const qw_grammar *g, const qw_form *form, const qw_word *word) {
-    return bsearch(word, g->words.items + form->words.first, form->words.count, sizeof *word,
-                   by_spelling);
+const qw_entry *qw_form_find(const qw_grammar *g, const qw_form *form, qw_str spelling) {
+    return bsearch(&(qw_entry){spelling}, g->entries.items + form->entries.first,
+                   form->entries.count, sizeof(qw_entry), by_spelling);
 }
 
-static bool takes_literal(const qw_grammar *g, const qw_form *form, const qw_word *word) {
-    if (form->kind == QW_LITERALS) return find_word(g, form, word) != NULL;
-    if (form->kind == QW_STRINGS && qw_json_is_string(word->value)) {
-        size_t length = qw_utf8_length(qw_json_text(word->value));
-        return length >= form->least && length <= form->most;
+const qw_wildcard *qw_form_wildcard(const qw_grammar *g, const qw_form *object, qw_str name) {
+    for (size_t i = 0; i < object->wildcards.count; i++) {
+        const qw_wildcard *wildcard = &g->wildcards.items[object->wildcards.first + i];
+        qw_string_set keys = qw_form_strings(&g->forms.items[wildcard->keys]);
+        if (wildcard->keys == QW_STRINGS || qw_string_set_has(&keys, name)) return wildcard;
     }
-    if (form->kind != QW_NUMBERS || !qw_json_is_number(word->value)) return false;
-    double number = json_object_get_double(word->value);
-    return number >= form->bounds.low && number <= form->bounds.high &&
-           (!form->bounds.whole || number == floor(number));
+    return NULL;
 }
 
-/* Appends the properties of `a`, as `b` narrows them. */
-static void meet_properties(qw_grammar *g, const qw_form *a, const qw_form *b, qw_words *out) {
-    for (size_t i = 0; i < a->words.count; i++) {
-        qw_word word = g->words.items[a->words.first + i];
-        const qw_word *other = find_word(g, b, &word);
-        word.rule = qw_grammar_both(g, word.rule, other ? other->rule : b->rest);
-        QW_PUSH(out, word);
-    }
+/* --- Counting values, for uniqueItems and minProperties --- */
+
+/* All of these return a lower bound, and at most `cap`. `depth` limits how far they look. */
+static size_t count_values(qw_grammar *g, qw_rule_id rule, size_t cap, size_t depth);
+
+static size_t count_strings(qw_grammar *g, const qw_form *form, size_t cap) {
+    qw_string_set strings = qw_form_strings(form);
+    return qw_string_set_count(&strings, cap, &g->patterns.budget);
 }
 
-static void meet_forms(qw_grammar *g, qw_form a, qw_form b, qw_ids *out) {
-    qw_words words = {0};
-    if (a.kind == QW_LITERALS) {
-        for (size_t i = 0; i < a.words.count; i++) {
-            const qw_word *word = &g->words.items[a.words.first + i];
-            if (!qw_grammar_spend(g, 1 + word->spelling.size / BYTES_PER_STEP)) break;
-            if (takes_literal(g, &b, word)) QW_PUSH(&words, *word);
-        }
-        if (words.items) QW_PUSH(out, qw_grammar_add(g, a, &words));
-        return;
-    }
-    if (a.kind != b.kind) return;
-    if (a.kind == QW_OBJECTS) {
-        meet_properties(g, &a, &b, &words);
-        meet_properties(g, &b, &a, &words);
-    }
-    for (size_t i = 0; a.kind == QW_LISTS && i < qw_max(a.words.count, b.words.count); i++) {
-        qw_rule_id item = qw_grammar_both(g, qw_item_rule(g, &a, i), qw_item_rule(g, &b, i));
-        QW_PUSH(&words, (qw_word){.rule = item});
-    }
-    qw_form both = {
-        .kind = a.kind,
-        .rest = qw_grammar_both(g, a.rest, b.rest),
-        .least = (uint32_t)qw_max(a.least, b.least),
-        .most = (uint32_t)qw_min(a.most, b.most),
-        .bounds = {fmax(a.bounds.low, b.bounds.low), fmin(a.bounds.high, b.bounds.high),
-                   a.bounds.whole || b.bounds.whole},
-        .declares = a.declares || b.declares,
-        .invites = a.invites || b.invites,
-    };
-    if (both.least <= both.most && both.bounds.low <= both.bounds.high)
-        QW_PUSH(out, qw_grammar_add(g, both, &words));
-    else
-        free(words.items);
+static size_t count_lists(qw_grammar *g, const qw_form *list, size_t cap, size_t depth) {
+    size_t count = 1;
+    size_t varied = qw_min(list->least, list->unique_items ? 1 : QW_MAX_NESTING);
+    for (size_t i = 0; i < varied && count < cap; i++)
+        count *= count_values(g, qw_item_rule(g, list, i), cap, depth);
+    if (count >= cap || list->most == list->least || (list->unique_items && list->least > 0))
+        return qw_min(count, cap);
+    size_t more = count_values(g, qw_item_rule(g, list, list->least), cap, depth);
+    if (list->least >= list->entries.count && !list->unique_items)
+        more = qw_min(more * (list->most - list->least), cap);
+    return qw_min(count * (1 + more), cap);
 }
 
-static bool is_any(const qw_grammar *g, qw_range forms) {
-    qw_range any = g->rules.items[QW_RULE_ANY].forms;
-    return forms.first == any.first && forms.count == any.count;
+static size_t count_objects(qw_grammar *g, const qw_form *object, size_t cap, size_t depth) {
+    bool optional_are_free = object->least <= object->required && object->most == QW_UNBOUNDED;
+    size_t count = 1;
+    for (size_t i = 0; i < object->entries.count && count < cap; i++) {
+        qw_entry entry = g->entries.items[object->entries.first + i];
+        if (entry.required || optional_are_free)
+            count *= count_values(g, entry.rule, cap, depth) + !entry.required;
+    }
+    for (size_t i = 0; i < object->wildcards.count && object->most > object->required; i++) {
+        const qw_wildcard *wildcard = &g->wildcards.items[object->wildcards.first + i];
+        size_t enough = cap + object->entries.count + object->least;
+        if (qw_wildcard_is_offered(object, wildcard) &&
+            g->rules.items[wildcard->rule].height != QW_EMPTY &&
+            count_strings(g, &g->forms.items[wildcard->keys], enough) == enough)
+            return cap;
+    }
+    return qw_min(count, cap);
 }
 
-qw_range qw_grammar_meet(qw_grammar *g, qw_range a, qw_range b) {
-    if (is_any(g, a)) return b;
-    if (is_any(g, b)) return a;
-    qw_ids forms = {0};
-    for (size_t i = 0; i < (size_t)a.count * b.count && qw_grammar_spend(g, 1); i++) {
-        qw_form left = g->forms.items[g->ids.items[a.first + i / b.count]];
-        qw_form right = g->forms.items[g->ids.items[b.first + i % b.count]];
-        if (right.kind == QW_LITERALS)
-            meet_forms(g, right, left, &forms);
-        else
-            meet_forms(g, left, right, &forms);
+static size_t count_in_form(qw_grammar *g, const qw_form *form, size_t cap, size_t depth) {
+    if (form->height == QW_EMPTY || !qw_grammar_spend(g, 1)) return 0;
+    if (form->kind == QW_LITERALS) return qw_min(form->entries.count, cap);
+    if (form->kind == QW_STRINGS) return count_strings(g, form, cap);
+    if (form->kind == QW_NUMBERS)
+        return qw_grammar_spend(g, 4 * cap) ? qw_bounds_count(&form->bounds, cap) : 0;
+    if (depth == 0) return 1;
+    return (form->kind == QW_LISTS ? count_lists : count_objects)(g, form, cap, depth - 1);
+}
+
+/* Two forms of one kind may hold the same values, and a literal may be a number or a string. */
+static size_t count_values(qw_grammar *g, qw_rule_id rule, size_t cap, size_t depth) {
+    size_t best[QW_OBJECTS + 1] = {0};
+    qw_range forms = g->rules.items[rule].forms;
+    for (size_t i = 0; i < forms.count; i++) {
+        const qw_form *form = &g->forms.items[g->ids.items[forms.first + i]];
+        best[form->kind] = qw_max(best[form->kind], count_in_form(g, form, cap, depth));
     }
-    return qw_grammar_unite(g, &forms);
+    size_t scalars = qw_max(best[QW_LITERALS], best[QW_NUMBERS] + best[QW_STRINGS]);
+    return qw_min(scalars + best[QW_LISTS] + best[QW_OBJECTS], cap);
 }
 
 /* --- Heights --- */
 
-static size_t height_of(const qw_grammar *g, const qw_form *form) {
-    if (form->least > form->most) return QW_NEVER;
-    if (form->kind == QW_NUMBERS)
-        return qw_numeral_may_fit(&(qw_numeral){0}, &form->bounds) ? 0 : QW_NEVER;
-    if (form->kind < QW_LISTS) return 0;
-    bool is_list = form->kind == QW_LISTS;
-    size_t inner =
-        is_list && form->least > form->words.count ? g->rules.items[form->rest].height : 0;
-    for (size_t i = 0; i < form->words.count; i++) {
-        const qw_word *word = &g->words.items[form->words.first + i];
-        if (is_list ? i < form->least : word->required)
-            inner = qw_max(inner, g->rules.items[word->rule].height);
+/* The least height of the items that a list must have. With uniqueItems, the nth of them needs n
+ * values to choose from, so that one is left whatever came before. */
+static size_t items_height(qw_grammar *g, const qw_form *list) {
+    enum { COUNTED_DEPTH = 4 };
+    bool needs_count = list->unique_items && list->height == QW_EMPTY;
+    size_t height = 0;
+    for (size_t i = 0; i < qw_min(list->least, list->entries.count + 1U); i++) {
+        qw_rule_id rule = qw_item_rule(g, list, i);
+        size_t needed = i < list->entries.count ? i + 1 : list->least;
+        height = qw_max(height, g->rules.items[rule].height);
+        if (needs_count && needed > 1 && count_values(g, rule, needed, COUNTED_DEPTH) < needed)
+            return QW_EMPTY;
     }
-    return inner < QW_MAX_NESTING ? inner + 1 : QW_NEVER;
+    return height;
 }
 
-/* Heights only fall, and round n settles those below n. */
-static bool lower_heights(qw_grammar *g, size_t first_rule, size_t first_form, bool first_round) {
+/* The least height at which an object has `needed` properties besides the required ones. */
+static size_t optional_height(qw_grammar *g, const qw_form *object, size_t needed) {
+    size_t entries[QW_EMPTY + 1] = {0}; /* How many have each height. */
+    size_t wildcard_keys[QW_EMPTY + 1] = {0};
+    const qw_entry *first = g->entries.items + object->entries.first;
+    for (size_t i = 0; i < object->entries.count; i++)
+        entries[g->rules.items[first[i].rule].height] += !first[i].required;
+    for (size_t i = 0; i < object->wildcards.count; i++) {
+        const qw_wildcard *wildcard = &g->wildcards.items[object->wildcards.first + i];
+        if (!qw_wildcard_is_offered(object, wildcard)) continue;
+        const qw_form *keys = &g->forms.items[wildcard->keys];
+        size_t count = count_strings(g, keys, needed + object->entries.count);
+        qw_string_set set = qw_form_strings(keys);
+        for (size_t e = 0; e < object->entries.count && count > 0 && qw_grammar_spend(g, 1); e++)
+            count -= qw_string_set_has(&set, first[e].name);
+        size_t *best = &wildcard_keys[g->rules.items[wildcard->rule].height];
+        *best = qw_max(*best, count);
+    }
+    for (size_t height = 0, available = 0; height < QW_EMPTY; height++) {
+        available += entries[height] + wildcard_keys[height];
+        if (available >= needed) return height;
+    }
+    return QW_EMPTY;
+}
+
+static size_t properties_height(qw_grammar *g, const qw_form *object) {
+    size_t height = 0;
+    if (object->least > object->required)
+        height = optional_height(g, object, object->least - object->required);
+    for (size_t i = 0; i < object->entries.count; i++) {
+        const qw_entry *entry = &g->entries.items[object->entries.first + i];
+        if (entry->required) height = qw_max(height, g->rules.items[entry->rule].height);
+    }
+    return height;
+}
+
+static size_t height_of(qw_grammar *g, const qw_form *form) {
+    if (form->kind < QW_LISTS) return form->height;
+    if (qw_max(form->least, form->required) > form->most) return QW_EMPTY;
+    size_t inner = form->kind == QW_LISTS ? items_height(g, form) : properties_height(g, form);
+    return inner < QW_MAX_NESTING ? inner + 1 : QW_EMPTY;
+}
+
+static bool lower(uint8_t *height, size_t to) {
+    if (to >= *height) return false;
+    *height = (uint8_t)to;
+    return true;
+}
+
+/* Heights only fall, and each round settles one more level of nesting. */
+static bool lower_heights(qw_grammar *g) {
     bool changed = false;
-    for (qw_form *form = g->forms.items + first_form; form < g->forms.items + g->forms.count;
-         form++)
-        if (first_round || form->kind >= QW_LISTS) form->height = (uint8_t)height_of(g, form);
-    for (qw_rule *rule = g->rules.items + first_rule; rule < g->rules.items + g->rules.count;
-         rule++) {
-        for (size_t i = 0; i < rule->forms.count; i++) {
-            uint8_t height = g->forms.items[g->ids.items[rule->forms.first + i]].height;
-            changed |= height < rule->height;
-            if (height < rule->height) rule->height = height;
-        }
+    for (size_t i = g->measured_forms; i < g->forms.count; i++)
+        if (g->forms.items[i].height > 1)
+            changed |= lower(&g->forms.items[i].height, height_of(g, &g->forms.items[i]));
+    for (size_t i = g->measured_rules; i < g->rules.count; i++) {
+        qw_rule *rule = &g->rules.items[i];
+        for (size_t f = 0; f < rule->forms.count; f++)
+            changed |=
+                lower(&rule->height, g->forms.items[g->ids.items[rule->forms.first + f]].height);
     }
     return changed;
 }
 
 void qw_grammar_measure(qw_grammar *g) {
-    for (size_t i = g->measured_rules; i < g->rules.count; i++) g->rules.items[i].height = QW_NEVER;
-    for (bool first = true; lower_heights(g, g->measured_rules, g->measured_forms, first);)
-        first = false;
+    for (size_t i = g->measured_rules; i < g->rules.count; i++) g->rules.items[i].height = QW_EMPTY;
+    while (lower_heights(g) && qw_grammar_spend(g, 0)) continue;
+    qw_json_free(g->known);
+    g->known = json_object_new_object();
     g->measured_rules = g->rules.count;
     g->measured_forms = g->forms.count;
 }
 
 void qw_grammar_init(qw_grammar *g) {
-    *g = (qw_grammar){.known = json_object_new_object()};
-    qw_words words = {0};
-    QW_PUSH(&words, (qw_word){QW_STR("false")});
-    QW_PUSH(&words, (qw_word){QW_STR("null")});
-    QW_PUSH(&words, (qw_word){QW_STR("true")});
+    *g = (qw_grammar){.budget.limit = QW_MAX_GRAMMAR_WORK};
+    qw_patterns_init(&g->patterns);
+    QW_PUSH(&g->wildcards, (qw_wildcard){QW_STRINGS, QW_RULE_ANY});
+    qw_entries constants = {0};
+    QW_PUSH(&constants, (qw_entry){QW_STR("false")});
+    QW_PUSH(&constants, (qw_entry){QW_STR("null")});
+    QW_PUSH(&constants, (qw_entry){QW_STR("true")});
     for (qw_form_kind kind = QW_LITERALS; kind <= QW_OBJECTS; kind++)
-        QW_PUSH(&g->ids, qw_grammar_add(g, qw_form_of(kind), kind == QW_LITERALS ? &words : NULL));
+        QW_PUSH(&g->ids,
+                qw_grammar_add(g, qw_form_of(kind), kind == QW_LITERALS ? &constants : NULL));
     const qw_range forms[] = {[QW_RULE_ANY] = {0, QW_OBJECTS + 1},
                               [QW_RULE_NONE] = {0, 0},
                               [QW_RULE_OBJECT] = {QW_OBJECTS, 1}};
-    for (size_t i = 0; i < QW_COUNT(forms); i++)
-        QW_PUSH(&g->rules, (qw_rule){.expanded = true, .forms = forms[i]});
+    for (size_t i = 0; i < QW_COUNT(forms); i++) qw_grammar_rule_of_forms(g, forms[i]);
     qw_grammar_measure(g);
 }
 
@@ -348,7 +438,9 @@ void qw_grammar_free(qw_grammar *g) {
     qw_strings_free(&g->spellings);
     free(g->rules.items);
     free(g->forms.items);
-    free(g->words.items);
+    free(g->entries.items);
+    free(g->wildcards.items);
     free(g->ids.items);
+    qw_patterns_free(&g->patterns);
     qw_json_free(g->known);
 }

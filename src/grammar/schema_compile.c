@@ -1,386 +1,562 @@
 #include "grammar/schema_compile.h"
 
-#include <math.h>
 #include <stdlib.h>
 
+#include "base/utf8.h"
+#include "grammar/intersect.h"
 #include "grammar/schema.h"
+#include "grammar/schema_subtract.h"
 
-/* References and unions within each other, with no list or object between them. */
-enum { MAX_CHAIN = 128 };
+enum {
+    MAX_PROBE_DEPTH = 4, /* Of early expansions inside each other. */
+    CONTAINS_WITHIN = 8, /* The item that `contains` asks for is among this many first ones. */
+    MAX_FREE_NAME = QW_MAX_NAME_BYTES / 4, /* Characters of a parameter's undeclared name. */
+    MAX_SHOWN_BYTES = 120,                 /* Of a name or a location in an error. */
+};
 
-/* A property that is only required comes after the declared ones. */
-#define UNDECLARED ((uint32_t)1 << 31)
+#define TAG_NAME_PATTERN "(?!\\s)[^<>\\0-\\x1f]*[^<>\\0-\\x1f\\s]"
 
 typedef struct {
+    qw_expander expander; /* First, so that its callbacks can cast it back. */
+    qw_schema_reader reader;
     qw_grammar *grammar;
-    const qw_json *root;
-    bool strict, too_deep;
-    size_t chain;
-    uint32_t order;
-    const char *keyword, *why; /* The first that cannot be enforced. */
-    qw_ids overlaps;           /* Rules that must be empty for each oneOf to be a plain union. */
+    bool strict;
+    const qw_json *chain[QW_MAX_SCHEMA_CHAIN]; /* The schemas being read, outermost first. */
+    size_t chain_length;
+    qw_ids expanding; /* The rules being expanded. */
+    size_t probe_depth;
+    bool probe_failed; /* Whatever is computed until the probe returns is meaningless. */
+    bool too_deep;
+    qw_schema_problem over_limit; /* The innermost schema that was being read at that time. */
 } compiler;
 
 static qw_range expand(compiler *c, qw_rule_id id);
+static qw_range read_schema(compiler *c, qw_range forms, const qw_json *schema);
 
-static void skip(compiler *c, const char *keyword, const char *why) {
-    if (c->keyword) return;
-    c->keyword = keyword;
-    c->why = why;
+static qw_range any_value(const compiler *c) {
+    return c->grammar->rules.items[QW_RULE_ANY].forms;
 }
 
-static void skip_malformed(compiler *c, const char *keyword) {
-    skip(c, keyword, ": its value is malformed");
+static qw_range expand_schema(compiler *c, const qw_json *parent, const char *keyword,
+                              const qw_json *schema) {
+    return expand(c, qw_read_rule(&c->reader, parent, keyword, schema));
 }
 
-static bool is_schema(const qw_json *json) {
-    return qw_json_is_object(json) || qw_json_is_bool(json);
+static void append_forms(compiler *c, qw_ids *to, qw_range forms) {
+    if (qw_grammar_spend(c->grammar, 1 + forms.count))
+        QW_APPEND(to, c->grammar->ids.items + forms.first, forms.count);
 }
 
-static qw_rule_id rule_of(compiler *c, const char *keyword, const qw_json *schema) {
-    if (is_schema(schema)) return qw_grammar_rule(c->grammar, QW_FROM_SCHEMA, schema);
-    if (schema) skip_malformed(c, keyword);
-    return QW_RULE_ANY;
+/* Takes the forms, which are of one kind, and adds all values of the other kinds. */
+static qw_range or_other_kinds(compiler *c, qw_ids *forms, qw_form_kind kind) {
+    for (qw_form_kind other = QW_LITERALS; other <= QW_OBJECTS; other++)
+        if (other != kind) QW_PUSH(forms, other);
+    return qw_grammar_unite(c->grammar, forms);
 }
 
-/* The keyword's value, if it has this type. */
-static const qw_json *get(compiler *c, const qw_json *schema, const char *keyword, json_type type) {
-    const qw_json *value = qw_json_get(schema, keyword);
-    if (json_object_is_type(value, type)) return value;
-    if (value) skip_malformed(c, keyword);
-    return NULL;
-}
+/* --- The expander's callbacks --- */
 
-/* Any keyword that is not listed here or read below is an annotation. */
-static void skip_unenforced(compiler *c, const qw_json *schema) {
-    static const char *const UNENFORCED[] = {"pattern",
-                                             "format",
-                                             "multipleOf",
-                                             "not",
-                                             "if",
-                                             "contains",
-                                             "patternProperties",
-                                             "minProperties",
-                                             "maxProperties",
-                                             "dependencies",
-                                             "dependentRequired",
-                                             "dependentSchemas",
-                                             "unevaluatedItems",
-                                             "unevaluatedProperties",
-                                             "$dynamicRef",
-                                             "$recursiveRef"};
-    for (size_t i = 0; i < QW_COUNT(UNENFORCED); i++)
-        if (qw_json_get(schema, UNENFORCED[i])) skip(c, UNENFORCED[i], "");
-    if (qw_json_is_true(qw_json_get(schema, "uniqueItems"))) skip(c, "uniqueItems", "");
-    if (schema != c->root && qw_json_get(schema, "$id")) skip(c, "$id", " below the root");
-    /* Zod writes this for every record. */
-    const qw_json *names = qw_json_get(schema, "propertyNames");
-    if (names && !(qw_str_is(qw_json_get_text(names, "type"), "string") &&
-                   json_object_object_length(names) == 1))
-        skip(c, "propertyNames", "");
-}
-
-static unsigned read_types(compiler *c, const qw_json *schema) {
-    const qw_json *type = qw_json_get(schema, "type");
-    if (!type) return QW_TYPE_ANY;
-    unsigned types = 0;
-    for (size_t i = 0; i < qw_max(qw_json_length(type), 1); i++) {
-        const qw_json *name = qw_json_is_array(type) ? qw_json_at(type, i) : type;
-        unsigned named = qw_schema_type_named(qw_json_text(name));
-        if (named == QW_TYPE_ANY) skip_malformed(c, "type");
-        types |= named;
+static bool enter(qw_expander *e, const qw_json *schema) {
+    compiler *c = (compiler *)e;
+    if (c->chain_length < QW_MAX_SCHEMA_CHAIN && !c->too_deep && !c->probe_failed) {
+        c->chain[c->chain_length++] = schema;
+        return true;
     }
-    return types;
+    *(c->probe_depth > 0 ? &c->probe_failed : &c->too_deep) = true;
+    return false;
 }
 
-static void read_count(compiler *c, const qw_json *schema, const char *keyword, uint32_t *out) {
-    const qw_json *value = qw_json_get(schema, keyword);
-    size_t count = 0;
-    if (qw_json_as_size(value, SIZE_MAX, &count))
-        *out = (uint32_t)qw_min(count, QW_UNBOUNDED);
-    else if (value)
-        skip_malformed(c, keyword);
+static void leave(qw_expander *e) {
+    compiler *c = (compiler *)e;
+    const qw_json *schema = c->chain[--c->chain_length];
+    if (!c->over_limit.schema && (c->too_deep || !qw_grammar_spend(c->grammar, 0)))
+        c->over_limit = (qw_schema_problem){schema, c->reader.property};
 }
 
-static bool is_finite_number(const qw_json *value) {
-    return qw_json_is_number(value) && isfinite(json_object_get_double(value));
+static bool try_expand(qw_expander *e, qw_rule_id rule, qw_range *out) {
+    compiler *c = (compiler *)e;
+    if (c->probe_depth == MAX_PROBE_DEPTH || c->probe_failed) return false;
+    c->probe_depth++;
+    *out = expand(c, rule);
+    c->probe_depth--;
+    bool failed = c->probe_failed;
+    c->probe_failed = false;
+    return !failed;
 }
 
-/* The inclusive bound from one side. `sign` is 1 for the lower one, and -1 for the upper. */
-static double read_bound(compiler *c, const qw_json *schema, const char *inclusive,
-                         const char *exclusive, double sign) {
-    const char *keywords[] = {inclusive, exclusive};
-    const qw_json *draft4_switch = qw_json_get(schema, exclusive);
-    double bound = -(double)INFINITY;
-    for (size_t i = 0; i < QW_COUNT(keywords); i++) {
-        const qw_json *value = qw_json_get(schema, keywords[i]);
-        if (!value || (i == 1 && qw_json_is_bool(value))) continue;
-        if (!is_finite_number(value)) {
-            skip_malformed(c, keywords[i]);
-            continue;
+static bool subtracts(const compiler *c, const qw_json *schema) {
+    return qw_json_get(schema, "if") || qw_json_get(schema, "not") ||
+           (c->strict && qw_json_get(schema, "oneOf"));
+}
+
+/* Subtracting from the forms at hand gives far fewer alternatives than subtracting from every value
+ * and intersecting afterwards. Otherwise the schema's rule is expanded, once for all its uses. */
+static qw_range restrict_to(qw_expander *e, qw_range forms, const qw_json *schema) {
+    compiler *c = (compiler *)e;
+    if (subtracts(c, schema)) return read_schema(c, forms, schema);
+    qw_rule_id rule = qw_grammar_rule(c->grammar, QW_FROM_SCHEMA, schema, c->reader.property);
+    return qw_intersect(c->grammar, forms, expand(c, rule));
+}
+
+/* As restrict_to, for what stands under a keyword of `parent` and may be malformed. */
+static qw_range restrict_by(compiler *c, qw_range forms, const qw_json *parent, const char *keyword,
+                            const qw_json *schema) {
+    if (schema && !qw_json_is_object(schema) && !qw_json_is_bool(schema))
+        qw_reader_reject_malformed(&c->reader, parent, keyword);
+    return restrict_to(&c->expander, forms, schema);
+}
+
+/* --- Keywords that apply other schemas --- */
+
+static bool has_reference(compiler *c, const qw_json *json) {
+    if (!qw_grammar_spend(c->grammar, 1) || qw_json_is_string(qw_json_get(json, "$ref")))
+        return true;
+    for (size_t i = 0; i < qw_json_length(json); i++)
+        if (has_reference(c, qw_json_at(json, i))) return true;
+    for (qw_json_member m = qw_json_first(json); m.key; m = qw_json_next(m))
+        if (has_reference(c, m.value)) return true;
+    return false;
+}
+
+/* Any keyword that is neither listed here nor read elsewhere is an annotation. */
+static void reject_unsupported(compiler *c, const qw_json *schema) {
+    static const char *const UNSUPPORTED[] = {"unevaluatedItems", "unevaluatedProperties",
+                                              "$dynamicRef", "$recursiveRef", "maxContains"};
+    for (size_t i = 0; i < QW_COUNT(UNSUPPORTED); i++) {
+        const qw_json *value = qw_json_get(schema, UNSUPPORTED[i]);
+        if (value && !qw_json_is_true(value))
+            qw_reader_reject(&c->reader, schema, UNSUPPORTED[i], NULL);
+    }
+    qw_str id = qw_json_get_text(schema, "$id");
+    if (c->strict && schema != c->reader.root && id.size > 0 && id.data[0] != '#' &&
+        has_reference(c, schema))
+        qw_reader_reject(&c->reader, schema, "$id",
+                         "below the root it changes what the references inside it mean");
+}
+
+static qw_range read_contains(compiler *c, qw_range forms, const qw_json *schema) {
+    const qw_json *item = qw_read_subschema(&c->reader, schema, "contains");
+    const qw_json *least = qw_json_get(schema, "minContains");
+    size_t count = 1;
+    if (item && least && !qw_json_as_size(least, 1, &count))
+        qw_reader_reject(&c->reader, schema, "minContains", "it must be 0 or 1");
+    if (!item || count == 0) return forms;
+    qw_rule_id rule = qw_read_rule(&c->reader, schema, "contains", item);
+    qw_ids lists = {0};
+    for (size_t i = 0; i < CONTAINS_WITHIN; i++) QW_PUSH(&lists, qw_list_with(&c->reader, i, rule));
+    return qw_intersect(c->grammar, forms, or_other_kinds(c, &lists, QW_LISTS));
+}
+
+static qw_range read_property_names(compiler *c, qw_range forms, const qw_json *schema) {
+    qw_grammar *g = c->grammar;
+    const qw_json *names = qw_read_subschema(&c->reader, schema, "propertyNames");
+    if (!names) return forms;
+    qw_range allowed = expand_schema(c, schema, "propertyNames", names);
+    qw_wildcards wildcards = {0};
+    qw_entries entries = {0};
+    for (size_t i = 0; i < allowed.count; i++) {
+        qw_form_id id = g->ids.items[allowed.first + i];
+        qw_form keys = g->forms.items[id];
+        qw_wildcard wildcard = {id, QW_RULE_ANY};
+        if (keys.kind == QW_STRINGS && (!keys.pattern || qw_keep_writable_keys(g, &wildcard)))
+            QW_PUSH(&wildcards, wildcard);
+        for (size_t e = 0; keys.kind == QW_LITERALS && e < keys.entries.count; e++) {
+            const qw_json *name = g->entries.items[keys.entries.first + e].value;
+            if (qw_is_property_name(name))
+                QW_PUSH(&entries,
+                        qw_undeclared_property(&c->reader, qw_json_text(name), QW_RULE_ANY, false));
         }
-        double number = sign * json_object_get_double(value);
-        /* A large integer may have been rounded outward. */
-        if (i == 1 || qw_json_is_true(draft4_switch) || fabs(number) >= 0x1p53)
-            number = nextafter(number, (double)INFINITY);
-        bound = fmax(bound, number);
     }
-    return sign * bound;
+    qw_form object = qw_form_of(QW_OBJECTS);
+    object.wildcards = qw_grammar_add_wildcards(g, &wildcards);
+    qw_ids objects = {0};
+    QW_PUSH(&objects, qw_grammar_add(g, object, &entries));
+    return qw_intersect(g, forms, or_other_kinds(c, &objects, QW_OBJECTS));
 }
 
-/* Forms without bounds are shared, which keeps unions narrow. The first ids are their kinds. */
-static uint32_t add_form(compiler *c, qw_form form, qw_words *words) {
-    bool plain = (!words || words->count == 0) && form.rest == QW_RULE_ANY && form.least == 0 &&
-                 form.most == QW_UNBOUNDED && !form.invites && !form.bounds.whole &&
-                 isinf(form.bounds.low) && isinf(form.bounds.high);
-    return plain ? form.kind : qw_grammar_add(c->grammar, form, words);
+static qw_range require_property(compiler *c, qw_range forms, qw_str name) {
+    qw_ids present = {0};
+    QW_PUSH(&present, qw_object_with(&c->reader, name, QW_RULE_ANY, true));
+    return qw_intersect(c->grammar, forms, qw_grammar_unite(c->grammar, &present));
 }
 
-static uint32_t read_constants(compiler *c, unsigned types) {
-    if ((types & QW_TYPE_NULL) && (types & QW_TYPE_BOOLEAN)) return QW_LITERALS;
-    qw_words words = {0};
-    QW_PUSH(&words, (qw_word){types & QW_TYPE_NULL ? QW_STR("null") : QW_STR("true")});
-    if (types & QW_TYPE_BOOLEAN) QW_PUSH(&words, (qw_word){QW_STR("false")});
-    return qw_grammar_add(c->grammar, qw_form_of(QW_LITERALS), &words);
-}
-
-static uint32_t read_numbers(compiler *c, const qw_json *schema, bool whole) {
-    qw_form form = qw_form_of(QW_NUMBERS);
-    form.bounds = (qw_bounds){read_bound(c, schema, "minimum", "exclusiveMinimum", 1),
-                              read_bound(c, schema, "maximum", "exclusiveMaximum", -1), whole};
-    return add_form(c, form, NULL);
-}
-
-static uint32_t read_strings(compiler *c, const qw_json *schema) {
-    qw_form form = qw_form_of(QW_STRINGS);
-    read_count(c, schema, "minLength", &form.least);
-    read_count(c, schema, "maxLength", &form.most);
-    return add_form(c, form, NULL);
-}
-
-static uint32_t read_lists(compiler *c, const qw_json *schema) {
-    qw_form form = qw_form_of(QW_LISTS);
-    read_count(c, schema, "minItems", &form.least);
-    read_count(c, schema, "maxItems", &form.most);
-    bool is_draft7 = qw_json_is_array(qw_json_get(schema, "items"));
-    const char *first = is_draft7 ? "items" : "prefixItems";
-    const char *rest = is_draft7 ? "additionalItems" : "items";
-    const qw_json *items = get(c, schema, first, json_type_array);
-    qw_words words = {0};
-    for (size_t i = 0; i < qw_json_length(items) && qw_grammar_spend(c->grammar, 1); i++)
-        QW_PUSH(&words, (qw_word){.rule = rule_of(c, first, qw_json_at(items, i))});
-    form.rest = rule_of(c, rest, qw_json_get(schema, rest));
-    return add_form(c, form, &words);
-}
-
-static void add_property(compiler *c, qw_words *words, qw_str name, qw_rule_id rule, bool required,
-                         bool declared) {
-    qw_word word = qw_grammar_key(c->grammar, name);
-    word.rule = rule;
-    word.required = required;
-    word.order = c->order++ | (declared ? 0 : UNDECLARED);
-    word.fits_tag = qw_name_fits_tag(name);
-    QW_PUSH(words, word);
-}
-
-static uint32_t read_objects(compiler *c, const qw_json *schema) {
-    qw_form form = qw_form_of(QW_OBJECTS);
-    /* Ignoring patterns means letting through the keys that they would have. */
-    bool has_patterns = qw_json_get(schema, "patternProperties") != NULL;
-    const qw_json *others = qw_json_get(schema, "additionalProperties");
-    form.rest = has_patterns ? QW_RULE_ANY : rule_of(c, "additionalProperties", others);
-    form.invites = has_patterns || is_schema(others);
-    qw_words words = {0};
-    for (qw_json_member m = qw_json_first(get(c, schema, "properties", json_type_object));
-         m.key && qw_grammar_spend(c->grammar, 1); m = qw_json_next(m))
-        add_property(c, &words, qw_str_of(m.key), rule_of(c, "properties", m.value), false, true);
-    form.declares = words.count > 0;
-    const qw_json *required = get(c, schema, "required", json_type_array);
-    for (size_t i = 0; i < qw_json_length(required) && qw_grammar_spend(c->grammar, 1); i++) {
-        qw_str name = qw_json_text(qw_json_at(required, i));
-        if (qw_json_is_string(qw_json_at(required, i)) && strlen(name.data) == name.size)
-            add_property(c, &words, name, form.rest, true, false);
+/* Either the property is absent, or the names or the schema that depend on it apply. */
+static qw_range read_dependency(compiler *c, qw_range forms, const qw_json *schema,
+                                const char *keyword, qw_json_member dependency) {
+    qw_range with = require_property(c, forms, qw_str_of(dependency.key));
+    if (!qw_json_is_array(dependency.value))
+        with = restrict_by(c, with, schema, keyword, dependency.value);
+    for (size_t i = 0; i < qw_json_length(dependency.value) && qw_grammar_spend(c->grammar, 1);
+         i++) {
+        const qw_json *name = qw_json_at(dependency.value, i);
+        if (qw_is_property_name(name))
+            with = require_property(c, with, qw_json_text(name));
         else
-            skip_malformed(c, "required");
+            qw_reader_reject_malformed(&c->reader, schema, keyword);
     }
-    return add_form(c, form, &words);
+    qw_ids absent = {0};
+    QW_PUSH(&absent, qw_object_with(&c->reader, qw_str_of(dependency.key), QW_RULE_NONE, false));
+    qw_ids either = {0};
+    append_forms(c, &either,
+                 qw_intersect(c->grammar, forms, or_other_kinds(c, &absent, QW_OBJECTS)));
+    append_forms(c, &either, with);
+    return qw_grammar_unite(c->grammar, &either);
 }
 
-/* What the schema says of each type, before its references, unions and constants. */
-static qw_range read_own(compiler *c, const qw_json *schema) {
-    unsigned types = read_types(c, schema);
-    qw_ids forms = {0};
-    if (types & (QW_TYPE_NULL | QW_TYPE_BOOLEAN)) QW_PUSH(&forms, read_constants(c, types));
-    if (types & QW_TYPE_INTEGER)
-        QW_PUSH(&forms, read_numbers(c, schema, !(types & QW_TYPE_FRACTION)));
-    if (types & QW_TYPE_STRING) QW_PUSH(&forms, read_strings(c, schema));
-    if (types & QW_TYPE_ARRAY) QW_PUSH(&forms, read_lists(c, schema));
-    if (types & QW_TYPE_OBJECT) QW_PUSH(&forms, read_objects(c, schema));
-    bool any = types == QW_TYPE_ANY;
-    for (size_t i = 0; i < forms.count; i++) any &= forms.items[i] == i;
-    if (!any) return qw_grammar_unite(c->grammar, &forms);
-    free(forms.items);
-    return expand(c, QW_RULE_ANY);
-}
-
-/* The form of one list or object. */
-static uint32_t read_compound(compiler *c, const qw_json *value) {
-    qw_grammar *g = c->grammar;
-    qw_form form = qw_form_of(qw_json_is_array(value) ? QW_LISTS : QW_OBJECTS);
-    form.rest = QW_RULE_NONE;
-    form.least = (uint32_t)qw_json_length(value);
-    qw_words words = {0};
-    for (size_t i = 0; i < form.least && qw_grammar_spend(g, 1); i++)
-        QW_PUSH(&words, (qw_word){.rule = qw_grammar_rule(g, QW_FROM_VALUE, qw_json_at(value, i))});
-    for (qw_json_member m = qw_json_first(value); m.key && qw_grammar_spend(g, 1);
-         m = qw_json_next(m))
-        add_property(c, &words, qw_str_of(m.key), qw_grammar_rule(g, QW_FROM_VALUE, m.value), true,
-                     true);
-    return qw_grammar_add(g, form, &words);
-}
-
-/* The union of a list of values or, if `list` is NULL, one value. */
-static qw_range read_values(compiler *c, const qw_json *list, const qw_json *one) {
-    qw_grammar *g = c->grammar;
-    qw_ids forms = {0};
-    qw_words literals = {0};
-    for (size_t i = 0; i < (list ? qw_json_length(list) : 1) && qw_grammar_spend(g, 1); i++) {
-        const qw_json *value = list ? qw_json_at(list, i) : one;
-        if (qw_json_is_array(value) || qw_json_is_object(value))
-            QW_PUSH(&forms, read_compound(c, value));
-        else if (!json_object_is_type(value, json_type_double) || is_finite_number(value))
-            QW_PUSH(&literals, qw_grammar_literal(g, value));
+static qw_range read_dependencies(compiler *c, qw_range forms, const qw_json *schema) {
+    static const char *const KEYWORDS[] = {"dependencies", "dependentRequired", "dependentSchemas"};
+    for (size_t i = 0; i < QW_COUNT(KEYWORDS); i++) {
+        const qw_json *all = qw_read_typed(&c->reader, schema, KEYWORDS[i], json_type_object);
+        for (qw_json_member m = qw_json_first(all); m.key && qw_grammar_spend(c->grammar, 1);
+             m = qw_json_next(m))
+            forms = read_dependency(c, forms, schema, KEYWORDS[i], m);
     }
-    if (literals.items) QW_PUSH(&forms, qw_grammar_add(g, qw_form_of(QW_LITERALS), &literals));
-    return qw_grammar_unite(g, &forms);
-}
-
-static qw_range read_union(compiler *c, const qw_json *schema, const char *keyword) {
-    qw_grammar *g = c->grammar;
-    const qw_json *branches = get(c, schema, keyword, json_type_array);
-    if (qw_json_length(branches) == 0) return expand(c, QW_RULE_ANY);
-    qw_ids forms = {0};
-    for (size_t i = 0; i < qw_json_length(branches); i++) {
-        qw_range branch = expand(c, rule_of(c, keyword, qw_json_at(branches, i)));
-        if (!qw_grammar_spend(g, 1 + branch.count)) break;
-        QW_APPEND(&forms, g->ids.items + branch.first, branch.count);
-    }
-    return qw_grammar_unite(g, &forms);
-}
-
-/* `beside` is what the schema's other keywords allow, which may be what keeps the branches apart.
- */
-static void note_overlaps(compiler *c, qw_range beside, const qw_json *branches) {
-    qw_grammar *g = c->grammar;
-    if (qw_json_length(branches) == 0) return;
-    qw_rule_id rest = (qw_rule_id)g->rules.count;
-    QW_PUSH(&g->rules, (qw_rule){.expanded = true, .forms = beside});
-    for (size_t i = 0; i < qw_json_length(branches) && qw_grammar_spend(g, 1); i++) {
-        qw_rule_id one = qw_grammar_both(g, rest, rule_of(c, "oneOf", qw_json_at(branches, i)));
-        for (size_t j = 0; j < i && qw_grammar_spend(g, 1); j++)
-            QW_PUSH(&c->overlaps,
-                    qw_grammar_both(g, one, rule_of(c, "oneOf", qw_json_at(branches, j))));
-    }
-}
-
-static qw_range read_reference(compiler *c, const qw_json *schema) {
-    if (!qw_json_get(schema, "$ref")) return expand(c, QW_RULE_ANY);
-    const qw_json *target = qw_schema_referent(c->root, schema);
-    if (!target) skip(c, "$ref", ": it must point into the same schema, as #/$defs/name does");
-    return expand(c, rule_of(c, "$ref", target));
-}
-
-static qw_range read_schema(compiler *c, const qw_json *schema) {
-    qw_grammar *g = c->grammar;
-    skip_unenforced(c, schema);
-    qw_range forms = read_own(c, schema);
-    forms = qw_grammar_meet(g, forms, read_reference(c, schema));
-    qw_json *constant = NULL;
-    if (json_object_object_get_ex(schema, "const", &constant))
-        forms = qw_grammar_meet(g, forms, read_values(c, NULL, constant));
-    const qw_json *choices = get(c, schema, "enum", json_type_array);
-    if (choices) forms = qw_grammar_meet(g, forms, read_values(c, choices, NULL));
-    const qw_json *all = get(c, schema, "allOf", json_type_array);
-    for (size_t i = 0; i < qw_json_length(all) && qw_grammar_spend(g, 1); i++)
-        forms = qw_grammar_meet(g, forms, expand(c, rule_of(c, "allOf", qw_json_at(all, i))));
-    forms = qw_grammar_meet(g, forms, read_union(c, schema, "anyOf"));
-    if (c->strict) note_overlaps(c, forms, qw_json_get(schema, "oneOf"));
-    return qw_grammar_meet(g, forms, read_union(c, schema, "oneOf"));
-}
-
-/* The schema's objects, with only the properties that they name and that a tag can hold. */
-static qw_range read_arguments(compiler *c, const qw_json *schema) {
-    qw_grammar *g = c->grammar;
-    qw_range all = expand(c, rule_of(c, "parameters", schema));
-    qw_ids forms = {0};
-    for (size_t i = 0; i < all.count && qw_grammar_spend(g, 1); i++) {
-        qw_form form = g->forms.items[g->ids.items[all.first + i]];
-        if (form.kind != QW_OBJECTS) continue;
-        qw_words words = {0};
-        for (size_t w = 0; w < form.words.count; w++) {
-            qw_word word = g->words.items[form.words.first + w];
-            if (!word.fits_tag) word.rule = QW_RULE_NONE;
-            QW_PUSH(&words, word);
-        }
-        form.rest = QW_RULE_NONE;
-        QW_PUSH(&forms, qw_grammar_add(g, form, &words));
-    }
-    return qw_grammar_unite(g, &forms);
-}
-
-static qw_range expand(compiler *c, qw_rule_id id) {
-    qw_grammar *g = c->grammar;
-    qw_rule rule = g->rules.items[id];
-    qw_range forms = g->rules.items[QW_RULE_ANY].forms;
-    if (rule.expanded) return rule.forms;
-    if (rule.expanding) skip(c, "$ref", ": it leads to itself with no list or object in between");
-    c->too_deep |= c->chain == MAX_CHAIN;
-    if (rule.expanding || c->too_deep) return forms;
-    g->rules.items[id].expanding = true;
-    c->chain++;
-    if (rule.source == QW_FROM_SCHEMA) forms = read_schema(c, rule.json);
-    if (rule.source == QW_FROM_VALUE) forms = read_values(c, NULL, rule.json);
-    if (rule.source == QW_FROM_ARGUMENTS) forms = read_arguments(c, rule.json);
-    for (size_t i = 0; i < rule.parts.count; i++)
-        forms = qw_grammar_meet(g, forms, expand(c, g->ids.items[rule.parts.first + i]));
-    c->chain--;
-    qw_grammar_spend(g, forms.count);
-    g->rules.items[id].forms = forms;
-    g->rules.items[id].expanded = true;
     return forms;
 }
 
-static qw_status judge(compiler *c, qw_error *err) {
+static qw_range read_union(compiler *c, qw_range forms, const qw_json *schema, const char *keyword,
+                           bool is_exclusive) {
     qw_grammar *g = c->grammar;
-    if (c->too_deep)
-        return QW_FAIL(err, QW_INVALID,
-                       "the schema chains more than the limit of %d references and unions",
-                       MAX_CHAIN);
-    if (g->too_wide)
-        return QW_FAIL(err, QW_INVALID,
-                       "a union in the schema has more than the limit of %d alternatives",
-                       QW_MAX_ALTERNATIVES);
-    if (!qw_grammar_spend(g, 0))
-        return QW_FAIL(err, QW_INVALID,
-                       "the schema is too complex: compiling the request's schemas takes more than "
-                       "the limit of %d steps",
-                       QW_MAX_GRAMMAR_WORK);
-    qw_grammar_measure(g);
-    for (size_t i = 0; i < c->overlaps.count; i++)
-        if (g->rules.items[c->overlaps.items[i]].height != QW_NEVER)
-            skip(c, "oneOf", " where a value can fit two branches; 'anyOf' allows that");
-    if (!c->strict || !c->keyword) return QW_OK;
-    return QW_FAIL(err, QW_UNSUPPORTED, "the schema is strict, and qwarm cannot enforce '%s'%s",
-                   c->keyword, c->why);
+    const qw_json *branches = qw_read_typed(&c->reader, schema, keyword, json_type_array);
+    size_t count = qw_json_length(branches);
+    if (count == 0) return forms;
+    qw_ids all = {0};
+    for (size_t i = 0; i < count && qw_grammar_spend(g, 1); i++) {
+        qw_range branch = restrict_by(c, forms, schema, keyword, qw_json_at(branches, i));
+        for (size_t j = 0; is_exclusive && j < count && branch.count > 0; j++)
+            if (j != i) branch = qw_subtract_schema(&c->expander, branch, qw_json_at(branches, j));
+        append_forms(c, &all, branch);
+    }
+    return qw_grammar_unite(g, &all);
 }
 
-qw_status qw_compile_schema(qw_grammar *g, qw_rule_source source, const qw_json *schema,
-                            bool strict, qw_rule_id *out, qw_error *err) {
-    compiler c = {.grammar = g, .root = schema, .strict = strict};
-    size_t next = g->rules.count;
-    *out = qw_grammar_rule(g, source, schema);
-    for (; next < g->rules.count && qw_grammar_spend(g, 0); next++) expand(&c, (qw_rule_id)next);
-    qw_status st = judge(&c, err);
-    free(c.overlaps.items);
-    return st;
+/* Splits each form by the condition, unless all of the form fails it. */
+static qw_range read_condition(compiler *c, qw_range forms, const qw_json *schema) {
+    qw_grammar *g = c->grammar;
+    const qw_json *condition = qw_read_subschema(&c->reader, schema, "if");
+    const qw_json *then = qw_json_get(schema, "then");
+    const qw_json *otherwise = qw_json_get(schema, "else");
+    if (!condition || (!then && !otherwise)) return forms;
+    qw_ids all = {0};
+    for (uint32_t i = 0; i < forms.count; i++) {
+        qw_range one = {forms.first + i, 1};
+        qw_range unmet = qw_subtract_schema(&c->expander, one, condition);
+        append_forms(c, &all, restrict_by(c, unmet, schema, "else", otherwise));
+        if (unmet.count == 1 && g->ids.items[unmet.first] == g->ids.items[one.first]) continue;
+        qw_range met = restrict_to(&c->expander, one, condition);
+        append_forms(c, &all, restrict_by(c, met, schema, "then", then));
+    }
+    return qw_grammar_unite(g, &all);
+}
+
+/* The values of `forms` that fit the schema. Whatever subtracts comes last. */
+static qw_range read_schema(compiler *c, qw_range forms, const qw_json *schema) {
+    qw_grammar *g = c->grammar;
+    qw_schema_reader *r = &c->reader;
+    if (!qw_grammar_spend(g, 1) || !enter(&c->expander, schema)) return forms;
+    reject_unsupported(c, schema);
+    forms = qw_intersect(g, forms, qw_read_type_keywords(r, schema));
+    forms = qw_intersect(g, forms, expand_schema(c, schema, "$ref", qw_read_referent(r, schema)));
+    qw_json *constant = NULL;
+    if (json_object_object_get_ex(schema, "const", &constant))
+        forms = qw_intersect(g, forms, qw_read_values(r, NULL, constant));
+    const qw_json *choices = qw_read_typed(r, schema, "enum", json_type_array);
+    if (choices) forms = qw_intersect(g, forms, qw_read_values(r, choices, NULL));
+    forms = read_property_names(c, read_contains(c, forms, schema), schema);
+    const qw_json *all = qw_read_typed(r, schema, "allOf", json_type_array);
+    for (size_t i = 0; i < 2 * qw_json_length(all) && qw_grammar_spend(g, 1); i++) {
+        const qw_json *part = qw_json_at(all, i % qw_json_length(all));
+        if (subtracts(c, part) == (i >= qw_json_length(all)))
+            forms = restrict_by(c, forms, schema, "allOf", part);
+    }
+    forms = read_dependencies(c, read_union(c, forms, schema, "anyOf", false), schema);
+    forms = read_condition(c, read_union(c, forms, schema, "oneOf", c->strict), schema);
+    const qw_json *negated = qw_read_subschema(r, schema, "not");
+    if (negated) forms = qw_subtract_schema(&c->expander, forms, negated);
+    leave(&c->expander);
+    return forms;
+}
+
+/* --- Rules --- */
+
+/* The first end tag ends a parameter, so its string cannot hold one. A string with no pattern needs
+ * no automaton for that, since it can always go on in another way. */
+static qw_range as_parameter(compiler *c, qw_range forms) {
+    qw_grammar *g = c->grammar;
+    qw_ids kept = {0};
+    for (size_t i = 0; i < forms.count && qw_grammar_spend(g, 1); i++) {
+        qw_form_id id = g->ids.items[forms.first + i];
+        qw_form form = g->forms.items[id];
+        qw_entries literals = {0};
+        for (size_t e = 0; form.kind == QW_LITERALS && e < form.entries.count; e++) {
+            qw_entry literal = g->entries.items[form.entries.first + e];
+            if (!qw_str_has(literal.spelling, QW_PARAMETER_END)) QW_PUSH(&literals, literal);
+        }
+        if (form.pattern && qw_work_spend(&g->patterns.budget, form.pattern->state_count / 8) &&
+            qw_dfa_may_hold(form.pattern, '<'))
+            form.pattern = qw_patterns_intersect(
+                &g->patterns, form.pattern,
+                qw_patterns_builtin(&g->patterns, "((?!" QW_PARAMETER_END ")[^])*"));
+        QW_PUSH(&kept,
+                form.pattern || form.kind == QW_LITERALS ? qw_grammar_add(g, form, &literals) : id);
+    }
+    return qw_grammar_unite(g, &kept);
+}
+
+static qw_range expand_parts(compiler *c, qw_range parts) {
+    qw_grammar *g = c->grammar;
+    qw_range forms = any_value(c);
+    for (size_t i = 0; i < 2 * (size_t)parts.count; i++) {
+        qw_rule_id id = g->ids.items[parts.first + i % parts.count];
+        qw_rule part = g->rules.items[id];
+        if (part.source != QW_FROM_NEGATION && i < parts.count)
+            forms = qw_intersect(g, forms, expand(c, id));
+        if (part.source == QW_FROM_NEGATION && i >= parts.count)
+            forms = qw_subtract_schema(&c->expander, forms, part.json);
+    }
+    return forms;
+}
+
+static qw_range forms_of(compiler *c, qw_rule rule) {
+    switch (rule.source) {
+    case QW_FROM_SCHEMA: return read_schema(c, any_value(c), rule.json);
+    case QW_FROM_NEGATION: return qw_subtract_schema(&c->expander, any_value(c), rule.json);
+    case QW_FROM_VALUE: return qw_read_values(&c->reader, NULL, rule.json);
+    case QW_FROM_PARAMETER: return as_parameter(c, expand_parts(c, rule.parts));
+    default: return expand_parts(c, rule.parts);
+    }
+}
+
+static qw_range expand(compiler *c, qw_rule_id id) {
+    qw_rule rule = c->grammar->rules.items[id];
+    if (rule.expanded) return rule.forms;
+    for (size_t i = 0; i < c->expanding.count; i++) {
+        if (c->expanding.items[i] != id) continue;
+        c->probe_failed |= c->probe_depth > 0;
+        if (c->probe_depth == 0)
+            qw_reader_reject(&c->reader, c->chain[c->chain_length - 1], "$ref",
+                             "it leads to itself with no list or object in between");
+        return any_value(c);
+    }
+    QW_PUSH(&c->expanding, id);
+    const char *outer = qw_reader_enter(&c->reader, rule.property);
+    qw_range forms = forms_of(c, rule);
+    qw_reader_enter(&c->reader, outer);
+    c->expanding.count--;
+    if (!c->probe_failed) qw_grammar_define(c->grammar, id, forms);
+    return forms;
+}
+
+/* The objects among the forms, with only the properties that tags can hold. Undeclared ones are
+ * offered only where the schema asks for them. */
+static qw_range as_arguments(compiler *c, qw_range all) {
+    qw_grammar *g = c->grammar;
+    qw_ids objects = {0};
+    for (size_t i = 0; i < all.count && qw_grammar_spend(g, 1); i++) {
+        qw_form form = g->forms.items[g->ids.items[all.first + i]];
+        if (form.kind != QW_OBJECTS) continue;
+        qw_entries entries = {0};
+        for (size_t e = 0; e < form.entries.count; e++) {
+            qw_entry entry = g->entries.items[form.entries.first + e];
+            entry.rule =
+                qw_name_fits_tag(entry.name) ? qw_grammar_parameter(g, entry.rule) : QW_RULE_NONE;
+            QW_PUSH(&entries, entry);
+        }
+        form.declares_properties = true;
+        qw_wildcards wildcards = {0};
+        for (size_t w = 0; w < form.wildcards.count; w++) {
+            qw_wildcard wildcard = g->wildcards.items[form.wildcards.first + w];
+            if (!qw_wildcard_is_offered(&form, &wildcard)) continue;
+            wildcard.rule = qw_grammar_parameter(g, wildcard.rule);
+            qw_dfa *names = qw_patterns_builtin(&g->patterns, TAG_NAME_PATTERN);
+            if (qw_narrow_wildcard(g, &wildcard, names, MAX_FREE_NAME))
+                QW_PUSH(&wildcards, wildcard);
+        }
+        form.wildcards = qw_grammar_add_wildcards(g, &wildcards);
+        QW_PUSH(&objects, qw_grammar_add(g, form, &entries));
+    }
+    return qw_grammar_unite(g, &objects);
+}
+
+/* --- Errors --- */
+
+/* Appends the JSON pointer from `json` to `target`, if that is inside it. */
+static bool find_path(const qw_json *json, const qw_json *target, qw_buf *path) {
+    if (json == target) return true;
+    size_t size = path->size;
+    for (size_t i = 0; i < qw_json_length(json); i++) {
+        qw_buf_printf(path, "/%zu", i);
+        if (find_path(qw_json_at(json, i), target, path)) return true;
+        qw_buf_truncate(path, size);
+    }
+    for (qw_json_member m = qw_json_first(json); m.key; m = qw_json_next(m)) {
+        qw_buf_printf(path, "/%s", m.key);
+        if (find_path(m.value, target, path)) return true;
+        qw_buf_truncate(path, size);
+    }
+    return false;
+}
+
+static qw_str shortened(qw_str text) {
+    text.size = qw_min(text.size, MAX_SHOWN_BYTES);
+    return qw_str_slice(text, 0, qw_utf8_valid_prefix(text));
+}
+
+/* The caller frees the result, such as " in the property 'a' (#/properties/a)". */
+static char *describe_place(const compiler *c, qw_schema_problem problem) {
+    qw_buf path = {0};
+    bool found = problem.schema && find_path(c->reader.root, problem.schema, &path);
+    qw_str at = shortened(qw_buf_str(&path));
+    qw_str name = shortened(qw_str_of(problem.property ? problem.property : ""));
+    char *place = problem.property ? qw_format(" in the property '%.*s' (#%.*s)", (int)name.size,
+                                               name.data, (int)at.size, at.data)
+                  : found && at.size > 0 ? qw_format(" at #%.*s", (int)at.size, at.data)
+                                         : qw_strdup("");
+    qw_buf_free(&path);
+    return place;
+}
+
+static qw_status report_limit(const compiler *c, qw_error *err) {
+    char *place = describe_place(c, c->over_limit);
+    if (c->too_deep)
+        qw_error_set(err, "the schema chains more than the limit of %d references and unions%s",
+                     QW_MAX_SCHEMA_CHAIN, place);
+    else if (c->grammar->too_wide)
+        qw_error_set(err,
+                     "the schema has more than the limit of %d alternatives%s; 'anyOf', 'oneOf', "
+                     "'not', 'if', 'contains', dependencies and 'patternProperties' each add some",
+                     QW_MAX_ALTERNATIVES, place);
+    else if (!qw_work_spend(&c->grammar->patterns.budget, 0))
+        qw_error_set(err,
+                     "qwarm cannot enforce 'pattern'%s: the request's patterns, with their length "
+                     "bounds, need too large an automaton",
+                     place);
+    else
+        qw_error_set(err,
+                     "the schema is too complex%s: compiling the request's schemas takes more than "
+                     "the limit of %d steps",
+                     place, QW_MAX_GRAMMAR_WORK);
+    free(place);
+    return QW_INVALID;
+}
+
+static qw_status report_unenforced(const compiler *c, qw_error *err) {
+    qw_schema_problem problem = c->reader.unenforced;
+    char *place = describe_place(c, problem);
+    qw_error_set(err, "the schema is strict, and qwarm cannot enforce '%s'%s%s%s", problem.keyword,
+                 place, problem.why ? ": " : "", problem.why ? problem.why : "");
+    free(place);
+    return QW_UNSUPPORTED;
+}
+
+void qw_blame_property(const qw_grammar *g, qw_rule_id rule, qw_buf *out) {
+    enum { MAX_LEVELS = 4 };
+    for (size_t level = 0; level < MAX_LEVELS && g->rules.items[rule].forms.count > 0; level++) {
+        const qw_form *form = &g->forms.items[g->ids.items[g->rules.items[rule].forms.first]];
+        const qw_entry *entry = g->entries.items + form->entries.first;
+        const qw_entry *end = entry + form->entries.count;
+        while (entry < end && !(entry->required && g->rules.items[entry->rule].height == QW_EMPTY))
+            entry++;
+        if (entry == end) return;
+        if (level > 0) qw_buf_putc(out, '.');
+        qw_buf_append(out, shortened(entry->name));
+        rule = entry->rule;
+    }
+}
+
+/* --- Entry points --- */
+
+static void begin(compiler *c, qw_grammar *g, const qw_json *schema, qw_enforcement enforcement) {
+    *c = (compiler){{&c->reader, restrict_to, try_expand, enter, leave},
+                    {g, schema, .basic = enforcement == QW_ENFORCE_BASIC},
+                    g,
+                    .strict = enforcement == QW_ENFORCE_STRICT};
+}
+
+static void reach(qw_list_table *reached, qw_rule_id rule) {
+    qw_list_intern(reached, &rule, 1);
+}
+
+/* Many rules are only steps on the way to others. Those are left unexpanded, and so empty. */
+static void expand_reachable(compiler *c, qw_rule_id root) {
+    qw_grammar *g = c->grammar;
+    qw_list_table rules = {0};
+    qw_list_table forms = {0};
+    reach(&rules, root);
+    for (uint32_t i = 0; i < rules.ends.count && qw_grammar_spend(g, 1); i++) {
+        qw_range range = expand(c, qw_list_at(&rules, i, 0));
+        for (size_t f = 0; f < range.count; f++) {
+            size_t known = forms.ends.count;
+            qw_list_intern(&forms, &g->ids.items[range.first + f], 1);
+            if (forms.ends.count == known) continue;
+            const qw_form *form = &g->forms.items[g->ids.items[range.first + f]];
+            reach(&rules, form->rest);
+            for (size_t e = 0; form->kind >= QW_LISTS && e < form->entries.count; e++)
+                reach(&rules, g->entries.items[form->entries.first + e].rule);
+            for (size_t w = 0; w < form->wildcards.count; w++)
+                reach(&rules, g->wildcards.items[form->wildcards.first + w].rule);
+        }
+    }
+    qw_list_table_free(&rules);
+    qw_list_table_free(&forms);
+}
+
+static qw_status finish(compiler *c, qw_rule_id root, qw_error *err) {
+    qw_grammar *g = c->grammar;
+    expand_reachable(c, root);
+    free(c->expanding.items);
+    if (!c->too_deep && qw_grammar_spend(g, 0)) qw_grammar_measure(g);
+    if (c->too_deep || !qw_grammar_spend(g, 0)) return report_limit(c, err);
+    return c->strict && c->reader.unenforced.keyword ? report_unenforced(c, err) : QW_OK;
+}
+
+qw_status qw_compile_schema(qw_grammar *g, const qw_json *schema, qw_enforcement enforcement,
+                            qw_rule_id *out, qw_error *err) {
+    compiler c;
+    begin(&c, g, schema, enforcement);
+    *out = qw_read_rule(&c.reader, schema, "schema", schema);
+    return finish(&c, *out, err);
+}
+
+qw_status qw_compile_arguments(qw_grammar *g, const qw_json *schema, qw_enforcement enforcement,
+                               qw_rule_id *out, qw_error *err) {
+    compiler c;
+    begin(&c, g, schema, enforcement);
+    qw_range forms = as_arguments(&c, expand_schema(&c, schema, "parameters", schema));
+    *out = qw_grammar_rule_of_forms(g, forms);
+    return finish(&c, *out, err);
+}
+
+qw_status qw_compile_free_arguments(qw_grammar *g, qw_rule_id *out, qw_error *err) {
+    compiler c;
+    begin(&c, g, NULL, QW_ENFORCE_BASIC);
+    qw_wildcards any_key = {0};
+    QW_PUSH(&any_key, (qw_wildcard){QW_STRINGS, QW_RULE_ANY, true});
+    qw_form object = qw_form_of(QW_OBJECTS);
+    object.wildcards = qw_grammar_add_wildcards(g, &any_key);
+    qw_ids objects = {0};
+    QW_PUSH(&objects, qw_grammar_add(g, object, NULL));
+    *out = qw_grammar_rule_of_forms(g, as_arguments(&c, qw_grammar_unite(g, &objects)));
+    return finish(&c, *out, err);
+}
+
+qw_status qw_compile_text(qw_grammar *g, qw_str regex, const qw_json *choices,
+                          bool trims_line_breaks, qw_rule_id *out, qw_error *err) {
+    const char *problem = NULL;
+    qw_form form = qw_form_of(QW_STRINGS);
+    if (regex.data)
+        form.pattern = qw_patterns_compile(&g->patterns, regex, false, QW_NARROW, &problem);
+    if (problem)
+        return QW_FAIL(err, QW_INVALID, "qwarm cannot enforce the regular expression: %s", problem);
+    if (trims_line_breaks)
+        form.pattern = qw_patterns_intersect(&g->patterns, form.pattern,
+                                             qw_patterns_builtin(&g->patterns, "(?!\\n)[^]*"));
+    compiler c;
+    begin(&c, g, NULL, QW_ENFORCE_BASIC);
+    qw_ids strings = {0};
+    QW_PUSH(&strings, qw_grammar_add(g, form, NULL));
+    qw_range forms = qw_grammar_unite(g, &strings);
+    if (!regex.data) forms = qw_intersect(g, forms, qw_read_values(&c.reader, choices, NULL));
+    *out = qw_grammar_rule_of_forms(g, forms);
+    return finish(&c, *out, err);
 }

@@ -1,15 +1,15 @@
-/* token_index.h: a vocabulary, arranged for finding every token that a matcher takes. Read-only,
- * and so thread-safe, once built.
+/* token_index.h: a vocabulary, arranged for finding every token that a matcher takes. It is
+ * read-only once built, and so thread-safe.
  *
- * Nearly all tokens are plain: whole characters, none of which can end a string or a tag. Within a
- * string their length alone decides, so only the few others have to be tried. */
+ * Nearly all tokens are plain: whole characters, none of which can end a string or a tag. Inside a
+ * string, plain_mask.h decides on those without the matcher, which then tries only the others. */
 #pragma once
 #include "text/vocab.h"
 
 /* A trie in depth-first order. */
 typedef struct {
     uint32_t next;  /* The first node that is not below this one. */
-    qw_token token; /* That ends here, or QW_NO_TOKEN. */
+    qw_token token; /* The one that ends here, or QW_NO_TOKEN. */
     uint16_t depth; /* Bytes before this one. */
     uint8_t byte;
 } qw_trie_node;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "grammar/plain_mask.h"
 #include "reply/reply_matcher.h"
 
 struct qw_constraint {
@@ -13,11 +14,12 @@ struct qw_constraint {
     bool reasoning;
     qw_value_types value_types;
 
-    /* For the next token. Plain tokens of up to `room` characters fit. A longer one can only fit
-     * what the schema spells out, which is all that `tight` takes. */
+    /* For the next token: */
     qw_mask mask;
-    size_t room;
-    qw_reply_cursor tight;
+    qw_open_strings strings;
+    bool strings_are_complete; /* No plain token can lead into a string that is not among them. */
+    size_t room;               /* Every plain token of up to this many characters fits. */
+    qw_plain_masks plain_masks;
     uint64_t *bits;
     size_t bit_words;
 
@@ -45,10 +47,9 @@ static bool allows(void *context, qw_token token) {
     qw_str bytes = qw_vocab_piece(c->vocab, token);
     bool control = c->vocab->pieces[token].control;
     qw_matcher_mark mark = qw_json_matcher_mark(&c->matcher.json);
-    bool fits = ends_turn(c, token)
-                    ? qw_reply_may_end(&c->matcher, &c->cursor)
-                    : (!control || qw_reply_expects_control(&c->cursor, bytes)) &&
-                          would_take(c, length > 0 ? c->tight : c->cursor, bytes, control);
+    bool fits = ends_turn(c, token) ? qw_reply_may_end(&c->matcher, &c->cursor)
+                                    : (!control || qw_reply_expects_control(&c->cursor, bytes)) &&
+                                          would_take(c, c->cursor, bytes, control);
     qw_json_matcher_rewind(&c->matcher.json, mark);
     return fits;
 }
@@ -57,9 +58,16 @@ static void set_bit(qw_constraint *c, qw_token token) {
     c->bits[token / 64] |= (uint64_t)1 << token % 64;
 }
 
-static void walk(qw_constraint *c, const qw_trie *trie, const qw_reply_cursor *start) {
+static void clear_bit(qw_constraint *c, qw_token token) {
+    c->bits[token / 64] &= ~((uint64_t)1 << token % 64);
+}
+
+/* Runs the matcher over a trie, and sets the bits of the tokens that it takes. With `corrects`, the
+ * bits already say what the open strings take, so it skips whatever they alone decide. */
+static void walk(qw_constraint *c, const qw_trie *trie, bool corrects) {
     qw_json_matcher *json = &c->matcher.json;
-    c->path[0].cursor = *start;
+    bool clears = trie == &c->index->plain && qw_reply_in_doubt(&c->cursor);
+    c->path[0].cursor = c->cursor;
     c->path[0].mark = qw_json_matcher_mark(json);
     for (size_t at = 0; at < trie->count;) {
         qw_trie_node node = trie->items[at];
@@ -67,34 +75,16 @@ static void walk(qw_constraint *c, const qw_trie *trie, const qw_reply_cursor *s
         *cursor = c->path[node.depth].cursor;
         qw_json_matcher_rewind(json, c->path[node.depth].mark);
         if (!qw_reply_take(&c->matcher, cursor, node.byte, false)) {
+            for (; clears && at < node.next; at++)
+                if (trie->items[at].token != QW_NO_TOKEN) clear_bit(c, trie->items[at].token);
             at = node.next;
             continue;
         }
         c->path[node.depth + 1].mark = qw_json_matcher_mark(json);
         if (node.token != QW_NO_TOKEN) set_bit(c, node.token);
-        at++;
+        at = corrects && qw_reply_follows_open_strings(cursor) ? node.next : at + 1;
     }
     qw_json_matcher_rewind(json, c->path[0].mark);
-}
-
-static void fill_plain(qw_constraint *c) {
-    const qw_token_index *index = c->index;
-    if (c->room >= index->longest_plain) {
-        memcpy(c->bits, index->plain_bits, c->bit_words * sizeof *c->bits);
-        return;
-    }
-    memset(c->bits, 0, c->bit_words * sizeof *c->bits);
-    uint8_t room = (uint8_t)c->room;
-    for (size_t group = 0; room > 0 && group < c->bit_words * 8; group++) {
-        uint8_t fits[8];
-        for (size_t i = 0; i < 8; i++) fits[i] = index->lengths[group * 8 + i] <= room;
-        uint64_t bytes = 0;
-        memcpy(&bytes, fits, sizeof bytes);
-        /* The product gathers the low bit of each byte in its top byte. */
-        c->bits[group / 8] |=
-            (bytes * 0x0102040810204080U >> 56) << group % 8 * 8 & index->plain_bits[group / 8];
-    }
-    walk(c, &index->plain, &c->tight);
 }
 
 static const uint64_t *fill(void *context) {
@@ -102,12 +92,13 @@ static const uint64_t *fill(void *context) {
     if (c->reasoning) {
         memset(c->bits, 0xff, c->bit_words * sizeof *c->bits);
     } else {
-        fill_plain(c);
-        walk(c, &c->index->others, &c->cursor);
+        qw_plain_masks_fill(&c->plain_masks, &c->strings, c->bits);
+        if (c->room < c->index->longest_plain) walk(c, &c->index->plain, c->strings_are_complete);
+        walk(c, &c->index->others, false);
     }
     for (size_t i = 0; i < c->vocab->controls.count; i++) {
         qw_token token = c->vocab->controls.items[i];
-        c->bits[token / 64] &= ~((uint64_t)1 << token % 64);
+        clear_bit(c, token);
         if (allows(c, token)) set_bit(c, token);
     }
     size_t empty = 0;
@@ -117,10 +108,11 @@ static const uint64_t *fill(void *context) {
 }
 
 const qw_mask *qw_constraint_mask(qw_constraint *c) {
-    c->room = qw_reply_room(&c->cursor);
-    c->tight = c->cursor;
-    if (c->room > 0) qw_reply_drop_room(&c->tight);
-    c->mask = (qw_mask){allows, fill, c, .is_broad = c->reasoning || c->room > 0};
+    c->strings.count = 0;
+    c->strings_are_complete = qw_reply_open_strings(&c->matcher, &c->cursor, &c->strings);
+    c->room = qw_reply_in_doubt(&c->cursor) ? 0 : qw_open_strings_room(&c->strings);
+    bool is_broad = c->reasoning || qw_open_strings_take_words(&c->strings);
+    c->mask = (qw_mask){allows, fill, c, .is_broad = is_broad};
     return &c->mask;
 }
 
@@ -133,7 +125,7 @@ static bool take_bytes(qw_constraint *c, qw_str bytes, bool marked) {
             c->value_types.items[c->value_types.count - 1] = types;
         else if (qw_reply_is_in_value(&c->cursor))
             QW_PUSH(&c->value_types, types);
-        qw_reply_compact(&c->matcher, &c->cursor);
+        qw_reply_commit(&c->matcher, &c->cursor);
     }
     return true;
 }
@@ -150,8 +142,8 @@ bool qw_constraint_take_text(qw_constraint *c, qw_str text) {
     return take_bytes(c, text, false);
 }
 
-bool qw_constraint_is_json(const qw_constraint *c) {
-    return qw_reply_is_json(&c->cursor);
+bool qw_constraint_is_answer(const qw_constraint *c) {
+    return qw_reply_is_answer(&c->cursor);
 }
 
 const qw_value_types *qw_constraint_value_types(const qw_constraint *c) {
@@ -175,15 +167,17 @@ qw_status qw_constraint_create(const qw_conversation *conversation, const qw_tok
     c->end_of_thought = end_of_thought;
     c->reasoning = thinking;
     c->bit_words = qw_div_up(c->vocab->size, 64);
+    c->plain_masks = (qw_plain_masks){index, c->bit_words};
     c->bits = qw_alloc(c->bit_words, sizeof *c->bits);
     bool marks_calls = qw_tokenizer_control(tokenizer, QW_CALL_START) != QW_NO_TOKEN &&
                        qw_tokenizer_control(tokenizer, QW_CALL_END) != QW_NO_TOKEN;
-    qw_status st = qw_reply_matcher_init(&c->matcher, conversation, marks_calls, err);
+    qw_status st = qw_reply_matcher_init(&c->matcher, conversation,
+                                         (qw_reply_layout){thinking, marks_calls}, err);
     if (st != QW_OK) {
         qw_constraint_free(c);
         return st;
     }
-    c->cursor = qw_reply_start(&c->matcher, thinking);
+    c->cursor = qw_reply_start(&c->matcher);
     *out = c;
     return QW_OK;
 }
@@ -192,6 +186,8 @@ void qw_constraint_free(qw_constraint *c) {
     if (!c) return;
     qw_reply_matcher_free(&c->matcher);
     free(c->value_types.items);
+    qw_plain_masks_free(&c->plain_masks);
+    free(c->strings.items);
     free(c->bits);
     free(c);
 }

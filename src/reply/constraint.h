@@ -1,7 +1,7 @@
 /* constraint.h: which tokens keep a reply within its format, its tool choice and its strict tools.
  * One thread at a time may use it. */
 #pragma once
-#include "engine/sampler.h"
+#include "engine/engine.h"
 #include "grammar/token_index.h"
 #include "reply/parser.h"
 #include "text/tokenizer.h"
@@ -24,8 +24,9 @@ const qw_mask *qw_constraint_mask(qw_constraint *constraint);
 bool qw_constraint_take(qw_constraint *constraint, qw_token token);
 bool qw_constraint_take_text(qw_constraint *constraint, qw_str text);
 
-/* Whether the reply has turned out to be JSON, in which nothing is a call. */
-bool qw_constraint_is_json(const qw_constraint *constraint);
+/* Whether the reply has turned out to be an answer in the request's format, in which nothing is a
+ * call. */
+bool qw_constraint_is_answer(const qw_constraint *constraint);
 
 /* For qw_parser_config. */
 const qw_value_types *qw_constraint_value_types(const qw_constraint *constraint);

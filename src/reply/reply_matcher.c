@@ -2,14 +2,15 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "grammar/schema.h"
 #include "grammar/schema_compile.h"
-#include "reply/parser.h"
 
 enum {
     START,
     TEXT,
     JSON,
+    STRING, /* An answer that is held to a regular expression or to choices. */
     CALL_START,
     NAME,
     MEMBER, /* After the '<' of a parameter's tag or of </function>. */
@@ -19,92 +20,144 @@ enum {
     AFTER_CALL,
 };
 
-/* Characters in the name of a parameter that no schema spells out. */
-enum { LOOSE_KEY_LENGTH = QW_MAX_NAME_BYTES / 4 };
-
-#define VALUE_END "\n</parameter>"
+#define VALUE_END "\n" QW_PARAMETER_END
 
 /* --- Setting up --- */
+
+typedef struct {
+    qw_reply_matcher *matcher;
+    const qw_conversation *conversation;
+    qw_enforcement not_strict; /* For the schemas that are not. */
+    bool used_not_strict;
+} setup;
 
 static bool is_named(const qw_conversation *c) {
     return c->call_policy == QW_CALLS_REQUIRED && c->required_tool.size > 0;
 }
 
-static bool is_empty(const qw_reply_matcher *m, qw_rule_id rule) {
-    return m->grammar.rules.items[rule].height == QW_NEVER;
+static qw_enforcement enforcement_for(setup *s, bool strict) {
+    s->used_not_strict |= !strict;
+    return strict ? QW_ENFORCE_STRICT : s->not_strict;
 }
 
-static qw_status check_tool(const qw_reply_matcher *m, qw_str name, qw_rule_id rule,
-                            qw_error *err) {
+/* `what` is "value" or "call", and `more_causes` ends the list of possible causes. */
+static qw_status check_not_empty(const qw_grammar *g, qw_rule_id rule, const char *what,
+                                 const char *more_causes, qw_error *err) {
+    if (g->rules.items[rule].height != QW_EMPTY) return QW_OK;
+    qw_buf property = {0};
+    qw_blame_property(g, rule, &property);
+    qw_error_set(err,
+                 "no %s fits the schema%s%s%s: it contradicts itself, needs more than %d levels of "
+                 "nesting, or leaves no value that qwarm can show to satisfy its 'not', 'oneOf' or "
+                 "'uniqueItems'%s",
+                 what, property.size ? " at the property '" : "", qw_buf_str(&property).data,
+                 property.size ? "'" : "", QW_MAX_NESTING, more_causes);
+    qw_buf_free(&property);
+    return QW_INVALID;
+}
+
+static qw_status check_tool(const qw_grammar *g, qw_str name, qw_rule_id rule, qw_error *err) {
     if (!qw_name_fits_tag(name))
         return QW_FAIL(
             err, QW_INVALID,
             "a name has at most %d bytes, and no '<', '>', line break or space around it",
             QW_MAX_NAME_BYTES);
-    if (!is_empty(m, rule)) return QW_OK;
-    return QW_FAIL(
-        err, QW_INVALID,
-        "no call fits the schema: it contradicts itself, is not of an object, needs more than %d "
-        "levels of nesting, or requires a parameter whose name a tag cannot hold",
-        QW_MAX_NESTING);
+    return check_not_empty(g, rule, "call",
+                           "; or it is not of an object, or requires a parameter whose name or "
+                           "value a tag cannot hold",
+                           err);
 }
 
-/* A tool that cannot be called is left out, unless it is strict or the one that is named. */
-static qw_status add_tool(qw_reply_matcher *m, const qw_conversation *c, const qw_tool *tool,
-                          qw_error *err) {
-    qw_rule_id rule = QW_RULE_OBJECT;
-    if (tool->strict || c->call_policy == QW_CALLS_REQUIRED)
-        QW_TRY(qw_compile_schema(&m->grammar, QW_FROM_ARGUMENTS, tool->parameters, tool->strict,
-                                 &rule, err));
-    qw_status st = check_tool(m, tool->name, rule, err);
-    if (st != QW_OK) return tool->strict || is_named(c) ? st : QW_OK;
-    QW_PUSH(&m->names, (qw_word){qw_str_of(qw_format("%s>", tool->name.data)), .rule = rule});
-    return QW_OK;
+static qw_status add_tool(setup *s, const qw_tool *tool, qw_error *err) {
+    qw_reply_matcher *m = s->matcher;
+    bool is_checked = tool->strict || s->conversation->call_policy == QW_CALLS_REQUIRED;
+    if (!is_checked && m->unchecked_arguments == QW_RULE_ANY)
+        QW_TRY(qw_compile_free_arguments(&m->grammar, &m->unchecked_arguments, err));
+    qw_rule_id rule = m->unchecked_arguments;
+    if (is_checked)
+        QW_TRY(qw_compile_arguments(&m->grammar, tool->parameters, enforcement_for(s, tool->strict),
+                                    &rule, err));
+    qw_status st = check_tool(&m->grammar, tool->name, rule, err);
+    if (st == QW_OK)
+        QW_PUSH(&m->names, (qw_entry){qw_str_of(qw_format("%s>", tool->name.data)), .rule = rule});
+    /* A tool that cannot be called even by its basic keywords is left out, unless it is strict or
+     * the one that is named. */
+    bool may_be_left_out = !tool->strict && !is_named(s->conversation) &&
+                           (s->not_strict == QW_ENFORCE_BASIC || !qw_name_fits_tag(tool->name));
+    return may_be_left_out ? QW_OK : st;
 }
 
-static qw_status add_tools(qw_reply_matcher *m, const qw_conversation *c, qw_error *err) {
+static qw_status add_tools(setup *s, qw_error *err) {
+    const qw_conversation *c = s->conversation;
     for (const qw_tool *tool = c->tools.items; tool < c->tools.items + c->tools.count; tool++) {
-        if (tool->name.size == 0 || qw_tools_find(&c->tools, tool->name) != tool) continue;
+        if (tool->name.size == 0 || tool->forbidden || qw_tools_find(&c->tools, tool->name) != tool)
+            continue;
         if (is_named(c) && !qw_str_equal(tool->name, c->required_tool)) continue;
-        qw_status st = add_tool(m, c, tool, err);
+        qw_status st = add_tool(s, tool, err);
         if (st == QW_OK) continue;
         qw_error_prefix(err, "the tool '%.*s'", (int)qw_min(tool->name.size, 100), tool->name.data);
         return st;
     }
-    if (m->names.count > 0) qw_words_sort(&m->names);
+    if (s->matcher->names.count > 0) qw_entries_sort(&s->matcher->names);
     return QW_OK;
 }
 
-static qw_status add_format(qw_reply_matcher *m, const qw_output_format *format, qw_error *err) {
-    m->format = QW_RULE_OBJECT;
+static qw_status add_format(setup *s, const qw_output_format *format, qw_error *err) {
+    qw_reply_matcher *m = s->matcher;
+    qw_grammar *g = &m->grammar;
+    if (m->answer == QW_ANSWER_STRING) {
+        /* Line breaks right after the reasoning are not part of the answer. */
+        QW_TRY(qw_compile_text(g, format->regex, format->choices, m->layout.after_reasoning,
+                               &m->answer_rule, err));
+        return g->rules.items[m->answer_rule].height != QW_EMPTY
+                   ? QW_OK
+                   : QW_FAIL(err, QW_INVALID, "no answer matches it");
+    }
     if (format->schema)
-        QW_TRY(qw_compile_schema(&m->grammar, QW_FROM_SCHEMA, format->schema, format->strict,
-                                 &m->format, err));
-    if (!is_empty(m, m->format)) return QW_OK;
-    return QW_FAIL(
-        err, QW_INVALID,
-        "no value fits the schema: it contradicts itself, or needs more than %d levels of nesting",
-        QW_MAX_NESTING);
+        QW_TRY(qw_compile_schema(g, format->schema, enforcement_for(s, format->strict),
+                                 &m->answer_rule, err));
+    return check_not_empty(g, m->answer_rule, "value", "", err);
 }
 
-qw_status qw_reply_matcher_init(qw_reply_matcher *m, const qw_conversation *c, bool marks_calls,
-                                qw_error *err) {
-    bool required = c->call_policy == QW_CALLS_REQUIRED;
-    *m = (qw_reply_matcher){.has_format = c->format.wanted && !required,
-                            .has_text = !c->format.wanted && !required,
-                            .single_call = c->single_call || is_named(c),
-                            .marks_calls = marks_calls};
+static qw_answer_kind answer_kind_of(const qw_conversation *c) {
+    if (c->call_policy == QW_CALLS_REQUIRED) return QW_ANSWER_NONE;
+    if (!c->format.wanted) return QW_ANSWER_FREE;
+    return c->format.regex.data || c->format.choices ? QW_ANSWER_STRING : QW_ANSWER_JSON;
+}
+
+static qw_status set_up(setup *s, qw_reply_layout layout, qw_error *err) {
+    qw_reply_matcher *m = s->matcher;
+    const qw_conversation *c = s->conversation;
+    *m = (qw_reply_matcher){.answer = answer_kind_of(c),
+                            .answer_rule = QW_RULE_OBJECT,
+                            .layout = layout,
+                            .single_call = c->single_call || is_named(c)};
     qw_grammar_init(&m->grammar);
-    qw_status st = m->has_format ? add_format(m, &c->format, err) : QW_OK;
+    qw_status st = m->answer >= QW_ANSWER_JSON ? add_format(s, &c->format, err) : QW_OK;
     if (st != QW_OK) {
         qw_error_prefix(err, "'%s'", c->format.field);
         return st;
     }
-    if (c->call_policy != QW_CALLS_NONE && c->tools.count > 0) QW_TRY(add_tools(m, c, err));
-    if (required && m->names.count == 0)
+    if (c->call_policy != QW_CALLS_NONE && c->tools.count > 0) QW_TRY(add_tools(s, err));
+    if (m->answer == QW_ANSWER_NONE && m->names.count == 0)
         return QW_FAIL(err, QW_INVALID,
-                       "'tool_choice' requires a call, and no call fits any of the tools");
+                       "'tool_choice' requires a call, and no call fits any of the allowed tools");
     qw_json_matcher_init(&m->json, &m->grammar);
+    return QW_OK;
+}
+
+/* A schema that is not strict must not fail a request over a keyword that it merely hopes for. */
+qw_status qw_reply_matcher_init(qw_reply_matcher *m, const qw_conversation *c,
+                                qw_reply_layout layout, qw_error *err) {
+    setup s = {m, c, QW_ENFORCE_POSSIBLE};
+    qw_status st = set_up(&s, layout, err);
+    if (st == QW_OK || !s.used_not_strict) return st;
+    qw_error first = *err;
+    qw_reply_matcher_free(m);
+    s.not_strict = QW_ENFORCE_BASIC;
+    QW_TRY(set_up(&s, layout, err));
+    qw_warn("the schemas that are not strict are held only to their basic keywords: %s",
+            first.message);
     return QW_OK;
 }
 
@@ -115,9 +168,12 @@ void qw_reply_matcher_free(qw_reply_matcher *m) {
     qw_grammar_free(&m->grammar);
 }
 
-qw_reply_cursor qw_reply_start(qw_reply_matcher *m, bool after_reasoning) {
-    if (m->has_text) return (qw_reply_cursor){.phase = TEXT};
-    return (qw_reply_cursor){.phase = START, .tag = after_reasoning ? "\n\n" : NULL};
+qw_reply_cursor qw_reply_start(qw_reply_matcher *m) {
+    if (m->answer == QW_ANSWER_FREE) return (qw_reply_cursor){.phase = TEXT};
+    qw_reply_cursor c = {.phase = START, .tag = m->layout.after_reasoning ? "\n\n" : NULL};
+    if (m->answer != QW_ANSWER_NONE) c.json = qw_cursor_start(&m->json, m->answer_rule, true, 0);
+    if (m->answer == QW_ANSWER_STRING) qw_cursor_take(&m->json, &c.json, '"');
+    return c;
 }
 
 /* --- A parameter's value --- */
@@ -145,13 +201,18 @@ static bool take_typed(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
     return qw_cursor_take(&m->json, &c->typed, byte);
 }
 
-/* Text that is also other JSON that fits is taken for that, as the parser always does. */
+static bool end_string(qw_json_matcher *json, qw_cursor *c, size_t depth) {
+    return qw_cursor_take(json, c, '"') && qw_cursor_end_value(json, c, depth);
+}
+
+/* A value such as 7 that fits both as a string and as other JSON is the latter, as in the parser.
+ */
 static void try_closing(qw_reply_matcher *m, qw_reply_cursor *c) {
     c->closed = c->typed;
     c->closed_typed = !(c->word && *c->word) && qw_cursor_end_value(&m->json, &c->closed, 1);
     if (c->closed_typed) return;
     c->closed = c->json;
-    if (qw_cursor_take(&m->json, &c->closed, '"')) qw_cursor_end_value(&m->json, &c->closed, 1);
+    end_string(&m->json, &c->closed, 1);
 }
 
 /* The first end tag ends the value. The line break before it may be left out. */
@@ -169,9 +230,10 @@ static bool take_in_value(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte)
     if (c->offset == strlen(VALUE_END)) {
         *c = (qw_reply_cursor){c->closed,
                                .tag = "\n<",
+                               .calls = c->calls,
                                .phase = MEMBER,
                                .has_parameters = true,
-                               .is_loose = c->is_loose,
+                               .is_unchecked = c->is_unchecked,
                                .closed_typed = c->closed_typed};
         return qw_cursor_is_alive(&c->json);
     }
@@ -191,11 +253,7 @@ static bool expect(qw_reply_cursor *c, const char *tag, uint8_t phase) {
 }
 
 static bool take_in_key(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
-    if (byte != '>') {
-        if (byte == '<' || byte == '\n' || byte == 0) return false;
-        return qw_cursor_take_content(&m->json, &c->json, byte) &&
-               (!c->is_loose || c->json.length <= LOOSE_KEY_LENGTH);
-    }
+    if (byte != '>') return qw_cursor_take_content(&m->json, &c->json, byte);
     if (!qw_cursor_take_text(&m->json, &c->json, "\":")) return false;
     c->typed = c->json;
     c->closed_typed = false;
@@ -212,11 +270,11 @@ static bool take_member(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
 }
 
 static bool take_in_name(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
-    c->names = qw_words_narrow(m->names.items, c->names, c->offset++, byte);
+    c->names = qw_entries_narrow(m->names.items, c->names, c->offset++, byte);
     if (c->names.count == 0 || byte != '>') return c->names.count > 0;
     qw_rule_id rule = m->names.items[c->names.first].rule;
-    *c = (qw_reply_cursor){qw_cursor_start(&m->json, rule, false),
-                           .is_loose = rule == QW_RULE_OBJECT};
+    *c = (qw_reply_cursor){qw_cursor_start(&m->json, rule, false, c->calls), .calls = c->calls + 1,
+                           .is_unchecked = rule == m->unchecked_arguments};
     return qw_cursor_take(&m->json, &c->json, '{') && expect(c, "\n<", MEMBER);
 }
 
@@ -226,29 +284,35 @@ static bool begin_call(const qw_reply_matcher *m, qw_reply_cursor *c) {
     return m->names.count > 0 && expect(c, "\n<function=", NAME);
 }
 
-/* The parser takes the tag for a call however it is written, so here it always starts one. */
-static bool take_in_text(const qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
-    c->offset = byte == (uint8_t)QW_CALL_START[c->offset] ? (uint16_t)(c->offset + 1) : byte == '<';
-    return c->offset < strlen(QW_CALL_START) || begin_call(m, c);
+/* In free text, the opening tag starts a call if it begins or ends a line, whether it is a control
+ * token or spelled out. Anywhere else the text only mentions it. */
+static bool take_in_text(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) {
+    if (c->offset == strlen(QW_CALL_START) && byte == '\n')
+        return begin_call(m, c) && qw_reply_take(m, c, byte, false);
+    if (c->offset < strlen(QW_CALL_START) && byte == (uint8_t)QW_CALL_START[c->offset]) {
+        c->offset++;
+        return c->offset < strlen(QW_CALL_START) || c->is_mid_line || begin_call(m, c);
+    }
+    c->is_mid_line = byte != '\n';
+    c->offset = byte == '<';
+    return true;
 }
 
 static bool take_call_tag(const qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte,
                           bool marked) {
     const char *tag = c->phase == CALL_END ? QW_CALL_END : QW_CALL_START;
-    if (marked != m->marks_calls || byte != (uint8_t)tag[c->offset++]) return false;
+    if (marked != m->layout.marks_calls || byte != (uint8_t)tag[c->offset++]) return false;
     if (tag[c->offset]) return true;
     if (c->phase != CALL_END) return begin_call(m, c);
-    return expect(c, NULL, m->has_text && !m->single_call ? TEXT : AFTER_CALL);
+    return expect(c, NULL, m->answer == QW_ANSWER_FREE && !m->single_call ? TEXT : AFTER_CALL);
 }
 
 static bool take_first(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool marked) {
-    if (byte == '<')
-        return m->names.count > 0 && expect(c, NULL, CALL_START) &&
-               take_call_tag(m, c, byte, marked);
-    if (!m->has_format) return false;
-    c->phase = JSON;
-    c->json = qw_cursor_start(&m->json, m->format, true);
-    return qw_cursor_take(&m->json, &c->json, byte);
+    if (byte == '<' && m->names.count > 0 && marked == m->layout.marks_calls)
+        return expect(c, NULL, CALL_START) && take_call_tag(m, c, byte, marked);
+    if (marked) return false;
+    c->phase = m->answer == QW_ANSWER_STRING ? STRING : JSON;
+    return qw_reply_take(m, c, byte, false);
 }
 
 bool qw_reply_take(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool marked) {
@@ -261,6 +325,7 @@ bool qw_reply_take(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool m
     case START: return take_first(m, c, byte, marked);
     case TEXT: return take_in_text(m, c, byte);
     case JSON: return qw_cursor_take(&m->json, &c->json, byte);
+    case STRING: return qw_cursor_take_content(&m->json, &c->json, byte);
     case NAME: return take_in_name(m, c, byte);
     case MEMBER: return take_member(m, c, byte);
     case KEY: return take_in_key(m, c, byte);
@@ -275,6 +340,8 @@ bool qw_reply_take(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool m
 bool qw_reply_may_end(qw_reply_matcher *m, const qw_reply_cursor *c) {
     qw_cursor json = c->json;
     if (c->phase == JSON) return qw_cursor_end_value(&m->json, &json, 0);
+    if (m->answer == QW_ANSWER_STRING && (c->phase == STRING || (c->phase == START && !c->tag)))
+        return end_string(&m->json, &json, 0);
     return c->phase == TEXT || c->phase == AFTER_CALL;
 }
 
@@ -285,22 +352,31 @@ bool qw_reply_expects_control(const qw_reply_cursor *c, qw_str spelling) {
     return (c->phase == START || c->phase == CALL_START) && qw_str_is(spelling, QW_CALL_START);
 }
 
-uint32_t qw_reply_room(const qw_reply_cursor *c) {
-    if (c->phase == TEXT) return QW_UNBOUNDED;
-    if (c->tag) return 0;
-    if (c->phase == KEY)
-        return qw_cursor_room(&c->json) > 0 ? LOOSE_KEY_LENGTH - c->json.length : 0;
-    if (c->phase != JSON && c->phase != VALUE) return 0;
-    return (uint32_t)qw_max(qw_cursor_room(&c->json), qw_cursor_room(&c->typed));
+bool qw_reply_open_strings(const qw_reply_matcher *m, const qw_reply_cursor *c,
+                           qw_open_strings *out) {
+    if (c->phase == TEXT) {
+        QW_PUSH(out, (qw_open_string){{.most = QW_UNBOUNDED}});
+        return true;
+    }
+    bool has_strings = c->phase == START || c->phase == JSON || c->phase == STRING ||
+                       c->phase == KEY || c->phase == VALUE;
+    if (c->tag || !has_strings) return false;
+    bool as_string = qw_cursor_open_strings(&m->json, &c->json, out);
+    return qw_cursor_open_strings(&m->json, &c->typed, out) && as_string;
 }
 
-void qw_reply_drop_room(qw_reply_cursor *c) {
-    qw_cursor_drop_room(&c->json);
-    qw_cursor_drop_room(&c->typed);
+bool qw_reply_follows_open_strings(const qw_reply_cursor *c) {
+    return c->offset == 0 && qw_cursor_follows_open_strings(&c->json) &&
+           qw_cursor_follows_open_strings(&c->typed);
 }
 
-bool qw_reply_is_json(const qw_reply_cursor *c) {
-    return c->phase == JSON;
+bool qw_reply_in_doubt(const qw_reply_cursor *c) {
+    return qw_uniqueness_in_doubt(&c->json.uniqueness) ||
+           qw_uniqueness_in_doubt(&c->typed.uniqueness);
+}
+
+bool qw_reply_is_answer(const qw_reply_cursor *c) {
+    return c->phase == JSON || c->phase == STRING;
 }
 
 bool qw_reply_is_in_value(const qw_reply_cursor *c) {
@@ -308,12 +384,12 @@ bool qw_reply_is_in_value(const qw_reply_cursor *c) {
 }
 
 unsigned qw_reply_value_types(const qw_reply_cursor *c) {
-    if (c->is_loose) return 0;
+    if (c->is_unchecked) return 0;
     bool typed = c->closed_typed || qw_cursor_is_alive(&c->typed);
     return typed ? QW_TYPE_ANY & ~(unsigned)QW_TYPE_STRING : QW_TYPE_STRING;
 }
 
-void qw_reply_compact(qw_reply_matcher *m, qw_reply_cursor *c) {
+void qw_reply_commit(qw_reply_matcher *m, qw_reply_cursor *c) {
     qw_cursor *const cursors[] = {&c->json, &c->typed, &c->closed};
-    qw_json_matcher_compact(&m->json, cursors, QW_COUNT(cursors));
+    qw_json_matcher_commit(&m->json, cursors, QW_COUNT(cursors));
 }

@@ -21,6 +21,20 @@ TEXTS = [
     "[]",
 ]
 NUMBERS = [0, 1, -1, 2, 7, 10, 12, 100, -35, 0.5, -0.25, 2.75, 1234567]
+PATTERNS = ["^a", "b$", "^[ab1]+$", r"^\d+$", "é|😀", r"^(a|\n)b?$", "^(?!a).", '["<]', "^.{2}$"]
+FORMATS = [
+    "date-time",
+    "date",
+    "time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+]
+DIVISORS = [2, 5, 7, 0.5, 0.25, 0.1]
 SCALARS = [*TEXTS, *NUMBERS, True, False, None]
 
 
@@ -46,6 +60,17 @@ def jumble(rng, depth=3):
         "items additionalProperties": lambda: jumble(rng, depth - 1),
         "anyOf allOf oneOf prefixItems": lambda: [jumble(rng, depth - 1) for _ in range(2)],
         "minLength maxLength minItems maxItems": lambda: rng.randrange(4),
+        "minProperties maxProperties": lambda: rng.randrange(3),
+        "not not contains propertyNames": lambda: jumble(rng, depth - 1),
+        "oneOf": lambda: [jumble(rng, depth - 1) for _ in range(rng.randint(2, 3))],
+        "allOf": lambda: [{key: jumble(rng, depth - 1) for key in ("if", "then", "else")}],
+        "pattern": lambda: rng.choice(PATTERNS),
+        "format": lambda: rng.choice(FORMATS),
+        "multipleOf": lambda: rng.choice(DIVISORS),
+        "uniqueItems": lambda: True,
+        "patternProperties": lambda: {p: jumble(rng, depth - 1) for p in rng.sample(PATTERNS, 2)},
+        "dependentRequired": lambda: {rng.choice(KEYS[:3]): rng.sample(KEYS[:3], 1)},
+        "dependentSchemas": lambda: {rng.choice(KEYS[:3]): jumble(rng, depth - 1)},
         "minimum maximum exclusiveMinimum exclusiveMaximum": lambda: rng.choice(NUMBERS),
     }
     return {
@@ -67,13 +92,21 @@ class Schemas:
 
     def string(self):
         least = self.rng.randrange(3)
-        return {"maxLength": least + self.rng.randrange(5), **self.maybe(minLength=least)}
+        if self.rng.random() < 0.08:
+            return {"format": self.rng.choice(FORMATS), "maxLength": 40}
+        return {
+            "maxLength": least + self.rng.randrange(5),
+            **self.maybe(minLength=least),
+            **self.maybe(0.2, pattern=self.rng.choice(PATTERNS)),
+        }
 
     def number(self):
         low, high = sorted(self.rng.sample(NUMBERS, 2))
         lower = self.rng.choice(["minimum", "exclusiveMinimum"])
         upper = self.rng.choice(["maximum", "exclusiveMaximum"])
-        return self.maybe(**{lower: low, upper: high})
+        # Python divides by 0.1 inexactly, so `closed` leaves out that last divisor.
+        divisor = self.rng.choice(DIVISORS[: -1 if self.closed else None])
+        return self.maybe(**{lower: low, upper: high}) | self.maybe(0.2, multipleOf=divisor)
 
     def array(self, depth):
         least = self.rng.randrange(3)
@@ -83,6 +116,8 @@ class Schemas:
             "maxItems": least + self.rng.randrange(3),
             **self.maybe(minItems=least),
             **self.maybe(0.2, prefixItems=first),
+            # With items of any kind, qwarm may be unable to count two different ones.
+            **self.maybe(0 if self.closed and least > 1 else 0.3, uniqueItems=True),
         }
 
     def object(self, depth):
@@ -93,6 +128,10 @@ class Schemas:
             "properties": {key: self.schema(depth - 1) for key in keys},
             "required": required,
             **self.maybe(1 if self.closed else 0.5, additionalProperties=others),
+            **self.maybe(
+                0.1, patternProperties={self.rng.choice(["^ab?$", "^[bé]$"]): self.schema(0)}
+            ),
+            **self.maybe(0.1, minProperties=1, maxProperties=len(required) + 1),
         }
 
     def typed(self, types, depth):

@@ -1,26 +1,38 @@
 """Constrained replies, judged by the jsonschema package and by the SDKs' own parsers."""
 
+import contextlib
+import datetime
 import itertools
 import json
 import os
 import random
 import re
+import uuid
 from typing import Annotated, Literal
 
 import anthropic
 import openai
 import pydantic
 import pytest
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, FormatChecker
 
 from agent import CHAT, MESSAGES, RESPONSES, call_text, message_of, tool, user
 from harness.server import Server
-from random_schemas import Schemas, jumble
+from random_schemas import FORMATS, Schemas, jumble
 
 WORD = {"type": "string", "maxLength": 4}
 RUNS = int(os.environ.get("QWARM_SCHEMA_RUNS", "80"))
 ROUND = 8  # Runs with the same route and tools, whose prompt is then read once.
 NO_FIT = "fits the schema"
+
+
+def validator(schema):
+    checker = FormatChecker(())
+    # A KeyError here means that the package which checks the format is missing.
+    checker.checkers = {
+        name: Draft202012Validator.FORMAT_CHECKER.checkers[name] for name in FORMATS
+    }
+    return Draft202012Validator(schema, format_checker=checker)
 
 
 def record(**properties):
@@ -47,7 +59,7 @@ def body_for(route, schema=None, tools=None, choice=None, strict=True, **setting
     }
     if choice and route == MESSAGES:
         kind = {"required": "any", "none": "none"}.get(choice, "tool")
-        body["tool_choice"] = {"type": kind, "name": choice}
+        body["tool_choice"] = {"type": kind, **({"name": choice} if kind == "tool" else {})}
     elif choice:
         body["tool_choice"] = choice if choice in ("required", "none") else named
     return body
@@ -104,7 +116,7 @@ def check_json(server, route, seed):
     ended, text, calls = read(route, answer)
     if ended:
         assert not calls
-        Draft202012Validator(schema).validate(loads(text))
+        validator(schema).validate(loads(text))
     return ended
 
 
@@ -129,9 +141,14 @@ def check_calls(server, route, seed):
         assert len(calls) == 1 or seed % ROUND == 1
         assert choice in ("required", calls[0][0])
     for name, arguments in calls:
-        Draft202012Validator(tools[name]).validate(arguments)
+        validator(tools[name]).validate(arguments)
         branches = tools[name].get("anyOf", [tools[name]])
-        assert any(set(arguments) <= set(branch["properties"]) for branch in branches)
+        assert any(
+            set(arguments) <= set(branch["properties"])
+            or branch.get("additionalProperties")
+            or "patternProperties" in branch
+            for branch in branches
+        )
     return ended
 
 
@@ -148,21 +165,23 @@ def test_random_weights_fit_random_schemas(tiny, check):
 
 def test_a_jumble_of_keywords_is_enforced_or_refused(tiny):
     checked = 0
-    for seed in range(400):
+    for seed in range(5 * RUNS):
         schema = jumble(random.Random(seed))
         body = body_for(CHAT, schema, seed=seed, max_tokens=40, strict=seed % 4 > 0)
         status, answer = tiny.request("POST", CHAT, body)
         if status != 200:
             assert status == 400
-            assert re.search(
-                f"cannot enforce|{NO_FIT}|256 alternatives", answer["error"]["message"]
-            )
+            assert re.search(f"cannot enforce|{NO_FIT}|than the limit", answer["error"]["message"])
             continue
         ended, text, _ = read(CHAT, answer)
+        assert ended or answer["usage"]["completion_tokens"] == 40, f"a dead end in {schema}"
         meta = Draft202012Validator(Draft202012Validator.META_SCHEMA)
         if ended and seed % 4 > 0 and meta.is_valid(schema):
-            Draft202012Validator(schema).validate(loads(text))
-            checked += 1
+            with contextlib.suppress(
+                RecursionError
+            ):  # The schema applies itself to the same value.
+                validator(schema).validate(loads(text))
+                checked += 1
     assert checked > 100
 
 
@@ -177,14 +196,14 @@ def is_let_through(server, schema, text):
 
 def test_exactly_the_valid_documents_are_let_through(tiny):
     verdicts = []
-    for seed in range(150):
+    for seed in range(2 * RUNS):
         maker = Schemas(seed, closed=True)
         inner = maker.document()
         # Within a list even a number has a clear end.
         schema = {"type": "array", "items": inner, "$defs": inner.pop("$defs")}
         for layout in ({}, {"indent": 2}, {"separators": (",", ":")}, {"indent": "\t"}):
             value = [maker.near(inner, schema)]
-            valid = Draft202012Validator(schema).is_valid(value)
+            valid = validator(schema).is_valid(value)
             text = json.dumps(value, ensure_ascii=False, **layout)
             assert is_let_through(tiny, schema, text) == valid, (seed, text)
             verdicts.append(valid)
@@ -213,6 +232,44 @@ NESTED = {"anyOf": [{"type": "array", "items": {"$ref": "#"}, "maxItems": n} for
             [f"[{2**62}, {-(2**62)}]"],
             [f"[{2**63}]", f"[{-(2**63) - 1}]", f"[{2**64 + 1}]"],
         ),
+        (
+            {"items": {"pattern": "^[é😀]/$"}},
+            [r'["\u00E9\/"]', r'["\ud83d\ude00/"]'],
+            [r'["\u00e8/"]', r'["\ud83d\ude01/"]', r'["é/\n"]'],
+        ),
+        (
+            {"uniqueItems": True},
+            ['[1, "1", true, [1], [[1]], 10, 0, false]', '[[1, 2], [2, 1], {"a": 1}, {"b": 1}]'],
+            [
+                *["[1, 1.0]", "[0, -0.0]", r'["é", "\u00e9"]', "[[], [ ]]", "[null, 1, null]"],
+                '[{"a": 1, "b": [2]}, {"b": [2], "a": 1}]',
+            ],
+        ),
+        ({}, ['{"a": {"a": 1}, "ab": 2}'], ['{"a": 1, "a": 2}']),
+        ({"items": {"multipleOf": 0.01}}, ["[0, -1.25, 3]"], ["[0.001]", "[1e2]", "[0.07]"]),
+        (
+            {"items": {"oneOf": [{"multipleOf": 3}, {"multipleOf": 5}], "type": "integer"}},
+            ["[3, 10]"],
+            ["[15]", "[2]"],
+        ),
+        (
+            {"items": {"not": {"enum": ["ab", 2, None]}}},
+            ['["a", "abc", 2.5, true, []]'],
+            ['["ab"]', r'["\u0061b"]', "[2.0]", "[null]"],
+        ),
+        (
+            {"properties": {"a": {}, "b": {}}, "dependencies": {"a": ["b"]}},
+            ["{}", '{"b": 1}', '{"a": 1, "b": 2}'],
+            ['{"a": 1}'],
+        ),
+        (
+            {"oneOf": [{"required": ["a"]}, {"required": ["b"]}], "type": "object"},
+            ['{"a": 1}', '{"b": 1, "c": 1}'],
+            ["{}", '{"a": 1, "b": 2}'],
+        ),
+        ({"propertyNames": {"maxLength": 1}}, ['{"a": 1, "é": 2}'], ['{"ab": 1}']),
+        ({"contains": {"const": 1}}, ["[2, 1]"], ["[]", "[2]"]),
+        ({"items": {"format": "color"}}, ['["anything"]'], []),
         ({"items": [WORD], "additionalItems": False}, ['["a"]'], ['["a","b"]', "[1]"]),
     ],
 )
@@ -245,7 +302,7 @@ def test_a_format_with_tools_allows_either(tiny):
     for ended, text, calls in replies:
         assert ended and (not text if calls else loads(text) == schema["const"])
         for _, arguments in calls:
-            Draft202012Validator(tools["f"]).validate(arguments)
+            validator(tools["f"]).validate(arguments)
     for seed in range(6):
         _, text, calls = ask(tiny, CHAT, schema, tools, "none", seed=seed)
         assert (loads(text), calls) == (schema["const"], [])
@@ -253,14 +310,9 @@ def test_a_format_with_tools_allows_either(tiny):
 
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
 def test_a_strict_tool_leaves_the_text_free(tiny, route):
-    """Random weights start a call about once in 1,700 tokens, unless the turn ends first."""
-    tools = {"f": record(x=WORD)}
-    for seed in range(100):
-        _, text, calls = ask(tiny, route, None, tools, seed=seed, top_k=0, max_tokens=200)
-        if calls:
-            break
-    assert text and calls[0][0] == "f"
-    Draft202012Validator(tools["f"]).validate(calls[0][1])
+    tools = {"f": record(since={"type": "string", "format": "date-time"})}
+    _, text, calls = ask(tiny, route, None, tools, max_tokens=20)
+    assert len(text) > 20 and not calls
 
 
 def test_one_call_at_a_time(tiny):
@@ -294,12 +346,11 @@ def test_reasoning_stays_free_and_the_call_follows_it(tiny):
 @pytest.mark.parametrize(
     "keyword, schema",
     [
-        ("pattern", {**WORD, "pattern": "^a"}),
-        ("format", {**WORD, "format": "date"}),
-        ("multipleOf", {"type": "integer", "multipleOf": 3}),
-        ("uniqueItems", {"type": "array", "items": WORD, "maxItems": 2, "uniqueItems": True}),
-        ("not", {**WORD, "not": {"const": "a"}}),
-        ("oneOf", {"oneOf": [WORD, {"const": "a"}]}),
+        ("pattern", {**WORD, "pattern": r"(a)\1"}),
+        ("pattern", {**WORD, "pattern": "[a"}),
+        ("patternProperties", {"enum": [{}], "patternProperties": {"(?<=a)": {}}}),
+        ("multipleOf", {"type": "integer", "multipleOf": 0}),
+        ("unevaluatedProperties", {**WORD, "unevaluatedProperties": False}),
         ("$ref", {**WORD, "$ref": "other.json"}),
         ("$ref", {**WORD, "$ref": "#/properties/x"}),
         ("minLength", {**WORD, "minLength": "1"}),
@@ -309,9 +360,9 @@ def test_reasoning_stays_free_and_the_call_follows_it(tiny):
 def test_what_cannot_be_enforced_is_refused_only_if_strict(tiny, keyword, schema):
     outer = record(x=schema)
     for route in (CHAT, RESPONSES, MESSAGES):
-        assert f"cannot enforce '{keyword}'" in refusal(tiny, route, outer)
+        assert f"enforce '{keyword}' in the property 'x'" in refusal(tiny, route, outer)
         message = refusal(tiny, route, None, {"f": outer})
-        assert "the tool 'f'" in message and f"cannot enforce '{keyword}'" in message
+        assert "the tool 'f'" in message and f"'{keyword}' in the property 'x'" in message
     assert list(loads(ask(tiny, CHAT, outer, strict=False, seed=1)[1])) == ["x"]
     assert list(ask(tiny, CHAT, None, {"f": outer}, "f", strict=False, seed=1)[2][0][1]) == ["x"]
 
@@ -320,7 +371,56 @@ def test_a_one_of_whose_branches_are_apart_is_enforced(tiny):
     branches = [{"properties": {"kind": {"const": n}, f"of{n}": WORD}} for n in range(60)]
     schema = {"type": "object", "required": ["kind"], "oneOf": branches}
     for seed in range(5):
-        Draft202012Validator(schema).validate(loads(ask(tiny, CHAT, schema, seed=seed)[1]))
+        validator(schema).validate(loads(ask(tiny, CHAT, schema, seed=seed)[1]))
+
+
+def test_many_conditions_on_one_property_do_not_multiply(tiny):
+    conditions = [
+        {"if": {"properties": {"kind": {"const": n}}}, "then": record(size={"const": -n})}
+        for n in range(40)
+    ]
+    schema = {**record(kind={"enum": list(range(40))}), "allOf": conditions}
+    for seed in range(3):
+        validator(schema).validate(loads(ask(tiny, CHAT, schema, seed=seed)[1]))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_formats_in_answers_and_calls(tiny, name):
+    schema = record(x={"type": "string", "format": name, "maxLength": 45})
+    for seed in range(RUNS // 20):
+        validator(schema).validate(loads(ask(tiny, CHAT, schema, seed=seed, top_k=0)[1]))
+        [(_, arguments)] = ask(tiny, CHAT, None, {"f": schema}, "f", seed=seed)[2]
+        validator(schema).validate(arguments)
+
+
+def test_a_pattern_past_the_limit_fails_only_a_strict_schema(tiny):
+    schema = record(x={**WORD, "pattern": "a[ab]{30}$"})
+    assert "'pattern' in the property 'x'" in refusal(tiny, CHAT, schema)
+    assert len(loads(ask(tiny, CHAT, schema, strict=False)[1])["x"]) <= 4
+    assert "at the property 'a.b'" in refusal(
+        tiny, CHAT, record(a=record(b={**WORD, "format": "date"}))
+    )
+
+
+def test_a_regular_expression_or_a_choice_is_the_whole_answer(tiny):
+    pattern = r'(<tool_call>|\n)? ?[a-c"\\é]{2,4}\.\s?'
+    choices = ["yes", "yes, and", "<think>", " é\n", ""]
+    seen = set()
+    for seed in range(30):
+        ended, text, _ = ask(tiny, CHAT, guided_regex=pattern, **sampling(seed))
+        assert ended and re.fullmatch(pattern, text)
+        seen.add(ask(tiny, CHAT, guided_choice=choices, **sampling(seed))[1])
+    assert len(seen) > 3 and seen <= set(choices)
+    assert "backreferences" in refusal(tiny, CHAT, guided_regex=r"(a)\1")
+
+
+def test_only_allowed_tools_are_called(tiny):
+    allowed = [{"type": "function", "function": {"name": "get_more"}}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": allowed}}
+    tools = {"get": {}, "get_more": {}, "put": {}}
+    for seed in range(8):
+        calls = ask(tiny, CHAT, None, tools, strict=False, tool_choice=choice, seed=seed)[2]
+        assert {name for name, _ in calls} == {"get_more"}
 
 
 def chain(length, link):
@@ -358,7 +458,7 @@ def test_large_schemas_within_the_limits(tiny):
         if "$ref" in schema:  # jsonschema would follow each of its 4^50 paths.
             assert len(loads(text)) <= 4
         elif ended:
-            Draft202012Validator(schema).validate(loads(text))
+            validator(schema).validate(loads(text))
         else:
             assert re.match(r'{\s*"p\d+"\s*:\s*"', text)
 
@@ -376,6 +476,8 @@ class Dog(pydantic.BaseModel):
 class Person(pydantic.BaseModel):
     name: Annotated[str, pydantic.Field(min_length=1, max_length=20)]
     age: int | None
+    born: datetime.date
+    id: uuid.UUID
     pets: Annotated[list[Cat | Dog], pydantic.Field(max_length=2)]
 
 
@@ -431,4 +533,4 @@ def test_a_real_model_fills_in_the_schema(smollm, tmp_path):
         tools = {"find": record(city={"type": "string", "maxLength": 12}, days={"enum": [1, 2]})}
         ended, _, [(_, arguments)] = ask(server, CHAT, None, tools, "find", seed=1)
         assert ended
-        Draft202012Validator(tools["find"]).validate(arguments)
+        validator(tools["find"]).validate(arguments)

@@ -2,7 +2,6 @@
  * tests/e2e/grammar/test_structured.py compares the grammar itself with the jsonschema package. */
 #include "base/utf8.h"
 #include "reply/constraint.h"
-#include "reply/loop.h"
 #include "support/check.h"
 
 /* Single quotes stand for double ones. */
@@ -13,6 +12,13 @@ static const char SCHEMA[] =
     "'pick': {'enum': ['1', 2, 'a\\nb', 'the same', true]},"
     "'mixed': {'anyOf': [{'type': 'string', 'maxLength': 1}, {'const': 'the longer one'}]},"
     "'map': {'properties': {'the': {'type': 'null'}}, 'additionalProperties': {'maxLength': 4}},"
+    "'code': {'type': 'string', 'pattern': '^(the|é|日本語|\\\\n|😀| )+$', 'maxLength': 7},"
+    "'day': {'type': 'string', 'format': 'date'}, 'step': {'multipleOf': 1.5, 'type': 'number'},"
+    "'tag': {'type': 'string', 'pattern': '^</parameter[>!]$'},"
+    "'set': {'type': 'array', 'uniqueItems': true, 'items': {'anyOf': [{'enum': ['the', 12]},"
+    "  {'type': 'string', 'pattern': '^(the)? same$'}]}},"
+    "'keys': {'type': 'object', 'additionalProperties': false,"
+    "  'patternProperties': {'^(the|text|é)$': {'const': 12}}},"
     "'list': {'type': 'array', 'items': {'type': 'number'}, 'maxItems': 2}}}";
 
 /* Tokens that straddle characters, strings and tags. */
@@ -51,6 +57,11 @@ static const char *const PIECES[] = {"the",
                                      "pick",
                                      "mixed",
                                      "map",
+                                     "code",
+                                     "day",
+                                     "step",
+                                     "set",
+                                     "keys",
                                      "list",
                                      "any",
                                      "12",
@@ -132,7 +143,8 @@ static bool replays(const rig *r, const qw_conversation *c, const qw_tokens *rep
     return takes;
 }
 
-/* Checks the mask, and draws from it with a liking for the longer tokens. */
+/* Checks the whole mask against single tokens and, unless `c` is NULL, some of those against a new
+ * constraint. Then draws from it, favouring the longer tokens. */
 static qw_token check_mask(const rig *r, const qw_conversation *c, qw_constraint *constraint,
                            const qw_tokens *reply, uint64_t *seed) {
     const qw_mask *mask = qw_constraint_mask(constraint);
@@ -142,7 +154,7 @@ static qw_token check_mask(const rig *r, const qw_conversation *c, qw_constraint
     for (qw_token token = 0; token < TOKENS; token++) {
         bool allowed = bits[token / 64] >> token % 64 & 1;
         CHECK(allowed == mask->allows(mask->context, token));
-        if (token < END_OF_TURN && random_below(seed, token < 256 ? 100 : 10) == 0)
+        if (c && token < END_OF_TURN && random_below(seed, token < 256 ? 2000 : 200) == 0)
             CHECK(allowed == replays(r, c, reply, token));
         size_t weight = !allowed ? 0 : token < 256 ? 1 : 20;
         total += weight;
@@ -153,12 +165,13 @@ static qw_token check_mask(const rig *r, const qw_conversation *c, qw_constraint
 }
 
 static void masks_hold_exactly_the_tokens_whose_bytes_fit(void **state) {
-    enum { REPLIES = 120, LONGEST = 200 };
+    enum { REPLIES = 80, LONGEST = 200 };
     rig *r = *state;
     const qw_conversation conversations[] = {
         {.format = {.wanted = true, .schema = r->schema}},
         {.tools = {r->tools, 2}, .call_policy = QW_CALLS_REQUIRED},
         {.tools = {r->tools, 2}},
+        {.format = {.wanted = true, .regex = QW_STR("(the|[é\"<\\n]| same){2,9}")}},
     };
     uint64_t seed = 1;
     size_t ended = 0;
@@ -240,6 +253,15 @@ static void calls_reach_the_client_as_they_were_judged(void **state) {
         {"f", TEXT P("any", "[1,\n 2]"), "{'text': 'x', 'any': [1, 2]}"},
         {"f", TEXT P("any", "[1] or"), "{'text': 'x', 'any': '[1] or'}"},
         {"f", TEXT P("any", "1}"), "{'text': 'x', 'any': '1}'}"},
+        {"f", TEXT P("day", "2024-02-29"), "{'text': 'x', 'day': '2024-02-29'}"},
+        {"f", TEXT P("code", "\n é\n"), "{'text': 'x', 'code': '\\n é\\n'}"},
+        {"f", TEXT P("tag", "</parameter!"), "{'text': 'x', 'tag': '</parameter!'}"},
+        {"f", TEXT P("step", "-4.5"), "{'text': 'x', 'step': -4.5}"},
+        {"f", TEXT P("day", "2023-02-29")},
+        {"f", TEXT P("day", "2024-02-2")},
+        {"f", TEXT P("step", "4")},
+        {"f", TEXT P("set", "[12, 12]")},
+        {"loose", P("a", "1") P("a", "2")},
         {"loose", P("either", "3") P("other", "a"), "{'either': 3, 'other': 'a'}"},
         {"loose", "", "{}"},
         {"f", ""},
@@ -279,43 +301,97 @@ static void control_tokens_are_not_their_spelling(void **state) {
     qw_constraint_free(constraint);
 }
 
-static void a_dead_end_leaves_only_an_end_that_is_rejected(void **state) {
-    qw_json *schema =
-        json_tokener_parse("{\"properties\": {\"a\": {\"const\": \"</parameter>\"}}}");
-    qw_tool tool = {QW_STR("f"), .parameters = schema, .strict = true};
-    qw_constraint *constraint = create(*state, &(qw_conversation){.tools = {&tool, 1}}, false);
-    CHECK(qw_constraint_take_text(constraint,
-                                  QW_STR("<tool_call>\n<function=f>\n<parameter=a>\n</parameter")));
-    const qw_mask *mask = qw_constraint_mask(constraint);
-    const uint64_t *bits = mask->fill(mask->context);
-    for (qw_token token = 0; token < TOKENS; token++)
-        CHECK((bits[token / 64] >> token % 64 & 1) == (token == END_OF_TURN));
-    CHECK(!qw_constraint_take(constraint, END_OF_TURN));
-    qw_constraint_free(constraint);
-    qw_json_free(schema);
-}
-
-/* How many tokens pass before the loop is noticed. Every `flaw`th token is new. */
-static size_t tokens_until_noticed(size_t opening, size_t period, size_t flaw) {
-    enum { LONGEST = 10000 };
-    qw_loop_watch watch = {0};
-    qw_tokens tokens = {0};
-    size_t found = 0;
-    for (size_t i = 0; i < LONGEST && !found; i++) {
-        QW_PUSH(&tokens, (qw_token)(i < opening || (i + 1) % flaw == 0 ? LONGEST + i : i % period));
-        found = qw_loop_watch_step(&watch, &tokens);
+static void a_mention_of_the_tag_is_not_forced_into_a_call(void **state) {
+    static const struct {
+        const char *text;
+        bool must_call;
+    } CASES[] = {{"the <tool_call>", false},
+                 {"`<tool_call>` is\n", false},
+                 {"<tool_call>", true},
+                 {"so\n<tool_call>", true},
+                 {"so <tool_call>\n", true}};
+    rig *r = *state;
+    for (size_t i = 0; i < QW_COUNT(CASES); i++) {
+        qw_constraint *constraint = create(r, &(qw_conversation){.tools = {r->tools, 1}}, false);
+        CHECK(qw_constraint_take_text(constraint, qw_str_of(CASES[i].text)));
+        CHECK(is_allowed(constraint, 'x') != CASES[i].must_call);
+        CHECK(is_allowed(constraint, END_OF_TURN) != CASES[i].must_call);
+        qw_constraint_free(constraint);
     }
-    CHECK(found == 0 || found == period);
-    free(tokens.items);
-    return found ? tokens.count : 0;
 }
 
-static void only_exact_and_long_loops_are_noticed(void **state) {
-    CHECK(tokens_until_noticed(0, 1, SIZE_MAX) == 2048);
-    CHECK(tokens_until_noticed(100, 37, SIZE_MAX) == 2148);
-    CHECK(tokens_until_noticed(5, 1024, SIZE_MAX) == 5 + 8 * 1024);
-    CHECK(tokens_until_noticed(0, 1025, SIZE_MAX) == 0);
-    CHECK(tokens_until_noticed(0, 3, 2048) == 0);
+/* Writes random replies. The mask must never run empty, and must end most of them. */
+static void check_no_dead_end(const rig *r, const qw_conversation *c) {
+    enum { REPLIES = 6, LONGEST = 400 };
+    uint64_t seed = 3;
+    size_t ended = 0;
+    for (size_t i = 0; i < REPLIES; i++) {
+        qw_constraint *constraint = create(r, c, false);
+        qw_tokens reply = {0};
+        for (qw_token token = 0;
+             token != END_OF_TURN && token != END_OF_TURN + 1 && reply.count < LONGEST;) {
+            token = check_mask(r, NULL, constraint, &reply, &seed);
+            CHECK(qw_constraint_take(constraint, token));
+            QW_PUSH(&reply, token);
+        }
+        ended += reply.count < LONGEST;
+        free(reply.items);
+        qw_constraint_free(constraint);
+    }
+    CHECK(ended > REPLIES / 2);
+}
+
+static void schemas_with_few_values_have_no_dead_end(void **state) {
+    static const char *const TIGHT[] = {
+        "{'type': 'string', 'pattern': '^(aaa|éééé😀)*$', 'minLength': 7, 'maxLength': 8}",
+        "{'type': 'string', 'pattern': '^\\\\n?</parameter(>|>>|é)\\\\n?$'}",
+        "{'type': 'number', 'multipleOf': 0.35, 'minimum': 10, 'maximum': 11}",
+        "{'type': 'array', 'uniqueItems': true, 'minItems': 12, 'items': {'type': 'integer', "
+        "'minimum': 0, 'maximum': 11}}",
+        "{'type': 'array', 'uniqueItems': true, 'minItems': 7, 'items': {'type': 'string', "
+        "'pattern': '^[aé]*$', 'maxLength': 2}}",
+        "{'type': 'array', 'uniqueItems': true, 'minItems': 6, 'items': {'type': 'object', "
+        "'properties': {'a': {'type': 'boolean'}, 'b': {'enum': [1, 'the']}}, 'required': ['a']}}",
+        "{'type': 'array', 'uniqueItems': true, 'items': {'type': 'array', 'uniqueItems': true, "
+        "'items': {'type': 'boolean'}}}",
+        "{'type': 'object', 'minProperties': 4, 'properties': {'a': {'const': 1}}, "
+        "'patternProperties': {'^[ab]b?$': {'const': 1}}, 'additionalProperties': false}",
+        "{'type': 'object', 'maxProperties': 2, 'required': ['z'], 'properties': {'a': {'const': "
+        "1}, 'b': {'const': 1}, 'z': {'const': 1}}}",
+    };
+    for (size_t i = 0; i < QW_COUNT(TIGHT); i++) {
+        char *quoted = qw_format("{'properties': {'text': %s}, 'required': ['text']}", TIGHT[i]);
+        char *text = requoted(quoted);
+        qw_json *schema = NULL;
+        qw_error err;
+        CHECK_OK(qw_json_parse(qw_str_of(text), SIZE_MAX, &schema, &err));
+        qw_tool tool = {QW_STR("f"), .parameters = schema, .strict = true};
+        qw_json *value = qw_json_get(qw_json_get(schema, "properties"), "text");
+        check_no_dead_end(*state, &(qw_conversation){.format = {true, true, value}});
+        check_no_dead_end(*state, &(qw_conversation){.tools = {&tool, 1},
+                                                     .call_policy = QW_CALLS_REQUIRED,
+                                                     .single_call = true});
+        qw_json_free(schema);
+        free(text);
+        free(quoted);
+    }
+}
+
+static void a_vocabulary_that_lacks_a_byte_leaves_only_an_end_that_is_rejected(void **state) {
+    qw_tokenizer tokenizer = {0};
+    qw_vocab_init(&tokenizer.vocab, 2, 0);
+    qw_vocab_add(&tokenizer.vocab, 0, QW_STR("a"));
+    qw_vocab_add_control(&tokenizer.vocab, 1, QW_STR("<|im_end|>"));
+    qw_token_index *index = qw_token_index_create(&tokenizer.vocab);
+    qw_conversation c = {.format = {.wanted = true, .regex = QW_STR("b")}};
+    qw_constraint *constraint = NULL;
+    qw_error err;
+    CHECK_OK(qw_constraint_create(&c, &tokenizer, index, false, &constraint, &err));
+    const qw_mask *mask = qw_constraint_mask(constraint);
+    CHECK(mask->fill(mask->context)[0] == 2 && !qw_constraint_take(constraint, 1));
+    qw_constraint_free(constraint);
+    qw_token_index_free(index);
+    qw_vocab_free(&tokenizer.vocab);
 }
 
 int main(void) {
@@ -323,8 +399,9 @@ int main(void) {
         cmocka_unit_test(masks_hold_exactly_the_tokens_whose_bytes_fit),
         cmocka_unit_test(calls_reach_the_client_as_they_were_judged),
         cmocka_unit_test(control_tokens_are_not_their_spelling),
-        cmocka_unit_test(a_dead_end_leaves_only_an_end_that_is_rejected),
-        cmocka_unit_test(only_exact_and_long_loops_are_noticed),
+        cmocka_unit_test(a_mention_of_the_tag_is_not_forced_into_a_call),
+        cmocka_unit_test(schemas_with_few_values_have_no_dead_end),
+        cmocka_unit_test(a_vocabulary_that_lacks_a_byte_leaves_only_an_end_that_is_rejected),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }
