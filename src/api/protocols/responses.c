@@ -8,8 +8,6 @@
 #include "api/protocols/tools.h"
 #include "base/python_json.h"
 
-#define ID_PREFIX "resp_"
-
 typedef struct {
     qw_buf settings; /* The request's members that every response object repeats. */
     size_t events_sent;
@@ -89,10 +87,11 @@ static void put_empty_array(qw_buf *out, const char *key) {
     qw_json_end_array(out);
 }
 
+/* The id is PREFIX_REPLY_INDEX. A client that sends it back proves that the reply is its own. */
 static void put_item_id(qw_generation_request *request, const char *key, const qw_item *item) {
     char id[QW_ID_SIZE + 32];
     snprintf(id, sizeof id, "%s_%s_%zu", NAMES[type_of(item)].id_prefix,
-             request->id + strlen(ID_PREFIX), index_of(request, item));
+             request->turn->prepared.reply_id, index_of(request, item));
     qw_json_put_string(&request->out, key, id);
 }
 
@@ -298,7 +297,7 @@ static void finish(qw_generation_request *request) {
 qw_status qw_route_responses(qw_http_call *call, qw_error *err) {
     static const qw_protocol RESPONSES = {
         .dialect = QW_OPENAI,
-        .id_prefix = ID_PREFIX,
+        .id_prefix = "resp_",
         .state_bytes = sizeof(response_state),
         .free_state = free_state,
         .read = read_request,

@@ -69,10 +69,22 @@ static void close_reply(reply_reader *reply) {
     reply->open = false;
 }
 
-static void open_reply(reply_reader *reply, size_t index, bool starts_another) {
+/* The reply's id inside an item id of the form PREFIX_REPLY_INDEX, as responses.c writes it. Any
+ * other id gives "". */
+static qw_str reply_id_in(qw_str item_id) {
+    size_t size = sizeof((qw_prepared){0}.reply_id) - 1;
+    size_t first = qw_str_find(item_id, QW_STR("_"));
+    bool fits = first != QW_NOWHERE && qw_str_find_last(item_id, QW_STR("_")) == first + size + 1;
+    return fits ? qw_str_slice(item_id, first + 1, first + 1 + size) : QW_STR("");
+}
+
+static void open_reply(reply_reader *reply, const qw_json *item, size_t index,
+                       bool starts_another) {
     if (starts_another) close_reply(reply);
     if (!reply->open) reply->message = (qw_message){.role = QW_ASSISTANT, .index = index};
     reply->open = true;
+    qw_str reply_id = reply_id_in(qw_json_get_text(item, "id"));
+    if (reply_id.size > 0) reply->message.reply_id = qw_keep_text(reply->content.request, reply_id);
 }
 
 static qw_status read_message(reply_reader *reply, const qw_json *item, size_t index,
@@ -81,7 +93,8 @@ static qw_status read_message(reply_reader *reply, const qw_json *item, size_t i
     qw_role role = QW_USER;
     QW_TRY(qw_read_role(item, &role, err));
     if (role == QW_ASSISTANT) {
-        open_reply(reply, index, reply->content.text.size > 0 && reply->message.calls.count == 0);
+        open_reply(reply, item, index,
+                   reply->content.text.size > 0 && reply->message.calls.count == 0);
         return qw_content_add(&reply->content, content, err);
     }
     close_reply(reply);
@@ -115,7 +128,7 @@ static qw_status read_item(void *context, const qw_json *item, size_t index, qw_
                                   qw_json_get(item, "output"), err);
     }
     bool has_answered = reply->content.text.size > 0 || reply->message.calls.count > 0;
-    open_reply(reply, index, qw_str_is(type, "reasoning") && has_answered);
+    open_reply(reply, item, index, qw_str_is(type, "reasoning") && has_answered);
     bool freeform = qw_str_is(type, "custom_tool_call");
     if (freeform || qw_str_is(type, "function_call")) return read_call(reply, item, freeform, err);
     /* What remains is reasoning, or a hosted tool's call, which becomes a placeholder. */
