@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "backend/one_seq.h"
 #include "base/file.h"
 #include "engine/kv_codec.h"
 #include "runtime/runtime.h"
@@ -36,47 +37,61 @@ static void compare(const float *exact, const float *rounded, size_t vocab, tota
     }
 }
 
-/* Puts the sequence back to `rows` and `state`, with the rows taken through the codec. */
-static void restore(qw_backend *b, qw_kv_codec codec, const qw_half *rows, const char *state) {
+/* Loads the first RESTORED rows, after a round trip through the codec. */
+static qw_status load_rounded(qw_backend *b, qw_seq *seq, qw_kv_codec codec, const qw_half *rows,
+                              qw_error *err) {
     qw_half *block = qw_alloc(QW_KV_BLOCK_ROWS * codec.channels, sizeof *block);
     size_t size = qw_kv_encoded_bytes(codec, QW_KV_BLOCK_ROWS);
     uint8_t *encoded = qw_alloc(size, 1);
-    b->ops->cut(b, 0);
-    for (const qw_half *at = rows; b->length < RESTORED; at += QW_KV_BLOCK_ROWS * codec.channels) {
-        if (codec.bits < 16) qw_kv_encode_block(codec, at, QW_KV_BLOCK_ROWS, encoded);
+    qw_status st = QW_OK;
+    for (size_t first = 0; first < RESTORED && st == QW_OK; first += QW_KV_BLOCK_ROWS) {
+        const qw_half *exact = rows + first * codec.channels;
+        if (codec.bits < 16) qw_kv_encode_block(codec, exact, QW_KV_BLOCK_ROWS, encoded);
         if (codec.bits < 16) qw_kv_decode_block(codec, encoded, size, block);
-        b->ops->import_kv(b, QW_KV_BLOCK_ROWS, codec.bits < 16 ? block : at);
+        st = b->ops->load(b, seq, QW_PLANE_KV, first, QW_KV_BLOCK_ROWS,
+                          codec.bits < 16 ? block : exact, err);
     }
-    for (size_t i = 0; i < qw_shape_delta_layers(b->shape); i++)
-        b->ops->import_state(b, i, state + i * qw_shape_layer_state_bytes(b->shape));
     free(encoded);
     free(block);
+    return st;
 }
 
-static qw_status measure_window(qw_backend *b, const qw_token *tokens, totals sums[WIDTHS],
-                                qw_error *err) {
+static qw_status measure_window(qw_backend *b, qw_seq *seq, qw_seq *snapshot,
+                                const qw_token *tokens, totals sums[WIDTHS], qw_error *err) {
     size_t vocab = b->shape->vocab;
-    size_t channels = qw_shape_kv_row_bytes(b->shape) / sizeof(qw_half);
-    b->ops->cut(b, 0);
-    b->ops->reset_state(b);
-    QW_TRY(b->ops->reserve(b, WINDOW, err));
-    QW_TRY(b->ops->forward(b, tokens, RESTORED, QW_LOGITS_NONE, NULL, err));
+    size_t channels = b->planes[QW_PLANE_KV].unit_bytes / sizeof(qw_half);
+    const qw_token *scored = tokens + RESTORED;
+    b->ops->set_length(b, seq, 0);
+    QW_TRY(qw_backend_prefill(b, seq, tokens, RESTORED, QW_LOGITS_NONE, NULL, err));
+    QW_TRY(b->ops->copy_state(b, snapshot, seq, err));
     qw_half *rows = qw_alloc(RESTORED * channels, sizeof *rows);
-    char *state = qw_alloc(qw_shape_state_bytes(b->shape), 1);
-    float *logits = qw_alloc(vocab * 2 * SCORED, sizeof *logits);
-    b->ops->export_kv(b, 0, RESTORED, rows);
-    for (size_t i = 0; i < qw_shape_delta_layers(b->shape); i++)
-        b->ops->export_state(b, i, state + i * qw_shape_layer_state_bytes(b->shape));
-    qw_status st = b->ops->forward(b, tokens + RESTORED, SCORED, QW_LOGITS_ALL, logits, err);
+    float *exact = qw_alloc(vocab * 2 * SCORED, sizeof *exact);
+    float *rounded = exact + SCORED * vocab;
+    qw_status st = b->ops->save(b, seq, QW_PLANE_KV, 0, RESTORED, rows, err);
+    if (st == QW_OK) st = qw_backend_prefill(b, seq, scored, SCORED, QW_LOGITS_ALL, exact, err);
     for (unsigned i = 0; i < WIDTHS && st == QW_OK; i++) {
-        restore(b, (qw_kv_codec){16U >> i, channels}, rows, state);
-        st = b->ops->forward(b, tokens + RESTORED, SCORED, QW_LOGITS_ALL, logits + SCORED * vocab,
-                             err);
-        compare(logits, logits + SCORED * vocab, vocab, &sums[i]);
+        b->ops->set_length(b, seq, RESTORED);
+        st = load_rounded(b, seq, (qw_kv_codec){16U >> i, channels}, rows, err);
+        if (st == QW_OK) st = b->ops->copy_state(b, seq, snapshot, err);
+        if (st == QW_OK)
+            st = qw_backend_prefill(b, seq, scored, SCORED, QW_LOGITS_ALL, rounded, err);
+        if (st == QW_OK) compare(exact, rounded, vocab, &sums[i]);
     }
-    free(logits);
-    free(state);
+    free(exact);
     free(rows);
+    return st;
+}
+
+static qw_status measure(qw_backend *b, const qw_tokens *tokens, totals sums[WIDTHS],
+                         qw_error *err) {
+    qw_seq *seq = NULL;
+    qw_seq *snapshot = NULL;
+    QW_TRY(b->ops->open_seq(b, &seq, err));
+    qw_status st = b->ops->open_seq(b, &snapshot, err);
+    for (size_t at = 0; at + WINDOW <= tokens->count && st == QW_OK; at += WINDOW)
+        st = measure_window(b, seq, snapshot, tokens->items + at, sums, err);
+    if (snapshot) b->ops->close_seq(b, snapshot);
+    b->ops->close_seq(b, seq);
     return st;
 }
 
@@ -102,8 +117,7 @@ int main(int argc, char **argv) {
                                  (qw_encoding){.max_tokens = SIZE_MAX}, &tokens, &err);
     if (st == QW_OK && tokens.count < WINDOW)
         st = QW_FAIL(&err, QW_INVALID, "the text needs %d tokens", WINDOW);
-    for (size_t at = 0; at + WINDOW <= tokens.count && st == QW_OK; at += WINDOW)
-        st = measure_window(runtime.setup.backend, tokens.items + at, sums, &err);
+    if (st == QW_OK) st = measure(runtime.setup.backend, &tokens, sums, &err);
     for (unsigned i = 0; i < WIDTHS && st == QW_OK; i++)
         printf("--cache-bits %2u: mean KL %.6f nats, the same likeliest token in %.1f%% of %.0f "
                "positions\n",

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "backend/one_seq.h"
 #include "base/clock.h"
 #include "engine/sampler.h"
 #include "formats/gguf_header.h"
@@ -211,14 +212,17 @@ static qw_status report(rig *r, bool calls, qw_error *err) {
 
 /* The quickest step, which is the hardest on the masks. */
 static qw_status time_step(qw_backend *backend, rig *r, qw_error *err) {
-    QW_TRY(backend->ops->reserve(backend, STEPS, err));
+    qw_seq *seq = NULL;
+    QW_TRY(backend->ops->open_seq(backend, &seq, err));
+    qw_status st = backend->ops->reserve(backend, seq, STEPS, err);
     r->step_seconds = (double)INFINITY;
-    for (qw_token token = 0; token < STEPS; token++) {
+    for (qw_token token = 0; token < STEPS && st == QW_OK; token++) {
         double start = qw_now();
-        QW_TRY(backend->ops->forward(backend, &token, 1, QW_LOGITS_LAST, r->logits, err));
+        st = qw_backend_decode(backend, seq, token, r->logits, err);
         r->step_seconds = fmin(r->step_seconds, qw_now() - start);
     }
-    return QW_OK;
+    backend->ops->close_seq(backend, seq);
+    return st;
 }
 
 static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err) {

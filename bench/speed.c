@@ -10,8 +10,10 @@
 #define READ_BYTES (1024 * QW_MIB) /* Well beyond the last-level cache. */
 #define READ_TASK_BYTES QW_MIB
 
+enum { MAX_BATCH = 64 };
+
 typedef struct {
-    size_t depth, prefill, decode;
+    size_t depth, prefill, decode, batch;
 } counts;
 
 static const char USAGE[] = "Usage: bench_speed MODEL [FLAGS]\n\n"
@@ -21,6 +23,9 @@ static const qw_flag FLAGS[] = {
     {"depth", QW_FLAG_COUNT, offsetof(counts, depth), "TOKENS", "before those timed (0)", 0, 1e7},
     {"prefill", QW_FLAG_COUNT, offsetof(counts, prefill), "TOKENS", "in one call (512)", 1, 1e6},
     {"decode", QW_FLAG_COUNT, offsetof(counts, decode), "TOKENS", "one at a time (64)", 1, 1e6},
+    {"batch", QW_FLAG_COUNT, offsetof(counts, batch), "COUNT",
+     "of sequences that decode together; above 1, adds their total as batch_decode (1)", 1,
+     MAX_BATCH},
     {0},
 };
 
@@ -57,54 +62,104 @@ static qw_status best_read_rate(qw_pool *pool, double *bytes_per_second, qw_erro
     return QW_OK;
 }
 
-/* Feeds `count` tokens, `batch` at a time, from position `depth`. */
-static qw_status time_tokens(qw_backend *backend, size_t depth, size_t count, size_t batch,
+typedef struct {
+    qw_backend *backend;
+    qw_window window;
+    qw_seq *seqs[MAX_BATCH];
+    qw_token *tokens; /* Random ones, enough for any run. */
+    float *logits;    /* [sequence][vocab] */
+} bench;
+
+/* Tokens a second while the first `seqs` sequences each take `count` tokens after row `depth`.
+ * Prefill takes them in one call, and decode one at a time. */
+static qw_status time_tokens(bench *b, qw_phase phase, size_t seqs, size_t depth, size_t count,
                              double *per_second, qw_error *err) {
-    qw_token *tokens = qw_alloc(count, sizeof *tokens);
-    uint64_t seed = batch;
-    for (size_t i = 0; i < count; i++)
-        tokens[i] = (qw_token)(qw_random_next(&seed) % backend->shape->vocab);
-    float *logits = qw_alloc(backend->shape->vocab, sizeof *logits);
-    backend->ops->cut(backend, depth);
-    qw_status st = QW_OK;
+    qw_backend *backend = b->backend;
+    size_t vocab = backend->shape->vocab;
+    size_t per_call = phase == QW_PREFILL ? count : 1;
+    for (size_t s = 0; s < seqs; s++) {
+        QW_TRY(backend->ops->reserve(backend, b->seqs[s], depth + count, err));
+        backend->ops->set_length(backend, b->seqs[s], depth);
+    }
+    qw_span spans[MAX_BATCH];
     double start = qw_now();
-    for (size_t i = 0; i < count && st == QW_OK; i += batch)
-        st = backend->ops->forward(backend, tokens + i, batch, QW_LOGITS_LAST, logits, err);
-    *per_second = (double)count / (qw_now() - start);
-    for (size_t i = 0; i < backend->shape->vocab && st == QW_OK; i++)
-        if (!isfinite(logits[i])) st = QW_FAIL(err, QW_INVALID, "the logits are not finite");
-    free(logits);
-    free(tokens);
+    for (size_t i = 0; i < count; i += per_call) {
+        for (size_t s = 0; s < seqs; s++)
+            spans[s] = (qw_span){
+                b->seqs[s], phase,          b->tokens + s * count + i, per_call, depth + i,
+                b->window,  QW_LOGITS_LAST, b->logits + s * vocab};
+        QW_TRY(backend->ops->run(backend, spans, seqs, err));
+    }
+    *per_second = (double)(seqs * count) / (qw_now() - start);
+    for (size_t i = 0; i < seqs * vocab; i++)
+        if (!isfinite(b->logits[i])) return QW_FAIL(err, QW_INVALID, "the logits are not finite");
+    return QW_OK;
+}
+
+typedef struct {
+    double prefill, decode, batch_decode;
+} speeds;
+
+static qw_status time_all(bench *b, const counts *n, speeds *out, qw_error *err) {
+    qw_backend *backend = b->backend;
+    for (size_t s = 0; s < n->batch; s++) QW_TRY(backend->ops->open_seq(backend, &b->seqs[s], err));
+    QW_TRY(time_tokens(b, QW_PREFILL, 1, 0, n->prefill, &out->prefill, err)); /* The warm-up. */
+    QW_TRY(qw_fill_to_depth(backend, b->seqs[0], n->depth, err));
+    QW_TRY(time_tokens(b, QW_PREFILL, 1, n->depth, n->prefill, &out->prefill, err));
+    QW_TRY(time_tokens(b, QW_DECODE, 1, n->depth, n->decode, &out->decode, err));
+    if (n->batch == 1) return QW_OK;
+    for (size_t s = 1; s < n->batch; s++) {
+        QW_TRY(backend->ops->reserve(backend, b->seqs[s], n->depth, err));
+        QW_TRY(backend->ops->copy_rows(backend, b->seqs[s], b->seqs[0], n->depth, err));
+        QW_TRY(backend->ops->copy_state(backend, b->seqs[s], b->seqs[0], err));
+    }
+    /* The first token makes the new sequences' pages resident. */
+    QW_TRY(time_tokens(b, QW_DECODE, n->batch, n->depth, 1, &out->batch_decode, err));
+    return time_tokens(b, QW_DECODE, n->batch, n->depth, n->decode, &out->batch_decode, err);
+}
+
+static qw_status time_backend(qw_backend *backend, qw_window window, const counts *n, speeds *out,
+                              qw_error *err) {
+    if (n->batch > backend->max_decode_tokens)
+        return QW_FAIL(err, QW_INVALID, "--batch is at most %zu on this back end",
+                       backend->max_decode_tokens);
+    size_t token_count = qw_max(n->prefill, n->batch * n->decode);
+    bench b = {backend, window, .tokens = qw_alloc(token_count, sizeof *b.tokens),
+               .logits = qw_alloc(n->batch * backend->shape->vocab, sizeof *b.logits)};
+    uint64_t seed = 1;
+    for (size_t i = 0; i < token_count; i++)
+        b.tokens[i] = (qw_token)(qw_random_next(&seed) % backend->shape->vocab);
+    qw_status st = time_all(&b, n, out, err);
+    for (size_t s = 0; s < n->batch && b.seqs[s]; s++) backend->ops->close_seq(backend, b.seqs[s]);
+    free(b.logits);
+    free(b.tokens);
     return st;
 }
 
 static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err) {
     const counts *n = fields;
-    qw_backend *backend = runtime->setup.backend;
-    double prefill = 0;
-    double decode = 0;
+    const qw_engine_setup *setup = &runtime->setup;
+    qw_backend *backend = setup->backend;
+    qw_window window = {4, setup->window.recent};
+    speeds speed = {0};
     double bandwidth = 0;
-    if (runtime->setup.window.recent)
-        backend->ops->set_window(backend, (qw_window){4, runtime->setup.window.recent});
-    QW_TRY(backend->ops->reserve(backend, n->depth + qw_max(n->prefill, n->decode), err));
-    QW_TRY(time_tokens(backend, 0, n->prefill, n->prefill, &prefill, err)); /* The warm-up. */
-    qw_fill_to_depth(backend, n->depth);
-    QW_TRY(time_tokens(backend, n->depth, n->prefill, n->prefill, &prefill, err));
-    QW_TRY(time_tokens(backend, n->depth, n->decode, 1, &decode, err));
-    QW_TRY(best_read_rate(runtime->setup.pool, &bandwidth, err));
+    QW_TRY(time_backend(backend, window, n, &speed, err));
+    QW_TRY(best_read_rate(setup->pool, &bandwidth, err));
     size_t row_bytes = qw_shape_kv_row_bytes(backend->shape);
     size_t state_bytes = qw_shape_state_bytes(backend->shape);
-    size_t rows =
-        runtime->setup.window.recent ? qw_min(n->depth, runtime->setup.window.recent) : n->depth;
-    printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, "
-           "\"weight_bytes\": %zu, \"kv_row_bytes\": %zu, \"state_bytes\": %zu, "
+    size_t rows = window.recent ? qw_min(n->depth, window.recent) : n->depth;
+    printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, ",
+           backend->name, qw_pool_threads(setup->pool), speed.prefill, speed.decode);
+    if (n->batch > 1)
+        printf("\"batch\": %zu, \"batch_decode\": %.2f, ", n->batch, speed.batch_decode);
+    printf("\"weight_bytes\": %zu, \"kv_row_bytes\": %zu, \"state_bytes\": %zu, "
            "\"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
-           backend->name, qw_pool_threads(runtime->setup.pool), prefill, decode,
-           runtime->setup.weights->bytes, row_bytes, state_bytes,
-           runtime->setup.weights->decode_bytes + rows * row_bytes + state_bytes, bandwidth);
+           setup->weights->bytes, row_bytes, state_bytes,
+           setup->weights->decode_bytes + rows * row_bytes + state_bytes, bandwidth);
     return QW_OK;
 }
 
 int main(int argc, char **argv) {
-    return qw_tool_main(USAGE, FLAGS, &(counts){.prefill = 512, .decode = 64}, measure, argv);
+    return qw_tool_main(USAGE, FLAGS, &(counts){.prefill = 512, .decode = 64, .batch = 1}, measure,
+                        argv);
 }

@@ -27,7 +27,7 @@ typedef struct {
     qw_engine *engine;
 } bench;
 
-/* The seam has no context of its own to reach the bench through, but the ops lie inside it. */
+/* The operations have no context to reach the bench through, but they lie inside it. */
 static bench *bench_of(const qw_backend *backend) {
     return (bench *)((const char *)backend->ops - offsetof(bench, ops));
 }
@@ -38,12 +38,20 @@ static void must(qw_status st, const qw_error *err) {
     exit(1);
 }
 
-static qw_status paced_forward(qw_backend *backend, const qw_token *tokens, size_t count,
-                               qw_logits want, float *logits, qw_error *err) {
+/* Only prompts are run, as every reply is one token. */
+static qw_status paced_run(qw_backend *backend, const qw_span *spans, size_t count, qw_error *err) {
     bench *b = bench_of(backend);
-    double until = qw_now() + (double)count * b->token_seconds;
-    backend->ops->import_kv(backend, count, b->rows);
-    if (want != QW_LOGITS_NONE) memset(logits, 0, VOCAB * sizeof *logits);
+    double until = qw_now();
+    for (const qw_span *span = spans; span < spans + count; span++) {
+        size_t first = span->seq->length;
+        backend->ops->set_length(backend, span->seq, first + span->count);
+        QW_TRY(
+            backend->ops->load(backend, span->seq, QW_PLANE_KV, first, span->count, b->rows, err));
+        if (span->snapshot)
+            QW_TRY(backend->ops->copy_state(backend, span->snapshot, span->seq, err));
+        if (span->logits) memset(span->logits, 0, VOCAB * sizeof *span->logits);
+        until += (double)span->count * b->token_seconds;
+    }
     if (qw_now() < until) usleep((useconds_t)((until - qw_now()) * 1e6));
     return QW_OK;
 }
@@ -69,14 +77,19 @@ static void start(bench *b, bool with_store) {
     qw_error err;
     must(qw_cpu_open(&b->weights, b->pool, NULL, &b->backend, &err), &err);
     b->ops = *b->backend->ops;
-    b->ops.forward = paced_forward;
+    b->ops.run = paced_run;
+    b->backend->best_prefill = BATCH;
     b->backend->ops = &b->ops;
     b->store = NULL;
     if (with_store) open_store(b);
     qw_engine_config config = {.backend = b->backend,
                                .store = b->store,
                                .spelling = SPELLING,
-                               .budget = {.token_bytes = 1, .context = 262144, .system_root = ""},
+                               .budget = {.limit_bytes = 16 * QW_GIB,
+                                          .token_bytes = 1,
+                                          .context = 262144,
+                                          .max_sequences = 4,
+                                          .system_root = ""},
                                .policy = {qw_default_interval(&b->weights.shape), QW_MIN_GAIN, 16},
                                .deadline_seconds = 30,
                                .idle_seconds = 15};
@@ -283,13 +296,13 @@ static void count_writes(bench *b, size_t loops) {
 static void put_small_checkpoint(qw_store *store, const qw_key *key, const qw_checkpoint *parent,
                                  size_t end, qw_checkpoint *out) {
     qw_error err;
-    qw_draft draft = {.parent = parent,
-                      .key = key,
-                      .end_token = end,
-                      .rows = {1, 1, 8 * QW_KIB},
-                      .state = {2, 1, 1}};
-    must(qw_store_prepare(store, &draft, &err), &err);
-    *out = qw_store_put(store, &draft);
+    qw_checkpoint_write write = {.epoch = qw_store_known_epoch(store),
+                                 .parent = parent,
+                                 .key = key,
+                                 .end_token = end,
+                                 .payloads = {{{{1, 1, 8 * QW_KIB}}, 1}, {{{2, 1, 1}}, 1}}};
+    must(qw_store_begin_write(store, &write, &err), &err);
+    if (!qw_store_commit_write(store, &write, out)) abort();
 }
 
 /* Conversations of ten checkpoints, each of 2,048 tokens. Opening reads no payload, so they are

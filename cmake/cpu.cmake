@@ -1,11 +1,9 @@
 # The CPU back end. Each instruction set has a file with its own flags.
 include(CheckCCompilerFlag)
 
-target_sources(qwarm_core PRIVATE
-  src/backend/cpu/attention.c src/backend/cpu/cpu.c src/backend/cpu/delta_net.c
-  src/backend/cpu/experts.c src/backend/cpu/kernels.c src/backend/cpu/kv.c src/backend/cpu/mtp.c
-  src/backend/cpu/pass.c
-  src/backend/cpu/project.c)
+foreach(name attention cpu delta_net experts feed_forward kernels kv mtp pass project run seq)
+  target_sources(qwarm_core PRIVATE src/backend/cpu/${name}.c)
+endforeach()
 
 # Instrumented kernels are several times slower, and a server hands them mostly mapped pages, which
 # no sanitizer guards. So only the programs that link checked_kernels have them instrumented.

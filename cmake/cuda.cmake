@@ -5,11 +5,7 @@ set(QWARM_CUDA_ARCHS "80;86;89;90a;120" CACHE STRING
   "Compute capabilities to compile for; the first also goes in as PTX, for all other GPUs")
 option(QWARM_EMULATE_GPU "Offer test programs that run the CUDA back end on the CPU" OFF)
 
-set(cuda_sources
-  attention.cu attention_rows.cu delta_batch.cu delta_step.cu gemm.cu gemv.cu residual.cu
-  routing.cu topk.cu
-  batch.cpp buffers.cpp open.cpp ops.cpp passes.cpp step.cpp transfer.cpp)
-list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/src/backend/cuda/)
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu src/backend/cuda/*.cpp)
 
 if(QWARM_EMULATE_GPU)
   enable_language(CXX)
@@ -44,7 +40,7 @@ endfunction()
 add_library(qwarm_cuda STATIC ${cuda_sources})
 cuda_options(qwarm_cuda)
 # A draft's kernels must round as those for one token do, so products and sums are only fused by hand.
-set_source_files_properties(src/backend/cuda/delta_step.cu src/backend/cuda/gemv.cu
+set_source_files_properties(src/backend/cuda/delta_decode.cu src/backend/cuda/gemv.cu
   PROPERTIES COMPILE_OPTIONS -fmad=false)
 target_link_libraries(qwarm_cuda PUBLIC qwarm_core CUDA::cudart_static)
 target_link_libraries(qwarm_core PUBLIC qwarm_cuda)

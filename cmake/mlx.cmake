@@ -13,7 +13,7 @@ endif()
 enable_language(CXX)
 find_package(MLX 0.32.5 CONFIG REQUIRED)
 
-set(mlx_sources check.cpp graph.cpp mtp.cpp open.cpp ops.cpp pattern.cpp sequence.cpp tensors.cpp)
+set(mlx_sources check.cpp graph.cpp open.cpp ops.cpp pattern.cpp run.cpp sequence.cpp tensors.cpp)
 list(TRANSFORM mlx_sources PREPEND src/backend/mlx/)
 add_library(qwarm_mlx OBJECT ${mlx_sources})
 # The directory's options are the C compiler's. MLX's headers take most of the time to compile, so

@@ -1,6 +1,6 @@
 /* Times the CUDA back end alone, on random weights, beside the card's measured limits.
  * Prints a row of a Markdown table per depth. With --window, attention has a window of 8,192
- * tokens. */
+ * tokens. With --agents, it times short prompts, and several sequences decoding together. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +13,9 @@
 #include "model/random.h"
 
 enum { PREFILL_TOKENS = 8192, DECODE_TOKENS = 256, ROUNDS = 3, WINDOW_TOKENS = 8192 };
+enum { MAX_AGENTS = 16 };
 static const size_t DRAFT_TOKENS[] = {2, 4, 8};
+static const size_t SHORT_PROMPTS[] = {64, 1024};
 
 typedef struct {
     const qw_weights *weights;
@@ -23,7 +25,8 @@ typedef struct {
     float *logits;
     uint64_t seed;
     qw_window window;
-    size_t pass_tokens;
+    qw_seq *seqs[MAX_AGENTS];
+    size_t agents, span_tokens; /* Of a decode pass. */
 } bench;
 
 static size_t keys_at(const bench *b, size_t position) {
@@ -49,24 +52,36 @@ static double decode_bytes(const qw_weights *w, size_t positions) {
                     positions * qw_shape_kv_row_bytes(&w->shape));
 }
 
+static qw_span span_of(const bench *b, size_t agent, qw_phase phase, size_t first, size_t count) {
+    qw_seq *seq = b->seqs[agent];
+    return (qw_span){seq, phase, b->tokens + first, count, seq->length, b->window};
+}
+
 static qw_status prefill(bench *b, size_t count, qw_error *err) {
     for (size_t i = 0; i < count; i++)
         b->tokens[i] = (qw_token)(qw_random_next(&b->seed) % b->weights->shape.vocab);
-    return b->backend->ops->forward(b->backend, b->tokens, count, QW_LOGITS_LAST, b->logits, err);
+    qw_span span = span_of(b, 0, QW_PREFILL, 0, count);
+    span.want = QW_LOGITS_LAST;
+    span.logits = b->logits;
+    return b->backend->ops->run(b->backend, &span, 1, err);
 }
 
 /* The tokens are random, so that the experts keep changing. */
 static qw_status decode(bench *b, size_t count, qw_error *err) {
     qw_backend *gpu = b->backend;
-    qw_topk list;
-    for (size_t at = 0; at < count; at += b->pass_tokens) {
-        QW_TRY(gpu->ops->verify(gpu, b->tokens + at, b->pass_tokens, NULL, err));
-        for (size_t i = 0; i < b->pass_tokens; i++) {
-            gpu->ops->topk(gpu, i, &list);
-            if (!isfinite(list.normalizer))
-                return QW_FAIL(err, QW_CORRUPT, "the logits are not finite");
+    qw_topk lists[MAX_AGENTS];
+    qw_span spans[MAX_AGENTS];
+    for (size_t at = 0; at < count;) {
+        for (size_t i = 0; i < b->agents; i++, at += b->span_tokens) {
+            spans[i] = span_of(b, i, QW_DECODE, at, b->span_tokens);
+            spans[i].want = QW_LOGITS_ALL;
+            spans[i].topk = lists + i * b->span_tokens;
         }
-        QW_TRY(gpu->ops->commit(gpu, b->pass_tokens, err));
+        QW_TRY(gpu->ops->run(gpu, spans, b->agents, err));
+        for (size_t i = 0; i < b->agents * b->span_tokens; i++)
+            if (!isfinite(lists[i].normalizer))
+                return QW_FAIL(err, QW_CORRUPT, "the logits are not finite");
+        if (b->span_tokens > 1) QW_TRY(gpu->ops->commit(gpu, b->seqs[0], b->span_tokens, err));
     }
     return QW_OK;
 }
@@ -75,7 +90,8 @@ static qw_status median_rate(bench *b, qw_status (*work)(bench *, size_t, qw_err
                              size_t count, double *rate, qw_error *err) {
     double rates[ROUNDS];
     for (size_t round = 0; round < ROUNDS; round++) {
-        b->backend->ops->cut(b->backend, depth);
+        for (size_t i = 0; i < b->agents; i++)
+            b->backend->ops->set_length(b->backend, b->seqs[i], depth);
         double start = qw_now();
         QW_TRY(work(b, count, err));
         rates[round] = (double)count / (qw_now() - start);
@@ -86,22 +102,46 @@ static qw_status median_rate(bench *b, qw_status (*work)(bench *, size_t, qw_err
 
 static qw_status reach(bench *b, size_t depth, qw_error *err) {
     qw_backend *gpu = b->backend;
-    QW_TRY(gpu->ops->reserve(gpu, depth + PREFILL_TOKENS, err));
-    gpu->ops->cut(gpu, 0);
+    if (depth + PREFILL_TOKENS > b->weights->shape.context)
+        return QW_FAIL(err, QW_INVALID, "a depth of %zu leaves no room for %d tokens", depth,
+                       PREFILL_TOKENS);
+    b->agents = b->span_tokens = 1;
+    QW_TRY(gpu->ops->reserve(gpu, b->seqs[0], depth + PREFILL_TOKENS, err));
+    gpu->ops->set_length(gpu, b->seqs[0], 0);
     QW_TRY(prefill(b, PREFILL_TOKENS, err));
-    qw_fill_to_depth(gpu, depth);
+    return qw_fill_to_depth(gpu, b->seqs[0], depth, err);
+}
+
+static qw_status add_agent(bench *b, size_t depth, qw_error *err) {
+    qw_backend *gpu = b->backend;
+    qw_seq **seq = &b->seqs[b->agents++];
+    if (!*seq) QW_TRY(gpu->ops->open_seq(gpu, seq, err));
+    QW_TRY(gpu->ops->reserve(gpu, *seq, depth + DECODE_TOKENS, err));
+    return gpu->ops->copy_rows(gpu, *seq, b->seqs[0], depth, err);
+}
+
+static qw_status measure_agents(bench *b, const char *name, size_t depth, qw_error *err) {
+    double rate = 0;
+    QW_TRY(reach(b, depth, err));
+    printf("| %s | %zu |", name, depth);
+    for (size_t i = 0; i < QW_COUNT(SHORT_PROMPTS); i++) {
+        QW_TRY(median_rate(b, prefill, depth, SHORT_PROMPTS[i], &rate, err));
+        printf(" %.1f |", 1e3 * (double)SHORT_PROMPTS[i] / rate);
+    }
+    for (size_t agents = 1; agents <= MAX_AGENTS; agents *= 2) {
+        while (b->agents < agents) QW_TRY(add_agent(b, depth, err));
+        QW_TRY(median_rate(b, decode, depth, agents * DECODE_TOKENS / 4, &rate, err));
+        printf(" %.0f |", rate);
+    }
+    putchar('\n');
     return QW_OK;
 }
 
 static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err) {
     double prefilled = 0;
     double decoded = 0;
-    if (depth + PREFILL_TOKENS > b->weights->shape.context)
-        return QW_FAIL(err, QW_INVALID, "a depth of %zu leaves no room for %d tokens", depth,
-                       PREFILL_TOKENS);
     QW_TRY(reach(b, depth, err));
     QW_TRY(median_rate(b, prefill, depth, PREFILL_TOKENS, &prefilled, err));
-    b->pass_tokens = 1;
     QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &decoded, err));
     printf("| %s | %zu | %.0f | %.0f%% | %.0f | %.0f%% |", name, depth, prefilled,
            100 * prefilled * prefill_flops(b->weights, keys_at(b, depth + PREFILL_TOKENS / 2)) /
@@ -111,9 +151,9 @@ static qw_status measure(bench *b, const char *name, size_t depth, qw_error *err
                b->read_rate);
     for (size_t i = 0; i < QW_COUNT(DRAFT_TOKENS); i++) {
         double verified = 0;
-        b->pass_tokens = DRAFT_TOKENS[i];
+        b->span_tokens = DRAFT_TOKENS[i];
         QW_TRY(median_rate(b, decode, depth, DECODE_TOKENS, &verified, err));
-        printf(" %.2f |", (double)b->pass_tokens * decoded / verified);
+        printf(" %.2f |", (double)b->span_tokens * decoded / verified);
     }
     putchar('\n');
     return QW_OK;
@@ -134,15 +174,29 @@ static qw_status find_k_quant(qw_source *source, qw_tensor *tensor, qw_error *er
     return QW_OK;
 }
 
+static bool take_flag(int *argc, char ***argv, const char *flag) {
+    bool given = *argc > 1 && strcmp((*argv)[1], flag) == 0;
+    *argc -= given;
+    *argv += given;
+    return given;
+}
+
+static void print_heading(const bench *b, bool agents, double seconds) {
+    printf("%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n",
+           b->backend->device_name, b->read_rate / 1e9, b->flop_rate / 1e12,
+           (double)b->weights->bytes / 1e9, seconds);
+    puts(agents ? "| shape | depth | ms for a prompt of 64 | 1,024 | decode of 1 | 2 | 4 | 8 | 16 |"
+                : "| shape | depth | prefill | of the limit | decode | of the limit "
+                  "| time of a draft of 2 | 4 | 8 |");
+    puts("|-|-|-|-|-|-|-|-|-|");
+}
+
 int main(int argc, char **argv) {
-    bool k_quants = argc > 1 && strcmp(argv[1], "--q4-k-m") == 0;
-    argc -= k_quants;
-    argv += k_quants;
-    bool windowed = argc > 1 && strcmp(argv[1], "--window") == 0;
-    argc -= windowed;
-    argv += windowed;
+    bool k_quants = take_flag(&argc, &argv, "--q4-k-m");
+    bool windowed = take_flag(&argc, &argv, "--window");
+    bool agents = take_flag(&argc, &argv, "--agents");
     if (argc < 2) {
-        fputs("usage: bench_cuda [--q4-k-m] [--window] SHAPE [DEPTH...]\n", stderr);
+        fputs("usage: bench_cuda [--q4-k-m] [--window] [--agents] SHAPE [DEPTH...]\n", stderr);
         return 2;
     }
     bench b = {.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
@@ -159,21 +213,20 @@ int main(int argc, char **argv) {
     if (st == QW_OK) st = qw_cuda_open(weights, pool, 0, &b.backend, &err);
     if (st == QW_OK)
         st = qw_weights_load(weights, source, b.backend->arena, pool, (qw_progress){0}, &err);
+    if (st == QW_OK) st = b.backend->ops->open_seq(b.backend, &b.seqs[0], &err);
     if (st == QW_OK) {
         b.weights = weights;
-        if (windowed)
-            b.backend->ops->set_window(b.backend, b.window = (qw_window){4, WINDOW_TOKENS});
+        if (windowed) b.window = (qw_window){4, WINDOW_TOKENS};
         b.logits = qw_alloc(shape.vocab, sizeof *b.logits);
-        printf("%s: reads %.0f GB/s, multiplies at %.0f TFLOP/s. %.1f GB of weights in %.1f s.\n"
-               "| shape | depth | prefill | of the limit | decode | of the limit "
-               "| steps for a pass of 2 | 4 | 8 |\n|-|-|-|-|-|-|-|-|-|\n",
-               b.backend->device_name, b.read_rate / 1e9, b.flop_rate / 1e12,
-               (double)weights->bytes / 1e9, qw_now() - start);
+        print_heading(&b, agents, qw_now() - start);
     }
     for (int i = 2; i < (argc > 2 ? argc : 3) && st == QW_OK; i++)
-        st = measure(&b, argv[1], i < argc ? strtoul(argv[i], NULL, 10) : 0, &err);
+        st = (agents ? measure_agents : measure)(&b, argv[1],
+                                                 i < argc ? strtoul(argv[i], NULL, 10) : 0, &err);
     if (st != QW_OK) fprintf(stderr, "bench_cuda: %s\n", err.message);
     free(b.logits);
+    for (size_t i = 0; i < MAX_AGENTS && b.seqs[i]; i++)
+        b.backend->ops->close_seq(b.backend, b.seqs[i]);
     if (b.backend) b.backend->ops->close(b.backend);
     qw_weights_free(weights);
     qw_pool_destroy(pool);

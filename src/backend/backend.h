@@ -1,117 +1,208 @@
-/* backend.h: the seam between the engine and the hardware. It is the whole forward pass of one
- * sequence, so each back end may fuse as it likes. One thread at a time may use a back end.
+/* backend.h: the interface between the engine and the hardware. One call runs the whole forward
+ * pass for a batch of spans, so each back end may fuse as it likes. One thread at a time may use a
+ * back end, except as `concurrent_copies` allows.
  *
- * Exported bytes have one layout on every back end:
- *   a KV row      binary16 [attention layer][key, value][KV head][head_dim], keys rotated;
- *   a state layer binary32 [value head][key 128][value 128], then the convolution's last inputs
- *                 [3, oldest first][channel].
- * They are all that a sequence depends on: after importing them, it continues bit for bit. */
+ * A back end holds any number of sequences. All that a sequence depends on lies in its planes,
+ * which have one layout on every back end: after they are loaded, it continues bit for bit. */
 #pragma once
 #include "base/pool.h"
 #include "model/weights.h"
 
+enum {
+    QW_MAX_TOPK = 768,
+    QW_MAX_DRAFT = 32, /* Tokens in one decode span. */
+    QW_MAX_PLANES = 8,
+};
+
+/* --- Planes --- */
+
+typedef enum {
+    QW_PLANE_ROWS,  /* One unit per token, which later tokens leave unchanged. */
+    QW_PLANE_STATE, /* A fixed number of units, which every token changes. */
+} qw_plane_kind;
+
+typedef struct {
+    char tag[5]; /* Four characters that name the layout. Checkpoints store them. */
+    qw_plane_kind kind;
+    size_t unit_bytes; /* May be 0: a model without attention layers has empty rows. */
+    size_t units;      /* Of a state plane. May be 0. */
+    bool drafts_only;  /* Only `guess` depends on it, so it may be left unloaded. */
+    bool compressible; /* Units are binary16 numbers, which a store may round if the user asks. */
+} qw_plane;
+
+/* Lists a model's planes, and returns how many there are. The two of the multi-token prediction
+ * (MTP) layer come last, and only `with_mtp`.
+ *
+ *   KV16 rows   binary16 [attention layer][key, value][KV head][head_dim], keys rotated.
+ *   STAT state  a unit per DeltaNet layer: binary32 [value head][key 128][value 128], then the
+ *               convolution's last inputs [3, oldest first][channel].
+ *   MTPK rows   the MTP layer's KV, laid out as one attention layer's. Row t is made from token t
+ *               and the model's output before it.
+ *   MTPO state  one unit: binary32 [hidden], the last token's output after the final norm. */
+size_t qw_list_planes(const qw_shape *shape, bool with_mtp, qw_plane planes[QW_MAX_PLANES]);
+
+/* Indices into that list, for the back ends. */
+enum { QW_PLANE_KV, QW_PLANE_DELTA, QW_PLANE_MTP_KV, QW_PLANE_MTP_OUTPUT };
+
+/* --- Spans --- */
+
+/* A back end's handle for one sequence. Callers only read these fields. */
+typedef struct {
+    size_t length;   /* Rows in use. */
+    size_t capacity; /* Rows in memory. */
+} qw_seq;
+
+typedef enum {
+    QW_PREFILL, /* Any number of tokens, which `run` appends. */
+    /* Generated tokens. `run` appends a span of one. A longer one is a draft, of at most
+     * `max_draft` tokens: it leaves the sequence as it was until `commit`. */
+    QW_DECODE,
+} qw_phase;
+
 typedef enum {
     QW_LOGITS_NONE,
-    QW_LOGITS_LAST, /* [vocab] */
-    QW_LOGITS_ALL,  /* [token][vocab] */
+    QW_LOGITS_LAST, /* One row. */
+    QW_LOGITS_ALL,  /* A row per token. */
 } qw_logits;
 
-enum { QW_MAX_TOPK = 768, QW_MAX_DRAFT = 32 };
-
-/* The best of a row of logits, in no order. Every other logit is lower than all of these. */
+/* The best of a row of logits, in no order. Every other logit that could be
+ * listed is lower than all of these. */
 typedef struct {
     qw_scored best[QW_MAX_TOPK];
     size_t count;
     float normalizer; /* log(sum(exp(logits))) of the whole row; not finite if the row is not. */
 } qw_topk;
 
-/* A token attends to the first `opening` positions and the last `recent`, its own among them.
+/* A token attends to the first `opening` rows and the last `recent`, its own among them.
  * With `recent` 0 it attends to all. */
 typedef struct {
     size_t opening, recent;
 } qw_window;
 
-/* Positions from the opening's end up to this one are hidden from the token at `position`. */
-static inline size_t qw_window_start(qw_window window, size_t position) {
-    return window.recent && position >= window.recent ? position + 1 - window.recent : 0;
+/* Rows from the opening's end up to this one are hidden from the token in row `index`. */
+static inline size_t qw_window_start(qw_window window, size_t index) {
+    return window.recent && index >= window.recent ? index + 1 - window.recent : 0;
 }
+
+/* Tokens that continue a sequence, which must have room for them. */
+typedef struct {
+    qw_seq *seq;
+    qw_phase phase;
+    const qw_token *tokens; /* Each below the vocabulary's size. */
+    size_t count;           /* At least 1. */
+    /* The first token's rotary position; the others follow it. Its row is seq->length, which need
+     * not be the same number. */
+    size_t position;
+    qw_window window;
+
+    qw_logits want;
+    float *logits; /* [wanted row][vocab], or NULL. */
+    /* [wanted row], or NULL. Only for decode spans, on a back end that `has_topk`. */
+    qw_topk *topk;
+    size_t topk_ids; /* The lists leave out the ids from this one on, unless it is 0. */
+
+    /* NULL, or for a prefill span on a back end that `chains_spans`: a handle that is in no span of
+     * the call. It gets the state after this span, as from `copy_state`. */
+    qw_seq *snapshot;
+} qw_span;
+
+/* Asks the MTP layer for the tokens that follow `token`, which is the next to be fed. The sequence
+ * must have room for `count` more rows, and is left as it was. */
+typedef struct {
+    qw_seq *seq;
+    qw_token token;
+    size_t position;  /* The rotary position of `token`. */
+    size_t first_row; /* The MTP layer attends to its rows from this one on. */
+    size_t count;
+    qw_token *out; /* [count] */
+    float *logits; /* [count][vocab], or NULL. */
+} qw_guess;
+
+/* --- Operations --- */
 
 typedef struct qw_backend qw_backend;
 
-/* The model's multi-token prediction layer. Every token that is fed gives it a row of KV, laid out
- * as one attention layer's, from that token and the model's output before it. Only guesses depend
- * on any of this. */
+/* QW_DEVICE_LOST from any call means that every later one will fail too, and that all sequences
+ * are gone. They and the back end must still be closed. */
 typedef struct {
-    /* Guesses `count` tokens after `token`, which is the next to be fed, from the rows that start
-     * at `first_row`. There must be room for as many. `logits` is NULL, or [count][vocab]. */
-    qw_status (*guess)(qw_backend *backend, qw_token token, size_t first_row, size_t count,
-                       qw_token *out, float *logits, qw_error *err);
-    void (*export_rows)(qw_backend *backend, size_t first, size_t count, void *rows);
-    void (*import_rows)(qw_backend *backend, size_t first, size_t count, const void *rows);
-    /* [hidden], after the final norm, of the last token. It goes stale and is reset with the state.
-     */
-    void (*export_output)(qw_backend *backend, float *output);
-    void (*import_output)(qw_backend *backend, const float *output);
-} qw_mtp_ops;
+    /* An empty sequence with no room. QW_NO_MEMORY changes nothing. */
+    qw_status (*open_seq)(qw_backend *backend, qw_seq **out, qw_error *err);
+    void (*close_seq)(qw_backend *backend, qw_seq *seq);
+    /* Makes room for `length` rows. QW_NO_MEMORY changes nothing. */
+    qw_status (*reserve)(qw_backend *backend, qw_seq *seq, size_t length, qw_error *err);
+    /* Gives back the room beyond `length` rows, which must not be in use. */
+    void (*release)(qw_backend *backend, qw_seq *seq, size_t length);
+    /* Drops the rows from `length` on, or takes into use rows that were loaded. The state planes
+     * are then stale until they are loaded or copied; a length of 0 resets them instead. */
+    void (*set_length)(qw_backend *backend, qw_seq *seq, size_t length);
+    /* Copies the state planes, and no rows. A sequence without rows can so hold a snapshot. */
+    qw_status (*copy_state)(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err);
+    /* Copies the first `count` rows of every plane of rows. They must be in use in `from`, and
+     * reserved in `to`, whose length stays as it is. */
+    qw_status (*copy_rows)(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
+                           qw_error *err);
 
-typedef struct {
-    /* Makes room for a sequence of `length` tokens. The calls that add rows need it first. */
-    qw_status (*reserve)(qw_backend *backend, size_t length, qw_error *err);
-    /* Appends tokens, which must be below the vocabulary's size. */
-    qw_status (*forward)(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
-                         float *logits, qw_error *err);
-    /* Optional: appends a generated token, and keeps the row of logits where it was computed. It
-     * may round differently from forward. step_logits fetches the row of the last top-k list, until
-     * the next token is fed or guessed. */
-    qw_status (*step)(qw_backend *backend, qw_token token, qw_topk *out, qw_error *err);
-    void (*step_logits)(qw_backend *backend, float *logits);
-    /* Optional, for drafts: computes logits [token][vocab] for 1 to most_verified tokens, and
-     * leaves the sequence and its exports as they were. commit then appends the first `count` of
-     * them. Any other call that changes the sequence or its room drops the draft. */
-    qw_status (*verify)(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
-                        qw_error *err);
-    qw_status (*commit)(qw_backend *backend, size_t count, qw_error *err);
-    /* Optional: the top-k list after the draft's token `index`. verify then takes NULL for logits.
-     */
-    void (*topk)(qw_backend *backend, size_t index, qw_topk *out);
-    /* Optional: applies to the tokens that are fed from now on. */
-    void (*set_window)(qw_backend *backend, qw_window window);
+    /* Runs spans of different sequences. Together, the decode spans have at most
+     * `max_decode_tokens`. After a failure, those sequences must be given a length of 0. */
+    qw_status (*run)(qw_backend *backend, const qw_span *spans, size_t count, qw_error *err);
+    /* Appends the first `count` tokens of the sequence's draft. The next `run` or `guess` drops
+     * every draft that was not committed, and any other change to a sequence drops its own. */
+    qw_status (*commit)(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err);
+    /* With `has_topk`: the whole row behind topk[row] of this sequence's span, until the next
+     * `run` or `guess`. */
+    qw_status (*fetch_logits)(qw_backend *backend, qw_seq *seq, size_t row, float *logits,
+                              qw_error *err);
+    /* With `has_mtp`: at most `max_decode_tokens` guesses, for different sequences. */
+    qw_status (*guess)(qw_backend *backend, const qw_guess *guesses, size_t count, qw_error *err);
 
-    void (*export_kv)(qw_backend *backend, size_t first, size_t count, void *rows);
-    /* Appends rows. The state is then stale until it is imported. */
-    void (*import_kv)(qw_backend *backend, size_t count, const void *rows);
-    /* Drops the rows from `length` on. The state is then stale until it is imported or reset. */
-    void (*cut)(qw_backend *backend, size_t length);
-    /* Gives back the memory of rows beyond `length`, which must not be in use. */
-    void (*release)(qw_backend *backend, size_t length);
+    /* These copy `count` units of a plane, from unit `first` on. Rows must be in use to be saved,
+     * and reserved to be loaded. Drafts are never saved. */
+    qw_status (*save)(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+                      void *out, qw_error *err);
+    qw_status (*load)(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+                      const void *bytes, qw_error *err);
 
-    /* `layer` counts DeltaNet layers only. */
-    void (*export_state)(qw_backend *backend, size_t layer, void *state);
-    void (*import_state)(qw_backend *backend, size_t layer, const void *state);
-    void (*reset_state)(qw_backend *backend);
-
-    void (*close)(qw_backend *backend);
+    void (*close)(qw_backend *backend); /* After all its sequences. */
 } qw_backend_ops;
 
 /* Callers only read these fields. */
 struct qw_backend {
     const qw_backend_ops *ops;
-    const qw_mtp_ops *mtp; /* NULL unless the weights have that layer and the back end runs it. */
     const char *name;
     const char *device_name; /* NULL on the CPU. */
     const qw_shape *shape;
-    qw_weight_arena *arena; /* Where the weights must be loaded; NULL for the host. */
-    size_t device_bytes;    /* With an arena: what weights, KV and fixed_bytes may take there. */
-    size_t length;          /* Rows of KV in use. */
-    size_t capacity;        /* Rows of KV in memory. */
-    size_t fixed_bytes;     /* Memory besides weights and KV: the state and scratch. */
-    size_t least_batch;     /* Smaller calls of forward are much slower per token. */
-    size_t best_batch;      /* Larger calls of forward are no faster per token. */
-    size_t most_verified;   /* At most QW_MAX_DRAFT; 0 without verify. */
+    qw_plane planes[QW_MAX_PLANES];
+    size_t plane_count;
 
-    bool shares_memory;       /* The arena's memory is part of the host's. */
+    bool has_mtp;  /* The weights have that layer, and the back end runs it. */
+    bool has_topk; /* It picks the best logits on its device. */
+    /* A token's bits are the same in prefill and in decode. */
+    bool phases_round_alike;
+    /* One `run` may hold several prefill spans of a sequence, in order, each with a snapshot. That
+     * costs far less than a call for each. */
+    bool chains_spans;
+    /* Other threads may call `save` and `load` while the owning thread uses the back end:
+     *   - `save` on rows in use, whatever else is done to their sequence meanwhile;
+     *   - `save` on the state planes of a sequence that was last the target of a snapshot or
+     *     of `copy_state`;
+     *   - `load` on a sequence that was just given a length, and that no other call uses. */
+    bool concurrent_copies;
+
+    size_t min_prefill;       /* Shorter prefill spans are much slower per token. */
+    size_t best_prefill;      /* Longer ones are no faster per token. */
+    size_t max_draft;         /* At most QW_MAX_DRAFT; 1 if it takes no drafts. */
+    size_t max_decode_tokens; /* At least max_draft. */
+
+    qw_weight_arena *arena; /* Where the weights must be loaded; NULL for the host. */
+    size_t device_bytes;    /* With an arena: what weights, scratch and sequences may take there. */
+    size_t scratch_bytes;   /* Memory besides the weights and the sequences. */
+    size_t seq_bytes;       /* What each sequence takes besides its rows. */
+    size_t page_rows;       /* `reserve` rounds up to a multiple of this. */
+    bool shares_memory;     /* The arena's memory is part of the host's. */
     const char *limit_advice; /* How a user can raise device_bytes, or NULL. */
 };
+
+/* --- Opening --- */
 
 /* All borrow their arguments until close. The weights need only be planned, and must be loaded
  * before the first token. */
@@ -120,16 +211,16 @@ struct qw_backend {
 QW_MUST_USE qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err);
 
 /* `kernels` names an instruction set of cpu/kernels.h, or is NULL for the best one here.
- * Results depend on neither the number of threads nor how tokens are split over calls, of forward
- * or of verify. */
+ * A token's bits depend on nothing but its own sequence: not on the number of threads, the phase,
+ * the other spans, or how tokens are split over calls. */
 QW_MUST_USE qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                                   qw_backend **out, qw_error *err);
 
 extern const bool qw_cuda_is_built;
 
 /* The first NVIDIA GPU. `limit_bytes` caps its memory, unless it is 0. QW_NOT_FOUND means that
- * there is none to use, and any other failure that there is one. The results of forward do not
- * depend on how tokens are split over calls, and those of verify equal those of step. */
+ * there is none to use, and any other failure that there is one. Prefill and decode round
+ * differently. Within a phase, a token's bits depend on nothing but its own sequence. */
 QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
                                    qw_backend **out, qw_error *err);
 
@@ -143,6 +234,6 @@ typedef enum {
 
 /* Apple's MLX. Its buffers are sized for `limit_bytes`, unless that is 0. QW_NOT_FOUND means that
  * there is no such device, and QW_UNSUPPORTED that MLX cannot hold the weights exactly. Rounding
- * depends on how tokens are split over calls. A failed pass leaves the sequence empty. */
+ * depends on how tokens are split over calls. */
 QW_MUST_USE qw_status qw_mlx_open(const qw_weights *weights, qw_pool *pool, qw_mlx_device device,
                                   size_t limit_bytes, qw_backend **out, qw_error *err);

@@ -1,4 +1,4 @@
-/* The model's maths, written to be read: one token at a time, in the exported layouts. */
+/* The model's maths, written to be read: one token at a time, directly on the planes' layouts. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -7,10 +7,24 @@
 typedef struct {
     qw_backend base;
     const qw_weights *weights;
-    qw_half *kv;
-    float *state;
-    qw_window window;
 } reference;
+
+typedef struct {
+    qw_seq base;
+    void *planes[QW_MAX_PLANES];
+} sequence;
+
+/* Where a token stands in its sequence. */
+typedef struct {
+    size_t row, position;
+    qw_window window;
+} place;
+
+/* One layer's keys and values: row t starts at first_row + t * stride. */
+typedef struct {
+    qw_half *first_row;
+    size_t stride;
+} layer_kv;
 
 static float *vector(size_t size) {
     return qw_alloc(size, sizeof(float));
@@ -53,7 +67,7 @@ static float silu(float x) {
     return x * sigmoid(x);
 }
 
-static void place_head(const qw_shape *s, float *head, const float *norm, size_t position) {
+static void norm_and_rotate(const qw_shape *s, float *head, const float *norm, size_t position) {
     if (norm) rms_norm(head, head, norm, s->head_dim, s->norm_eps);
     size_t half = s->rotary_dim / 2;
     for (size_t j = 0; j < half; j++) {
@@ -65,17 +79,18 @@ static void place_head(const qw_shape *s, float *head, const float *norm, size_t
     }
 }
 
-/* `keys` is this head's key in row 0; its value lies `value_offset` further. */
-static void attend(const qw_shape *s, const float *query, const qw_half *keys, size_t value_offset,
-                   size_t length, qw_window window, float *out) {
-    size_t stride = qw_shape_kv_row_bytes(s) / sizeof(qw_half);
+static void attend(const qw_shape *s, const float *query, layer_kv kv, size_t kv_head, place at,
+                   float *out) {
+    const qw_half *keys = kv.first_row + kv_head * s->head_dim;
+    const qw_half *values = keys + s->kv_heads * s->head_dim;
+    size_t length = at.row + 1;
     float *score = vector(length);
     float top = -INFINITY;
     for (size_t t = 0; t < length; t++) {
         for (size_t i = 0; i < s->head_dim; i++)
-            score[t] += query[i] * qw_half_to_float(keys[t * stride + i]);
+            score[t] += query[i] * qw_half_to_float(keys[t * kv.stride + i]);
         score[t] /= sqrtf((float)s->head_dim);
-        if (window.recent && t >= window.opening && t + window.recent < length)
+        if (at.window.recent && t >= at.window.opening && t + at.window.recent < length)
             score[t] = -INFINITY;
         top = fmaxf(top, score[t]);
     }
@@ -84,24 +99,21 @@ static void attend(const qw_shape *s, const float *query, const qw_half *keys, s
         float weight = expf(score[t] - top);
         total += weight;
         for (size_t i = 0; i < s->head_dim; i++)
-            out[i] += weight * qw_half_to_float(keys[t * stride + value_offset + i]);
+            out[i] += weight * qw_half_to_float(values[t * kv.stride + i]);
     }
     for (size_t i = 0; i < s->head_dim; i++) out[i] /= total;
     free(score);
 }
 
-static void attention(reference *ref, const qw_attention_weights *w, size_t index, const float *x,
-                      float *residual) {
-    const qw_shape *s = ref->base.shape;
-    size_t position = ref->base.length;
+static void attention(const qw_shape *s, const qw_attention_weights *w, layer_kv kv, place at,
+                      const float *x, float *residual) {
     size_t width = s->kv_heads * s->head_dim;
-    qw_half *first_row = ref->kv + index * 2 * width;
-    qw_half *row = first_row + position * qw_shape_kv_row_bytes(s) / sizeof(qw_half);
+    qw_half *row = kv.first_row + at.row * kv.stride;
     float *queries = times(&w->query, x);
     float *keys = times(&w->key, x);
     float *values = times(&w->value, x);
     for (size_t h = 0; h < s->kv_heads; h++)
-        place_head(s, keys + h * s->head_dim, w->key_norm, position);
+        norm_and_rotate(s, keys + h * s->head_dim, w->key_norm, at.position);
     for (size_t i = 0; i < width; i++) {
         row[i] = qw_half_from_float(keys[i]);
         row[width + i] = qw_half_from_float(values[i]);
@@ -111,8 +123,8 @@ static void attention(reference *ref, const qw_attention_weights *w, size_t inde
         float *query = queries + h * qw_shape_query_stride(s);
         float *out = mixed + h * s->head_dim;
         size_t kv_head = h * s->kv_heads / s->heads;
-        place_head(s, query, w->query_norm, position);
-        attend(s, query, first_row + kv_head * s->head_dim, width, position + 1, ref->window, out);
+        norm_and_rotate(s, query, w->query_norm, at.position);
+        attend(s, query, kv, kv_head, at, out);
         if (s->family != QW_FAMILY_QWEN) continue;
         for (size_t i = 0; i < s->head_dim; i++) out[i] *= sigmoid(query[s->head_dim + i]);
     }
@@ -149,15 +161,9 @@ static void delta_rule(float *state, const float *q, const float *k, const float
     }
 }
 
-static float *layer_state(reference *ref, size_t layer) {
-    return ref->state + layer * qw_shape_layer_state_bytes(ref->base.shape) / sizeof(float);
-}
-
-static void delta_net(reference *ref, const qw_delta_weights *w, size_t index, const float *x,
+static void delta_net(const qw_shape *s, const qw_delta_weights *w, float *state, const float *x,
                       float *residual) {
-    const qw_shape *s = ref->base.shape;
     const size_t dim = QW_DELTA_DIM;
-    float *state = layer_state(ref, index);
     float *u = times(&w->qkv, x);
     float *z = times(&w->z, x);
     float *a = times(&w->a, x);
@@ -229,121 +235,217 @@ static void feed_forward(const qw_shape *s, const qw_layer *layer, const float *
     add_ffn(&layer->gate, &layer->up, &layer->down, x, share, residual);
 }
 
-static void step(reference *ref, qw_token token, float *logits) {
+/* Runs the MTP layer on a token and on the model's output before it. `output` is replaced by the
+ * layer's own. */
+static void mtp_layer(const qw_weights *w, sequence *seq, qw_token token, place at, float *output) {
+    const qw_shape *s = &w->shape;
+    const qw_layer *layer = &w->mtp.layer;
+    layer_kv kv = {seq->planes[QW_PLANE_MTP_KV], qw_shape_mtp_row_bytes(s) / sizeof(qw_half)};
+    float *x = vector(2 * s->hidden);
+    qw_matrix_row(&w->embedding, (size_t)token, x);
+    rms_norm(x, x, w->mtp.embedding_norm, s->hidden, s->norm_eps);
+    rms_norm(x + s->hidden, output, w->mtp.hidden_norm, s->hidden, s->norm_eps);
+    float *residual = times(&w->mtp.join, x);
+    rms_norm(x, residual, layer->mixer_norm, s->hidden, s->norm_eps);
+    attention(s, &layer->attention, kv, at, x, residual);
+    rms_norm(x, residual, layer->ffn_norm, s->hidden, s->norm_eps);
+    feed_forward(s, layer, x, residual);
+    rms_norm(output, residual, w->mtp.final_norm, s->hidden, s->norm_eps);
+    free(residual);
+    free(x);
+}
+
+static void compute_logits(const qw_weights *w, const float *output, float *logits) {
+    memset(logits, 0, w->shape.vocab * sizeof *logits);
+    add_product(logits, &w->head, output);
+}
+
+/* `logits` may be NULL. */
+static void append_token(const reference *ref, sequence *seq, qw_token token, place at,
+                         float *logits) {
     const qw_weights *w = ref->weights;
     const qw_shape *s = &w->shape;
+    layer_kv kv = {seq->planes[QW_PLANE_KV], qw_shape_kv_row_bytes(s) / sizeof(qw_half)};
+    float *state = seq->planes[QW_PLANE_DELTA];
     float *residual = vector(s->hidden);
     float *x = vector(s->hidden);
     qw_matrix_row(&w->embedding, (size_t)token, residual);
-    for (size_t i = 0, attended = 0; i < s->layers; i++) {
+    for (size_t i = 0; i < s->layers; i++) {
         const qw_layer *layer = &w->layers[i];
         rms_norm(x, residual, layer->mixer_norm, s->hidden, s->norm_eps);
-        if (s->attends[i])
-            attention(ref, &layer->attention, attended++, x, residual);
-        else
-            delta_net(ref, &layer->delta, i - attended, x, residual);
+        if (s->attends[i]) {
+            attention(s, &layer->attention, kv, at, x, residual);
+            kv.first_row += 2 * s->kv_heads * s->head_dim;
+        } else {
+            delta_net(s, &layer->delta, state, x, residual);
+            state += qw_shape_layer_state_bytes(s) / sizeof *state;
+        }
         rms_norm(x, residual, layer->ffn_norm, s->hidden, s->norm_eps);
         feed_forward(s, layer, x, residual);
     }
-    ref->base.length++;
-    if (logits) {
-        rms_norm(x, residual, w->final_norm, s->hidden, s->norm_eps);
-        memset(logits, 0, s->vocab * sizeof *logits);
-        add_product(logits, &w->head, x);
+    rms_norm(x, residual, w->final_norm, s->hidden, s->norm_eps);
+    if (logits) compute_logits(w, x, logits);
+    if (ref->base.has_mtp) {
+        float *output = seq->planes[QW_PLANE_MTP_OUTPUT];
+        mtp_layer(w, seq, token, at, output); /* For its row of KV. */
+        memcpy(output, x, s->hidden * sizeof *output);
     }
+    seq->base.length++;
     free(x);
     free(residual);
 }
 
-static qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
-                         float *logits, qw_error *err) {
-    for (size_t t = 0; t < count; t++) {
-        float *row = want == QW_LOGITS_LAST && t + 1 == count ? logits : NULL;
-        if (want == QW_LOGITS_ALL) row = logits + t * backend->shape->vocab;
-        step((reference *)backend, tokens[t], row);
+static qw_status run(qw_backend *backend, const qw_span *spans, size_t count, qw_error *err) {
+    for (const qw_span *span = spans; span < spans + count; span++) {
+        assert(span->seq->length + span->count <= span->seq->capacity);
+        assert(span->phase == QW_PREFILL || span->count == 1);
+        for (size_t t = 0; t < span->count; t++) {
+            float *logits = NULL;
+            if (span->want == QW_LOGITS_LAST && t + 1 == span->count) logits = span->logits;
+            if (span->want == QW_LOGITS_ALL && span->logits)
+                logits = span->logits + t * backend->shape->vocab;
+            append_token((reference *)backend, (sequence *)span->seq, span->tokens[t],
+                         (place){span->seq->length, span->position + t, span->window}, logits);
+        }
     }
     return QW_OK;
 }
 
-static void set_window(qw_backend *backend, qw_window window) {
-    ((reference *)backend)->window = window;
+static void guess_one(const qw_weights *w, const qw_guess *g) {
+    const qw_shape *s = &w->shape;
+    sequence *seq = (sequence *)g->seq;
+    float *output = qw_clone(seq->planes[QW_PLANE_MTP_OUTPUT], s->hidden, sizeof *output);
+    float *logits = vector(s->vocab);
+    for (size_t i = 0; i < g->count; i++) {
+        size_t row = seq->base.length + i;
+        place at = {row, g->position + i, {.recent = row + 1 - g->first_row}};
+        mtp_layer(w, seq, i ? g->out[i - 1] : g->token, at, output);
+        compute_logits(w, output, logits);
+        size_t best = 0;
+        for (size_t token = 1; token < s->vocab; token++)
+            if (logits[token] > logits[best]) best = token;
+        g->out[i] = (qw_token)best;
+        if (g->logits) memcpy(g->logits + i * s->vocab, logits, s->vocab * sizeof *logits);
+    }
+    free(logits);
+    free(output);
 }
 
-static void resize(qw_backend *backend, size_t rows) {
-    reference *ref = (reference *)backend;
-    ref->kv = qw_realloc(ref->kv, rows, qw_shape_kv_row_bytes(backend->shape));
-    backend->capacity = rows;
-}
-
-static qw_status reserve(qw_backend *backend, size_t length, qw_error *err) {
-    if (length > backend->capacity) resize(backend, length);
+static qw_status guess(qw_backend *backend, const qw_guess *guesses, size_t count, qw_error *err) {
+    for (size_t i = 0; i < count; i++) guess_one(((reference *)backend)->weights, &guesses[i]);
     return QW_OK;
 }
 
-static void release(qw_backend *backend, size_t length) {
-    if (length < backend->capacity) resize(backend, length);
+static void resize(const qw_backend *backend, qw_seq *seq, size_t rows) {
+    void **planes = ((sequence *)seq)->planes;
+    size_t kept = qw_min(rows, seq->capacity);
+    for (size_t i = 0; i < backend->plane_count; i++) {
+        size_t row_bytes = backend->planes[i].unit_bytes;
+        if (backend->planes[i].kind != QW_PLANE_ROWS) continue;
+        planes[i] = qw_realloc(planes[i], rows, row_bytes);
+        memset((char *)planes[i] + kept * row_bytes, 0, (rows - kept) * row_bytes);
+    }
+    seq->capacity = rows;
 }
 
-static void export_kv(qw_backend *backend, size_t first, size_t count, void *rows) {
-    size_t bytes = qw_shape_kv_row_bytes(backend->shape);
-    memcpy(rows, (char *)((reference *)backend)->kv + first * bytes, count * bytes);
+static qw_status reserve(qw_backend *backend, qw_seq *seq, size_t length, qw_error *err) {
+    if (length > seq->capacity) resize(backend, seq, length);
+    return QW_OK;
 }
 
-static void import_kv(qw_backend *backend, size_t count, const void *rows) {
-    size_t bytes = qw_shape_kv_row_bytes(backend->shape);
-    memcpy((char *)((reference *)backend)->kv + backend->length * bytes, rows, count * bytes);
-    backend->length += count;
+static void release(qw_backend *backend, qw_seq *seq, size_t length) {
+    if (length < seq->capacity) resize(backend, seq, length);
 }
 
-static void cut(qw_backend *backend, size_t length) {
-    backend->length = length;
+/* 0 for a plane of rows. */
+static size_t state_bytes(const qw_backend *backend, size_t plane) {
+    return backend->planes[plane].units * backend->planes[plane].unit_bytes;
 }
 
-static void export_state(qw_backend *backend, size_t layer, void *state) {
-    memcpy(state, layer_state((reference *)backend, layer),
-           qw_shape_layer_state_bytes(backend->shape));
+static qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err) {
+    sequence *seq = qw_alloc(1, sizeof *seq);
+    for (size_t i = 0; i < backend->plane_count; i++)
+        seq->planes[i] = qw_alloc(state_bytes(backend, i), 1);
+    *out = &seq->base;
+    return QW_OK;
 }
 
-static void import_state(qw_backend *backend, size_t layer, const void *state) {
-    memcpy(layer_state((reference *)backend, layer), state,
-           qw_shape_layer_state_bytes(backend->shape));
+static void close_seq(qw_backend *backend, qw_seq *seq) {
+    for (size_t i = 0; i < backend->plane_count; i++) free(((sequence *)seq)->planes[i]);
+    free(seq);
 }
 
-static void reset_state(qw_backend *backend) {
-    memset(((reference *)backend)->state, 0, qw_shape_state_bytes(backend->shape));
+static char *unit_at(const qw_backend *backend, qw_seq *seq, size_t plane, size_t unit) {
+    return (char *)((sequence *)seq)->planes[plane] + unit * backend->planes[plane].unit_bytes;
+}
+
+static void set_length(qw_backend *backend, qw_seq *seq, size_t length) {
+    seq->length = length;
+    for (size_t i = 0; i < backend->plane_count && length == 0; i++)
+        memset(unit_at(backend, seq, i, 0), 0, state_bytes(backend, i));
+}
+
+static qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err) {
+    for (size_t i = 0; i < backend->plane_count; i++)
+        memcpy(unit_at(backend, to, i, 0), unit_at(backend, from, i, 0), state_bytes(backend, i));
+    return QW_OK;
+}
+
+static qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
+                           qw_error *err) {
+    for (size_t i = 0; i < backend->plane_count; i++)
+        if (backend->planes[i].kind == QW_PLANE_ROWS)
+            memcpy(unit_at(backend, to, i, 0), unit_at(backend, from, i, 0),
+                   count * backend->planes[i].unit_bytes);
+    return QW_OK;
+}
+
+static qw_status save(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+                      void *out, qw_error *err) {
+    memcpy(out, unit_at(backend, seq, plane, first), count * backend->planes[plane].unit_bytes);
+    return QW_OK;
+}
+
+static qw_status load(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+                      const void *bytes, qw_error *err) {
+    memcpy(unit_at(backend, seq, plane, first), bytes, count * backend->planes[plane].unit_bytes);
+    return QW_OK;
 }
 
 static void close_reference(qw_backend *backend) {
-    reference *ref = (reference *)backend;
-    free(ref->state);
-    free(ref->kv);
-    free(ref);
+    free(backend);
 }
 
 qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err) {
     static const qw_backend_ops OPS = {
+        .open_seq = open_seq,
+        .close_seq = close_seq,
         .reserve = reserve,
-        .forward = forward,
-        .set_window = set_window,
-        .export_kv = export_kv,
-        .import_kv = import_kv,
-        .cut = cut,
         .release = release,
-        .export_state = export_state,
-        .import_state = import_state,
-        .reset_state = reset_state,
+        .set_length = set_length,
+        .copy_state = copy_state,
+        .copy_rows = copy_rows,
+        .run = run,
+        .guess = guess,
+        .save = save,
+        .load = load,
         .close = close_reference,
     };
     reference *ref = qw_alloc(1, sizeof *ref);
-    ref->base = (qw_backend){.ops = &OPS,
-                             .name = "reference",
-                             .shape = &weights->shape,
-                             .fixed_bytes = qw_shape_state_bytes(&weights->shape),
-                             .least_batch = 1,
-                             .best_batch = 1};
+    qw_backend *b = &ref->base;
+    *b = (qw_backend){.ops = &OPS,
+                      .name = "reference",
+                      .shape = &weights->shape,
+                      .has_mtp = weights->has_mtp,
+                      .phases_round_alike = true,
+                      .min_prefill = 1,
+                      .best_prefill = 1,
+                      .max_draft = 1,
+                      .max_decode_tokens = QW_MAX_DRAFT,
+                      .page_rows = 1};
+    b->plane_count = qw_list_planes(b->shape, b->has_mtp, b->planes);
+    for (size_t i = 0; i < b->plane_count; i++) b->seq_bytes += state_bytes(b, i);
     ref->weights = weights;
-    ref->state = qw_alloc(ref->base.fixed_bytes, 1);
-    resize(&ref->base, 0);
-    *out = &ref->base;
+    *out = b;
     return QW_OK;
 }

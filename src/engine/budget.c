@@ -4,6 +4,13 @@
 
 enum { MIN_INTERVAL = 2048, MIN_CONTEXT = 256 };
 
+size_t qw_plane_bytes(const qw_backend *backend, qw_plane_kind kind) {
+    size_t bytes = 0;
+    for (const qw_plane *p = backend->planes; p < backend->planes + backend->plane_count; p++)
+        if (p->kind == kind) bytes += p->unit_bytes * (kind == QW_PLANE_STATE ? p->units : 1);
+    return bytes;
+}
+
 size_t qw_default_interval(const qw_shape *shape) {
     size_t row_bytes = qw_shape_kv_row_bytes(shape);
     return qw_max(MIN_INTERVAL, row_bytes ? qw_shape_state_bytes(shape) / row_bytes : 0);

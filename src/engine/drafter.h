@@ -1,39 +1,57 @@
-/* drafter.h: whether to draft, from where and how far. Pure policy over what it is told: how often
- * guesses came true, and what passes of each length cost. */
+/* drafter.h: picks the source and the length of a draft, from the acceptance rates and from the
+ * measured cost of verifying. It calls nothing, and only knows what it is told. */
 #pragma once
 #include "engine/engine.h"
 #include "engine/lookup.h"
 
-enum { QW_MAX_MTP_DRAFT = 6, QW_MATCH_CLASSES = 8 };
+enum { QW_MAX_MTP_DRAFT = 6, QW_MATCH_CLASSES = 8, QW_BATCH_CLASSES = 16 };
 
 typedef struct {
     qw_draft_source source;
-    size_t tokens; /* 0 for a plain step. */
+    size_t tokens; /* 0: no draft. */
 } qw_draft_plan;
+
+/* One reply's. */
+typedef struct {
+    qw_match match;
+    /* By the length of the match: how often the guess after it was right. */
+    double acceptance[QW_MATCH_CLASSES];
+} qw_lookup_state;
+
+/* For batches of one size. Costs are relative to `reply_seconds`. */
+typedef struct {
+    double reply_seconds; /* A batch without drafts, per reply. 0 until it is measured. */
+    double verify_cost;   /* Of one more token in the batch. */
+    double mtp_cost;      /* Of one guess by the MTP layer. */
+    size_t drafts_since_measured;
+} qw_draft_costs;
 
 typedef struct {
     qw_drafting settings;
-    qw_match match;
-    /* Running averages. The chance that the next guess is right, if those before it were: */
-    double lookup_odds[QW_MATCH_CLASSES], mtp_odds[QW_MAX_MTP_DRAFT];
-    /* In plain steps, the cost of one more token in a pass, and of one guess by MTP: */
-    double verify_cost, mtp_cost;
-    double step_seconds;
-    size_t passes_since_step;
+    double mtp_acceptance[QW_MAX_MTP_DRAFT]; /* Of each guess, if those before it were right. */
+    qw_draft_costs costs[QW_BATCH_CLASSES];
 } qw_drafter;
 
+qw_lookup_state qw_lookup_state_make(void);
+/* Call with each token that is added to the text, drafted or not, so that the acceptance rate of
+ * lookup is known without trying it. */
+void qw_lookup_note_token(qw_lookup_state *lookup, const qw_token *tokens, size_t count);
+
 qw_drafter qw_drafter_make(qw_drafting settings);
+/* Call when a reply begins, as the time of a batch depends on the depth of its replies. */
+void qw_drafter_forget_times(qw_drafter *drafter);
 
-/* Call when another text begins. */
-void qw_drafter_restart(qw_drafter *drafter);
+/* For one of a batch of `replies`, whose text so far is `text`. At most `most` tokens. */
+qw_draft_plan qw_drafter_plan(const qw_drafter *drafter, qw_lookup_state *lookup,
+                              const qw_tokens *text, size_t replies, size_t most);
 
-/* `tokens` is the text so far; the plan has at most `most` tokens. */
-qw_draft_plan qw_drafter_plan(qw_drafter *drafter, const qw_token *tokens, size_t count,
-                              size_t most);
+void qw_drafter_note_accepted(qw_drafter *drafter, qw_draft_plan plan, size_t accepted);
 
-/* Call with each token that is added to the text, drafted or not. So lookup is judged for free. */
-void qw_drafter_note_token(qw_drafter *drafter, const qw_token *tokens, size_t count);
+/* A batch that held nothing but replies. */
+typedef struct {
+    size_t replies;
+    size_t drafted, guessed; /* Tokens from any source, and from the MTP layer. */
+    double guess_seconds, run_seconds;
+} qw_decode_timing;
 
-/* Call after each pass, with the seconds for guessing and for the pass itself. */
-void qw_drafter_note_pass(qw_drafter *drafter, qw_draft_plan plan, size_t accepted,
-                          double guess_seconds, double pass_seconds);
+void qw_drafter_note_timing(qw_drafter *drafter, qw_decode_timing timing);

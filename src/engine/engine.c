@@ -1,428 +1,398 @@
-/* The engine's thread: it admits jobs, asks the schedule whose turn it is, and steps them. */
+/* The engine's thread, and the calls through which other threads reach it. */
 #include "engine/engine.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "engine/job.h"
-#include "engine/schedule.h"
+#include "engine/admission.h"
+#include "engine/batch.h"
 
-#define FIRST_READ_RATE 1e9 /* Bytes per second, until a restore was timed. */
-#define SWITCH_OVERHEAD_SECONDS 0.002
+/* Between batches, the copies that workers cannot make themselves get this long, at least. */
+#define MIN_COPY_SECONDS 0.005
+#define LONGEST_WAIT_SECONDS 3600.0
 
 typedef struct {
-    qw_job *items[QW_MAX_JOBS];
-    size_t count;
-} job_list;
+    qw_job *job;
+    qw_job_view view;
+} listed_job;
 
 struct qw_engine {
     qw_engine_config config;
+    qw_inbox *inbox;
     pthread_t thread;
-    atomic_size_t held_tokens; /* The back end's capacity. */
 
     /* Guarded by `lock`. */
     pthread_mutex_t lock;
-    pthread_cond_t wake, drained;
-    job_list jobs;     /* Every job that has not ended. */
-    job_list arrivals; /* Those that the thread has not seen yet. */
+    pthread_cond_t drained;
+    listed_job jobs[QW_MAX_JOBS]; /* Those that have not ended, in the order of arrival. */
+    size_t job_count;
+    size_t arrivals;   /* The last jobs of that list, which the thread has not seen yet. */
     size_t unreported; /* Jobs whose on_end has not returned. */
-    const qw_job *shown_running;
-    bool has_news, unloaded, forget, stopping, stopped;
+    /* Where the idle sequences end, and where their snapshots are. */
+    QW_ARRAY(qw_point) known_points;
+    size_t held_tokens; /* Rows that sequences have reserved. */
+    bool is_saving, unloaded, forget, stopped;
+    qw_status refusal; /* For every later request, unless it is QW_OK. */
+    qw_error refusal_error;
 
     /* The thread's own. */
-    qw_runner runner;
-    qw_schedule schedule;
-    qw_job *running;
-    job_list waiting;
-    qw_candidate candidates[QW_MAX_JOBS];
-    qw_job *candidate_jobs[QW_MAX_JOBS];
-    double idle_since, called_at; /* The latter is when the last reply called a tool, or 0. */
-    double last_work;
-    bool idle_saved, idle_work_done;
+    qw_slots slots;
+    qw_admission admission;
+    qw_batcher batcher;
+    double last_work, last_batch_seconds;
 };
 
-static void remove_job(job_list *list, const qw_job *job) {
-    size_t at = 0;
-    while (list->items[at] != job) at++;
-    memmove(&list->items[at], &list->items[at + 1], (--list->count - at) * sizeof(qw_job *));
+/* --- The engine's thread --- */
+
+/* Needs `lock`. */
+static void publish_slots(qw_engine *engine) {
+    const qw_slots *slots = &engine->slots;
+    engine->unloaded = !slots->device.backend;
+    engine->is_saving = qw_slots_are_saving(slots);
+    engine->held_tokens = 0;
+    engine->known_points.count = 0;
+    for (size_t i = 0; i < slots->count; i++) {
+        const qw_sequence *s = &slots->items[i]->sequence;
+        engine->held_tokens += s->handle->capacity;
+        if (slots->items[i]->in_use || slots->items[i]->discarded) continue;
+        QW_PUSH(&engine->known_points, s->key.points.items[qw_sequence_length(s)]);
+        for (size_t j = 0; j < s->snapshots.count; j++)
+            QW_PUSH(&engine->known_points, s->key.points.items[s->snapshots.items[j].tokens]);
+    }
+}
+
+static void publish(qw_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    publish_slots(engine);
+    for (size_t i = 0; i + engine->arrivals < engine->job_count; i++)
+        engine->jobs[i].view = qw_job_describe(engine->jobs[i].job);
+    if (engine->unreported == 0 && !engine->is_saving) pthread_cond_broadcast(&engine->drained);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 static void finish(qw_engine *engine, qw_job *job) {
-    assert(job);
-    bool running = job == engine->running;
-    if (running) {
-        engine->running = NULL;
-        engine->idle_since = engine->last_work = qw_now();
-        engine->idle_saved = engine->idle_work_done = false;
-        bool called = job->outcome.status == QW_OK && job->verdict.expects_follow_up;
-        engine->called_at = called ? engine->idle_since : 0;
-    } else {
-        remove_job(&engine->waiting, job);
-    }
-    pthread_mutex_lock(&engine->lock);
-    remove_job(&engine->jobs, job);
-    engine->shown_running = engine->running;
-    pthread_mutex_unlock(&engine->lock);
-    qw_job_finish(job, &engine->runner, running && job->outcome.started);
-    pthread_mutex_lock(&engine->lock);
-    if (--engine->unreported == 0) pthread_cond_broadcast(&engine->drained);
-    pthread_mutex_unlock(&engine->lock);
-}
-
-static void show_progress(qw_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
-    engine->shown_running = engine->running;
-    qw_job_update_view(engine->running);
-    pthread_mutex_unlock(&engine->lock);
-}
-
-/* Writing the live sequence out and reading it back. */
-static double switch_cost(const qw_engine *engine) {
-    const qw_live *live = &engine->runner.live;
-    const qw_shape *shape = live->backend->shape;
-    size_t bytes =
-        2 * qw_shape_state_bytes(shape) + qw_live_length(live) * qw_shape_kv_row_bytes(shape);
-    return SWITCH_OVERHEAD_SECONDS + (double)bytes / engine->runner.rates.read;
-}
-
-/* Looks every waiting job up again, and pins what it would resume from. */
-static void estimate_waiting(qw_engine *engine) {
-    qw_live *live = &engine->runner.live;
-    live->wanted.count = 0;
-    for (size_t i = 0; i < engine->waiting.count; i++) {
-        qw_job *job = engine->waiting.items[i];
-        job->estimate = qw_live_estimate(live, qw_job_goal(job, &engine->runner));
-        if (job->estimate.origin == QW_FROM_DISK)
-            QW_PUSH(&live->wanted, job->estimate.checkpoint.id);
-    }
-    qw_live_pin(live);
-}
-
-/* The waiting jobs that someone waits for. */
-static qw_candidates candidates(qw_engine *engine) {
-    const qw_rates *rates = &engine->runner.rates;
-    size_t count = 0;
-    for (size_t i = 0; i < engine->waiting.count; i++) {
-        qw_job *job = engine->waiting.items[i];
-        const qw_resumption *r = &job->estimate;
-        if (job->request.ahead) continue;
-        engine->candidate_jobs[count] = job;
-        engine->candidates[count++] = (qw_candidate){
-            .waiting_since = job->waiting_since,
-            .cost = (double)r->read_bytes / rates->read +
-                    qw_job_remaining(job, rates, r->prompt_tokens),
-            .continues_live = r->origin == QW_FROM_LIVE || r->origin == QW_FROM_UNDO,
-        };
-    }
-    return (qw_candidates){engine->candidates, count};
-}
-
-static void end_if_unwanted(qw_engine *engine, qw_job *job, bool stopping) {
-    if (stopping)
-        qw_job_fail(job, QW_UNAVAILABLE, "the server is shutting down");
-    else if (atomic_load(&job->cancelled))
-        qw_job_fail(job, QW_CANCELLED, "the request was cancelled");
-    if (job->ended) finish(engine, job);
-}
-
-static void cancel_if_overtaken(qw_job *job, const qw_job *arrival) {
-    if (job->request.ahead && job != arrival &&
-        qw_key_agreement(&job->key, 0, &arrival->key) == job->key.bytes.size)
-        atomic_store(&job->cancelled, true);
-}
-
-static void greet(qw_engine *engine, const qw_job *arrival) {
-    for (size_t i = 0; i < engine->waiting.count; i++)
-        cancel_if_overtaken(engine->waiting.items[i], arrival);
-    if (!engine->running) return;
-    cancel_if_overtaken(engine->running, arrival);
-    qw_job_share_opening(engine->running, &engine->runner, arrival);
-}
-
-/* Returns whether the engine is to go on. */
-static bool take_news(qw_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
-    bool has_news = engine->has_news;
-    bool stopping = engine->stopping;
-    size_t known = engine->waiting.count;
-    for (size_t i = 0; i < engine->arrivals.count; i++)
-        engine->waiting.items[engine->waiting.count++] = engine->arrivals.items[i];
-    engine->arrivals.count = 0;
-    engine->has_news = false;
-    bool forget = engine->forget && !engine->running;
-    engine->forget &= !forget;
-    pthread_mutex_unlock(&engine->lock);
-
-    if (forget && engine->runner.live.backend) qw_live_reset(&engine->runner.live);
-    if (!has_news) return true;
-    for (size_t i = known; i < engine->waiting.count; i++) greet(engine, engine->waiting.items[i]);
-    if (engine->running) end_if_unwanted(engine, engine->running, stopping);
-    for (size_t i = engine->waiting.count; i-- > 0;)
-        end_if_unwanted(engine, engine->waiting.items[i], stopping);
-    if (engine->running) estimate_waiting(engine);
-    return !stopping;
-}
-
-static void sleep_until(qw_engine *engine, double until) {
-    pthread_mutex_lock(&engine->lock);
-    if (!engine->has_news) qw_cond_wait_for(&engine->wake, &engine->lock, until - qw_now());
-    pthread_mutex_unlock(&engine->lock);
-}
-
-static void set_backend(qw_engine *engine, qw_backend *backend) {
-    engine->runner.live.backend = backend;
+    const qw_sequence *sequence = job->slot ? &job->slot->sequence : NULL;
+    qw_admission_remove(&engine->admission, job);
     engine->last_work = qw_now();
     pthread_mutex_lock(&engine->lock);
-    engine->unloaded = !backend;
+    listed_job *at = engine->jobs;
+    while (at->job != job) at++;
+    memmove(at, at + 1, (size_t)(engine->jobs + --engine->job_count - at) * sizeof *at);
+    publish_slots(engine);
     pthread_mutex_unlock(&engine->lock);
+    qw_job_report(job, sequence);
+    qw_job_free(job);
+    pthread_mutex_lock(&engine->lock);
+    engine->unreported--;
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* Ends the jobs that nobody wants any more, or all of them with `status`, and reports every job
+ * that has ended. A job that is being restored must wait for its worker. */
+static void end_jobs(qw_engine *engine, qw_status status, const qw_error *why) {
+    const qw_admission *a = &engine->admission;
+    qw_epoch epoch = qw_store_known_epoch(engine->config.store);
+    for (size_t i = 0; i < a->job_count;) {
+        qw_job *job = a->jobs[i];
+        bool can_end = !job->ended && !(job->slot && job->slot->restoring);
+        bool was_cleared = job->request.ahead && job->request.epoch != epoch;
+        if (can_end && status != QW_OK)
+            qw_job_fail(job, status, why->message);
+        else if (can_end && (atomic_load(&job->cancelled) || was_cleared))
+            qw_job_fail(job, QW_CANCELLED, "the request was cancelled");
+        if (job->ended)
+            finish(engine, job);
+        else
+            i++;
+    }
+}
+
+/* Takes what other threads have left, and returns why every job must end, or QW_OK. */
+static qw_status take_arrivals(qw_engine *engine, qw_error *why) {
+    qw_slots *slots = &engine->slots;
+    qw_job *arrivals[QW_MAX_JOBS];
+    pthread_mutex_lock(&engine->lock);
+    size_t count = engine->arrivals;
+    for (size_t i = 0; i < count; i++)
+        arrivals[i] = engine->jobs[engine->job_count - count + i].job;
+    bool forget = engine->forget;
+    engine->arrivals = 0;
+    engine->forget = false;
+    if (slots->device.is_lost && engine->refusal != QW_DEVICE_LOST) {
+        engine->refusal = QW_DEVICE_LOST;
+        engine->refusal_error = slots->device.lost_error;
+    }
+    qw_status refusal = engine->refusal;
+    if (refusal != QW_OK) *why = engine->refusal_error;
+    pthread_mutex_unlock(&engine->lock);
+    for (size_t i = 0; forget && i < slots->count; i++) qw_slots_discard(slots, slots->items[i]);
+    for (size_t i = 0; i < count; i++) qw_admission_add(&engine->admission, arrivals[i]);
+    return refusal;
+}
+
+static qw_obstacle prepare(qw_engine *engine, qw_job *job) {
+    qw_error err;
+    qw_status st;
+    qw_room_answer room = QW_ROOM_MADE;
+    while (qw_is_out_of_memory(st = qw_prepare_job(&engine->slots, job, &err))) {
+        room = qw_make_room_for(&engine->admission, job);
+        if (room != QW_ROOM_MADE) break;
+    }
+    if (st == QW_BUSY) return QW_WAITS_FOR_DISK;
+    if (room == QW_ROOM_LATER) return QW_WANTS_MEMORY;
+    /* It can do without a snapshot. Without a row, a reply ends as at its token limit. */
+    const qw_sequence *s = &job->slot->sequence;
+    bool has_row = s->handle->capacity > qw_sequence_length(s);
+    if (st == QW_OK || (qw_is_out_of_memory(st) && has_row)) return QW_NO_OBSTACLE;
+    if (qw_is_out_of_memory(st) && job->outcome.generated_tokens > 0)
+        qw_job_cut_short(job);
+    else
+        qw_job_fail(job, st, err.message);
+    return QW_NO_OBSTACLE;
+}
+
+/* Returns whether there was a batch to run. */
+static bool run_batch(qw_engine *engine) {
+    qw_admission *a = &engine->admission;
+    for (size_t i = 0; i < a->job_count; i++) {
+        qw_job *job = a->jobs[i];
+        if (!qw_job_is_running(job) || job->ended) continue;
+        qw_obstacle obstacle = prepare(engine, job);
+        if (obstacle != job->obstacle) qw_slots_note_change(&engine->slots);
+        qw_job_set_obstacle(job, obstacle);
+    }
+    /* Preparing one job may have parked another, so they are only listed now. */
+    qw_job *jobs[QW_MAX_SEQUENCES];
+    size_t count = 0;
+    for (size_t i = 0; i < a->job_count; i++)
+        if (qw_job_is_running(a->jobs[i]) && !a->jobs[i]->ended && !a->jobs[i]->obstacle)
+            jobs[count++] = a->jobs[i];
+    if (count == 0 || engine->slots.device.is_lost) return false;
+    /* A restore that ends during a batch waits for it, and so does each copy that is relayed. */
+    bool relays = !engine->slots.device.backend->concurrent_copies;
+    bool hurried = a->restores.count > 0 || (relays && a->next);
+    publish(engine);
+    engine->last_batch_seconds = qw_run_batch(&engine->batcher, jobs, count, hurried);
+    qw_admission_note_batch(a, engine->last_batch_seconds);
+    return true;
 }
 
 static void unload(qw_engine *engine) {
-    qw_live_put_away(&engine->runner.live);
+    qw_slots_detach(&engine->slots);
+    qw_batcher_follow_backend(&engine->batcher);
     engine->config.unloading.unload(engine->config.unloading.context);
-    engine->idle_work_done = true;
-    set_backend(engine, NULL);
 }
 
 /* A failure ends the jobs that wait, and the next one tries again. */
 static void reload(qw_engine *engine) {
     qw_backend *backend = NULL;
     qw_error err;
-    if (engine->config.unloading.reload(engine->config.unloading.context, &backend, &err) ==
-        QW_OK) {
-        set_backend(engine, backend);
-        qw_live_reset(&engine->runner.live);
+    qw_status st =
+        engine->config.unloading.reload(engine->config.unloading.context, &backend, &err);
+    if (qw_device_check(&engine->slots.device, st, &err) != QW_OK) {
+        end_jobs(engine, st == QW_DEVICE_LOST ? st : QW_UNAVAILABLE, &err);
         return;
     }
-    while (engine->waiting.count > 0) {
-        qw_job_fail(engine->waiting.items[0], QW_UNAVAILABLE, err.message);
-        finish(engine, engine->waiting.items[0]);
-    }
+    qw_slots_attach(&engine->slots, backend);
+    qw_batcher_follow_backend(&engine->batcher);
 }
 
-static void idle(qw_engine *engine) {
-    qw_live *live = &engine->runner.live;
-    double now = qw_now();
-    double patience = live->backend ? engine->config.unloading.seconds : 0;
-    double never = now + 3600;
-    double unload_at = patience > 0 ? engine->last_work + patience : never;
-    double save_at =
-        engine->idle_work_done ? never : engine->idle_since + engine->config.idle_seconds;
-    if (now < fmin(save_at, unload_at)) {
-        sleep_until(engine, fmin(save_at, unload_at));
-        return;
-    }
-    if (now >= unload_at) {
-        unload(engine);
-        return;
-    }
-    qw_live_retire(live, QW_SAVE_TIP, live->policy.min_gain);
-    live->backend->ops->release(live->backend, qw_live_length(live));
-    /* Whether the write worked is seen after the next wait, so that no request waits for it. */
-    engine->idle_work_done =
-        !live->store || (engine->idle_saved && qw_store_is_healthy(live->store));
-    engine->idle_saved = true;
-    engine->idle_since = qw_now();
+/* Unloads the model if that is due, and otherwise returns when it will be. */
+static double unload_if_idle(qw_engine *engine) {
+    double seconds = engine->config.unloading.seconds;
+    if (seconds <= 0 || engine->admission.job_count > 0 || !engine->slots.device.backend)
+        return INFINITY;
+    if (qw_now() < engine->last_work + seconds) return engine->last_work + seconds;
+    unload(engine);
+    return INFINITY;
 }
 
-/* Starts the chosen job, and parks the running one if there is one. */
-static void switch_jobs(qw_engine *engine) {
-    qw_candidates awaited = candidates(engine);
-    qw_job *job =
-        awaited.count > 0
-            ? engine->candidate_jobs[qw_schedule_pick(&engine->schedule, awaited, qw_now())]
-            : engine->waiting.items[engine->waiting.count - 1];
-    remove_job(&engine->waiting, job);
-    if (engine->running) {
-        qw_job_park(engine->running, &engine->runner);
-        engine->waiting.items[engine->waiting.count++] = engine->running;
-        const qw_path *path = &engine->runner.live.path;
-        if (path->count > 0) QW_PUSH(&engine->runner.live.wanted, path->items[path->count - 1].id);
+/* One round of the engine. Returns false once it must stop and no job is left. */
+static bool run_once(qw_engine *engine) {
+    qw_slots *slots = &engine->slots;
+    qw_error why = {""};
+    size_t changes = slots->changes;
+    qw_status refusal = take_arrivals(engine, &why);
+    qw_slots_collect(slots);
+    end_jobs(engine, refusal, &why);
+    if (refusal != QW_OK && engine->admission.job_count == 0) return false;
+    if (!slots->device.backend && engine->admission.job_count > 0) reload(engine);
+    double wake_at = INFINITY;
+    bool has_run = false;
+    if (slots->device.backend) {
+        wake_at = qw_admit_jobs(&engine->admission);
+        has_run = refusal == QW_OK && run_batch(engine);
+        end_jobs(engine, refusal, &why);
+        wake_at = fmin(wake_at, qw_slots_maintain(slots));
     }
-    engine->running = job;
-    show_progress(engine);
-    qw_job_start(job, &engine->runner);
-    show_progress(engine);
-    for (size_t i = 0; i < engine->waiting.count && !job->ended; i++)
-        qw_job_share_opening(job, &engine->runner, engine->waiting.items[i]);
-    estimate_waiting(engine);
-    if (job->ended) finish(engine, job);
-}
-
-static void start_next(qw_engine *engine) {
-    estimate_waiting(engine);
-    double linger_until = qw_schedule_linger_until(&engine->schedule, candidates(engine),
-                                                   engine->called_at, switch_cost(engine));
-    if (engine->called_at > 0 && qw_now() < linger_until)
-        sleep_until(engine, linger_until);
-    else
-        switch_jobs(engine);
-}
-
-static void step(qw_engine *engine) {
-    qw_job *job = engine->running;
-    qw_live *live = &engine->runner.live;
-    size_t saved = qw_path_end(&live->path);
-    double start = qw_now();
-    qw_job_step(job, &engine->runner);
-    if (job->ended) {
-        finish(engine, job);
-        return;
-    }
-    show_progress(engine);
-    if (qw_path_end(&live->path) != saved) estimate_waiting(engine);
-    /* While nothing can be written, a parked job would lose its work. */
-    bool can_park = live->store && qw_store_is_healthy(live->store) &&
-                    live->lossy_tokens <= qw_path_end(&live->path);
-    double now = qw_now();
-    if (qw_schedule_preempts(&engine->schedule, can_park ? candidates(engine) : (qw_candidates){0},
-                             now - start, qw_job_remaining(job, &engine->runner.rates, job->fed),
-                             switch_cost(engine), now))
-        switch_jobs(engine);
+    wake_at = fmin(wake_at, unload_if_idle(engine));
+    publish(engine);
+    bool must_refuse = slots->device.is_lost && refusal != QW_DEVICE_LOST;
+    if (!has_run && changes == slots->changes && !must_refuse)
+        qw_inbox_wait(engine->inbox, fmin(wake_at, qw_now() + LONGEST_WAIT_SECONDS));
+    qw_inbox_serve(engine->inbox, fmax(engine->last_batch_seconds / 2, MIN_COPY_SECONDS));
+    return true;
 }
 
 static void *run(void *argument) {
     qw_engine *engine = argument;
-    qw_live *live = &engine->runner.live;
-    while (take_news(engine)) {
-        if (engine->running && engine->running->request.ahead && candidates(engine).count > 0)
-            switch_jobs(engine);
-        else if (engine->running)
-            step(engine);
-        else if (engine->waiting.count == 0)
-            idle(engine);
-        else if (live->backend)
-            start_next(engine);
-        else
-            reload(engine);
-        atomic_store(&engine->held_tokens, live->backend ? live->backend->capacity : 0);
-    }
-    if (live->backend) qw_live_put_away(live);
+    const qw_device *device = &engine->slots.device;
+    while (run_once(engine)) continue;
+    if (device->backend) qw_slots_detach(&engine->slots);
+    publish(engine);
+    if (device->is_lost && engine->config.on_device_lost)
+        engine->config.on_device_lost(engine->config.context, &device->lost_error);
     return NULL;
 }
 
-static qw_logit_row make_logit_row(const qw_engine_config *config) {
-    qw_logit_row row = {.size = config->backend->shape->vocab, .usable = config->spelling.vocab};
-    row.values = qw_alloc(qw_max(config->backend->most_verified, 1) * row.size, sizeof *row.values);
-    for (qw_token id = 0; (size_t)id < row.usable; id++) {
-        bool control = false;
-        if (config->spelling.piece(config->spelling.context, id, &control).size == 0)
-            QW_PUSH(&row.holes, id);
-    }
-    return row;
+/* --- Other threads --- */
+
+static qw_status start_threads(qw_engine *engine, qw_error *err) {
+    const qw_engine_config *config = &engine->config;
+    QW_TRY(qw_slots_init(&engine->slots, config, engine->inbox, err));
+    QW_TRY(
+        qw_admission_init(&engine->admission, config, &engine->slots, &engine->batcher.costs, err));
+    engine->config.budget.max_sequences = engine->slots.max_count;
+    qw_batcher_init(&engine->batcher, config, &engine->slots);
+    qw_slots_attach(&engine->slots, config->backend);
+    qw_batcher_follow_backend(&engine->batcher);
+    int failure = pthread_create(&engine->thread, NULL, run, engine);
+    return failure ? QW_FAIL(err, QW_NO_MEMORY, "cannot start a thread: %s", strerror(failure))
+                   : QW_OK;
 }
 
 qw_status qw_engine_open(const qw_engine_config *config, qw_engine **out, qw_error *err) {
-    *out = NULL;
     qw_engine *engine = qw_alloc(1, sizeof *engine);
     engine->config = *config;
-    engine->schedule.deadline = config->deadline_seconds;
-    engine->idle_work_done = true;
+    engine->inbox = qw_inbox_create();
     engine->last_work = qw_now();
-    qw_drafting drafting = config->drafting;
-    drafting.mtp &= config->backend->mtp != NULL;
-    engine->runner = (qw_runner){
-        .live = {.backend = config->backend,
-                 .store = config->store,
-                 .policy = config->policy,
-                 .window = config->window,
-                 .key = qw_key_make(config->spelling, config->key_seed)},
-        .budget = config->budget,
-        .logits = make_logit_row(config),
-        .drafter = qw_drafter_make(drafting),
-        .rates = {.read = FIRST_READ_RATE},
-    };
-    qw_live_reset(&engine->runner.live);
     pthread_mutex_init(&engine->lock, NULL);
-    pthread_cond_init(&engine->wake, NULL);
     pthread_cond_init(&engine->drained, NULL);
-    int failure = pthread_create(&engine->thread, NULL, run, engine);
-    if (failure) {
+    qw_status st = start_threads(engine, err);
+    if (st != QW_OK) {
         engine->stopped = true;
         qw_engine_close(engine);
-        return QW_FAIL(err, QW_NO_MEMORY, "cannot start a thread: %s", strerror(failure));
     }
-    *out = engine;
-    return QW_OK;
-}
-
-/* Needs `lock`. */
-static void announce(qw_engine *engine) {
-    engine->has_news = true;
-    pthread_cond_signal(&engine->wake);
+    *out = st == QW_OK ? engine : NULL;
+    return st;
 }
 
 void qw_engine_stop(qw_engine *engine) {
     pthread_mutex_lock(&engine->lock);
     bool stopped = engine->stopped;
-    engine->stopping = engine->stopped = true;
-    announce(engine);
+    engine->stopped = true;
+    if (engine->refusal == QW_OK)
+        engine->refusal =
+            QW_FAIL(&engine->refusal_error, QW_UNAVAILABLE, "the server is shutting down");
     pthread_mutex_unlock(&engine->lock);
+    qw_inbox_wake(engine->inbox);
     if (!stopped) pthread_join(engine->thread, NULL);
 }
 
 void qw_engine_close(qw_engine *engine) {
     if (!engine) return;
     qw_engine_stop(engine);
-    qw_live_free(&engine->runner.live);
-    free(engine->runner.logits.values);
-    free(engine->runner.logits.holes.items);
+    qw_batcher_free(&engine->batcher);
+    if (engine->admission.config) qw_admission_free(&engine->admission);
+    qw_slots_free(&engine->slots);
+    qw_inbox_free(engine->inbox);
+    free(engine->known_points.items);
     pthread_cond_destroy(&engine->drained);
-    pthread_cond_destroy(&engine->wake);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
 
-qw_status qw_engine_submit(qw_engine *engine, const qw_request *request, qw_error *err) {
-    const qw_engine_config *config = &engine->config;
-    QW_TRY(qw_budget_admit(&config->budget, request->prompt_count,
-                           atomic_load(&engine->held_tokens), err));
-    qw_job *job = qw_job_create(request, config->spelling, config->key_seed);
-    qw_status st = QW_OK;
+/* The bytes of the prompt that an idle sequence seems to hold. */
+static size_t bytes_in_memory(qw_engine *engine, const qw_key *prompt) {
+    size_t known = 0;
     pthread_mutex_lock(&engine->lock);
-    size_t alike = 0;
-    for (size_t i = 0; i < engine->jobs.count; i++)
-        alike += engine->jobs.items[i]->request.ahead == request->ahead;
-    if (engine->stopping) {
-        st = QW_FAIL(err, QW_UNAVAILABLE, "the server is shutting down");
-    } else if (alike == (request->ahead ? QW_MAX_AHEAD : QW_MAX_WAITING + 1)) {
-        st = QW_FAIL(err, QW_BUSY, "the limit of %d waiting requests is reached", QW_MAX_WAITING);
-    } else {
-        engine->jobs.items[engine->jobs.count++] = job;
-        engine->arrivals.items[engine->arrivals.count++] = job;
-        engine->unreported++;
-        announce(engine);
+    for (size_t i = 0; i < engine->known_points.count; i++) {
+        qw_point point = engine->known_points.items[i];
+        if (point.offset > known && point.offset <= prompt->bytes.size &&
+            qw_key_point_at(prompt, point.offset).hash == point.hash)
+            known = point.offset;
     }
     pthread_mutex_unlock(&engine->lock);
-    if (st != QW_OK) qw_job_free(job);
+    return known;
+}
+
+/* The part of a lookup that waits for the disk, which is why the caller's thread does it. A
+ * follow-up to a sequence in memory needs next to none of it. */
+static void search_disk(qw_engine *engine, qw_job *job) {
+    qw_store *store = engine->config.store;
+    const qw_key *prompt = &job->key;
+    size_t known_bytes = bytes_in_memory(engine, prompt);
+    size_t known = qw_key_tokens_within(prompt, known_bytes);
+    size_t enough =
+        prompt->tokens.count - qw_min(prompt->tokens.count, engine->config.policy.min_gain);
+    qw_store_refresh(store, false);
+    qw_path path = {0};
+    if (known <= enough) qw_store_find(store, prompt, enough, prompt->tokens.count, &path);
+    if (known <= enough && enough > 0 && path.count == 0) qw_store_rescan_peers(store);
+    free(path.items);
+    qw_job_note_divergence(job, qw_find_stored_divergence(store, prompt, known_bytes));
+}
+
+/* Needs `lock`. */
+static qw_status check_room(const qw_engine *engine, bool ahead, qw_error *err) {
+    if (engine->refusal != QW_OK)
+        return QW_FAIL(err, engine->refusal, "%s", engine->refusal_error.message);
+    size_t alike = 0;
+    for (size_t i = 0; i < engine->job_count; i++) alike += engine->jobs[i].view.ahead == ahead;
+    if (alike < (ahead ? QW_MAX_AHEAD : QW_MAX_WAITING + engine->config.budget.max_sequences))
+        return QW_OK;
+    return QW_FAIL(err, QW_BUSY, "the limit of %d waiting requests is reached", QW_MAX_WAITING);
+}
+
+qw_status qw_engine_submit(qw_engine *engine, const qw_request *request, qw_error *err) {
+    const qw_engine_config *config = &engine->config;
+    pthread_mutex_lock(&engine->lock);
+    size_t held_tokens = engine->held_tokens;
+    pthread_mutex_unlock(&engine->lock);
+    QW_TRY(qw_budget_admit(&config->budget, request->prompt_count, held_tokens, err));
+    qw_job *job = qw_job_create(request, config);
+    if (config->store) search_disk(engine, job);
+    pthread_mutex_lock(&engine->lock);
+    qw_status st = check_room(engine, request->ahead, err);
+    if (st == QW_OK) {
+        engine->jobs[engine->job_count++] = (listed_job){job, qw_job_describe(job)};
+        engine->arrivals++;
+        engine->unreported++;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (st == QW_OK)
+        qw_inbox_wake(engine->inbox);
+    else
+        qw_job_free(job);
     return st;
 }
 
 bool qw_engine_cancel(qw_engine *engine, const char *id) {
     bool found = false;
     pthread_mutex_lock(&engine->lock);
-    for (size_t i = 0; i < engine->jobs.count; i++) {
-        if (strcmp(engine->jobs.items[i]->request.id, id) != 0) continue;
-        atomic_store(&engine->jobs.items[i]->cancelled, true);
-        announce(engine);
+    for (size_t i = 0; i < engine->job_count; i++) {
+        if (strcmp(engine->jobs[i].view.id, id) != 0) continue;
+        qw_job_cancel(engine->jobs[i].job);
         found = true;
     }
     pthread_mutex_unlock(&engine->lock);
+    qw_inbox_wake(engine->inbox);
     return found;
 }
 
 void qw_engine_drain(qw_engine *engine) {
     pthread_mutex_lock(&engine->lock);
-    while (engine->unreported > 0) pthread_cond_wait(&engine->drained, &engine->lock);
+    while (engine->unreported > 0 || engine->is_saving)
+        pthread_cond_wait(&engine->drained, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
 }
 
 void qw_engine_forget(qw_engine *engine) {
     pthread_mutex_lock(&engine->lock);
     engine->forget = true;
-    announce(engine);
     pthread_mutex_unlock(&engine->lock);
+    qw_inbox_wake(engine->inbox);
 }
 
 const qw_budget *qw_engine_budget(const qw_engine *engine) {
@@ -431,13 +401,13 @@ const qw_budget *qw_engine_budget(const qw_engine *engine) {
 
 qw_engine_load qw_engine_list(qw_engine *engine, qw_job_view jobs[QW_MAX_JOBS]) {
     pthread_mutex_lock(&engine->lock);
-    size_t running = engine->shown_running != NULL;
-    qw_engine_load load = {running, engine->jobs.count - running, !engine->unloaded};
-    for (size_t i = 0; jobs && i < engine->jobs.count; i++) {
-        const qw_job *job = engine->jobs.items[i];
-        jobs[i] = job->view;
-        jobs[i].running = job == engine->shown_running;
-        jobs[i].seconds = qw_now() - job->submitted_at;
+    qw_engine_load load = {.loaded = !engine->unloaded};
+    for (size_t i = 0; i < engine->job_count; i++) {
+        const listed_job *listed = &engine->jobs[i];
+        *(listed->view.running ? &load.running : &load.waiting) += 1;
+        if (!jobs) continue;
+        jobs[i] = listed->view;
+        jobs[i].seconds = qw_now() - listed->job->submitted_at;
     }
     pthread_mutex_unlock(&engine->lock);
     return load;

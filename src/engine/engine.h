@@ -63,7 +63,7 @@ typedef struct {
 /* Where a request resumed. */
 typedef enum {
     QW_FROM_NOTHING,
-    QW_FROM_LIVE, /* The end of a sequence in memory. */
+    QW_FROM_TIP,  /* The end of a sequence in memory. */
     QW_FROM_UNDO, /* An earlier snapshot of one. */
     QW_FROM_DISK, /* A checkpoint, which may still be on its way to the disk. */
 } qw_origin;
@@ -127,7 +127,7 @@ typedef struct {
 /* The engine copies the arrays. */
 typedef struct {
     char id[QW_ID_SIZE];
-    uint64_t epoch;         /* The store's, when the request arrived. 0 stands for the present. */
+    qw_epoch epoch;         /* The store's, when the request arrived. 0 stands for the present. */
     const qw_token *prompt; /* At least one token. */
     size_t prompt_count;
     bool exact; /* Resume only from these very ids, and from no other spelling of their bytes. */
@@ -153,15 +153,22 @@ typedef struct {
 
 /* --- Memory. A budget is plain values, so any thread may use one. --- */
 
+/* With a store, a sequence needs an undo snapshot, and one more while it is saved. */
+enum { QW_BUDGETED_SNAPSHOTS = 2 };
+
 typedef struct {
     size_t limit_bytes;
-    size_t fixed_bytes; /* All that one sequence needs besides its rows, the weights included. */
+    size_t fixed_bytes; /* The weights, and all that one sequence needs besides its rows. */
     size_t token_bytes;
-    size_t context;    /* The longest sequence that is served. */
-    bool memory_bound; /* Memory set `context`, not the model or the user. */
+    size_t context;       /* The longest sequence that is served. */
+    bool memory_bound;    /* Memory set `context`, not the model or the user. */
+    size_t max_sequences; /* In memory at once, as far as the limit allows. 0 counts as 1. */
     /* See qw_machine_memory_now. NULL if KV is not in the host's memory. */
     const char *system_root;
 } qw_budget;
+
+/* The bytes of a token's rows or of a snapshot, over all planes of that kind. */
+size_t qw_plane_bytes(const qw_backend *backend, qw_plane_kind kind);
 
 /* Tokens between checkpoints: as many as take the bytes of one snapshot, and at least 2,048. */
 size_t qw_default_interval(const qw_shape *shape);
@@ -213,7 +220,6 @@ typedef struct {
     qw_spelling spelling;
     uint64_t key_seed; /* From the store's namespace. */
     qw_budget budget;
-    size_t max_sequences; /* In memory at once, as far as the budget allows. 0 counts as 1. */
     qw_save_policy policy;
     qw_window_rule window;   /* Borrows its tokens. */
     qw_drafting drafting;    /* As far as the back end can. */
@@ -241,10 +247,10 @@ QW_MUST_USE qw_status qw_engine_submit(qw_engine *engine, const qw_request *requ
 /* Ends the request after the batch that is running. Returns whether there is one with this id. */
 bool qw_engine_cancel(qw_engine *engine, const char *id);
 
-/* Blocks until no job is left, and the last on_end has returned. */
+/* Blocks until the last on_end has returned, and the store has every checkpoint that is due. */
 void qw_engine_drain(qw_engine *engine);
 
-/* Drops the idle sequences without saving them, before the next request starts. */
+/* Drops every sequence without saving it: an idle one now, and another when its request ends. */
 void qw_engine_forget(qw_engine *engine);
 
 const qw_budget *qw_engine_budget(const qw_engine *engine);

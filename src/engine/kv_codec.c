@@ -3,13 +3,15 @@
 /* Channels per pass; any row's width is a multiple of twice this. */
 enum { STRIP = 64 };
 
-uint32_t qw_kv_tag(unsigned bits) {
-    return QW_TAG('K', 'V', '0' + bits / 10, '0' + bits % 10);
+uint32_t qw_plane_tag(const qw_plane *plane, unsigned bits) {
+    const char *tag = plane->tag;
+    return bits == 16 ? QW_TAG(tag[0], tag[1], tag[2], tag[3])
+                      : QW_TAG(tag[0], tag[1], '0', '0' + bits);
 }
 
-unsigned qw_kv_bits_of(uint32_t tag) {
-    for (unsigned bits = 4; bits <= 16; bits *= 2)
-        if (tag == qw_kv_tag(bits)) return bits;
+unsigned qw_plane_bits(const qw_plane *plane, uint32_t tag) {
+    for (unsigned bits = plane->compressible ? 4 : 16; bits <= 16; bits *= 2)
+        if (tag == qw_plane_tag(plane, bits)) return bits;
     return 0;
 }
 

@@ -5,8 +5,9 @@
  * step[channel], then the codes as [row][channel]; at 4 bits, byte i of a row holds channel i in
  * its low half and channel i + channels / 2 in its high half. */
 #pragma once
+#include "backend/backend.h"
 #include "base/half.h"
-#include "store/format.h"
+#include "store/store.h"
 
 enum { QW_KV_BLOCK_ROWS = 32 };
 
@@ -15,8 +16,10 @@ typedef struct {
     size_t channels;
 } qw_kv_codec;
 
-uint32_t qw_kv_tag(unsigned bits);
-unsigned qw_kv_bits_of(uint32_t tag); /* 0 for a section that holds no KV. */
+/* The tag of a plane's section. Rounding replaces its last two characters by the bits. */
+uint32_t qw_plane_tag(const qw_plane *plane, unsigned bits);
+/* The inverse: 16 for the plane's own layout, and 0 for a section of something else. */
+unsigned qw_plane_bits(const qw_plane *plane, uint32_t tag);
 
 size_t qw_kv_encoded_bytes(qw_kv_codec codec, size_t rows);
 

@@ -46,29 +46,31 @@ static float float_at(qw_coding coding, const uint8_t *values, size_t index) {
     return coding == QW_F16 ? qw_half_to_float(narrow) : qw_bf16_to_float(narrow);
 }
 
-static qw_span affine_span(qw_coding type, const uint8_t *header, size_t row) {
-    return (qw_span){float_at(type, header, row), float_at(type, header, QW_TILE_ROWS + row), 0};
+static qw_span_scale affine_span(qw_coding type, const uint8_t *header, size_t row) {
+    return (qw_span_scale){float_at(type, header, row), float_at(type, header, QW_TILE_ROWS + row),
+                           0};
 }
 
-qw_span qw_block_span(qw_layout layout, const uint8_t *header, size_t row, size_t col) {
+qw_span_scale qw_block_span(qw_layout layout, const uint8_t *header, size_t row, size_t col) {
     switch (layout.scaling) {
-    case QW_UNSCALED: return (qw_span){1, 0, 0};
-    case QW_SCALED_F32: return (qw_span){float_at(QW_F32, header, row), 0, 0};
+    case QW_UNSCALED: return (qw_span_scale){1, 0, 0};
+    case QW_SCALED_F32: return (qw_span_scale){float_at(QW_F32, header, row), 0, 0};
     case QW_CENTRED:
-        return (qw_span){float_at(QW_F16, header, row), 0, qw_coding_centre(layout.coding)};
+        return (qw_span_scale){float_at(QW_F16, header, row), 0, qw_coding_centre(layout.coding)};
     case QW_AFFINE_F16: return affine_span(QW_F16, header, row);
     case QW_AFFINE_BF16: return affine_span(QW_BF16, header, row);
     case QW_AFFINE_F32: return affine_span(QW_F32, header, row);
     default: break;
     }
     const uint8_t *factor = header + qw_factors_offset(layout.scaling, col) + row;
-    qw_span s = affine_span(QW_F16, header, row);
+    qw_span_scale s = affine_span(QW_F16, header, row);
     if (layout.scaling == QW_NESTED_AFFINE_16)
-        return (qw_span){s.scale * (float)(*factor & 15), s.offset * (float)(*factor >> 4), 0};
+        return (qw_span_scale){s.scale * (float)(*factor & 15), s.offset * (float)(*factor >> 4),
+                               0};
     s.scale *= (float)(int8_t)*factor;
     if (layout.scaling == QW_NESTED_AFFINE_32)
-        return (qw_span){s.scale, s.offset * (float)(int8_t)factor[QW_TILE_ROWS], 0};
-    return (qw_span){s.scale, 0, qw_coding_centre(layout.coding)};
+        return (qw_span_scale){s.scale, s.offset * (float)(int8_t)factor[QW_TILE_ROWS], 0};
+    return (qw_span_scale){s.scale, 0, qw_coding_centre(layout.coding)};
 }
 
 static void block_row(qw_layout layout, const uint8_t *block, size_t row, float *out) {
@@ -79,7 +81,7 @@ static void block_row(qw_layout layout, const uint8_t *block, size_t row, float 
         uint8_t codes[QW_GROUP_COLS];
         if (integer) qw_group_get_codes(layout.coding, group, row, codes);
         for (size_t first = 0; first < QW_GROUP_COLS; first += SPAN_COLS) {
-            qw_span s = qw_block_span(layout, block, row, col + first);
+            qw_span_scale s = qw_block_span(layout, block, row, col + first);
             for (size_t c = first; c < first + SPAN_COLS; c++)
                 out[col + c] =
                     integer ? s.scale * (float)(codes[c] - s.centre) + s.offset

@@ -36,10 +36,10 @@ void qw_matrix_row(const qw_matrix *matrix, size_t row, float *out);
 typedef struct {
     float scale, offset;
     int centre;
-} qw_span;
+} qw_span_scale;
 
 /* What a block's header says of one row, at one of the block's columns. */
-qw_span qw_block_span(qw_layout layout, const uint8_t *header, size_t row, size_t col);
+qw_span_scale qw_block_span(qw_layout layout, const uint8_t *header, size_t row, size_t col);
 
 /* The 32 codes of one row of an integer group, after the table if there is one. */
 void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint8_t *codes);

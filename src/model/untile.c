@@ -73,7 +73,8 @@ static void put_scales(const qw_matrix *tile, const uint8_t *header, size_t col,
     size_t stride = tile->cols / group_cols;
     for (size_t r = 0, at = col / group_cols; r < tile->rows; r++, at += stride) {
         if (out.type == QW_F32) {
-            qw_span span = qw_block_span(tile->layout, header, r, col % tile->layout.block_cols);
+            qw_span_scale span =
+                qw_block_span(tile->layout, header, r, col % tile->layout.block_cols);
             ((float *)out.scales)[at] = span.scale;
             ((float *)out.offsets)[at] = span.offset - span.scale * (float)span.centre;
         } else {

@@ -43,10 +43,9 @@ static qw_status open_backend(qw_engine_setup *s, qw_error *err) {
 
 static qw_status check_abilities(const qw_backend *b, const qw_runtime_config *config,
                                  qw_error *err) {
-    const char *lacking = config->window && !b->ops->set_window      ? "--attention-window"
-                          : config->draft == QW_DRAFT_MTP && !b->mtp ? "--draft mtp"
-                          : config->draft == QW_DRAFT_LOOKUP && !b->ops->verify ? "--draft lookup"
-                                                                                : NULL;
+    const char *lacking = config->draft == QW_DRAFT_MTP && !b->has_mtp           ? "--draft mtp"
+                          : config->draft == QW_DRAFT_LOOKUP && b->max_draft < 2 ? "--draft lookup"
+                                                                                 : NULL;
     if (!lacking) return QW_OK;
     return QW_FAIL(err, QW_UNSUPPORTED, "the %s back end does not have %s; --backend cpu does",
                    b->name, lacking);
@@ -106,7 +105,7 @@ static void log_loading(const qw_engine_setup *s, double seconds) {
            seconds, qw_format_bytes(w->bytes).text,
            w->prequantized ? "as stored" : "at --quantize ",
            w->prequantized ? "" : qw_quantize_name(w->quantize), where, s->budget.context);
-    if (b->mtp) qw_log("drafting with the model's MTP layer");
+    if (b->has_mtp) qw_log("drafting with the model's MTP layer");
     if (*s->mtp_problem.message)
         qw_warn("drafting without the MTP layer: %s", s->mtp_problem.message);
     free(where);
@@ -127,7 +126,7 @@ qw_status qw_engine_setup_load(qw_engine_setup *s, qw_progress progress, qw_erro
     qw_memory_inputs inputs = memory_inputs(s);
     if (config->interval > 0 && config->interval < inputs.interval)
         qw_log("keeping the checkpoint interval at %zu tokens: %zu would write mostly snapshots, "
-               "and every turn is saved anyway",
+               "and a conversation is saved anyway when it leaves memory",
                inputs.interval, config->interval);
     s->backend_name = s->backend->name;
     s->policy = (qw_save_policy){inputs.interval, QW_MIN_GAIN, 16U >> config->cache_bits};
@@ -194,6 +193,8 @@ qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_engine *
         .deadline_seconds = DEADLINE_SECONDS,
         .idle_seconds = IDLE_SECONDS,
         .unloading = {s->config->idle_unload_seconds, unload, reload, s},
+        .on_device_lost = s->config->on_device_lost,
+        .context = s->config->device_lost_context,
     };
     return qw_engine_open(&engine, out, err);
 }

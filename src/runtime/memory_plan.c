@@ -9,6 +9,8 @@
 enum { BYTES_PER_ID = 96 };
 /* Per token, besides its KV: the lookup keys of a sequence and of a request. */
 enum { KEY_BYTES_PER_TOKEN = 64 };
+/* The default --max-num-seqs. Other programs want the host's memory too. */
+enum { GPU_SEQUENCES = 16, HOST_SEQUENCES = 4 };
 
 qw_machine_memory qw_host_memory(const qw_runtime_config *config) {
     qw_machine_memory host = qw_machine_memory_now("");
@@ -34,8 +36,18 @@ qw_room qw_room_of(const qw_memory_inputs *in) {
     return (qw_room){b->device_bytes, true};
 }
 
-static size_t row_bytes(const qw_backend *b) {
-    return qw_shape_kv_row_bytes(b->shape) + (b->mtp ? qw_shape_mtp_row_bytes(b->shape) : 0);
+/* What the back end takes with one sequence that has no rows yet. */
+static size_t backend_bytes(const qw_memory_inputs *in) {
+    size_t handles = 1 + (in->config->cache_disabled ? 0 : QW_BUDGETED_SNAPSHOTS);
+    return in->weights->bytes + in->backend->scratch_bytes + handles * in->backend->seq_bytes;
+}
+
+static size_t max_sequences(const qw_memory_inputs *in) {
+    bool has_own_memory = in->backend->arena && !in->backend->shares_memory;
+    size_t wanted = in->config->max_num_seqs;
+    return wanted           ? qw_min(wanted, QW_MAX_SEQUENCES)
+           : has_own_memory ? GPU_SEQUENCES
+                            : HOST_SEQUENCES;
 }
 
 static size_t tokens_within(const qw_budget *budget) {
@@ -51,14 +63,14 @@ static size_t wanted_context(const qw_memory_inputs *in) {
 static qw_budget host_budget(const qw_memory_inputs *in) {
     const qw_shape *shape = &in->weights->shape;
     const qw_backend *b = in->backend;
-    size_t saving_bytes = qw_shape_state_bytes(shape) +
-                          qw_write_queue_bytes(shape, qw_min(in->interval, wanted_context(in)));
+    size_t queue_bytes = qw_write_queue_bytes(shape, qw_min(in->interval, wanted_context(in)));
+    size_t logit_rows = b->has_topk ? 1 : b->max_draft;
     return (qw_budget){
         .limit_bytes = host_limit(in),
-        .fixed_bytes =
-            PROCESS_BYTES + shape->vocab * (BYTES_PER_ID + b->most_verified * sizeof(float)) +
-            in->weights->bytes + b->fixed_bytes + (in->config->cache_disabled ? 0 : saving_bytes),
-        .token_bytes = row_bytes(b) + KEY_BYTES_PER_TOKEN,
+        .fixed_bytes = PROCESS_BYTES + shape->vocab * (BYTES_PER_ID + logit_rows * sizeof(float)) +
+                       backend_bytes(in) + (in->config->cache_disabled ? 0 : queue_bytes),
+        .token_bytes = qw_plane_bytes(b, QW_PLANE_ROWS) + KEY_BYTES_PER_TOKEN,
+        .max_sequences = max_sequences(in),
         .system_root = "",
     };
 }
@@ -69,8 +81,9 @@ static qw_budget tighter_budget(const qw_memory_inputs *in, const char **advice)
     const qw_backend *b = in->backend;
     qw_budget host = host_budget(in);
     qw_budget device = {.limit_bytes = b->device_bytes,
-                        .fixed_bytes = in->weights->bytes + b->fixed_bytes,
-                        .token_bytes = qw_max(row_bytes(b), 1),
+                        .fixed_bytes = backend_bytes(in),
+                        .token_bytes = qw_max(qw_plane_bytes(b, QW_PLANE_ROWS), 1),
+                        .max_sequences = host.max_sequences,
                         .system_root = b->shares_memory ? host.system_root : NULL};
     bool is_host =
         !b->arena || (b->shares_memory && tokens_within(&host) <= tokens_within(&device));
@@ -91,6 +104,9 @@ qw_status qw_plan_memory(const qw_memory_inputs *in, const char *name, qw_budget
     size_t wanted = wanted_context(in);
     if (in->config->context > wanted)
         qw_warn("--ctx-size %zu is beyond the model's %zu tokens", in->config->context, wanted);
+    if (in->config->max_num_seqs > QW_MAX_SEQUENCES)
+        qw_warn("--max-num-seqs %zu is beyond the limit of %d", in->config->max_num_seqs,
+                QW_MAX_SEQUENCES);
     if (wanted < 2)
         return QW_FAIL(err, QW_INVALID, "a context of %zu token holds no prompt with a reply",
                        wanted);

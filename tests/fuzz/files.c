@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backend/one_seq.h"
 #include "base/file.h"
 #include "fuzz.h"
 
@@ -24,9 +25,12 @@ static void load_and_run(const qw_model_files *files) {
     if (st == QW_OK)
         st = qw_weights_load(weights, files->source, NULL, pool, (qw_progress){0}, &err);
     if (st == QW_OK) st = qw_cpu_open(weights, pool, NULL, &b, &err);
-    if (st == QW_OK) st = b->ops->reserve(b, 2, &err);
-    if (st == QW_OK) st = b->ops->forward(b, (qw_token[]){0, 1}, 2, QW_LOGITS_NONE, NULL, &err);
+    qw_seq *seq = NULL;
+    if (st == QW_OK) st = b->ops->open_seq(b, &seq, &err);
+    if (st == QW_OK)
+        st = qw_backend_prefill(b, seq, (qw_token[]){0, 1}, 2, QW_LOGITS_NONE, NULL, &err);
     assert(st == QW_OK || err.message[0]);
+    if (seq) b->ops->close_seq(b, seq);
     if (b) b->ops->close(b);
     qw_pool_destroy(pool);
     qw_weights_free(weights);

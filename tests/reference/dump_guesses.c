@@ -5,21 +5,27 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/one_seq.h"
 #include "runtime/runtime.h"
 
 enum { GUESSES = 3 };
 
 static qw_status dump(qw_backend *b, char **words, qw_error *err) {
+    qw_seq *seq = NULL;
+    QW_TRY(b->ops->open_seq(b, &seq, err));
     qw_tokens ids = {0};
     for (; *words; words++) QW_PUSH(&ids, (qw_token)strtol(*words, NULL, 10));
     float *logits = qw_alloc(GUESSES * b->shape->vocab, sizeof *logits);
-    qw_status st = b->ops->reserve(b, ids.count + GUESSES, err);
     assert(ids.count > 1);
-    if (st == QW_OK) st = b->ops->forward(b, ids.items, ids.count - 1, QW_LOGITS_NONE, NULL, err);
-    if (st == QW_OK)
-        st = b->mtp->guess(b, ids.items[ids.count - 1], 1, GUESSES, (qw_token[GUESSES]){0}, logits,
-                           err);
+    size_t fed = ids.count - 1;
+    qw_token guessed[GUESSES];
+    qw_guess guess = {seq,     ids.items[fed], .position = fed, .first_row = 1,
+                      GUESSES, guessed,        logits};
+    qw_status st = b->ops->reserve(b, seq, fed + GUESSES, err);
+    if (st == QW_OK) st = qw_backend_prefill(b, seq, ids.items, fed, QW_LOGITS_NONE, NULL, err);
+    if (st == QW_OK) st = b->ops->guess(b, &guess, 1, err);
     if (st == QW_OK) fwrite(logits, sizeof *logits, GUESSES * b->shape->vocab, stdout);
+    b->ops->close_seq(b, seq);
     free(logits);
     free(ids.items);
     return st;

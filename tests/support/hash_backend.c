@@ -1,57 +1,182 @@
 #include "support/hash_backend.h"
 
-#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/hash.h"
 
-static size_t row_bytes(const qw_backend *b) {
-    return qw_shape_kv_row_bytes(b->shape);
+enum { HIDDEN = 4, MAX_DRAFT = 8, MAX_DECODE_TOKENS = 16 };
+enum { ROW_WORDS = HASH_ROW_BYTES / sizeof(uint64_t), OUTPUT_WORDS = HIDDEN / 2 };
+
+/* The MTP layer's rows and output repeat the model's own, so that a guess can check them. */
+typedef struct {
+    uint64_t rows[2][HASH_PAGE_ROWS][ROW_WORDS]; /* The model's and the MTP layer's. */
+} page;
+
+typedef struct {
+    qw_seq base;
+    page *pages[HASH_MAX_ROWS / HASH_PAGE_ROWS];
+    uint64_t *state, output[OUTPUT_WORDS];
+    atomic_size_t rows_in_use; /* The length, for other threads. */
+    qw_token draft[MAX_DRAFT];
+    size_t draft_count, draft_call;
+    float logits[MAX_DRAFT][HASH_VOCAB];
+} sequence;
+
+static size_t state_bytes(const qw_backend *b) {
+    return qw_shape_state_bytes(b->shape);
 }
 
-static char *row_at(qw_backend *b, size_t position) {
-    return (char *)((hash_backend *)b)->rows + position * row_bytes(b);
+static uint64_t *row_at(sequence *s, bool mtp, size_t row) {
+    return s->pages[row / HASH_PAGE_ROWS]->rows[mtp][row % HASH_PAGE_ROWS];
 }
 
-static char *mtp_row_at(qw_backend *b, size_t position) {
-    return (char *)((hash_backend *)b)->mtp_rows + position * row_bytes(b);
+static qw_status check_device(qw_backend *b, qw_error *err) {
+    return atomic_load(&((hash_backend *)b)->is_lost)
+               ? QW_FAIL(err, QW_DEVICE_LOST, "the GPU fell off")
+               : QW_OK;
 }
 
-static char *layer_at(qw_backend *b, size_t layer) {
-    return (char *)((hash_backend *)b)->state + layer * qw_shape_layer_state_bytes(b->shape);
-}
-
-static qw_status forward(qw_backend *b, const qw_token *tokens, size_t count, qw_logits want,
-                         float *logits, qw_error *err) {
+static void count_bytes(qw_backend *b, size_t added, size_t freed) {
     hash_backend *h = (hash_backend *)b;
-    size_t state_words = qw_shape_state_bytes(b->shape) / sizeof(uint64_t);
-    assert(b->length + count <= b->capacity);
-    h->draft_count = 0;
-    for (size_t t = 0; t < count; t++) {
-        uint64_t seed = h->state[0] = qw_mix64(h->state[0] + (uint64_t)tokens[t] + 1 + h->salt);
-        h->state[1 + seed % (state_words - 1)] += seed;
-        uint64_t *row = (uint64_t *)row_at(b, b->length++);
-        for (size_t i = 0; i < row_bytes(b) / sizeof *row; i++)
-            row[i] = qw_random_next(&seed) & 0xbbffbbffbbffbbffU;
-        memcpy(mtp_row_at(b, b->length - 1), row, row_bytes(b));
-        h->mtp_output[0] = h->state[0];
-        if (want == QW_LOGITS_NONE || (want == QW_LOGITS_LAST && t + 1 < count)) continue;
-        seed = qw_checksum(h->state, state_words * sizeof seed, 0).words[0];
-        seed = qw_checksum(h->rows, b->length * row_bytes(b), seed).words[0];
-        for (size_t i = 0; i < HASH_VOCAB; i++)
-            *logits++ = (float)(qw_random_next(&seed) >> 44) * 0x1p-18F;
-    }
-    atomic_fetch_add(&h->fed, count);
-    if (atomic_load(&h->token_us)) usleep((useconds_t)(count * atomic_load(&h->token_us)));
+    size_t bytes = atomic_load(&h->bytes) + added - freed;
+    atomic_store(&h->bytes, bytes);
+    atomic_store(&h->most_bytes, qw_max(bytes, atomic_load(&h->most_bytes)));
+}
+
+/* --- Sequences --- */
+
+static size_t page_bytes(const qw_backend *b) {
+    return (size_t)HASH_PAGE_ROWS * HASH_ROW_BYTES * (b->has_mtp ? 2 : 1);
+}
+
+static qw_status open_seq(qw_backend *b, qw_seq **out, qw_error *err) {
+    QW_TRY(check_device(b, err));
+    sequence *s = qw_alloc(1, sizeof *s);
+    s->state = qw_alloc(state_bytes(b), 1);
+    if (!b->concurrent_copies) ((hash_backend *)b)->owner = pthread_self();
+    count_bytes(b, b->seq_bytes, 0);
+    *out = &s->base;
     return QW_OK;
 }
 
-/* The top-k list has the logits above a level that the row itself decides. */
-static void topk(qw_backend *b, size_t index, qw_topk *out) {
-    hash_backend *h = (hash_backend *)b;
-    const float *logits = h->rows_of_logits[h->listed_row = index];
+static qw_status reserve(qw_backend *b, qw_seq *seq, size_t length, qw_error *err) {
+    QW_TRY(check_device(b, err));
+    assert(length <= HASH_MAX_ROWS);
+    ((sequence *)seq)->draft_count = 0;
+    for (; seq->capacity < length; seq->capacity += HASH_PAGE_ROWS) {
+        ((sequence *)seq)->pages[seq->capacity / HASH_PAGE_ROWS] = qw_alloc(1, sizeof(page));
+        count_bytes(b, page_bytes(b), 0);
+    }
+    return QW_OK;
+}
+
+static void release(qw_backend *b, qw_seq *seq, size_t length) {
+    assert(length >= seq->length);
+    while (seq->capacity >= length + HASH_PAGE_ROWS) {
+        seq->capacity -= HASH_PAGE_ROWS;
+        free(((sequence *)seq)->pages[seq->capacity / HASH_PAGE_ROWS]);
+        count_bytes(b, 0, page_bytes(b));
+    }
+}
+
+static void close_seq(qw_backend *b, qw_seq *seq) {
+    seq->length = 0;
+    release(b, seq, 0);
+    count_bytes(b, 0, b->seq_bytes);
+    free(((sequence *)seq)->state);
+    free(seq);
+}
+
+/* A stale state is spoiled, so that using it gives a wrong answer. */
+static void set_length(qw_backend *b, qw_seq *seq, size_t length) {
+    sequence *s = (sequence *)seq;
+    assert(length <= seq->capacity);
+    atomic_store(&s->rows_in_use, seq->length = length);
+    s->draft_count = 0;
+    memset(s->state, length ? 0x55 : 0, state_bytes(b));
+    memset(s->output, length ? 0x33 : 0, sizeof s->output);
+}
+
+static qw_status copy_state(qw_backend *b, qw_seq *to, qw_seq *from, qw_error *err) {
+    QW_TRY(check_device(b, err));
+    memcpy(((sequence *)to)->state, ((sequence *)from)->state, state_bytes(b));
+    memcpy(((sequence *)to)->output, ((sequence *)from)->output, OUTPUT_WORDS * sizeof(uint64_t));
+    return QW_OK;
+}
+
+static qw_status copy_rows(qw_backend *b, qw_seq *to, qw_seq *from, size_t count, qw_error *err) {
+    QW_TRY(check_device(b, err));
+    assert(count <= from->length && count <= to->capacity);
+    for (size_t i = 0; i < 2 * count; i++)
+        memcpy(row_at((sequence *)to, i % 2, i / 2), row_at((sequence *)from, i % 2, i / 2),
+               HASH_ROW_BYTES);
+    return QW_OK;
+}
+
+static void *unit_at(qw_backend *b, qw_seq *seq, size_t plane, size_t unit) {
+    sequence *s = (sequence *)seq;
+    const qw_plane *p = &b->planes[plane];
+    assert(b->concurrent_copies || pthread_equal(pthread_self(), ((hash_backend *)b)->owner));
+    assert(plane < b->plane_count &&
+           unit < (p->kind == QW_PLANE_ROWS ? atomic_load(&s->rows_in_use) : p->units));
+    if (p->kind == QW_PLANE_ROWS) return row_at(s, plane == QW_PLANE_MTP_KV, unit);
+    return plane == QW_PLANE_DELTA ? (void *)((char *)s->state + unit * p->unit_bytes) : s->output;
+}
+
+static qw_status save(qw_backend *b, qw_seq *seq, size_t plane, size_t first, size_t count,
+                      void *out, qw_error *err) {
+    size_t size = b->planes[plane].unit_bytes;
+    for (size_t i = 0; i < count; i++)
+        memcpy((char *)out + i * size, unit_at(b, seq, plane, first + i), size);
+    return check_device(b, err);
+}
+
+static qw_status load(qw_backend *b, qw_seq *seq, size_t plane, size_t first, size_t count,
+                      const void *bytes, qw_error *err) {
+    size_t size = b->planes[plane].unit_bytes;
+    for (size_t i = 0; i < count; i++)
+        memcpy(unit_at(b, seq, plane, first + i), (const char *)bytes + i * size, size);
+    atomic_fetch_add(&((hash_backend *)b)->loaded_bytes, count * size);
+    return check_device(b, err);
+}
+
+/* --- Tokens --- */
+
+/* Writes row `row`, and takes `state` past the token. */
+static void compute(qw_backend *b, sequence *s, uint64_t *state, size_t row, qw_token token,
+                    qw_phase phase) {
+    const hash_options *o = &((hash_backend *)b)->options;
+    assert(row < s->base.capacity && token >= 0 && token < HASH_VOCAB);
+    uint64_t rounding = o->salt + (o->phases_differ && phase == QW_DECODE ? 100 : 0);
+    uint64_t seed = state[0] = qw_mix64(state[0] + (uint64_t)token + 1 + rounding);
+    state[1 + seed % (state_bytes(b) / sizeof seed - 1)] += seed;
+    uint64_t *words = row_at(s, false, row);
+    for (size_t i = 0; i < ROW_WORDS; i++) /* The mask keeps binary16 numbers finite. */
+        words[i] = qw_random_next(&seed) & 0xbbffbbffbbffbbffU;
+    memcpy(row_at(s, true, row), words, HASH_ROW_BYTES);
+}
+
+static void fill_logits(qw_backend *b, sequence *s, const uint64_t *state, size_t length,
+                        float *logits) {
+    uint64_t seed = qw_checksum(state, state_bytes(b), 0).words[0];
+    for (size_t row = 0; row < length; row += HASH_PAGE_ROWS)
+        seed = qw_checksum(row_at(s, false, row),
+                           qw_min(HASH_PAGE_ROWS, length - row) * HASH_ROW_BYTES, seed)
+                   .words[0];
+    for (size_t i = 0; i < HASH_VOCAB; i++)
+        logits[i] = (float)(qw_random_next(&seed) >> 44) * 0x1p-18F;
+}
+
+static void note_appended(qw_backend *b, sequence *s, size_t count) {
+    atomic_store(&s->rows_in_use, s->base.length += count);
+    s->output[0] = s->state[0];
+    atomic_fetch_add(&((hash_backend *)b)->fed, count);
+}
+
+/* The list has the logits above a level that the row itself decides. */
+static void fill_topk(const float *logits, qw_topk *out) {
     float top = logits[0];
     double total = 0;
     out->count = 0;
@@ -63,165 +188,155 @@ static void topk(qw_backend *b, size_t index, qw_topk *out) {
     out->normalizer = top + (float)log(total);
 }
 
-static qw_status step(qw_backend *b, qw_token token, qw_topk *out, qw_error *err) {
-    QW_TRY(forward(b, &token, 1, QW_LOGITS_LAST, ((hash_backend *)b)->rows_of_logits[0], err));
-    topk(b, 0, out);
-    return QW_OK;
+static void run_span(qw_backend *b, const qw_span *span) {
+    sequence *s = (sequence *)span->seq;
+    bool is_draft = span->phase == QW_DECODE && span->count > 1;
+    assert(span->count > 0 && span->position == s->base.length);
+    assert(!is_draft || span->count <= b->max_draft);
+    assert(!span->topk || (b->has_topk && span->phase == QW_DECODE));
+    uint64_t *state = is_draft ? qw_clone(s->state, state_bytes(b), 1) : s->state;
+    for (size_t t = 0, row = 0; t < span->count; t++) {
+        compute(b, s, state, s->base.length + t, span->tokens[t], span->phase);
+        if (span->want == QW_LOGITS_NONE || (span->want == QW_LOGITS_LAST && t + 1 < span->count))
+            continue;
+        float *logits = span->logits ? span->logits + row * HASH_VOCAB : s->logits[row];
+        fill_logits(b, s, state, s->base.length + t + 1, logits);
+        if (span->topk) fill_topk(logits, &span->topk[row]);
+        row++;
+    }
+    s->draft_count = is_draft ? span->count : 0;
+    s->draft_call = ((hash_backend *)b)->calls;
+    memcpy(s->draft, span->tokens, s->draft_count * sizeof *s->draft);
+    if (is_draft)
+        free(state);
+    else
+        note_appended(b, s, span->count);
 }
 
-static void step_logits(qw_backend *b, float *logits) {
-    const hash_backend *h = (hash_backend *)b;
-    memcpy(logits, h->rows_of_logits[h->listed_row], HASH_VOCAB * sizeof *logits);
+static void await_gate(hash_backend *h) {
+    for (size_t gate; (gate = atomic_load(&h->gate)) && atomic_load(&h->fed) >= gate; usleep(200))
+        atomic_store(&h->is_at_gate, true);
+    atomic_store(&h->is_at_gate, false);
 }
 
-static void release(qw_backend *b, size_t length) {
+static qw_status run(qw_backend *b, const qw_span *spans, size_t count, qw_error *err) {
     hash_backend *h = (hash_backend *)b;
-    assert(length >= b->length);
-    h->rows = qw_realloc(h->rows, b->capacity = length, row_bytes(b));
-    h->mtp_rows = qw_realloc(h->mtp_rows, length, row_bytes(b));
-    h->draft_count = 0;
+    await_gate(h);
+    QW_TRY(check_device(b, err));
+    h->calls++;
+    size_t tokens[2] = {0};
+    size_t replies = 0;
+    for (const qw_span *span = spans; span < spans + count; span++) {
+        for (const qw_span *other = spans; other < span; other++)
+            assert(other->seq != span->seq || (b->chains_spans && other->snapshot));
+        run_span(b, span);
+        assert(!span->snapshot || (b->chains_spans && span->phase == QW_PREFILL));
+        if (span->snapshot) QW_TRY(copy_state(b, span->snapshot, span->seq, err));
+        tokens[span->phase] += span->count;
+        replies += span->phase == QW_DECODE;
+    }
+    assert(tokens[QW_DECODE] <= b->max_decode_tokens);
+    atomic_fetch_add(&h->prefill_runs, tokens[QW_PREFILL] > 0);
+    atomic_store(&h->most_replies, qw_max(replies, atomic_load(&h->most_replies)));
+    size_t token_us = atomic_load(&h->token_us);
+    if (token_us) usleep((useconds_t)((tokens[QW_PREFILL] + (replies > 0)) * token_us));
+    if (atomic_load(&h->failing_runs) == 0) return QW_OK;
+    atomic_fetch_sub(&h->failing_runs, 1);
+    for (size_t i = 0; i < count; i++) ((sequence *)spans[i].seq)->state[0]++;
+    return QW_FAIL(err, QW_IO, "the run failed");
 }
 
-static qw_status reserve(qw_backend *b, size_t length, qw_error *err) {
-    if (length > b->capacity) release(b, qw_round_up(length, 64));
-    return QW_OK;
+static qw_status commit(qw_backend *b, qw_seq *seq, size_t count, qw_error *err) {
+    sequence *s = (sequence *)seq;
+    assert(count > 0 && count <= s->draft_count && s->draft_call == ((hash_backend *)b)->calls);
+    for (size_t t = 0; t < count; t++)
+        compute(b, s, s->state, seq->length + t, s->draft[t], QW_DECODE);
+    note_appended(b, s, count);
+    s->draft_count = 0;
+    return check_device(b, err);
 }
 
-static void export_kv(qw_backend *b, size_t first, size_t count, void *rows) {
-    assert(first + count <= b->length);
-    memcpy(rows, row_at(b, first), count * row_bytes(b));
+static qw_status fetch_logits(qw_backend *b, qw_seq *seq, size_t row, float *logits,
+                              qw_error *err) {
+    memcpy(logits, ((sequence *)seq)->logits[row], HASH_VOCAB * sizeof *logits);
+    return check_device(b, err);
 }
 
-static void import_kv(qw_backend *b, size_t count, const void *rows) {
-    assert(b->length + count <= b->capacity);
-    memcpy(row_at(b, b->length), rows, count * row_bytes(b));
-    b->length += count;
+static void guess_one(qw_backend *b, const qw_guess *g) {
+    sequence *s = (sequence *)g->seq;
+    size_t length = s->base.length;
+    for (size_t row = g->first_row; row < length; row++)
+        assert(row_at(s, true, row)[0] == row_at(s, false, row)[0]);
+    assert(g->first_row == length || s->output[0] == s->state[0]);
+    uint64_t *state = qw_clone(s->state, state_bytes(b), 1);
+    qw_token token = g->token;
+    for (size_t i = 0; i < g->count; token = g->out[i++]) {
+        float logits[HASH_VOCAB];
+        compute(b, s, state, length + i, token, QW_DECODE);
+        fill_logits(b, s, state, length + i + 1, logits);
+        g->out[i] = 0;
+        for (qw_token id = 0; id < HASH_VOCAB && state[0] % 4; id++)
+            if (logits[id] > logits[g->out[i]]) g->out[i] = id;
+    }
+    free(state);
 }
 
-static void cut(qw_backend *b, size_t length) {
-    assert(length <= b->length);
-    b->length = length;
-}
-
-static void export_state(qw_backend *b, size_t layer, void *state) {
-    memcpy(state, layer_at(b, layer), qw_shape_layer_state_bytes(b->shape));
-}
-
-static void import_state(qw_backend *b, size_t layer, const void *state) {
-    memcpy(layer_at(b, layer), state, qw_shape_layer_state_bytes(b->shape));
-}
-
-static void reset_state(qw_backend *b) {
-    memset(layer_at(b, 0), 0, qw_shape_state_bytes(b->shape));
+static qw_status guess(qw_backend *b, const qw_guess *guesses, size_t count, qw_error *err) {
+    assert(b->has_mtp && count <= b->max_decode_tokens);
+    ((hash_backend *)b)->calls++;
+    for (size_t i = 0; i < count; i++) guess_one(b, &guesses[i]);
+    return check_device(b, err);
 }
 
 static void close_backend(qw_backend *b) {
-    free(((hash_backend *)b)->rows);
-    free(((hash_backend *)b)->mtp_rows);
-    free(((hash_backend *)b)->state);
+    assert(atomic_load(&((hash_backend *)b)->bytes) == 0);
     free(b);
 }
 
-/* Shares the rows, and writes only beyond those in use. The caller frees the state. */
-static hash_backend fork_of(qw_backend *b) {
-    hash_backend *h = (hash_backend *)b;
-    return (hash_backend){.base = *b,
-                          .rows = h->rows,
-                          .mtp_rows = h->mtp_rows,
-                          .state = qw_clone(h->state, qw_shape_state_bytes(b->shape), 1),
-                          .salt = h->salt};
-}
-
-static qw_status verify(qw_backend *b, const qw_token *tokens, size_t count, float *logits,
-                        qw_error *err) {
-    hash_backend *h = (hash_backend *)b;
-    hash_backend fork = fork_of(b);
-    assert(!logits);
-    qw_status st =
-        forward(&fork.base, tokens, count, QW_LOGITS_ALL, (float *)h->rows_of_logits, err);
-    free(fork.state);
-    memcpy(h->draft, tokens, (h->draft_count = count) * sizeof *tokens);
-    return st;
-}
-
-static qw_status commit(qw_backend *b, size_t count, qw_error *err) {
-    hash_backend *h = (hash_backend *)b;
-    assert(count <= h->draft_count);
-    return forward(b, h->draft, count, QW_LOGITS_NONE, NULL, err);
-}
-
-static qw_status guess(qw_backend *b, qw_token token, size_t first_row, size_t count, qw_token *out,
-                       float *logits, qw_error *err) {
-    hash_backend fork = fork_of(b);
-    assert(memcmp(mtp_row_at(b, first_row), row_at(b, first_row),
-                  (b->length - first_row) * row_bytes(b)) == 0);
-    assert(first_row == b->length || ((hash_backend *)b)->mtp_output[0] == fork.state[0]);
-    for (size_t i = 0; i < count; token = out[i++]) {
-        float row[HASH_VOCAB] = {0};
-        forward(&fork.base, &token, 1, QW_LOGITS_LAST, row, err);
-        out[i] = 0;
-        for (qw_token id = 0; id < HASH_VOCAB && fork.state[0] % 4; id++)
-            if (row[id] > row[out[i]]) out[i] = id;
-    }
-    free(fork.state);
-    return QW_OK;
-}
-
-static void export_mtp_rows(qw_backend *b, size_t first, size_t count, void *rows) {
-    assert(first + count <= b->length);
-    memcpy(rows, mtp_row_at(b, first), count * row_bytes(b));
-}
-
-static void import_mtp_rows(qw_backend *b, size_t first, size_t count, const void *rows) {
-    assert(first + count <= b->length);
-    memcpy(mtp_row_at(b, first), rows, count * row_bytes(b));
-}
-
-static void export_output(qw_backend *b, float *output) {
-    memcpy(output, ((hash_backend *)b)->mtp_output, HASH_HIDDEN * sizeof *output);
-}
-
-static void import_output(qw_backend *b, const float *output) {
-    memcpy(((hash_backend *)b)->mtp_output, output, HASH_HIDDEN * sizeof *output);
-}
-
-void hash_backend_add_drafts(hash_backend *backend, bool with_mtp) {
-    static const qw_mtp_ops MTP = {guess, export_mtp_rows, import_mtp_rows, export_output,
-                                   import_output};
-    backend->base.most_verified = 8;
-    backend->base.mtp = with_mtp ? &MTP : NULL;
-}
-
-hash_backend *hash_backend_open(void) {
+hash_backend *hash_backend_open(hash_options options) {
     static const qw_backend_ops OPS = {
+        .open_seq = open_seq,
+        .close_seq = close_seq,
         .reserve = reserve,
-        .forward = forward,
-        .step = step,
-        .step_logits = step_logits,
-        .verify = verify,
-        .commit = commit,
-        .topk = topk,
-        .export_kv = export_kv,
-        .import_kv = import_kv,
-        .cut = cut,
         .release = release,
-        .export_state = export_state,
-        .import_state = import_state,
-        .reset_state = reset_state,
+        .set_length = set_length,
+        .copy_state = copy_state,
+        .copy_rows = copy_rows,
+        .run = run,
+        .commit = commit,
+        .fetch_logits = fetch_logits,
+        .guess = guess,
+        .save = save,
+        .load = load,
         .close = close_backend,
     };
     hash_backend *h = qw_alloc(1, sizeof *h);
-    /* Rows of 256 bytes, and a state of two layers of 3 KiB. */
-    h->shape = (qw_shape){.layers = 3,
-                          .hidden = HASH_HIDDEN,
+    size_t layers = 1 + (options.state_layers ? options.state_layers : 2);
+    h->options = options;
+    h->shape = (qw_shape){.layers = layers,
+                          .hidden = HIDDEN,
                           .vocab = HASH_VOCAB,
                           .kv_heads = 1,
                           .head_dim = 64,
                           .key_heads = 1};
-    qw_shape_set_period(&h->shape, 3);
-    h->base = (qw_backend){.ops = &OPS, .name = "hash", .shape = &h->shape, .best_batch = 32};
-    h->state = qw_alloc(qw_shape_state_bytes(&h->shape), 1);
-    release(&h->base, 0);
+    qw_shape_set_period(&h->shape, layers);
+    h->base = (qw_backend){
+        .ops = &OPS,
+        .name = "hash",
+        .shape = &h->shape,
+        .has_mtp = options.mtp,
+        .has_topk = !options.no_topk,
+        .phases_round_alike = !options.phases_differ,
+        .chains_spans = !options.no_chains,
+        .concurrent_copies = !options.no_concurrent_copies,
+        .min_prefill = 1,
+        .best_prefill = options.best_prefill ? options.best_prefill : 32,
+        .max_draft = options.drafts || options.mtp ? MAX_DRAFT : 1,
+        .max_decode_tokens = MAX_DECODE_TOKENS,
+        .seq_bytes = qw_shape_state_bytes(&h->shape),
+        .page_rows = HASH_PAGE_ROWS,
+    };
+    h->base.plane_count = qw_list_planes(&h->shape, options.mtp, h->base.planes);
     return h;
 }
 

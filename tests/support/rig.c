@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "backend/one_seq.h"
 #include "base/clock.h"
 #include "engine/sampler.h"
 
@@ -18,7 +19,7 @@ rig rig_make(memory_fs *fs) {
                          .queue_bytes = 100 * QW_KIB},
         .engine_config = {.spelling = hash_spelling(),
                           .budget = {.limit_bytes = QW_GIB,
-                                     .token_bytes = 256,
+                                     .token_bytes = HASH_ROW_BYTES,
                                      .context = RIG_CONTEXT,
                                      .system_root = "/absent"},
                           .policy = {RIG_INTERVAL, RIG_MIN_GAIN, 16},
@@ -29,10 +30,10 @@ rig rig_make(memory_fs *fs) {
 
 void rig_start(rig *r) {
     qw_error err;
-    r->backend = hash_backend_open();
-    r->backend->salt = r->salt;
-    qw_drafting drafting = r->engine_config.drafting;
-    if (drafting.lookup || drafting.mtp) hash_backend_add_drafts(r->backend, drafting.mtp);
+    hash_options options = r->backend_options;
+    options.drafts |= r->engine_config.drafting.lookup;
+    options.mtp |= r->engine_config.drafting.mtp;
+    r->backend = hash_backend_open(options);
     r->store = qw_store_open(&r->store_config);
     r->engine_config.backend = &r->backend->base;
     r->engine_config.store = r->store;
@@ -41,9 +42,10 @@ void rig_start(rig *r) {
 }
 
 void rig_stop(rig *r) {
+    if (r->backend) rig_set_gate(r, 0);
     qw_engine_close(r->engine);
     qw_store_close(r->store);
-    r->backend->base.ops->close(&r->backend->base);
+    if (r->backend) r->backend->base.ops->close(&r->backend->base);
 }
 
 void rig_restart(rig *r) {
@@ -163,21 +165,22 @@ static void check_same_bytes(const qw_token *a, size_t a_count, const qw_token *
 static void check_against_cold_run(const rig *r, const ask *a) {
     size_t prompt = a->sequence.count - a->reply.count;
     check_same_bytes(a->sequence.items, prompt, a->prompt.items, a->prompt.count);
-    hash_backend *cold = hash_backend_open();
-    qw_backend *b = &cold->base;
-    cold->salt = r->salt;
+    qw_backend *b = &hash_backend_open(r->backend_options)->base;
+    qw_seq *seq = NULL;
     float logits[HASH_VOCAB];
     qw_error err;
-    CHECK_OK(b->ops->reserve(b, a->sequence.count, &err));
+    CHECK_OK(b->ops->open_seq(b, &seq, &err));
+    CHECK_OK(qw_backend_prefill(b, seq, a->sequence.items, prompt, QW_LOGITS_LAST, logits, &err));
     for (size_t i = 0; i < a->reply.count; i++) {
-        CHECK_OK(b->ops->forward(b, a->sequence.items + b->length, prompt + i - b->length,
-                                 QW_LOGITS_LAST, logits, &err));
+        if (i > 0)
+            CHECK_OK(qw_backend_decode(b, seq, a->sequence.items[prompt + i - 1], logits, &err));
         qw_sample want;
         CHECK_OK(qw_score_token(&(qw_logit_row){logits, HASH_VOCAB, HASH_VOCAB},
                                 a->sequence.items[prompt + i], 1, &want, &err));
         CHECK(a->reply.items[i].token == want.top[0].token);
         CHECK(a->reply.items[i].value == want.top[0].value);
     }
+    b->ops->close_seq(b, seq);
     b->ops->close(b);
 }
 
@@ -207,6 +210,7 @@ qw_outcome rig_ask(rig *r, dialogue *d, size_t reply_tokens) {
     qw_outcome outcome = rig_finish(r, &a, d);
     CHECK(outcome.status == QW_OK && outcome.generated_tokens == reply_tokens);
     CHECK(outcome.cached_tokens + outcome.computed_tokens == outcome.prompt_tokens);
+    qw_engine_drain(r->engine);
     return outcome;
 }
 
@@ -217,8 +221,15 @@ qw_outcome rig_probe(rig *r, const dialogue *d) {
     return outcome;
 }
 
-void rig_await_fed(rig *r, size_t tokens) {
+void rig_set_gate(rig *r, size_t tokens) {
+    atomic_store(&r->backend->gate, tokens);
+}
+
+void rig_await_gate(rig *r) {
+    const hash_backend *b = r->backend;
     double until = qw_now() + PATIENCE_SECONDS;
-    while (atomic_load(&r->backend->fed) < tokens && qw_now() < until) usleep(200);
+    while ((atomic_load(&b->fed) < atomic_load(&b->gate) || !atomic_load(&b->is_at_gate)) &&
+           qw_now() < until)
+        usleep(200);
     CHECK(qw_now() < until);
 }

@@ -1,7 +1,7 @@
 /* rig.h: an engine and a store over the hash back end and a file system in memory. Every answer
- * that passes through a rig is checked against a cold run of the same token ids. */
+ * that passes through a rig is checked against a cold run of the same token ids, by themselves. */
 #pragma once
-#include "engine/live.h"
+#include "engine/engine.h"
 #include "support/check.h"
 #include "support/hash_backend.h"
 #include "support/memory_fs.h"
@@ -13,7 +13,7 @@ typedef struct {
     /* May be changed between rig_make and rig_start. */
     qw_store_config store_config;
     qw_engine_config engine_config;
-    uint64_t salt;
+    hash_options backend_options;
     bool unchecked; /* Answers are not expected to be exact. */
 
     hash_backend *backend;
@@ -62,10 +62,13 @@ void ask_await_tokens(ask *a, size_t count);
  * added to it as a client would send it back. */
 qw_outcome rig_finish(rig *r, ask *a, dialogue *d);
 
-/* Submits, finishes, and insists on success. The reply is added to the dialogue. */
+/* Submits, finishes, insists on success, and waits until the engine is idle and has handed its
+ * checkpoints to the store. The reply is added to the dialogue. */
 qw_outcome rig_ask(rig *r, dialogue *d, size_t reply_tokens);
 /* The same, but the dialogue stays as it is. */
 qw_outcome rig_probe(rig *r, const dialogue *d);
 
-/* Until the back end has been fed this many tokens in all. */
-void rig_await_fed(rig *r, size_t tokens);
+/* Lets the back end run until it has been fed this many tokens in all, or for good with 0. */
+void rig_set_gate(rig *r, size_t tokens);
+/* Until the back end stands still there. */
+void rig_await_gate(rig *r);

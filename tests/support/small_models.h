@@ -11,7 +11,7 @@ enum {
     MANY_TOKENS = QW_CPU_EXPERT_BATCH + 70,
 };
 
-/* In place of a set of kernels. */
+/* Back ends, named where a set of the CPU's kernels can stand. */
 #define CUDA "cuda"
 #define MLX "mlx" /* On its CPU device. */
 #define MLX_GPU "mlx-gpu"
@@ -77,7 +77,7 @@ static inline void skew_router(const qw_matrix *router) {
         values[i] = qw_bf16_from_float(qw_bf16_to_float(values[i]) / (float)(1 << i % 4));
 }
 
-/* Takes over the source. */
+/* Closes the source. */
 static inline model load_parts(qw_shape shape, qw_source *source, qw_quantize quantize, bool mtp) {
     qw_error err;
     model m = {0};
@@ -106,6 +106,10 @@ static inline model load_from(model_kind kind, qw_source *source, qw_quantize qu
 
 static inline model load(model_kind kind, qw_quantize quantize) {
     return load_from(kind, qw_random_source(7), quantize);
+}
+
+static inline model load_with_mtp(model_kind kind, qw_quantize quantize) {
+    return load_parts(shape_of(kind), qw_random_source(7), quantize, true);
 }
 
 static inline model load_packed(uint64_t seed, const qw_layout *layouts, size_t count) {
@@ -149,8 +153,7 @@ static inline qw_status find_in_mirror(qw_source *source, qw_tensor *tensor, qw_
     return QW_OK;
 }
 
-/* The device gets the very bytes of the host's weights, with whatever a test has changed in them.
- */
+/* Copies the host's weights to the device, with any changes that a test has made to them. */
 static inline qw_status open_device(model *m, const char *kernels, size_t pool, qw_backend **out,
                                     qw_error *err) {
     const qw_weights *host = m->weights;
@@ -177,7 +180,7 @@ static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_err
     return open_device(m, CUDA, pool, out, err);
 }
 
-/* Says why, if so. */
+/* Prints the reason if the device is missing. */
 static inline bool lacks_device(const char *kernels) {
     qw_error err;
     model m = load(HYBRID, QW_QUANTIZE_NONE);
@@ -203,64 +206,181 @@ static inline qw_backend *open_backend(model *m, const char *kernels, size_t poo
     return b;
 }
 
-/* The logits of tokens [first, end), fed `batch` at a time. The caller frees them. */
-static inline float *feed(qw_backend *b, const model *m, size_t first, size_t end, size_t batch) {
+/* A sequence, with what its next spans need. */
+typedef struct {
+    qw_backend *backend;
+    qw_seq *seq;
+    qw_window window;
+    size_t position_offset; /* A token's position minus its row. It may wrap around. */
+    bool owns_backend;
+} sequence;
+
+static inline sequence add_sequence(qw_backend *b) {
     qw_error err;
-    float *logits = qw_alloc((end - first) * VOCAB, sizeof *logits);
-    for (size_t at = first; at < end; at += batch) {
-        size_t count = qw_min(batch, end - at);
-        CHECK_OK(b->ops->reserve(b, b->length + count, &err));
-        CHECK_OK(b->ops->forward(b, m->tokens + at, count, QW_LOGITS_ALL,
-                                 logits + (at - first) * VOCAB, &err));
-    }
+    sequence s = {b};
+    CHECK_OK(b->ops->open_seq(b, &s.seq, &err));
+    return s;
+}
+
+/* A sequence on a back end of its own. */
+static inline sequence open_sequence(model *m, const char *kernels, size_t pool) {
+    sequence s = add_sequence(open_backend(m, kernels, pool));
+    s.owns_backend = true;
+    return s;
+}
+
+static inline void close_sequence(sequence s) {
+    s.backend->ops->close_seq(s.backend, s.seq);
+    if (s.owns_backend) s.backend->ops->close(s.backend);
+}
+
+static inline void set_length(sequence s, size_t length) {
+    s.backend->ops->set_length(s.backend, s.seq, length);
+}
+
+static inline void reserve_more(sequence s, size_t rows) {
+    qw_error err;
+    CHECK_OK(s.backend->ops->reserve(s.backend, s.seq, s.seq->length + rows, &err));
+}
+
+/* Reserves room, and asks for all logits unless `logits` is NULL. */
+static inline qw_span next_span(sequence s, qw_phase phase, const qw_token *tokens, size_t count,
+                                float *logits) {
+    reserve_more(s, count);
+    qw_span span = {s.seq, phase, tokens, count, s.seq->length + s.position_offset, s.window};
+    span.want = logits ? QW_LOGITS_ALL : QW_LOGITS_NONE;
+    span.logits = logits;
+    return span;
+}
+
+static inline void run_span(sequence s, qw_span span) {
+    qw_error err;
+    CHECK_OK(s.backend->ops->run(s.backend, &span, 1, &err));
+}
+
+static inline void commit(sequence s, size_t count) {
+    qw_error err;
+    CHECK_OK(s.backend->ops->commit(s.backend, s.seq, count, &err));
+}
+
+/* Prefills tokens [first, end), `batch` at a time. The caller frees their logits. */
+static inline float *feed(sequence s, const model *m, size_t first, size_t end, size_t batch) {
+    size_t vocab = s.backend->shape->vocab;
+    float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
+    for (size_t at = first; at < end; at += batch)
+        run_span(s, next_span(s, QW_PREFILL, m->tokens + at, qw_min(batch, end - at),
+                              logits + (at - first) * vocab));
     return logits;
 }
 
-/* MLX's holds a fixed number of the best; CUDA's depends on the row. */
-static inline void check_topk(const qw_backend *b, const qw_topk *list, const float *row) {
+/* MLX lists a fixed number of the best logits; on CUDA the number depends on the row. */
+static inline void check_topk(const qw_backend *b, const qw_topk *list, const float *row,
+                              size_t topk_ids) {
     size_t vocab = b->shape->vocab;
+    size_t ids = topk_ids ? topk_ids : vocab;
     float least = INFINITY;
     for (size_t i = 0; i < list->count; i++) {
-        CHECK(row[list->best[i].token] == list->best[i].value);
+        CHECK((size_t)list->best[i].token < ids && row[list->best[i].token] == list->best[i].value);
         least = fminf(least, list->best[i].value);
     }
     size_t as_high = 0;
     double total = 0;
     for (size_t i = 0; i < vocab; i++) {
-        as_high += row[i] >= least;
+        as_high += i < ids && row[i] >= least;
         total += exp((double)row[i]);
     }
-    CHECK(as_high == list->count && list->count >= (is_mlx(b->name) ? qw_min(vocab, 200) : 1));
+    CHECK(as_high == list->count && list->count >= (is_mlx(b->name) ? qw_min(ids, 200) : 1));
     CHECK_NEAR(list->normalizer, log(total), 1e-4);
 }
 
-/* The logits of tokens [first, end), a step each. The caller frees them. */
-static inline float *take_steps(qw_backend *b, const model *m, size_t first, size_t end) {
-    if (!b->ops->step) return feed(b, m, first, end, 1);
+/* Runs spans as the engine does. Where the back end has top-k lists, decode spans ask for those
+ * instead of logits; the lists are checked, and the whole rows are fetched afterwards. */
+static inline void run_batch(qw_backend *b, const qw_span *spans, size_t count) {
     qw_error err;
-    size_t vocab = b->shape->vocab;
+    qw_span *asked = qw_clone(spans, count, sizeof *spans);
+    for (qw_span *span = asked; span < asked + count && b->has_topk; span++) {
+        if (span->phase != QW_DECODE || span->want == QW_LOGITS_NONE) continue;
+        span->topk = qw_alloc(span->count, sizeof *span->topk);
+        span->logits = NULL;
+    }
+    CHECK_OK(b->ops->run(b, asked, count, &err));
+    for (size_t i = 0; i < count; i++) {
+        size_t rows = spans[i].want == QW_LOGITS_ALL ? spans[i].count : 1;
+        for (size_t row = 0; row < rows && asked[i].topk; row++) {
+            float *logits = spans[i].logits + row * b->shape->vocab;
+            CHECK_OK(b->ops->fetch_logits(b, spans[i].seq, row, logits, &err));
+            check_topk(b, &asked[i].topk[row], logits, spans[i].topk_ids);
+        }
+        free(asked[i].topk);
+    }
+    free(asked);
+}
+
+/* Decodes tokens [first, end) one at a time. The caller frees their logits. */
+static inline float *decode(sequence s, const model *m, size_t first, size_t end) {
+    size_t vocab = s.backend->shape->vocab;
     float *logits = qw_alloc((end - first) * vocab, sizeof *logits);
     for (size_t at = first; at < end; at++) {
-        qw_topk list;
-        CHECK_OK(b->ops->reserve(b, b->length + 1, &err));
-        CHECK_OK(b->ops->step(b, m->tokens[at], &list, &err));
-        b->ops->step_logits(b, logits + (at - first) * vocab);
-        check_topk(b, &list, logits + (at - first) * vocab);
+        qw_span span = next_span(s, QW_DECODE, m->tokens + at, 1, logits + (at - first) * vocab);
+        run_batch(s.backend, &span, 1);
     }
     return logits;
 }
 
-/* Always the same rows, with values up to `amplitude`. */
-static inline void append_random_kv(qw_backend *b, size_t count, float amplitude) {
+/* Runs tokens [first, end) as one decode span: a draft, if there are two or more. The caller frees
+ * their logits. */
+static inline float *run_draft(sequence s, const model *m, size_t first, size_t end) {
+    float *logits = qw_alloc((end - first) * s.backend->shape->vocab, sizeof *logits);
+    qw_span span = next_span(s, QW_DECODE, m->tokens + first, end - first, logits);
+    run_batch(s.backend, &span, 1);
+    return logits;
+}
+
+enum { GUESSES = 3 };
+
+/* Reserves room. `out` is [count] and `logits` [count][VOCAB]. */
+static inline qw_guess next_guess(sequence s, size_t first_row, size_t count, qw_token *out,
+                                  float *logits) {
+    reserve_more(s, count);
+    qw_guess g = {s.seq, 7, s.seq->length + s.position_offset, first_row, count};
+    g.out = out;
+    g.logits = logits;
+    return g;
+}
+
+static inline void check_greedy(const qw_guess *g) {
+    for (size_t i = 0; i < g->count * VOCAB; i++)
+        CHECK(g->logits[i] <= g->logits[i / VOCAB * VOCAB + (size_t)g->out[i / VOCAB]]);
+}
+
+/* Makes GUESSES guesses. The caller frees their logits. */
+static inline float *guess(sequence s, size_t first_row) {
     qw_error err;
-    size_t halves = count * qw_shape_kv_row_bytes(b->shape) / sizeof(qw_half);
-    qw_half *rows = qw_alloc(halves, sizeof *rows);
-    uint64_t seed = 5;
-    for (size_t i = 0; i < halves; i++)
-        rows[i] = qw_half_from_float(amplitude * random_unit(&seed));
-    CHECK_OK(b->ops->reserve(b, b->length + count, &err));
-    b->ops->import_kv(b, count, rows);
-    free(rows);
+    qw_token tokens[GUESSES];
+    float *logits = qw_alloc((size_t)GUESSES * VOCAB, sizeof *logits);
+    qw_guess g = next_guess(s, first_row, GUESSES, tokens, logits);
+    CHECK_OK(s.backend->ops->guess(s.backend, &g, 1, &err));
+    check_greedy(&g);
+    return logits;
+}
+
+/* Always the same rows, with values up to `amplitude`. The state stays as it is. */
+static inline void append_random_kv(sequence s, size_t count, float amplitude) {
+    qw_error err;
+    qw_backend *b = s.backend;
+    if (count == 0) return;
+    reserve_more(s, count);
+    for (size_t plane = 0; plane < b->plane_count; plane++) {
+        if (b->planes[plane].kind != QW_PLANE_ROWS) continue;
+        size_t halves = count * b->planes[plane].unit_bytes / sizeof(qw_half);
+        qw_half *rows = qw_alloc(halves, sizeof *rows);
+        uint64_t seed = 5;
+        for (size_t i = 0; i < halves; i++)
+            rows[i] = qw_half_from_float(amplitude * random_unit(&seed));
+        CHECK_OK(b->ops->load(b, s.seq, plane, s.seq->length, count, rows, &err));
+        free(rows);
+    }
+    set_length(s, s.seq->length + count);
 }
 
 static inline void check_near(const float *got, const float *want, size_t rows,
@@ -311,7 +431,7 @@ static inline void check_same(const float *got, const float *want, size_t rows) 
     for (size_t i = 0; i < rows * VOCAB; i++) CHECK(got[i] == want[i]);
 }
 
-/* For two ways to split the same tokens over calls. MLX chooses its kernels by their number. */
+/* Compares two ways to batch the same tokens. MLX chooses its kernels by the batch's size. */
 static inline void check_split(const model *m, const char *kernels, const float *got,
                                const float *want, size_t rows) {
     if (is_mlx(kernels))
@@ -320,21 +440,32 @@ static inline void check_split(const model *m, const char *kernels, const float 
         check_same(got, want, rows);
 }
 
-static inline void copy_sequence(qw_backend *to, qw_backend *from) {
+static inline size_t plane_units(sequence s, size_t plane) {
+    const qw_plane *p = &s.backend->planes[plane];
+    return p->kind == QW_PLANE_ROWS ? s.seq->length : p->units;
+}
+
+/* Copies a plane's units from `first` on. */
+static inline void copy_plane(sequence to, sequence from, size_t plane, size_t first) {
     qw_error err;
-    const qw_shape *s = from->shape;
-    char *bytes =
-        qw_alloc(qw_max(from->length * qw_shape_kv_row_bytes(s), qw_shape_layer_state_bytes(s)), 1);
-    to->ops->cut(to, 0);
-    CHECK_OK(to->ops->reserve(to, from->length, &err));
-    for (size_t at = 0; at < from->length; at += 37) { /* Uneven runs cross tiles and pages. */
-        size_t count = qw_min(37, from->length - at);
-        from->ops->export_kv(from, at, count, bytes);
-        to->ops->import_kv(to, count, bytes);
-    }
-    for (size_t layer = 0; layer < qw_shape_delta_layers(s); layer++) {
-        from->ops->export_state(from, layer, bytes);
-        to->ops->import_state(to, layer, bytes);
+    const qw_plane *p = &from.backend->planes[plane];
+    size_t run = p->kind == QW_PLANE_ROWS ? 37 : 2; /* Uneven runs cross tiles and pages. */
+    size_t units = plane_units(from, plane);
+    void *bytes = qw_alloc(run, p->unit_bytes);
+    for (size_t at = first; at < units; at += run) {
+        size_t count = qw_min(run, units - at);
+        CHECK_OK(from.backend->ops->save(from.backend, from.seq, plane, at, count, bytes, &err));
+        CHECK_OK(to.backend->ops->load(to.backend, to.seq, plane, at, count, bytes, &err));
     }
     free(bytes);
+}
+
+/* Through the planes, so the two may be on different back ends. */
+static inline void copy_sequence(sequence to, sequence from) {
+    CHECK(to.backend->plane_count == from.backend->plane_count);
+    set_length(to, 0);
+    reserve_more(to, from.seq->length);
+    set_length(to, from.seq->length);
+    for (size_t plane = 0; plane < from.backend->plane_count; plane++)
+        copy_plane(to, from, plane, 0);
 }

@@ -68,7 +68,7 @@ static void count_reuse(qw_totals *t, const qw_report *report) {
     t->prefills[report->repeated ? QW_PREFILL_EXACT : QW_PREFILL_EXTEND]++;
     bool from_disk = o->origin == QW_FROM_DISK;
     *(from_disk ? &t->reused_from_disk : &t->reused_from_memory) += o->cached_tokens;
-    t->live_hits += o->origin == QW_FROM_LIVE;
+    t->live_hits += o->origin == QW_FROM_TIP;
     t->undo_hits += o->origin == QW_FROM_UNDO;
     if (from_disk && (size_t)o->save_kind < QW_SAVE_KINDS) t->disk_hits[o->save_kind]++;
 }

@@ -12,15 +12,19 @@ enum {
     SCORE_STRIDE = QW_PAGE_TOKENS + QW_PAD_FLOATS,
 };
 
+/* One segment's part of a layer. Below, tokens are counted from the segment's first. */
 typedef struct {
     const qw_cpu *cpu;
     const qw_attention_weights *weights;
     qw_kv *kv;
     size_t index;
+    size_t pass_token; /* The first token's place in the pass. */
+    size_t kv_row;     /* Its row of KV. */
+    size_t tokens;
     qw_window window;
     size_t key_col;      /* In `projected`. */
     size_t group;        /* Query heads per KV head. */
-    size_t stride;       /* Of a query or a part, which is [head_dim] sums and a qw_softmax_part. */
+    size_t stride;       /* Of a query, and of a part: [head_dim] sums and a qw_softmax_part. */
     size_t block_tokens; /* Per task. */
     size_t first_page, wave_pages;
 } layer;
@@ -51,27 +55,29 @@ size_t qw_cpu_attention_parts(const qw_shape *shape) {
 
 static void rotation_of_token(void *context, size_t token, size_t thread) {
     const qw_cpu *cpu = context;
+    const qw_segment *segment = qw_cpu_segment_of(cpu, token);
     size_t half = cpu->base.shape->rotary_dim / 2;
     float *row = qw_row(cpu->rotation, token);
-    double step = pow((double)cpu->base.shape->rope_theta, -1.0 / (double)qw_max(half, 1));
-    double angle = (double)(cpu->position + token);
+    double ratio = pow((double)cpu->base.shape->rope_theta, -1.0 / (double)qw_max(half, 1));
+    double angle = (double)(segment->position + token - segment->first_token);
     for (size_t j = 0; j < half; j++) {
         row[j] = (float)cos(angle);
         row[half + j] = (float)sin(angle);
-        angle *= step;
+        angle *= ratio;
     }
 }
 
 void qw_cpu_prepare_rotation(qw_cpu *cpu) {
-    qw_pool_run(cpu->pool, cpu->tokens, rotation_of_token, cpu);
+    qw_pool_run(cpu->pool, cpu->pass.tokens, rotation_of_token, cpu);
 }
 
-static void place_head(const qw_cpu *cpu, size_t token, float *head, const float *norm) {
+static void norm_and_rotate(const layer *l, size_t token, float *head, const float *norm) {
+    const qw_cpu *cpu = l->cpu;
     const qw_shape *s = cpu->base.shape;
     if (norm)
         cpu->kernels->normalize(head, head, norm, s->head_dim, (float)s->head_dim, s->norm_eps, 1);
     size_t half = s->rotary_dim / 2;
-    const float *cosines = qw_row(cpu->rotation, token);
+    const float *cosines = qw_row(cpu->rotation, l->pass_token + token);
     const float *sines = cosines + half;
     for (size_t j = 0; j < half; j++) {
         float a = head[j];
@@ -87,25 +93,26 @@ static void store_kv(void *context, size_t task, size_t thread) {
     const qw_cpu *cpu = l->cpu;
     const qw_shape *s = cpu->base.shape;
     size_t head = task % s->kv_heads;
-    size_t tile_start = (cpu->position / QW_TILE_ROWS + task / s->kv_heads) * QW_TILE_ROWS;
-    size_t end = qw_min(tile_start + QW_TILE_ROWS, cpu->position + cpu->tokens);
-    for (size_t position = qw_max(tile_start, cpu->position); position < end; position++) {
-        size_t token = position - cpu->position;
-        float *key = qw_row(cpu->projected, token) + l->key_col + head * s->head_dim;
+    size_t tile_start = (l->kv_row / QW_TILE_ROWS + task / s->kv_heads) * QW_TILE_ROWS;
+    size_t end = qw_min(tile_start + QW_TILE_ROWS, l->kv_row + l->tokens);
+    for (size_t row = qw_max(tile_start, l->kv_row); row < end; row++) {
+        size_t token = row - l->kv_row;
+        float *key =
+            qw_row(cpu->projected, l->pass_token + token) + l->key_col + head * s->head_dim;
         const float *value = key + l->weights->key.rows;
-        place_head(cpu, token, key, l->weights->key_norm);
+        norm_and_rotate(l, token, key, l->weights->key_norm);
         qw_half narrow[2][QW_MAX_HEAD_DIM];
         for (size_t i = 0; i < s->head_dim; i++) {
             narrow[0][i] = qw_half_from_float(key[i]);
             narrow[1][i] = qw_half_from_float(value[i]);
         }
-        qw_kv_put(l->kv, position, l->index, head, narrow[0], narrow[1]);
+        qw_kv_put(l->kv, row, l->index, head, narrow[0], narrow[1]);
     }
 }
 
 static float *projected_query(const layer *l, const block *b, size_t query) {
     size_t head = b->kv_head * l->group + query % l->group;
-    return qw_row(l->cpu->projected, b->first_token + query / l->group) +
+    return qw_row(l->cpu->projected, l->pass_token + b->first_token + query / l->group) +
            head * qw_shape_query_stride(l->cpu->base.shape);
 }
 
@@ -118,27 +125,27 @@ static void begin_block(const layer *l, const block *b, float *merged) {
     float scale = 1 / sqrtf((float)dim);
     for (size_t q = 0; q < b->tokens * l->group; q++) {
         float *query = projected_query(l, b, q);
-        place_head(l->cpu, b->first_token + q / l->group, query, l->weights->query_norm);
+        norm_and_rotate(l, b->first_token + q / l->group, query, l->weights->query_norm);
         for (size_t i = 0; i < dim; i++) b->queries[q * l->stride + i] = query[i] * scale;
         memset(merged + q * l->stride, 0, dim * sizeof *merged);
         *softmax_of(l, merged, q) = (qw_softmax_part){-INFINITY, 0};
     }
 }
 
-/* How many of the page's positions the token may see. */
+/* How many of the page's rows the token may see. */
 static size_t visible(const layer *l, size_t token, size_t page) {
-    size_t length = l->cpu->position + token + 1;
+    size_t length = l->kv_row + token + 1;
     return qw_min(length - qw_min(length, page * QW_PAGE_TOKENS), QW_PAGE_TOKENS);
 }
 
 /* Puts the scores that lie outside the token's window at minus infinity. Returns what `visible`
  * does, or 0 if none is left. */
-static size_t hide_old(const layer *l, size_t token, size_t page, float *scores) {
+static size_t apply_window(const layer *l, size_t token, size_t page, float *scores) {
     size_t valid = visible(l, token, page);
     size_t start = page * QW_PAGE_TOKENS;
     size_t first = qw_max(l->window.opening, start) - start;
     size_t end =
-        qw_min(qw_max(qw_window_start(l->window, l->cpu->position + token), start) - start, valid);
+        qw_min(qw_max(qw_window_start(l->window, l->kv_row + token), start) - start, valid);
     for (size_t i = first; i < end; i++) scores[i] = -INFINITY;
     return first == 0 && end == valid ? 0 : valid;
 }
@@ -147,28 +154,29 @@ static void attend_page(const layer *l, const block *b, size_t page, float *scor
     const qw_cpu *cpu = l->cpu;
     size_t dim = cpu->base.shape->head_dim;
     size_t queries = b->tokens * l->group;
-    size_t positions = visible(l, b->first_token + b->tokens - 1, page);
+    size_t rows = visible(l, b->first_token + b->tokens - 1, page);
     const qw_half *keys = qw_kv_keys(l->kv, page, l->index, b->kv_head);
     const qw_half *values = qw_kv_values(l->kv, page, l->index, b->kv_head);
-    for (size_t at = 0; at < positions; at += QW_TILE_ROWS)
+    for (size_t at = 0; at < rows; at += QW_TILE_ROWS)
         cpu->kernels->float_product(&(qw_product){qw_plain_layout(QW_F16), keys + at * dim, dim,
                                                   b->queries, l->stride, queries, scores + at,
                                                   SCORE_STRIDE, false});
     for (size_t q = 0; q < queries; q++) {
-        size_t valid = hide_old(l, b->first_token + q / l->group, page, scores + q * SCORE_STRIDE);
-        *softmax_of(l, parts, q) =
-            valid == 0 ? (qw_softmax_part){-INFINITY, 0}
-                       : cpu->kernels->softmax(scores + q * SCORE_STRIDE, valid,
-                                               qw_round_up(positions, QW_TILE_ROWS));
+        size_t valid =
+            apply_window(l, b->first_token + q / l->group, page, scores + q * SCORE_STRIDE);
+        *softmax_of(l, parts, q) = valid == 0
+                                       ? (qw_softmax_part){-INFINITY, 0}
+                                       : cpu->kernels->softmax(scores + q * SCORE_STRIDE, valid,
+                                                               qw_round_up(rows, QW_TILE_ROWS));
     }
     for (size_t d = 0; d < dim; d += QW_TILE_ROWS)
         cpu->kernels->float_product(
-            &(qw_product){qw_plain_layout(QW_F16), values + d * QW_PAGE_TOKENS, positions, scores,
+            &(qw_product){qw_plain_layout(QW_F16), values + d * QW_PAGE_TOKENS, rows, scores,
                           SCORE_STRIDE, queries, parts + d, l->stride, false});
 }
 
 /* exp(x), or 0 where that is far below rounding. */
-static float share(float x) {
+static float exp_or_zero(float x) {
     return x < -40 ? 0 : expf(x);
 }
 
@@ -178,8 +186,8 @@ static void merge_page(const layer *l, const block *b, float *parts, float *merg
         qw_softmax_part *all = softmax_of(l, merged, q);
         if (page.total == 0) continue;
         bool higher = page.top > all->top;
-        float old_share = higher ? share(all->top - page.top) : 1;
-        float new_share = higher ? 1 : share(page.top - all->top);
+        float old_share = higher ? exp_or_zero(all->top - page.top) : 1;
+        float new_share = higher ? 1 : exp_or_zero(page.top - all->top);
         l->cpu->kernels->blend(merged + q * l->stride, old_share, parts + q * l->stride, new_share,
                                l->cpu->base.shape->head_dim);
         *all = (qw_softmax_part){higher ? page.top : all->top,
@@ -191,24 +199,24 @@ static void end_block(const layer *l, const block *b, float *merged) {
     const qw_cpu *cpu = l->cpu;
     size_t dim = cpu->base.shape->head_dim;
     for (size_t q = 0; q < b->tokens * l->group; q++) {
-        size_t token = b->first_token + q / l->group;
+        size_t token = l->pass_token + b->first_token + q / l->group;
         size_t col = (b->kv_head * l->group + q % l->group) * dim;
         float *out = qw_row(cpu->input.floats, token) + col;
         float scale = 1 / softmax_of(l, merged, q)->total;
         for (size_t i = 0; i < dim; i++) out[i] = merged[q * l->stride + i] * scale;
         if (cpu->base.shape->family == QW_FAMILY_QWEN)
             cpu->kernels->sigmoid_gate(out, out, projected_query(l, b, q) + dim, dim);
-        qw_cpu_commit_input(cpu, token, col, dim);
+        qw_cpu_quantize_input(cpu, token, col, dim);
     }
 }
 
-/* The pages that any token of a block may see: all but one gap. */
+/* The pages that any token of a block may see. The window leaves one gap among them. */
 typedef struct {
     size_t count, before_gap, gap;
 } page_list;
 
 static page_list pages_of(const layer *l, const block *b) {
-    size_t first = l->cpu->position + b->first_token;
+    size_t first = l->kv_row + b->first_token;
     size_t before = qw_div_up(qw_min(l->window.opening, first), QW_PAGE_TOKENS);
     size_t gap = qw_max(qw_window_start(l->window, first) / QW_PAGE_TOKENS, before) - before;
     return (page_list){qw_div_up(first + b->tokens, QW_PAGE_TOKENS) - gap, before, gap};
@@ -221,13 +229,13 @@ static size_t page_at(page_list pages, size_t index) {
 static void attend_all_pages(void *context, size_t task, size_t thread) {
     const layer *l = context;
     const qw_shape *s = l->cpu->base.shape;
-    size_t blocks = qw_div_up(l->cpu->tokens, l->block_tokens);
+    size_t blocks = qw_div_up(l->tokens, l->block_tokens);
     float *scores = qw_row(l->cpu->thread_scratch, thread);
     /* The latest tokens have the most to read, so they start first. */
     block b = {.kv_head = task / blocks,
                .first_token = (blocks - 1 - task % blocks) * l->block_tokens,
                .queries = scores + max_queries(s) * SCORE_STRIDE};
-    b.tokens = qw_min(l->block_tokens, l->cpu->tokens - b.first_token);
+    b.tokens = qw_min(l->block_tokens, l->tokens - b.first_token);
     float *parts = b.queries + block_floats(s);
     float *merged = parts + block_floats(s);
     begin_block(l, &b, merged);
@@ -242,11 +250,11 @@ static void attend_all_pages(void *context, size_t task, size_t thread) {
 /* Slots of a KV head's shared memory: 0 is its queries, 1 the merged parts, then the wave's. */
 static float *shared_slot(const layer *l, size_t kv_head, size_t slot) {
     return l->cpu->attention_parts +
-           (kv_head * (2 + WAVE_PAGES) + slot) * l->cpu->tokens * l->group * l->stride;
+           (kv_head * (2 + WAVE_PAGES) + slot) * l->tokens * l->group * l->stride;
 }
 
 static block shared_block(const layer *l, size_t kv_head) {
-    return (block){kv_head, 0, l->cpu->tokens, shared_slot(l, kv_head, 0)};
+    return (block){kv_head, 0, l->tokens, shared_slot(l, kv_head, 0)};
 }
 
 static void attend_wave_page(void *context, size_t task, size_t thread) {
@@ -272,7 +280,7 @@ static void attend_in_waves(layer *l) {
         block b = shared_block(l, head);
         begin_block(l, &b, shared_slot(l, head, 1));
     }
-    size_t pages = pages_of(l, &(block){.tokens = l->cpu->tokens}).count;
+    size_t pages = pages_of(l, &(block){.tokens = l->tokens}).count;
     for (l->first_page = 0; l->first_page < pages; l->first_page += WAVE_PAGES) {
         l->wave_pages = qw_min(WAVE_PAGES, pages - l->first_page);
         qw_pool_run(l->cpu->pool, kv_heads * l->wave_pages, attend_wave_page, l);
@@ -280,40 +288,58 @@ static void attend_in_waves(layer *l) {
     }
 }
 
-static void store_all(layer *l) {
-    size_t tiles = qw_div_up(l->cpu->position % QW_TILE_ROWS + l->cpu->tokens, QW_TILE_ROWS);
+static layer layer_of(const qw_cpu *cpu, const qw_attention_weights *weights, size_t index,
+                      const qw_segment *segment, size_t key_col) {
+    const qw_shape *s = cpu->base.shape;
+    size_t group = s->heads / s->kv_heads;
+    return (layer){.cpu = cpu,
+                   .weights = weights,
+                   .kv = &segment->seq->kv,
+                   .index = index,
+                   .pass_token = segment->first_token,
+                   .kv_row = segment->kv_row,
+                   .tokens = segment->count,
+                   .window = segment->window,
+                   .key_col = key_col,
+                   .group = group,
+                   .stride = s->head_dim + QW_PAD_FLOATS,
+                   .block_tokens = max_queries(s) / group};
+}
+
+static void store_segment(layer *l) {
+    size_t tiles = qw_div_up(l->kv_row % QW_TILE_ROWS + l->tokens, QW_TILE_ROWS);
     qw_pool_run(l->cpu->pool, tiles * l->cpu->base.shape->kv_heads, store_kv, l);
 }
 
-void qw_cpu_remember(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *kv) {
-    const qw_matrix *matrices[] = {&weights->key, &weights->value};
-    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
-    store_all(&(layer){.cpu = cpu, .weights = weights, .kv = kv});
+/* A few tokens are spread over the threads by pages, and many by blocks of tokens. */
+static void attend_segment(layer *l) {
+    if (l->tokens <= l->block_tokens) {
+        attend_in_waves(l);
+        return;
+    }
+    size_t kv_heads = l->cpu->base.shape->kv_heads;
+    size_t blocks_for_all_threads = qw_div_up(qw_pool_threads(l->cpu->pool), kv_heads);
+    l->block_tokens = qw_min(l->block_tokens, qw_div_up(l->tokens, blocks_for_all_threads));
+    qw_pool_run(l->cpu->pool, kv_heads * qw_div_up(l->tokens, l->block_tokens), attend_all_pages,
+                l);
 }
 
-void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, qw_kv *kv, size_t index,
-                      qw_window window) {
-    const qw_shape *s = cpu->base.shape;
-    layer l = {.cpu = cpu,
-               .weights = weights,
-               .kv = kv,
-               .index = index,
-               .window = window,
-               .key_col = weights->query.rows,
-               .group = s->heads / s->kv_heads,
-               .stride = s->head_dim + QW_PAD_FLOATS};
-    l.block_tokens = max_queries(s) / l.group;
+void qw_cpu_store_kv(qw_cpu *cpu, const qw_attention_weights *weights, size_t index) {
+    const qw_matrix *matrices[] = {&weights->key, &weights->value};
+    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
+    for (size_t i = 0; i < cpu->pass.segment_count; i++) {
+        layer l = layer_of(cpu, weights, index, &cpu->pass.segments[i], 0);
+        store_segment(&l);
+    }
+}
 
+void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, size_t index) {
     const qw_matrix *matrices[] = {&weights->query, &weights->key, &weights->value};
     qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
-    store_all(&l);
-    if (cpu->tokens <= l.block_tokens) {
-        attend_in_waves(&l);
-    } else {
-        size_t blocks_for_all_threads = qw_div_up(qw_pool_threads(cpu->pool), s->kv_heads);
-        l.block_tokens = qw_min(l.block_tokens, qw_div_up(cpu->tokens, blocks_for_all_threads));
-        qw_pool_run(cpu->pool, s->kv_heads * qw_div_up(cpu->tokens, l.block_tokens),
-                    attend_all_pages, &l);
+    for (size_t i = 0; i < cpu->pass.segment_count; i++) {
+        layer l = layer_of(cpu, weights, index, &cpu->pass.segments[i], weights->query.rows);
+        store_segment(&l);
+        attend_segment(&l);
     }
     qw_cpu_project_back(cpu, &weights->out);
 }

@@ -47,7 +47,7 @@ static void route_token(void *context, size_t token, size_t thread) {
 
 static void sort_routes(qw_cpu *cpu) {
     qw_routing *r = &cpu->routing;
-    size_t routes = cpu->tokens * cpu->base.shape->active_experts;
+    size_t routes = cpu->pass.tokens * cpu->base.shape->active_experts;
     size_t next[QW_MAX_EXPERTS];
     memset(next, 0, cpu->base.shape->experts * sizeof *next);
     for (size_t i = 0; i < routes; i++) next[r->by_token[i].expert]++;
@@ -66,21 +66,21 @@ static void sort_routes(qw_cpu *cpu) {
 
 /* The routes' inputs side by side, in the form that the matrix takes. */
 static qw_inputs gather(const qw_cpu *cpu, const qw_matrix *matrix, const qw_route *routes,
-                        size_t count, float *room) {
+                        size_t count, float *buffer) {
     if (count == 1) return qw_inputs_from(cpu->input, routes->token);
     size_t groups = matrix->cols / QW_GROUP_COLS;
-    qw_inputs out = {{room, matrix->cols}, (qw_input_group *)room, groups};
+    qw_inputs out = {{buffer, matrix->cols}, (qw_input_group *)buffer, groups};
     for (size_t i = 0; i < count; i++) {
         qw_inputs from = qw_inputs_from(cpu->input, routes[i].token);
         if (qw_coding_is_integer(matrix->layout.coding))
             memcpy(out.groups + i * groups, from.groups, groups * sizeof *out.groups);
         else
-            memcpy(qw_row(out.floats, i), from.floats.data, matrix->cols * sizeof *room);
+            memcpy(qw_row(out.floats, i), from.floats.data, matrix->cols * sizeof *buffer);
     }
     return out;
 }
 
-static void expand(void *context, size_t task, size_t thread) {
+static void gate_and_up(void *context, size_t task, size_t thread) {
     const layer *l = context;
     const qw_cpu *cpu = l->cpu;
     const qw_routing *r = &cpu->routing;
@@ -91,16 +91,16 @@ static void expand(void *context, size_t task, size_t thread) {
     size_t end = r->starts[task / parts + 1];
     qw_rows gates = {qw_row(cpu->thread_scratch, thread), 2 * RUN_COLS + QW_PAD_FLOATS};
     qw_rows ups = {gates.data + RUN_COLS, gates.stride};
-    float *room = qw_row(gates, RUN_TOKENS);
+    float *buffer = qw_row(gates, RUN_TOKENS);
     for (size_t first = r->starts[task / parts]; first < end; first += RUN_TOKENS) {
         const qw_route *routes = r->by_expert + first;
         size_t count = qw_min(RUN_TOKENS, end - first);
         qw_matrix gate = qw_matrix_rows(&l->weights->gate, routes->expert * width + col, cols);
         qw_matrix up = qw_matrix_rows(&l->weights->up, routes->expert * width + col, cols);
-        qw_inputs inputs = gather(cpu, &gate, routes, count, room);
+        qw_inputs inputs = gather(cpu, &gate, routes, count, buffer);
         qw_cpu_multiply(cpu, &gate, inputs, count, gates, false);
         if (qw_coding_is_integer(up.layout.coding) != qw_coding_is_integer(gate.layout.coding))
-            inputs = gather(cpu, &up, routes, count, room);
+            inputs = gather(cpu, &up, routes, count, buffer);
         qw_cpu_multiply(cpu, &up, inputs, count, ups, false);
         for (size_t i = 0; i < count; i++) {
             qw_inputs out = qw_inputs_from(r->hidden, first + i);
@@ -114,7 +114,7 @@ static void expand(void *context, size_t task, size_t thread) {
     }
 }
 
-static void contract(void *context, size_t task, size_t thread) {
+static void add_down(void *context, size_t task, size_t thread) {
     const layer *l = context;
     const qw_cpu *cpu = l->cpu;
     const qw_routing *r = &cpu->routing;
@@ -134,7 +134,7 @@ static void contract(void *context, size_t task, size_t thread) {
         }
 }
 
-/* Whole groups of columns, few enough for `tasks` tasks. */
+/* Columns per task, in whole groups, so that there are about `tasks` tasks. */
 static size_t task_cols(size_t cols, size_t tasks) {
     return qw_min(RUN_COLS, qw_round_up(qw_div_up(cols, tasks), QW_GROUP_COLS));
 }
@@ -143,12 +143,12 @@ void qw_cpu_experts(qw_cpu *cpu, const qw_expert_weights *weights, size_t router
     const qw_shape *s = cpu->base.shape;
     size_t threads = qw_pool_threads(cpu->pool);
     layer l = {cpu, weights, router_col, 0};
-    qw_pool_run(cpu->pool, cpu->tokens, route_token, &l);
+    qw_pool_run(cpu->pool, cpu->pass.tokens, route_token, &l);
     sort_routes(cpu);
     size_t busy = cpu->routing.busy;
     assert(busy > 0);
     l.task_cols = task_cols(s->expert_ffn, qw_div_up(TASKS_PER_THREAD * threads, busy));
-    qw_pool_run(cpu->pool, busy * qw_div_up(s->expert_ffn, l.task_cols), expand, &l);
+    qw_pool_run(cpu->pool, busy * qw_div_up(s->expert_ffn, l.task_cols), gate_and_up, &l);
     l.task_cols = task_cols(s->hidden, qw_round_up(qw_div_up(s->hidden, RUN_COLS), threads));
-    qw_pool_run(cpu->pool, qw_div_up(s->hidden, l.task_cols), contract, &l);
+    qw_pool_run(cpu->pool, qw_div_up(s->hidden, l.task_cols), add_down, &l);
 }

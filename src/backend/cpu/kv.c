@@ -5,52 +5,65 @@
 /* Blocks of at least this size lie mostly on huge pages, which makes a restore fault far less. */
 #define MIN_BLOCK_BYTES (8 * QW_MIB)
 
-static size_t page_halves(const qw_kv *kv) {
-    return kv->layers * kv->heads * 2 * QW_PAGE_TOKENS * kv->head_dim;
+size_t qw_kv_block_rows(const qw_shape *shape, size_t layers) {
+    size_t row_bytes = qw_max(layers, 1) * 2 * shape->kv_heads * shape->head_dim * sizeof(qw_half);
+    return qw_round_up(qw_div_up(MIN_BLOCK_BYTES, row_bytes), QW_PAGE_TOKENS);
 }
 
-qw_kv qw_kv_make(const qw_shape *shape, size_t layers) {
-    qw_kv kv = {.layers = layers, .heads = shape->kv_heads, .head_dim = shape->head_dim};
-    kv.pages_per_block =
-        kv.layers ? qw_div_up(MIN_BLOCK_BYTES, page_halves(&kv) * sizeof(qw_half)) : 64;
-    return kv;
+void qw_kv_init(qw_kv *kv, const qw_shape *shape, size_t layers) {
+    *kv = (qw_kv){.layers = layers,
+                  .heads = shape->kv_heads,
+                  .head_dim = shape->head_dim,
+                  .pages_per_block = qw_kv_block_rows(shape, layers) / QW_PAGE_TOKENS};
+    pthread_mutex_init(&kv->lock, NULL);
+}
+
+static qw_status add_block(qw_kv *kv, qw_error *err) {
+    size_t page_halves = qw_kv_head_offset(kv, kv->layers, 0);
+    qw_pages block;
+    QW_TRY(qw_pages_alloc(kv->pages_per_block * page_halves * sizeof(qw_half), &block, err));
+    QW_PUSH(&kv->blocks, block);
+    pthread_mutex_lock(&kv->lock);
+    for (size_t i = 0; i < kv->pages_per_block; i++)
+        QW_PUSH(&kv->pages, (qw_half *)block.data + i * page_halves);
+    pthread_mutex_unlock(&kv->lock);
+    return QW_OK;
 }
 
 qw_status qw_kv_reserve(qw_kv *kv, size_t length, qw_error *err) {
-    while (qw_kv_capacity(kv) < length) {
-        qw_pages block;
-        QW_TRY(
-            qw_pages_alloc(kv->pages_per_block * page_halves(kv) * sizeof(qw_half), &block, err));
-        QW_PUSH(&kv->blocks, block);
-        for (size_t i = 0; i < kv->pages_per_block; i++)
-            QW_PUSH(&kv->pages, (qw_half *)block.data + i * page_halves(kv));
-    }
-    return QW_OK;
+    size_t before = qw_kv_capacity(kv);
+    qw_status st = QW_OK;
+    while (st == QW_OK && qw_kv_capacity(kv) < length) st = add_block(kv, err);
+    if (st != QW_OK) qw_kv_release(kv, before);
+    return st;
 }
 
 void qw_kv_release(qw_kv *kv, size_t length) {
     while (kv->blocks.count > qw_div_up(length, kv->pages_per_block * QW_PAGE_TOKENS))
         qw_pages_free(&kv->blocks.items[--kv->blocks.count]);
+    pthread_mutex_lock(&kv->lock);
     kv->pages.count = kv->blocks.count * kv->pages_per_block;
+    pthread_mutex_unlock(&kv->lock);
 }
 
 void qw_kv_free(qw_kv *kv) {
     qw_kv_release(kv, 0);
+    pthread_mutex_destroy(&kv->lock);
     free(kv->blocks.items);
-    free(kv->pages.items);
+    free((void *)kv->pages.items);
 }
 
-/* Where one position of one head lies. */
+/* Where one token's key and value of one head start. */
 typedef struct {
     qw_half *key, *value;
 } cell;
 
-static cell cell_at(const qw_kv *kv, size_t position, size_t layer, size_t head) {
-    size_t page = position / QW_PAGE_TOKENS;
-    size_t at = position % QW_PAGE_TOKENS;
+static cell cell_in(const qw_kv *kv, qw_half *page, size_t row, size_t layer, size_t head) {
+    qw_half *keys = page + qw_kv_head_offset(kv, layer, head);
+    size_t at = row % QW_PAGE_TOKENS;
     size_t lane = at % QW_TILE_ROWS;
-    return (cell){qw_kv_keys(kv, page, layer, head) + (at - lane) * kv->head_dim + lane,
-                  qw_kv_values(kv, page, layer, head) + at * QW_TILE_ROWS};
+    return (cell){keys + (at - lane) * kv->head_dim + lane,
+                  keys + QW_PAGE_TOKENS * kv->head_dim + at * QW_TILE_ROWS};
 }
 
 typedef uint16_t eight __attribute__((vector_size(16), aligned(2), may_alias));
@@ -72,7 +85,7 @@ static inline void transpose_block(qw_half *out, size_t out_stride, const qw_hal
     for (size_t r = 0; r < 8; r++) *(eight *)(out + r * out_stride) = rows[r];
 }
 
-/* A run of positions within one key tile, and the same run as exported rows. */
+/* A run of tokens within one key tile, and the same run in a plane's layout. */
 typedef struct {
     cell paged, flat;
     size_t count, row_stride, head_dim;
@@ -103,47 +116,73 @@ static inline void move_run(bool importing, run r) {
                  r.flat.value + t * r.row_stride + d, QW_TILE_ROWS);
 }
 
-void qw_kv_put(qw_kv *kv, size_t position, size_t layer, size_t head, const qw_half *key,
+void qw_kv_put(qw_kv *kv, size_t row, size_t layer, size_t head, const qw_half *key,
                const qw_half *value) {
-    cell flat = {(qw_half *)key, (qw_half *)value};
-    move_run(true, (run){cell_at(kv, position, layer, head), flat, 1, 0, kv->head_dim});
+    cell paged = cell_in(kv, kv->pages.items[row / QW_PAGE_TOKENS], row, layer, head);
+    move_run(true, (run){paged, {(qw_half *)key, (qw_half *)value}, 1, 0, kv->head_dim});
 }
 
-typedef struct {
-    qw_kv *kv;
-    size_t first, count;
-    qw_half *rows;
-    bool importing;
-} transfer;
-
-static void transfer_head(void *context, size_t task, size_t thread) {
-    const transfer *x = context;
-    const qw_kv *kv = x->kv;
-    size_t layer = task / kv->heads;
-    size_t head = task % kv->heads;
+/* The range lies within one page. */
+static void transfer_page(qw_kv *kv, qw_kv_range range, qw_half *rows, bool importing) {
+    pthread_mutex_lock(&kv->lock);
+    assert(range.first_row < qw_kv_capacity(kv));
+    qw_half *page = kv->pages.items[range.first_row / QW_PAGE_TOKENS];
+    pthread_mutex_unlock(&kv->lock);
     size_t width = kv->heads * kv->head_dim;
-    run r = {.row_stride = kv->layers * 2 * width, .head_dim = kv->head_dim};
-    for (size_t done = 0; done < x->count; done += r.count) {
-        size_t position = x->first + done;
-        r.count = qw_min(x->count - done, QW_TILE_ROWS - position % QW_TILE_ROWS);
-        r.paged = cell_at(kv, position, layer, head);
-        r.flat.key = x->rows + done * r.row_stride + layer * 2 * width + head * kv->head_dim;
-        r.flat.value = r.flat.key + width;
-        if (x->importing)
-            move_run(true, r);
-        else
-            move_run(false, r);
+    run r = {.row_stride = range.layers * 2 * width, .head_dim = kv->head_dim};
+    for (size_t i = 0; i < range.layers * kv->heads; i++) {
+        size_t layer = i / kv->heads;
+        size_t head = i % kv->heads;
+        for (size_t done = 0; done < range.rows; done += r.count) {
+            size_t row = range.first_row + done;
+            r.count = qw_min(range.rows - done, QW_TILE_ROWS - row % QW_TILE_ROWS);
+            r.paged = cell_in(kv, page, row, range.first_layer + layer, head);
+            r.flat.key = rows + done * r.row_stride + layer * 2 * width + head * kv->head_dim;
+            r.flat.value = r.flat.key + width;
+            if (importing) /* Each call is inlined with a constant direction. */
+                move_run(true, r);
+            else
+                move_run(false, r);
+        }
     }
 }
 
-void qw_kv_export(qw_kv *kv, qw_pool *pool, size_t first, size_t count, qw_half *rows) {
-    qw_pool_run(pool, kv->layers * kv->heads, transfer_head,
-                &(transfer){kv, first, count, rows, false});
+static void transfer(qw_kv *kv, qw_kv_range range, qw_half *rows, bool importing) {
+    size_t row_halves = range.layers * 2 * kv->heads * kv->head_dim;
+    qw_kv_range part = range;
+    for (size_t done = 0; done < range.rows; done += part.rows) {
+        part.first_row = range.first_row + done;
+        part.rows = qw_min(range.rows - done, QW_PAGE_TOKENS - part.first_row % QW_PAGE_TOKENS);
+        transfer_page(kv, part, rows + done * row_halves, importing);
+    }
 }
 
-/* On one thread: a restore's reader needs a core of its own, and threads that fault on the same
- * huge page each clear a copy of it. */
-void qw_kv_import(qw_kv *kv, size_t first, size_t count, const qw_half *rows) {
-    for (size_t task = 0; task < kv->layers * kv->heads; task++)
-        transfer_head(&(transfer){kv, first, count, (qw_half *)rows, true}, task, 0);
+void qw_kv_export(qw_kv *kv, qw_kv_range range, qw_half *rows) {
+    transfer(kv, range, rows, false);
+}
+
+void qw_kv_import(qw_kv *kv, qw_kv_range range, const qw_half *rows) {
+    transfer(kv, range, (qw_half *)rows, true);
+}
+
+typedef struct {
+    const qw_kv *to, *from;
+} page_copy;
+
+static void copy_page(void *context, size_t page, size_t thread) {
+    const page_copy *copy = context;
+    memcpy(copy->to->pages.items[page], copy->from->pages.items[page],
+           qw_kv_head_offset(copy->from, copy->from->layers, 0) * sizeof(qw_half));
+}
+
+void qw_kv_copy(qw_pool *pool, qw_kv *to, qw_kv *from, size_t rows) {
+    qw_pool_run(pool, rows / QW_PAGE_TOKENS, copy_page, &(page_copy){to, from});
+    /* The last page's other rows must stay as they are. */
+    qw_kv_range rest = {rows - rows % QW_PAGE_TOKENS, rows % QW_PAGE_TOKENS, 0, 1};
+    qw_half *buffer = qw_alloc(rest.rows * 2 * from->heads * from->head_dim, sizeof *buffer);
+    for (; rest.first_layer < from->layers; rest.first_layer++) {
+        qw_kv_export(from, rest, buffer);
+        qw_kv_import(to, rest, buffer);
+    }
+    free(buffer);
 }

@@ -1,9 +1,12 @@
-/* kv.h: the CPU's keys and values, in pages that are added as the sequence grows.
+/* kv.h: one sequence's keys and values, in pages that are added as it grows. One thread owns them,
+ * but any thread may export rows that the owner does not write or release meanwhile.
  *
  * Within a page each head's keys and values are binary16 matrices in matrix.h's float layout, so
- * attention runs on the same kernel as the weights: the keys have a row per position, and the
- * values a row per dimension. */
+ * attention runs on the same kernel as the weights. The keys' matrix has a row per token, and the
+ * values' a row per dimension. */
 #pragma once
+#include <pthread.h>
+
 #include "base/memory.h"
 #include "base/pool.h"
 #include "model/matrix.h"
@@ -13,13 +16,17 @@ enum { QW_PAGE_TOKENS = 256 };
 
 typedef struct {
     size_t layers, heads, head_dim;
-    QW_ARRAY(qw_half *) pages;
-    QW_ARRAY(qw_pages) blocks; /* Each holds pages_per_block of them. */
     size_t pages_per_block;
+    QW_ARRAY(qw_pages) blocks;
+    QW_ARRAY(qw_half *) pages; /* Pointers into the blocks. */
+    pthread_mutex_t lock;      /* Held to change `pages`, and by other threads to read it. */
 } qw_kv;
 
-qw_kv qw_kv_make(const qw_shape *shape, size_t layers);
-QW_MUST_USE qw_status qw_kv_reserve(qw_kv *kv, size_t length, qw_error *err);
+/* Memory is taken and returned in blocks of this many rows. */
+size_t qw_kv_block_rows(const qw_shape *shape, size_t layers);
+
+void qw_kv_init(qw_kv *kv, const qw_shape *shape, size_t layers);
+QW_MUST_USE qw_status qw_kv_reserve(qw_kv *kv, size_t length, qw_error *err); /* All or nothing. */
 void qw_kv_release(qw_kv *kv, size_t length);
 void qw_kv_free(qw_kv *kv);
 
@@ -27,19 +34,31 @@ static inline size_t qw_kv_capacity(const qw_kv *kv) {
     return kv->pages.count * QW_PAGE_TOKENS;
 }
 
-/* [position / 16][dimension][position % 16] */
-static inline qw_half *qw_kv_keys(const qw_kv *kv, size_t page, size_t layer, size_t head) {
-    return kv->pages.items[page] + (layer * kv->heads + head) * 2 * QW_PAGE_TOKENS * kv->head_dim;
+static inline size_t qw_kv_head_offset(const qw_kv *kv, size_t layer, size_t head) {
+    return (layer * kv->heads + head) * 2 * QW_PAGE_TOKENS * kv->head_dim;
 }
 
-/* [dimension / 16][position][dimension % 16] */
+/* [token / 16][dimension][token % 16] */
+static inline qw_half *qw_kv_keys(const qw_kv *kv, size_t page, size_t layer, size_t head) {
+    return kv->pages.items[page] + qw_kv_head_offset(kv, layer, head);
+}
+
+/* [dimension / 16][token][dimension % 16] */
 static inline qw_half *qw_kv_values(const qw_kv *kv, size_t page, size_t layer, size_t head) {
     return qw_kv_keys(kv, page, layer, head) + QW_PAGE_TOKENS * kv->head_dim;
 }
 
-void qw_kv_put(qw_kv *kv, size_t position, size_t layer, size_t head, const qw_half *key,
+void qw_kv_put(qw_kv *kv, size_t row, size_t layer, size_t head, const qw_half *key,
                const qw_half *value);
 
-/* Rows in backend.h's layout. */
-void qw_kv_export(qw_kv *kv, qw_pool *pool, size_t first, size_t count, qw_half *rows);
-void qw_kv_import(qw_kv *kv, size_t first, size_t count, const qw_half *rows);
+typedef struct {
+    size_t first_row, rows;
+    size_t first_layer, layers;
+} qw_kv_range;
+
+/* `rows` has the layout of backend.h's planes. */
+void qw_kv_export(qw_kv *kv, qw_kv_range range, qw_half *rows);
+void qw_kv_import(qw_kv *kv, qw_kv_range range, const qw_half *rows);
+
+/* Copies the first rows of all layers. */
+void qw_kv_copy(qw_pool *pool, qw_kv *to, qw_kv *from, size_t rows);

@@ -1,101 +1,110 @@
 /* The multi-token prediction layer. It has KV of its own, whose row i comes from token i and the
  * model's output before that token. Filling a row needs none of the layer's attention or FFN. */
-#include <string.h>
-
 #include "backend/cpu/cpu.h"
 
-typedef struct {
-    const qw_cpu *cpu;
-    const qw_token *tokens;
-    const float *before; /* The output before the first token; the others' are in the residual. */
-} joining;
+static_assert(QW_CPU_DECODE_TOKENS <= QW_CPU_HEAD_ROWS, "all guesses share one product");
 
-static void join_token(void *context, size_t t, size_t thread) {
-    const joining *j = context;
-    const qw_mtp_weights *w = &j->cpu->weights->mtp;
-    size_t width = j->cpu->base.shape->hidden;
-    float *row = qw_row(j->cpu->input.floats, t);
-    qw_matrix_row(&j->cpu->weights->embedding, (size_t)j->tokens[t], row);
-    qw_cpu_normalize_row(j->cpu, row, row, w->embedding_norm);
-    qw_cpu_normalize_row(j->cpu, row + width, t ? qw_row(j->cpu->residual, t - 1) : j->before,
-                         w->hidden_norm);
-    qw_cpu_commit_input(j->cpu, t, 0, 2 * width);
+/* Its KV follows that of the model's own layers. */
+static size_t kv_index(const qw_cpu *cpu) {
+    return qw_shape_attention_layers(cpu->base.shape);
 }
 
-/* Leaves the layer's input in the residual, and that normalised as the next product's. */
-static void enter_layer(qw_cpu *cpu, const qw_token *tokens, const float *before) {
+static void copy_output(const qw_cpu *cpu, float *to, const float *from) {
+    memcpy(to, from, cpu->base.shape->hidden * sizeof *to);
+}
+
+/* The input is the token's embedding beside the output before it. Within a segment, those outputs
+ * are in the residual. */
+static void join_token(void *context, size_t t, size_t thread) {
+    const qw_cpu *cpu = context;
     const qw_mtp_weights *w = &cpu->weights->mtp;
-    qw_pool_run(cpu->pool, cpu->tokens, join_token, &(joining){cpu, tokens, before});
-    memset(cpu->residual.data, 0, cpu->tokens * cpu->residual.stride * sizeof(float));
+    const qw_segment *segment = qw_cpu_segment_of(cpu, t);
+    size_t width = cpu->base.shape->hidden;
+    const float *output =
+        t == segment->first_token ? segment->previous_output : qw_row(cpu->residual, t - 1);
+    float *row = qw_row(cpu->input.floats, t);
+    qw_cpu_embed_token(cpu, t, row);
+    qw_cpu_normalize_row(cpu, row, row, w->embedding_norm);
+    qw_cpu_normalize_row(cpu, row + width, output, w->hidden_norm);
+    qw_cpu_quantize_input(cpu, t, 0, 2 * width);
+}
+
+/* Turns the joined input into the layer's residual, and normalises that for its attention. */
+static void enter_layer(qw_cpu *cpu) {
+    const qw_mtp_weights *w = &cpu->weights->mtp;
+    memset(cpu->residual.data, 0, cpu->pass.tokens * cpu->residual.stride * sizeof(float));
     qw_cpu_project_back(cpu, &w->join);
     qw_cpu_normalize(cpu, w->layer.mixer_norm);
 }
 
-static void finish_token(void *context, size_t t, size_t thread) {
+static void apply_final_norm(void *context, size_t t, size_t thread) {
     const qw_cpu *cpu = context;
     qw_cpu_normalize_row(cpu, qw_row(cpu->residual, t), qw_row(cpu->residual, t),
                          cpu->weights->final_norm);
 }
 
-void qw_cpu_follow_pass(qw_cpu *cpu, const qw_token *tokens) {
-    size_t bytes = cpu->base.shape->hidden * sizeof(float);
-    qw_pool_run(cpu->pool, cpu->tokens, finish_token, cpu);
-    for (size_t t = cpu->verifying ? 0 : cpu->tokens - 1; t < cpu->tokens; t++)
-        memcpy(qw_row(cpu->mtp.outputs, cpu->verifying ? t : 0), qw_row(cpu->residual, t), bytes);
-    enter_layer(cpu, tokens, cpu->mtp.output);
-    qw_cpu_remember(cpu, &cpu->weights->mtp.layer.attention, &cpu->mtp.kv);
-    if (!cpu->verifying) qw_cpu_keep_output(cpu, 0);
-}
-
-void qw_cpu_keep_output(qw_cpu *cpu, size_t token) {
-    memcpy(cpu->mtp.output, qw_row(cpu->mtp.outputs, token),
-           cpu->base.shape->hidden * sizeof(float));
-}
-
-static qw_token best_of(const float *logits, size_t count) {
-    size_t best = 0;
-    for (size_t i = 1; i < count; i++)
-        if (logits[i] > logits[best]) best = i;
-    return (qw_token)best;
-}
-
-static qw_status guess(qw_backend *backend, qw_token token, size_t first_row, size_t count,
-                       qw_token *out, float *logits, qw_error *err) {
-    qw_cpu *cpu = (qw_cpu *)backend;
-    const qw_mtp_weights *w = &cpu->weights->mtp;
-    const qw_shape *s = backend->shape;
-    assert(backend->length + count <= backend->capacity && first_row <= backend->length);
-    float *own_output = qw_row(cpu->mtp.outputs, 0);
-    for (size_t i = 0; i < count; i++) {
-        qw_cpu_begin_pass(cpu, backend->length + i, 1);
-        enter_layer(cpu, &token, i ? own_output : cpu->mtp.output);
-        qw_cpu_attention(cpu, &w->layer.attention, &cpu->mtp.kv, 0,
-                         (qw_window){0, cpu->position + 1 - first_row});
-        qw_cpu_feed_forward(cpu, &w->layer);
-        qw_cpu_normalize(cpu, w->final_norm);
-        memcpy(own_output, cpu->input.floats.data, s->hidden * sizeof(float));
-        qw_cpu_project_head(cpu, 0, 1, cpu->logits);
-        token = out[i] = best_of(cpu->logits.data, s->vocab);
-        if (logits) memcpy(logits + i * s->vocab, cpu->logits.data, s->vocab * sizeof *logits);
+static void keep_outputs(const qw_cpu *cpu, const qw_segment *segment) {
+    qw_rows outputs = qw_rows_from(cpu->residual, segment->first_token);
+    if (segment->is_draft) {
+        for (size_t t = 0; t < segment->count; t++)
+            copy_output(cpu, qw_row(cpu->drafts.outputs, segment->first_record + t),
+                        qw_row(outputs, t));
+        return;
     }
-    return QW_OK;
+    const float *last = qw_row(outputs, segment->count - 1);
+    copy_output(cpu, qw_cpu_last_output(cpu->base.shape, segment->seq), last);
+    if (segment->snapshot)
+        copy_output(cpu, qw_cpu_last_output(cpu->base.shape, segment->snapshot), last);
 }
 
-static void export_rows(qw_backend *backend, size_t first, size_t count, void *rows) {
-    qw_cpu *cpu = (qw_cpu *)backend;
-    qw_kv_export(&cpu->mtp.kv, cpu->pool, first, count, rows);
+void qw_cpu_update_mtp(qw_cpu *cpu) {
+    qw_pool_run(cpu->pool, cpu->pass.tokens, apply_final_norm, cpu);
+    qw_pool_run(cpu->pool, cpu->pass.tokens, join_token, cpu);
+    for (size_t i = 0; i < cpu->pass.segment_count; i++) keep_outputs(cpu, &cpu->pass.segments[i]);
+    enter_layer(cpu);
+    qw_cpu_store_kv(cpu, &cpu->weights->mtp.layer.attention, kv_index(cpu));
 }
 
-static void import_rows(qw_backend *backend, size_t first, size_t count, const void *rows) {
-    qw_kv_import(&((qw_cpu *)backend)->mtp.kv, first, count, rows);
+/* Makes token number `round` of every guess that asks for so many, and returns false if none does.
+ * Guessing drops the drafts, so their rows of outputs carry the layer's own to the next round. */
+static bool guess_round(qw_cpu *cpu, const qw_guess *guesses, size_t count, size_t round) {
+    const qw_mtp_weights *w = &cpu->weights->mtp;
+    const qw_shape *s = cpu->base.shape;
+    qw_head_target targets[QW_CPU_DECODE_TOKENS];
+    float *outputs[QW_CPU_DECODE_TOKENS];
+    size_t active = 0;
+    qw_cpu_clear_pass(cpu);
+    for (size_t i = 0; i < count; i++) {
+        const qw_guess *g = &guesses[i];
+        if (round >= g->count) continue;
+        qw_cpu_seq *seq = (qw_cpu_seq *)g->seq;
+        size_t kv_row = seq->base.length + round;
+        assert(g->first_row <= seq->base.length);
+        outputs[active] = qw_row(cpu->drafts.outputs, i);
+        qw_segment segment = {.seq = seq,
+                              .tokens = round ? &g->out[round - 1] : &g->token,
+                              .count = 1,
+                              .kv_row = kv_row,
+                              .position = g->position + round,
+                              .window = {.recent = kv_row + 1 - g->first_row}};
+        segment.previous_output = round ? outputs[active] : qw_cpu_last_output(s, seq);
+        qw_cpu_add_segment(cpu, segment);
+        targets[active++] =
+            (qw_head_target){g->logits ? g->logits + round * s->vocab : NULL, &g->out[round]};
+    }
+    if (active == 0) return false;
+    qw_cpu_prepare_rotation(cpu);
+    qw_pool_run(cpu->pool, active, join_token, cpu);
+    enter_layer(cpu);
+    qw_cpu_attention(cpu, &w->layer.attention, kv_index(cpu));
+    qw_cpu_feed_forward(cpu, &w->layer);
+    qw_cpu_normalize(cpu, w->final_norm);
+    for (size_t t = 0; t < active; t++) copy_output(cpu, outputs[t], qw_row(cpu->input.floats, t));
+    qw_cpu_project_head(cpu, targets, active);
+    return true;
 }
 
-static void export_output(qw_backend *backend, float *output) {
-    memcpy(output, ((qw_cpu *)backend)->mtp.output, backend->shape->hidden * sizeof *output);
+void qw_cpu_guess_tokens(qw_cpu *cpu, const qw_guess *guesses, size_t count) {
+    size_t round = 0;
+    while (guess_round(cpu, guesses, count, round)) round++;
 }
-
-static void import_output(qw_backend *backend, const float *output) {
-    memcpy(((qw_cpu *)backend)->mtp.output, output, backend->shape->hidden * sizeof *output);
-}
-
-const qw_mtp_ops QW_CPU_MTP = {guess, export_rows, import_rows, export_output, import_output};

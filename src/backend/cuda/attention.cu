@@ -15,8 +15,10 @@ namespace {
 constexpr int TEAMS = HAS_WARPGROUPS ? 2 : 1;
 
 struct Block {
-    int kv_head, first_row, teams;
-    int position; /* Of the wave's first token. */
+    qw_half *const *pages;
+    int kv_head, segment;
+    int first_row, end_row, teams;
+    int index; /* Token t of the wave, if it is the block's, has row index + t of KV. */
     int first_key, end_key;
     int opening, recent;
     int first_skipped, end_skipped; /* Whole tiles that the window hides from every row. */
@@ -49,10 +51,10 @@ template <int DIM, bool WINDOWED> DEVICE void produce(const Wave &w, const Block
         int row = b.first_row + 64 * team;
         size_t first = (size_t(b.kv_head) * a.tokens + w.first_token) * w.group() + row;
         copy_tile<DIM>(ring.memory + team * TILE_BYTES, a.queries + first * DIM, DIM,
-                       w.rows() - row);
+                       b.end_row - row);
     }
     for (int key = b.first_key; key < b.end_key; key = b.tile_from<WINDOWED>(key + KEY_TILE)) {
-        const qw_half *keys = key_at(a, key, b.kv_head);
+        const qw_half *keys = key_at(a, b.pages, key, b.kv_head);
 #pragma unroll 1
         for (int values = 0; values < 2; values++) {
             ring.await_empty();
@@ -64,10 +66,10 @@ template <int DIM, bool WINDOWED> DEVICE void produce(const Wave &w, const Block
     await_copies();
 }
 
-/* A step's first keys and values start on their way while its query is still being made. */
+/* In decode, the first keys and values are prefetched while the query is being computed. */
 template <int DIM> DEVICE void warm_keys(const Attention &a, const Block &b) {
     constexpr int LINES = DIM / 64;
-    const qw_half *keys = key_at(a, b.first_key, b.kv_head);
+    const qw_half *keys = key_at(a, b.pages, b.first_key, b.kv_head);
     for (int i = threadIdx.x; i < min(KEY_TILE, b.end_key - b.first_key) * 2 * LINES;
          i += blockDim.x)
         prefetch_line(keys + i / (2 * LINES) * a.row_halves + i / LINES % 2 * a.kv_heads * DIM +
@@ -110,8 +112,8 @@ template <int DIM> struct Softmax {
 #pragma unroll
         for (int r = 0; r < 2; r++, row += 8) {
             float sum = lane_sum(total[r], 1, 4);
-            if (row >= w.rows()) continue;
-            size_t part = w.part(blockIdx.z, b.kv_head, row);
+            if (row >= b.end_row) continue;
+            size_t part = w.part(b.segment, b.kv_head, row);
             if (lane_id() % 4 == 0) *w.softmax(part) = {top[r], sum};
             float2 *out = reinterpret_cast<float2 *>(w.sums(part)) + lane_id() % 4;
 #pragma unroll
@@ -144,8 +146,8 @@ template <class Hides> DEVICE void mask(Sums &scores, int first_key, Hides hides
 template <int DIM, bool WINDOWED>
 DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
     int row = b.first_row + 16 * warp + lane_id() / 4;
-    int last_key[2] = {b.position + row / w.group(), b.position + (row + 8) / w.group()};
-    int seen_by_all = b.position + b.first_row / w.group();
+    int last_key[2] = {b.index + row / w.group(), b.index + (row + 8) / w.group()};
+    int seen_by_all = b.index + b.first_row / w.group();
     unsigned queries = ring.memory + warp / 4 * (DIM / 64 * PANEL_BYTES);
     /* A window may hide a row's first tiles, whose weights must come out as zeros. */
     constexpr float LOWEST = WINDOWED ? -1e30F : -INFINITY;
@@ -184,28 +186,43 @@ DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
     s.store(w, b, row);
 }
 
+/* The grid is [span][segment] by KV heads by blocks of rows. It may have more of those than a span
+ * needs, and they get no keys. */
+template <bool WINDOWED> DEVICE Block find_block(const Wave &w) {
+    int span = blockIdx.z / w.segments;
+    Cursor cursor = (w.apart ? w.a.by_token : w.a.by_span)[span];
+    bool whole_wave = w.phase == Phase::PREFILL;
+    int first_token = w.apart ? span : cursor.first_token;
+    int tokens = whole_wave ? w.tokens : w.apart ? 1 : cursor.tokens;
+    Block b = {cursor.pages, int(blockIdx.y), int(blockIdx.z) - span * w.segments};
+    /* The latest tokens have the most to read, so they start first. */
+    b.first_row = first_token * w.group() + (gridDim.x - 1 - blockIdx.x) * 64 * TEAMS;
+    b.end_row = min(b.first_row + 64 * TEAMS, (first_token + tokens) * w.group());
+    if (b.first_row >= b.end_row) return b;
+    b.teams = div_up(b.end_row - b.first_row, 64);
+    b.index = cursor.index + w.first_token - cursor.first_token;
+    b.opening = cursor.opening;
+    b.recent = cursor.recent;
+    b.first_skipped = after_opening(cursor);
+    b.end_skipped = cursor.window_start(b.index + b.first_row / w.group()) / KEY_TILE * KEY_TILE;
+    Cut cut(w.phase, w.segments, cursor, b.index + first_token);
+    b.first_key = b.tile_from<WINDOWED>(cut.first_key(cursor, b.segment));
+    b.end_key =
+        min(cut.first_key(cursor, b.segment + 1), b.index + (b.end_row - 1) / w.group() + 1);
+    return b;
+}
+
 template <int DIM, bool WINDOWED>
 __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
                              1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
     allow_next_kernel();
-    /* The latest tokens have the most to read, so they start first. */
-    Block b = {int(blockIdx.y), int(gridDim.x - 1 - blockIdx.x) * 64 * TEAMS};
-    int rows = min(64 * TEAMS, w.rows() - b.first_row);
-    b.teams = div_up(rows, 64);
-    Cursor cursor = WINDOWED ? *w.a.cursor : Cursor{w.a.cursor->position};
-    b.position = cursor.position + w.first_token;
-    b.opening = cursor.opening;
-    b.recent = cursor.recent;
-    b.first_skipped = after_opening(cursor);
-    b.end_skipped = cursor.window_start(b.position + b.first_row / w.group()) / KEY_TILE * KEY_TILE;
-    Cut cut(w.path, w.segments, cursor, b.position);
-    b.first_key = b.tile_from<WINDOWED>(cut.first_key(cursor, blockIdx.z));
-    b.end_key = min(cut.first_key(cursor, blockIdx.z + 1),
-                    b.position + (b.first_row + rows - 1) / w.group() + 1);
+    Block b = find_block<WINDOWED>(w);
+    /* The shuffles tell the compiler that the loop over keys is the same in every lane. */
+    b.first_key = __shfl_sync(ALL_LANES, b.first_key, 0);
     b.end_key = __shfl_sync(ALL_LANES, b.end_key, 0);
     if (b.first_key >= b.end_key) return;
     Ring ring(slots, 4 * b.teams);
-    if (w.path == Path::STEP) warm_keys<DIM>(w.a, b);
+    if (w.phase == Phase::DECODE) warm_keys<DIM>(w.a, b);
     await_previous_kernel();
     int warp = warp_id();
     if (warp >= 4 * TEAMS) {
@@ -217,7 +234,7 @@ __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
     }
 }
 
-int step_segments(const Device &device, int kv_heads) {
+int decode_segments(const Device &device, int kv_heads) {
     return std::max(1, device.multiprocessors / kv_heads);
 }
 
@@ -227,7 +244,7 @@ template <bool WINDOWED> auto kernel_for(int head_dim) {
                              : attend_kernel<64, WINDOWED>;
 }
 
-void launch_wave(const Launch &launch, const Wave &w, bool windowed) {
+void launch_wave(const Launch &launch, const Wave &w, const AttentionPlan &plan) {
     int teams = launch.device->warpgroups ? 2 : 1;
     int tile_bytes = w.a.head_dim / 64 * PANEL_BYTES;
     int slots =
@@ -235,36 +252,46 @@ void launch_wave(const Launch &launch, const Wave &w, bool windowed) {
     /* Later waves would only queue up, each with all of a multiprocessor's shared memory. */
     Launch attending = launch;
     attending.overlap &= w.first_token == 0;
-    start(attending, windowed ? kernel_for<true>(w.a.head_dim) : kernel_for<false>(w.a.head_dim),
-          dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments), 128 * teams + PRODUCERS,
-          (teams + slots) * tile_bytes + RING_BYTES, w, slots);
+    int spans = w.apart ? w.tokens : plan.spans;
+    int longest = w.tokens - spans + 1;
+    if (w.phase == Phase::DECODE) longest = std::min(longest, DRAFT_TOKENS);
+    start(attending,
+          plan.windowed ? kernel_for<true>(w.a.head_dim) : kernel_for<false>(w.a.head_dim),
+          dim3(div_up(longest * w.group(), 64 * teams), w.a.kv_heads, spans * w.segments),
+          128 * teams + PRODUCERS, (teams + slots) * tile_bytes + RING_BYTES, w, slots);
     launch_merging(launch, w);
 }
 
 } // namespace
 
 size_t attention_part_rows(const Device &device, const qw_shape &shape, size_t context) {
-    return shape.heads * qw_max(step_segments(device, int(shape.kv_heads)),
-                                qw_div_up(context, BATCH_SEGMENT_KEYS));
+    return shape.heads * qw_max(DECODE_TOKENS * decode_segments(device, int(shape.kv_heads)),
+                                qw_div_up(context, PREFILL_SEGMENT_KEYS));
 }
 
-AttentionPlan plan_attention(const Device &device, Path path, const qw_shape &shape,
-                             const Cursor &cursor, int tokens) {
-    int segments = path == Path::STEP ? step_segments(device, int(shape.kv_heads))
-                                      : div_up(cursor.position + tokens, BATCH_SEGMENT_KEYS);
-    Cut first(path, segments, cursor, cursor.position);
-    Cut last(path, segments, cursor, cursor.position + tokens - 1);
-    return {segments, cursor.recent > 0, first.keys != last.keys || first.gap != last.gap};
+AttentionPlan plan_attention(const Device &device, Phase phase, const qw_shape &shape,
+                             const Cursor *spans, int count) {
+    AttentionPlan plan = {count, phase == Phase::DECODE
+                                     ? decode_segments(device, int(shape.kv_heads))
+                                     : div_up(spans->index + spans->tokens, PREFILL_SEGMENT_KEYS)};
+    for (const Cursor *span = spans; span < spans + count; span++) {
+        Cut first(phase, plan.segments, *span, span->index);
+        Cut last(phase, plan.segments, *span, span->index + span->tokens - 1);
+        plan.windowed |= span->recent < NO_WINDOW;
+        plan.apart |= first.keys != last.keys || first.gap != last.gap;
+    }
+    return plan;
 }
 
 void launch_attention(const Launch &launch, const Attention &a, const AttentionPlan &plan) {
     launch_placing(launch, a);
-    int room = plan.apart ? 1 : int(qw_min(a.part_rows / a.heads / plan.segments, a.tokens));
+    int room = int(qw_min(a.part_rows / a.heads / plan.segments, a.tokens));
     int tokens = div_up(a.tokens, div_up(a.tokens, room));
     for (int first = 0; first < a.tokens; first += tokens)
-        launch_wave(launch,
-                    {a, launch.path, first, std::min(tokens, a.tokens - first), plan.segments},
-                    plan.windowed);
+        launch_wave(
+            launch,
+            {a, launch.phase, first, std::min(tokens, a.tokens - first), plan.segments, plan.apart},
+            plan);
 }
 
 } // namespace qw

@@ -1,15 +1,16 @@
 /* attention.cuh: what the kernels of attention share.
  *
  * The keys are cut into segments, each segment gives a softmax of its own, and those are merged in
- * order. A batch cuts at fixed positions, so that its bits do not depend on the batch. A step cuts
- * by its position and window alone, into enough segments for every multiprocessor. */
+ * order. Prefill cuts at fixed rows, so that its bits do not depend on how a prompt is split.
+ * Decode cuts by the token's row and window alone, into enough segments for every multiprocessor.
+ */
 #pragma once
 #include "backend/cuda/device.cuh"
 
 namespace qw {
 
 constexpr int KEY_TILE = 64;
-constexpr int BATCH_SEGMENT_KEYS = 8192;
+constexpr int PREFILL_SEGMENT_KEYS = 8192;
 
 /* The first key of the first tile that lies wholly past the window's opening. */
 __host__ DEVICE int after_opening(const Cursor &cursor) {
@@ -23,12 +24,12 @@ struct Cut {
 
     int keys, gap;
 
-    __host__ DEVICE Cut(Path path, int segments, const Cursor &cursor, int position)
-        : keys(BATCH_SEGMENT_KEYS), gap(0) {
-        if (path == Path::BATCH) return;
-        int hidden = cursor.window_start(position) / GAP_STEP * GAP_STEP - after_opening(cursor);
+    __host__ DEVICE Cut(Phase phase, int segments, const Cursor &cursor, int index)
+        : keys(PREFILL_SEGMENT_KEYS), gap(0) {
+        if (phase == Phase::PREFILL) return;
+        int hidden = cursor.window_start(index) / GAP_STEP * GAP_STEP - after_opening(cursor);
         if (hidden > 0) gap = hidden;
-        keys = div_up(div_up(position + 1 - gap, segments), KEY_TILE) * KEY_TILE;
+        keys = div_up(div_up(index + 1 - gap, segments), KEY_TILE) * KEY_TILE;
     }
 
     DEVICE int first_key(const Cursor &cursor, int segment) const {
@@ -44,8 +45,9 @@ struct Cut {
 /* As many of a pass's tokens as have room for their parts. A row is a token's query to one head. */
 struct Wave {
     Attention a;
-    Path path;
+    Phase phase;
     int first_token, tokens, segments;
+    bool apart; /* As in AttentionPlan. */
 
     __host__ DEVICE int group() const {
         return a.heads / a.kv_heads;
@@ -69,8 +71,8 @@ struct Wave {
     }
 };
 
-DEVICE qw_half *key_at(const Attention &a, int position, int kv_head) {
-    return a.pages[position / PAGE_TOKENS] + size_t(position % PAGE_TOKENS) * a.row_halves +
+DEVICE qw_half *key_at(const Attention &a, qw_half *const *pages, int index, int kv_head) {
+    return pages[index / PAGE_TOKENS] + size_t(index % PAGE_TOKENS) * a.row_halves +
            a.layer_offset + kv_head * a.head_dim;
 }
 

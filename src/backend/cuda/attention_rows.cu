@@ -6,31 +6,34 @@ namespace {
 
 constexpr int WARPS = 4;
 
-/* Cosine and sine. Whole turns overflow away, so the angle is as exact at any position. */
+/* Cosine and sine. The RoPE phase is 64-bit fixed point, so it wraps modulo 2π and is as exact at
+ * any position. */
 DEVICE float2 rotation_of(const Attention &a, int position, int pair, int pairs) {
     float2 out = {};
     if (pair < pairs)
-        sincospif(float(int(a.turns[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
+        sincospif(float(int(a.rope_freq[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
     return out;
 }
 
 /* A warp per token and head, of the queries, the keys and then the values. */
-template <Path PATH> __global__ void place_kernel(const Attention a) {
+template <Phase PHASE> __global__ void place_kernel(const Attention a) {
     alignas(16) __shared__ float heads[WARPS][QW_MAX_HEAD_DIM];
     allow_next_kernel();
     int token = blockIdx.x;
     int head = blockIdx.y * WARPS + warp_id();
     if (head >= a.heads + 2 * a.kv_heads) return;
     int dim = a.head_dim;
-    int position = a.cursor->position + token;
+    const Cursor &cursor = cursor_at<PHASE>(a.by_token, token);
+    int offset = token - cursor.first_token;
+    int position = cursor.position + offset;
     bool is_query = head < a.heads;
     bool is_value = head >= a.heads + a.kv_heads;
     int group = a.heads / a.kv_heads;
     qw_half *out =
         is_query
             ? a.queries + ((size_t(head / group) * a.tokens + token) * group + head % group) * dim
-            : key_at(a, position, head - a.heads);
-    auto *in = static_cast<const typename Projected<PATH>::Type *>(a.projected) +
+            : key_at(a, cursor.pages, cursor.index + offset, head - a.heads);
+    auto *in = static_cast<const typename Projected<PHASE>::Type *>(a.projected) +
                size_t(token) * a.stride + (head + (a.gated ? min(head, a.heads) : 0)) * dim;
     const float *norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
     float *row = heads[threadIdx.x / 32];
@@ -79,31 +82,31 @@ struct Merged {
     }
 };
 
-/* Threads are [row][way][quad]. A step has few rows and many segments, which it takes in 8 ways. */
-template <Path PATH> struct Merging {
-    static constexpr int WAYS = PATH == Path::STEP ? 8 : 1;
-    static constexpr int ROWS = PATH == Path::STEP ? 1 : 4;
+/* Threads are [row][way][quad]. Decode has few rows and many segments, which it takes in 8 ways. */
+template <Phase PHASE> struct Merging {
+    static constexpr int WAYS = PHASE == Phase::DECODE ? 8 : 1;
+    static constexpr int ROWS = PHASE == Phase::DECODE ? 1 : 4;
 };
 
-template <Path PATH> __global__ void merge_kernel(const Wave w) {
-    constexpr int WAYS = Merging<PATH>::WAYS;
+template <Phase PHASE> __global__ void merge_kernel(const Wave w) {
+    constexpr int WAYS = Merging<PHASE>::WAYS;
     const Attention &a = w.a;
     allow_next_kernel();
-    int row = blockIdx.x * Merging<PATH>::ROWS + threadIdx.z;
+    int row = blockIdx.x * Merging<PHASE>::ROWS + threadIdx.z;
     if (row >= w.rows()) return;
     int token = w.first_token + row / w.group();
     int head = blockIdx.y * w.group() + row % w.group();
-    Cursor cursor = *a.cursor;
-    int position = cursor.position + token;
-    Cut cut(PATH, w.segments, cursor, position);
+    Cursor cursor = cursor_at<PHASE>(a.by_token, token);
+    int index = cursor.index + token - cursor.first_token;
+    Cut cut(PHASE, w.segments, cursor, index);
     /* Segments that the window hides from this row may not have been computed. */
     int first_hidden = div_up(cursor.opening, cut.keys);
-    int hidden = max(0, cut.segment_of(cursor.window_start(position)) - first_hidden);
-    int segments = cut.segment_of(position) + 1 - hidden;
+    int hidden = max(0, cut.segment_of(cursor.window_start(index)) - first_hidden);
+    int segments = cut.segment_of(index) + 1 - hidden;
     int col = 4 * threadIdx.x;
     await_previous_kernel();
-    auto *gates =
-        static_cast<const typename Projected<PATH>::Type *>(a.projected) + size_t(token) * a.stride;
+    auto *gates = static_cast<const typename Projected<PHASE>::Type *>(a.projected) +
+                  size_t(token) * a.stride;
     float4 gate = a.gated ? load4(gates + (2 * head + 1) * a.head_dim + col) : float4{};
     Merged all = {{}, -1e30F, 0};
 #pragma unroll 9
@@ -120,24 +123,26 @@ template <Path PATH> __global__ void merge_kernel(const Wave w) {
         for (int way = 1; way < min(WAYS, segments); way++) all.add(ways[way][threadIdx.x]);
     }
     float4 out = all.sums * (1 / all.total);
-    store_inputs<PATH>(a.out + size_t(token) * a.heads * a.head_dim, head * a.head_dim + col,
-                       a.gated ? out * sigmoid(gate) : out);
+    store_inputs<PHASE>(a.out + size_t(token) * a.heads * a.head_dim, head * a.head_dim + col,
+                        a.gated ? out * sigmoid(gate) : out);
 }
 
-template <Path PATH> void merge(const Launch &launch, const Wave &w) {
-    start(launch, merge_kernel<PATH>, dim3(div_up(w.rows(), Merging<PATH>::ROWS), w.a.kv_heads),
-          dim3(w.a.head_dim / 4, Merging<PATH>::WAYS, Merging<PATH>::ROWS), 0, w);
+template <Phase PHASE> void merge(const Launch &launch, const Wave &w) {
+    start(launch, merge_kernel<PHASE>, dim3(div_up(w.rows(), Merging<PHASE>::ROWS), w.a.kv_heads),
+          dim3(w.a.head_dim / 4, Merging<PHASE>::WAYS, Merging<PHASE>::ROWS), 0, w);
 }
 
 } // namespace
 
 void launch_placing(const Launch &launch, const Attention &a) {
-    start(launch, launch.path == Path::STEP ? place_kernel<Path::STEP> : place_kernel<Path::BATCH>,
+    start(launch,
+          launch.phase == Phase::DECODE ? place_kernel<Phase::DECODE>
+                                        : place_kernel<Phase::PREFILL>,
           dim3(a.tokens, div_up(a.heads + 2 * a.kv_heads, WARPS)), 32 * WARPS, 0, a);
 }
 
 void launch_merging(const Launch &launch, const Wave &w) {
-    (launch.path == Path::STEP ? merge<Path::STEP> : merge<Path::BATCH>)(launch, w);
+    (launch.phase == Phase::DECODE ? merge<Phase::DECODE> : merge<Phase::PREFILL>)(launch, w);
 }
 
 } // namespace qw

@@ -1,4 +1,4 @@
-/* The device's memory besides weights and KV, and the views of it that kernels take. */
+/* The layout of the device's memory besides the weights, and the views of it that kernels take. */
 #include <algorithm>
 
 #include "backend/cuda/gpu.h"
@@ -22,15 +22,15 @@ size_t head_floats(const qw_shape &s) {
 }
 
 size_t pending_floats(const qw_shape &s) {
-    return s.value_heads * STEP_TOKENS * PENDING_FLOATS;
+    return s.value_heads * DRAFT_TOKENS * PENDING_FLOATS;
 }
 
-void lay_out_routing(Gpu &gpu, size_t batch, Carver &c) {
+void lay_out_routing(Gpu &gpu, size_t tokens, Carver &c) {
     const qw_shape &s = gpu.weights->shape;
     Buffers &b = gpu.buffers;
     Routing &r = b.routing;
-    size_t routes = batch * s.active_experts;
-    c.carve(b.scores, batch * size_t(gpu.columns.scores));
+    size_t routes = tokens * s.active_experts;
+    c.carve(b.scores, tokens * size_t(gpu.columns.scores));
     r.router = {b.scores, gpu.columns.scores, int(s.experts), int(s.active_experts),
                 gpu.columns.gate};
     c.carve(r.routes, routes);
@@ -42,22 +42,22 @@ void lay_out_routing(Gpu &gpu, size_t batch, Carver &c) {
     c.carve(b.expert_hidden, routes * s.expert_ffn);
 }
 
-size_t lay_out_overlapping(Gpu &gpu, size_t batch, Carver mixer) {
+size_t lay_out_overlapping(Gpu &gpu, size_t tokens, Carver mixer) {
     const qw_shape &s = gpu.weights->shape;
     Buffers &b = gpu.buffers;
     Carver experts = mixer;
-    experts.carve(b.expert_updates, batch * s.active_experts * s.hidden);
+    experts.carve(b.expert_updates, tokens * s.active_experts * s.hidden);
 
     qw_half *projected = nullptr;
-    mixer.carve(projected, batch * size_t(gpu.columns.projected));
+    mixer.carve(projected, tokens * size_t(gpu.columns.projected));
     b.projected = projected;
     Carver delta = mixer;
-    delta.carve(b.keys, batch * 2 * s.key_heads * QW_DELTA_DIM);
-    delta.carve(b.values, batch * s.value_heads * QW_DELTA_DIM);
-    delta.carve(b.gates, batch * s.value_heads * 2);
+    delta.carve(b.keys, tokens * 2 * s.key_heads * QW_DELTA_DIM);
+    delta.carve(b.values, tokens * s.value_heads * QW_DELTA_DIM);
+    delta.carve(b.gates, tokens * s.value_heads * 2);
 
-    mixer.carve(b.queries, batch * s.heads * s.head_dim);
-    b.part_rows = qw_max(batch * s.heads, attention_part_rows(gpu.device, s, s.context));
+    mixer.carve(b.queries, tokens * s.heads * s.head_dim);
+    b.part_rows = qw_max(tokens * s.heads, attention_part_rows(gpu.device, s, s.context));
     mixer.carve(b.parts, b.part_rows * (s.head_dim + 2));
     return qw_max(experts.used, qw_max(delta.used, mixer.used));
 }
@@ -79,28 +79,36 @@ Columns columns_of(const qw_shape &s) {
     return c;
 }
 
-size_t lay_out(Gpu &gpu, size_t batch, void *block) {
+SequenceLayout sequence_layout_of(const qw_weights &weights) {
+    const qw_shape &s = weights.shape;
+    size_t layers = qw_shape_delta_layers(&s);
+    SequenceLayout at = {layers * head_floats(s)};
+    at.outputs = at.history + layers * RING_SLOTS * qw_shape_conv_channels(&s);
+    at.pending = at.outputs + (weights.has_mtp ? RING_SLOTS * s.hidden : 0);
+    at.page_table = at.pending + layers * pending_floats(s);
+    at.end = at.page_table + qw_div_up(s.context, PAGE_TOKENS) * sizeof(void *) / sizeof(float);
+    return at;
+}
+
+size_t lay_out(Gpu &gpu, size_t tokens, void *block) {
     const qw_shape &s = gpu.weights->shape;
     Buffers &b = gpu.buffers;
     Carver c = {static_cast<char *>(block), 0};
-    c.carve(b.state, qw_shape_delta_layers(&s) * head_floats(s));
-    c.carve(b.history, qw_shape_delta_layers(&s) * RING_SLOTS * qw_shape_conv_channels(&s));
-    c.carve(b.pending, qw_shape_delta_layers(&s) * pending_floats(s));
     size_t joined = gpu.weights->has_mtp ? 2 * s.hidden : 0;
-    if (joined) c.carve(b.outputs, RING_SLOTS * s.hidden);
-    c.carve(b.turns, s.rotary_dim / 2);
-    c.carve(b.pages, qw_div_up(s.context, PAGE_TOKENS));
-    c.carve(b.cursor, 1);
-    c.carve(b.tokens, batch);
-    c.carve(b.residual, batch * s.hidden);
-    c.carve(b.squares, STEP_TOKENS * s.hidden / QW_TILE_ROWS);
-    c.carve(b.logits, LOGIT_ROWS * size_t(gpu.columns.logits));
-    c.carve(b.input, batch * s.hidden);
-    c.carve(b.update, batch * s.hidden);
+    c.carve(b.rope_freq, s.rotary_dim / 2);
+    c.carve(b.cursors, 1);
+    c.carve(b.prefill_cursors, PREFILL_SPANS);
+    c.carve(b.tokens, tokens);
+    c.carve(b.residual, tokens * s.hidden);
+    c.carve(b.squares, DECODE_TOKENS * s.hidden / QW_TILE_ROWS);
+    c.carve(b.decode_logits, DECODE_TOKENS * size_t(gpu.columns.logits));
+    c.carve(b.prefill_logits, LOGIT_ROWS * size_t(gpu.columns.logits));
+    c.carve(b.input, tokens * s.hidden);
+    c.carve(b.update, tokens * s.hidden);
     c.carve(b.mixed,
-            batch * std::max({s.ffn, s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM, joined}));
-    if (s.experts) lay_out_routing(gpu, batch, c);
-    return lay_out_overlapping(gpu, batch, c);
+            tokens * std::max({s.ffn, s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM, joined}));
+    if (s.experts) lay_out_routing(gpu, tokens, c);
+    return lay_out_overlapping(gpu, tokens, c);
 }
 
 PageRows model_rows(const Gpu &gpu) {
@@ -122,12 +130,13 @@ Stream stream_of(const Gpu &gpu, const float *norm) {
     return {b.residual, b.input, b.squares, norm, int(s.hidden), s.norm_eps};
 }
 
-Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t index, size_t tokens) {
+Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t index, int tokens) {
     const Buffers &b = gpu.buffers;
     const qw_shape &s = gpu.weights->shape;
     return {
-        .cursor = b.cursor,
-        .tokens = int(tokens),
+        .by_span = b.cursors->by_span,
+        .by_token = b.cursors->by_token,
+        .tokens = tokens,
         .heads = int(s.heads),
         .kv_heads = int(s.kv_heads),
         .head_dim = int(s.head_dim),
@@ -136,11 +145,10 @@ Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t ind
         .eps = s.norm_eps,
         .query_norm = w.query_norm,
         .key_norm = w.key_norm,
-        .turns = b.turns,
+        .rope_freq = b.rope_freq,
         .projected = b.projected,
         .stride = gpu.columns.projected,
         .queries = b.queries,
-        .pages = b.pages,
         .row_halves = int(model_rows(gpu).row_bytes / sizeof(qw_half)),
         .layer_offset = int(index * 2 * s.kv_heads * s.head_dim),
         .parts = b.parts,
@@ -149,12 +157,13 @@ Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t ind
     };
 }
 
-DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, size_t tokens) {
+DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, int tokens) {
     const Buffers &b = gpu.buffers;
     const qw_shape &s = gpu.weights->shape;
     return {
-        .cursor = b.cursor,
-        .tokens = int(tokens),
+        .by_span = b.cursors->by_span,
+        .tokens = tokens,
+        .spans = 1,
         .key_heads = int(s.key_heads),
         .value_heads = int(s.value_heads),
         .cycles_key_heads = s.cycles_key_heads,
@@ -168,9 +177,9 @@ DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, s
         .z_col = gpu.columns.z,
         .a_col = gpu.columns.a,
         .b_col = gpu.columns.b,
-        .state = b.state + index * head_floats(s),
-        .history = b.history + index * RING_SLOTS * qw_shape_conv_channels(&s),
-        .pending = b.pending + index * pending_floats(s),
+        .state = index * head_floats(s),
+        .history = gpu.layout.history + index * RING_SLOTS * qw_shape_conv_channels(&s),
+        .pending = gpu.layout.pending + index * pending_floats(s),
         .out = b.mixed,
         .keys = b.keys,
         .values = b.values,
@@ -178,27 +187,28 @@ DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, s
     };
 }
 
-Attention mtp_attention_of(const Gpu &gpu, size_t tokens) {
+Attention mtp_attention_of(const Gpu &gpu, int tokens) {
     Attention a = attention_of(gpu, gpu.weights->mtp.layer.attention, 0, tokens);
     a.row_halves = int(mtp_rows(gpu).row_bytes / sizeof(qw_half));
     a.layer_offset = int(mtp_rows(gpu).offset / sizeof(qw_half));
     return a;
 }
 
-Join join_of(const Gpu &gpu, const qw_token *tokens, size_t count, bool guesses) {
+Join join_of(const Gpu &gpu, const qw_token *tokens, int count, bool guesses) {
     const Buffers &b = gpu.buffers;
     const qw_weights &w = *gpu.weights;
     return {
         .entry = {.embedding = tiles_of(w.embedding),
                   .tokens = tokens,
-                  .count = int(count),
-                  .from = guesses ? &gpu.mailbox->cursor : b.cursor,
-                  .to = guesses ? b.cursor : nullptr,
+                  .count = count,
+                  .from = &gpu.mailbox->cursors,
+                  .to = guesses ? b.cursors : nullptr,
                   .stream = stream_of(gpu, guesses ? w.mtp.final_norm : w.final_norm)},
+        .by_token = b.cursors->by_token,
         .guesses = guesses,
         .embedding_norm = w.mtp.embedding_norm,
         .hidden_norm = w.mtp.hidden_norm,
-        .outputs = b.outputs,
+        .outputs = gpu.layout.outputs,
         .out = b.mixed,
     };
 }

@@ -1,4 +1,4 @@
-/* delta_net.cuh: what both paths of Gated DeltaNet share. */
+/* delta_net.cuh: what both phases of Gated DeltaNet share. */
 #pragma once
 #include "backend/cuda/device.cuh"
 
@@ -16,9 +16,9 @@ DEVICE int key_head_of(const DeltaNet &d, int head) {
     return d.cycles_key_heads ? head % d.key_heads : head * d.key_heads / d.value_heads;
 }
 
-/* The raw inputs of the pass's token `token`, which may be -3 to -1. */
-DEVICE float *history_of(const DeltaNet &d, int token) {
-    return d.history + d.cursor->slot_of(token) * channel_heads(d) * DIM;
+/* The raw inputs of the span's token `token`, which may be -3 to -1. */
+DEVICE float *history_of(const DeltaNet &d, const Cursor &cursor, int token) {
+    return cursor.memory + d.history + cursor.slot_of(token) * channel_heads(d) * DIM;
 }
 
 /* The state's decay and the write's strength. */

@@ -21,17 +21,30 @@ __host__ DEVICE constexpr int div_up(int n, int step) {
     return (n + step - 1) / step;
 }
 
+/* Whether this is the kernel's first launch on the device. */
+inline bool is_first_launch(const Device &device, const void *kernel) {
+    for (const void *&known : device.configured) {
+        if (known == kernel) return false;
+        if (known) continue;
+        known = kernel;
+        break;
+    }
+    return true;
+}
+
 template <class... Params, class... Args>
 void start(const Launch &launch, void (*kernel)(Params...), dim3 grid, dim3 block, int shared_bytes,
            const Args &...args) {
-    cudaFuncAttributes attributes = {};
-    if (shared_bytes > 0 && !cudaFuncGetAttributes(&attributes, kernel))
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             launch.device->shared_bytes - int(attributes.sharedSizeBytes));
-    /* Kernels only share a multiprocessor if they divide its memory alike. */
-    if (launch.path == Path::STEP)
-        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared);
+    if (is_first_launch(*launch.device, reinterpret_cast<const void *>(kernel))) {
+        cudaFuncAttributes attributes = {};
+        if (shared_bytes > 0 && !cudaFuncGetAttributes(&attributes, kernel))
+            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 launch.device->shared_bytes - int(attributes.sharedSizeBytes));
+        /* Kernels only share a multiprocessor if they divide its memory alike. */
+        if (launch.phase == Phase::DECODE)
+            cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared);
+    }
     cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     cudaLaunchConfig_t config = {grid,          block,    size_t(shared_bytes),
@@ -118,10 +131,10 @@ DEVICE void store4(qw_half *at, float4 value) {
 }
 
 /* The inputs of a product, in the order of unpack.cuh's fragments. A quad of weights unpacks to the
- * pairs (0, 2) and (1, 3). In a step each lane then reads its own 16 columns. In a batch the tensor
+ * pairs (0, 2) and (1, 3). In decode each lane then reads its own 16 columns. In prefill the tensor
  * core reads them: quad s of span t is at 16 s + 2 t, and its second pair 8 further. */
-template <Path PATH> DEVICE void store_inputs(qw_half *row, int col, float4 quad) {
-    if constexpr (PATH == Path::STEP) {
+template <Phase PHASE> DEVICE void store_inputs(qw_half *row, int col, float4 quad) {
+    if constexpr (PHASE == Phase::DECODE) {
         store4(row + col, {quad.x, quad.z, quad.y, quad.w});
     } else {
         auto *at = reinterpret_cast<unsigned *>(row + (col & ~63)) + col % 16 * 2 + col % 64 / 16;
@@ -130,12 +143,12 @@ template <Path PATH> DEVICE void store_inputs(qw_half *row, int col, float4 quad
     }
 }
 
-DEVICE void store_step_input(qw_half *row, int col, float value) {
+DEVICE void store_decode_input(qw_half *row, int col, float value) {
     row[(col & ~3) | (col & 1) << 1 | (col & 2) >> 1] = qw_half(pack(value, 0));
 }
 
 /* What the first products of a layer write. */
-template <Path PATH> struct Projected { using Type = qw_half; };
-template <> struct Projected<Path::STEP> { using Type = float; };
+template <Phase PHASE> struct Projected { using Type = qw_half; };
+template <> struct Projected<Phase::DECODE> { using Type = float; };
 
 } // namespace qw

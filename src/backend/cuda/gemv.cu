@@ -1,12 +1,12 @@
-/* The products of a step.
+/* The products of decode.
  *
  * A block makes 16 outputs. They are a sum of terms (one matrix, a gate and an up matrix, or the
  * experts), and each term's columns are split over warps. A warp streams its weights through a ring
  * of its own in shared memory, and fills that before it waits for the kernel before: the memory
  * stays busy from one phase to the next.
  *
- * In a draft a block takes all tokens, except where each has experts of its own. Columns are split
- * as for a single token, so the sums are the same. */
+ * A block takes up to eight tokens, except where each token has experts of its own. Columns are
+ * split as for a single token, so the sums are the same. */
 #include <algorithm>
 
 #include "backend/cuda/slab.cuh"
@@ -17,7 +17,9 @@ namespace {
 
 constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
 
-constexpr int SHORT_DRAFT = 4; /* Tokens. */
+/* The tokens that a block takes, at most, in the two kernels for several. */
+constexpr int FEW_TOKENS = 4;
+constexpr int BLOCK_TOKENS = 8;
 
 /* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. One
  * that adds to the residual is short, and has large blocks. */
@@ -62,9 +64,9 @@ DEVICE void route(const Router &router, int token, int wanted, bool with_shares,
     __syncthreads();
 }
 
-DEVICE void fetch_ahead(const Ahead &ahead, Ahead::When now) {
-    if (ahead.when == now && threadIdx.x == 0 && blockIdx.y == 0)
-        prefetch_run(ahead.data + blockIdx.x * ahead.bytes, ahead.bytes);
+DEVICE void prefetch_weights(const Prefetch &prefetch, Prefetch::When now) {
+    if (prefetch.when == now && threadIdx.x == 0 && blockIdx.x == 0)
+        prefetch_run(prefetch.data + blockIdx.y * prefetch.bytes, prefetch.bytes);
 }
 
 /* For small numbers, without the long way of an integer division. */
@@ -190,7 +192,7 @@ DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening<TOKE
     const Tiles &m = *term.matrix;
     if constexpr (LAYOUTS == Layouts::MLX_4_BITS)
         return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>,
-                             TOKENS <= SHORT_DRAFT>(term, 6, ring, opening);
+                             TOKENS <= FEW_TOKENS>(term, 6, ring, opening);
     float2 sums;
     with_coding(m.coding, [&](auto coding) {
         with_scaling<decltype(coding)>(m.scaling, [&](auto scaling) {
@@ -232,21 +234,21 @@ DEVICE void finish(const Gemv &g, const GemvPart &part, const Early &early, int 
         const float *before = &early->x + lane_id() % 16;
         float value = before[0] + (first + second);
         if (writes) g.stream.residual[at] = value;
-        if (writes) store_step_input(g.stream.input, at, value * before[16] * HEADROOM);
+        if (writes) store_decode_input(g.stream.input, at, value * before[16] * HEADROOM);
         float squares = lane_sum(value * value, 1, 16);
         if (lane_id() == 0) g.stream.squares[unsigned(at) / QW_TILE_ROWS] = squares;
     } else if (writes && part.finish == Finish::STORE) {
         static_cast<float *>(part.out)[at] = (first + second) * scale;
     } else if (writes) {
-        store_step_input(static_cast<qw_half *>(part.out), at,
-                         silu(first * scale) * second * scale);
+        store_decode_input(static_cast<qw_half *>(part.out), at,
+                           silu(first * scale) * second * scale);
     }
 }
 
 /* With fewer it spills, which costs more than the warps that it would make room for. More than 96
  * leave no room for a block of MAX_WARPS. */
 constexpr int registers_for(Layouts layouts, int tokens) {
-    return tokens > SHORT_DRAFT ? 96 : layouts == Layouts::ALL ? 72 : 64;
+    return tokens > FEW_TOKENS ? 96 : layouts == Layouts::ALL ? 72 : 64;
 }
 
 /* TOKENS is the most that a block takes. */
@@ -256,18 +258,24 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
     __shared__ Choices choices;
     __shared__ Early early[TOKENS];
     int index = 0;
-    while (blockIdx.x >= g.parts[index].end_block) index++;
+    while (blockIdx.y >= g.parts[index].end_block) index++;
     const GemvPart &part = g.parts[index];
-    int block = blockIdx.x - (index ? g.parts[index - 1].end_block : 0);
-    Job job = TOKENS == 1 ? Job{block, int(blockIdx.y), 1} : Job{block, 0, g.tokens};
-    fetch_ahead(g.ahead, Ahead::When::AT_START);
+    int block = blockIdx.y - (index ? g.parts[index - 1].end_block : 0);
+    if (TOKENS == 1 && gridDim.x > 1 && part.finish == Finish::SWIGLU) {
+        /* The blocks for one tile run together, so tokens that share an expert share its reads. */
+        int tile = quotient(block, g.router.active);
+        block = (block - tile * g.router.active) * part.first.tiles + tile;
+    }
+    int first_token = blockIdx.x * TOKENS;
+    Job job = {block, first_token, TOKENS == 1 ? 1 : min(TOKENS, g.tokens - first_token)};
+    prefetch_weights(g.prefetch, Prefetch::When::AT_START);
     SlabRing ring(dynamic_shared() + warp_id() * g.ring_bytes);
     Term term = find_term<TOKENS>(g, part, job, choices);
     ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
 
     float2 sums =
         multiply_term<LAYOUTS>(term, ring, Opening<TOKENS>(g.stream, part, job, term, ring, early));
-    fetch_ahead(g.ahead, Ahead::When::AT_END);
+    prefetch_weights(g.prefetch, Prefetch::When::AT_END);
     auto scale_of = [&](int t) {
         return part.finish == Finish::RESIDUAL ? 1
                                                : inverse_norm(g.stream, job.token + t, early[t]);
@@ -286,23 +294,23 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
         __syncthreads();
         unsigned first_sums = dynamic_shared() + SlabRing::HEAD_BYTES;
         for (int t = warp_id(); t < job.tokens; t += blockDim.x / 32)
-            finish(g, part, early[t], block, t,
+            finish(g, part, early[t], block, job.token + t,
                    sum_warps(first_sums + 4 * t * QW_TILE_ROWS, g.ring_bytes), scale_of(t));
     }
 }
 
 int capacity_for(Layouts layouts, int tokens) {
     if (tokens == 1) return 1;
-    return layouts == Layouts::MLX_4_BITS && tokens <= SHORT_DRAFT ? SHORT_DRAFT : STEP_TOKENS;
+    return layouts == Layouts::MLX_4_BITS && tokens <= FEW_TOKENS ? FEW_TOKENS : BLOCK_TOKENS;
 }
 
 auto kernel_for(Layouts layouts, int block_tokens) {
     if (layouts == Layouts::ALL)
         return block_tokens == 1 ? gemv_kernel<Layouts::ALL, 1>
-                                 : gemv_kernel<Layouts::ALL, STEP_TOKENS>;
-    return block_tokens == 1             ? gemv_kernel<Layouts::MLX_4_BITS, 1>
-           : block_tokens == SHORT_DRAFT ? gemv_kernel<Layouts::MLX_4_BITS, SHORT_DRAFT>
-                                         : gemv_kernel<Layouts::MLX_4_BITS, STEP_TOKENS>;
+                                 : gemv_kernel<Layouts::ALL, BLOCK_TOKENS>;
+    return block_tokens == 1            ? gemv_kernel<Layouts::MLX_4_BITS, 1>
+           : block_tokens == FEW_TOKENS ? gemv_kernel<Layouts::MLX_4_BITS, FEW_TOKENS>
+                                        : gemv_kernel<Layouts::MLX_4_BITS, BLOCK_TOKENS>;
 }
 
 int slabs_of(const Tiles &m) {
@@ -327,7 +335,7 @@ int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
     int room = device.multiprocessors * (adds ? RESIDUAL_WARPS : RESIDENT_WARPS);
     int slabs = slabs_of(g.parts[0].first);
     int finest = g.parts[0].routed && !adds ? div_up(slabs, EXPERT_SLABS) : slabs;
-    int most = std::min(MAX_WARPS, (device.shared_bytes - overhead_bytes(STEP_TOKENS)) /
+    int most = std::min(MAX_WARPS, (device.shared_bytes - overhead_bytes(BLOCK_TOKENS)) /
                                        SlabRing::bytes_for(largest_slab(g)));
     int splits =
         std::clamp(room / (blocks * terms), 1, std::min(finest, std::max(1, most / terms)));
@@ -368,13 +376,12 @@ void launch_gemv(const Launch &launch, Gemv g) {
                             layouts_for(part->second.data ? part->second : part->first)});
     }
     int warps = choose_warps(*launch.device, g, blocks, terms);
-    int groups = g.parts[0].routed ? g.tokens : 1;
-    int block_tokens = capacity_for(layouts, g.tokens / groups);
+    int block_tokens = capacity_for(layouts, g.parts[0].routed ? 1 : g.tokens);
     g.ring_bytes = split_parts(*launch.device, g, warps, block_tokens);
-    g.ahead.bytes = g.ahead.bytes / size_t(blocks) & ~size_t{15};
-    if (!g.ahead.bytes) g.ahead = {};
-    start(launch, kernel_for(layouts, block_tokens), dim3(blocks, groups), 32 * warps,
-          warps * g.ring_bytes, g);
+    g.prefetch.bytes = g.prefetch.bytes / size_t(blocks) & ~size_t{15};
+    if (!g.prefetch.bytes) g.prefetch = {};
+    start(launch, kernel_for(layouts, block_tokens), dim3(div_up(g.tokens, block_tokens), blocks),
+          32 * warps, warps * g.ring_bytes, g);
 }
 
 } // namespace qw

@@ -15,7 +15,8 @@ extern "C" {
 
 namespace qw {
 
-constexpr size_t LOGIT_ROWS = 32; /* Per pass over the head, when every token is scored. */
+constexpr size_t LOGIT_ROWS = 32;    /* Per pass over the head, when every token is scored. */
+constexpr size_t PREFILL_SPANS = 16; /* The most in a prefill pass. */
 
 /* Where a layer's first products put their results, side by side in a row. */
 struct Columns {
@@ -26,15 +27,21 @@ struct Columns {
     int logits;
 };
 
-/* All in one allocation. A step uses the start of each. */
+/* A sequence's own memory, in floats. The DeltaNet layers' states come first. */
+struct SequenceLayout {
+    size_t history, outputs; /* The rings; `outputs` is only there with an MTP layer. */
+    size_t pending;          /* All before this makes a snapshot. */
+    size_t page_table, end;
+};
+
+/* Scratch, all in one allocation. A decode pass uses the start of each buffer. */
 struct Buffers {
-    float *state, *history, *pending;
-    float *outputs; /* With an MTP layer: as in Join. */
-    uint64_t *turns;
-    qw_half **pages;
-    Cursor *cursor;
+    uint64_t *rope_freq;
+    Cursors *cursors;
+    Cursor *prefill_cursors;
     qw_token *tokens;
-    float *residual, *squares, *logits;
+    float *residual, *squares;
+    float *decode_logits, *prefill_logits;
     qw_half *input, *update;
     qw_half *mixed; /* The input of a layer's last product. */
     float *scores;
@@ -51,17 +58,44 @@ struct Buffers {
     qw_half *expert_updates;
 };
 
-/* Pinned, so that a step's graph reads and writes it directly. */
+/* Pinned host memory, which a decode graph reads and writes directly. */
 struct Mailbox {
-    TopkPart parts[STEP_TOKENS][TOPK_PARTS];
-    Cursor cursor;
-    qw_token tokens[STEP_TOKENS];
+    TopkPart parts[DECODE_TOKENS][TOPK_PARTS];
+    Cursors cursors;
+    qw_token tokens[DECODE_TOKENS];
 };
 
-/* They are captured when first needed: by then the weights are in place. */
+/* All that the launches of a decode pass depend on. */
+struct DecodeShape {
+    int tokens;
+    AttentionPlan attention;
+    bool guesses; /* It runs the MTP layer and not the model. */
+};
+
+struct Graph {
+    DecodeShape shape;
+    cudaGraphExec_t exec;
+    uint64_t last_use;
+};
+
+/* Graphs are captured when first needed, and the least recently used gives way. */
 struct Graphs {
-    cudaGraphExec_t steps[STEP_TOKENS * 4]; /* By tokens, and the plan's `windowed` and `apart`. */
-    cudaGraphExec_t guess;
+    Graph cached[64];
+    uint64_t uses;
+};
+
+/* Pages of KV that no sequence holds. A few are kept, since freeing one stalls the device. */
+struct SparePages {
+    qw_half *pages[16];
+    size_t count;
+};
+
+struct Sequence {
+    qw_seq base;
+    float *memory;   /* On the device; see SequenceLayout. */
+    qw_half **pages; /* The host's copy of the table. A page has the model's rows, then MTP's. */
+    int slot, unsettled; /* As in Cursor. */
+    int logits_row;      /* Of its first wanted logits in the last decode pass. */
 };
 
 struct Gpu {
@@ -73,15 +107,12 @@ struct Gpu {
     cudaStream_t stream;
     Transfer transfer;
     Columns columns;
+    SequenceLayout layout;
     void *block;
     Buffers buffers;
     Mailbox *mailbox;
-    /* The host's copy of buffers.pages. A page has the model's rows, then the MTP layer's. */
-    qw_half **pages;
-    size_t *first_pages; /* Per page: the first of its allocation. */
-    qw_window window;
-    int slot, unsettled; /* As in Cursor. */
-    size_t listed_row;   /* Of the logits: the one that the last top-k list was of. */
+    float *host_logits; /* Pinned: one row on its way to the caller. */
+    SparePages spare;
     Graphs graphs;
 };
 
@@ -89,75 +120,115 @@ inline Gpu &gpu_of(qw_backend *backend) {
     return *reinterpret_cast<Gpu *>(backend);
 }
 
-/* --- open.cpp --- */
+inline Sequence &sequence_of(qw_seq *seq) {
+    return *reinterpret_cast<Sequence *>(seq);
+}
 
-qw_status cuda_failure(cudaError_t error, qw_error *err);
-/* For copies. One only fails once the device is lost, and carrying on could save or restore wrong
- * bytes. */
-void must(cudaError_t error);
-void close_gpu(qw_backend *backend);
+/* Only a failed allocation leaves the device usable. */
+inline qw_status cuda_failure(cudaError_t error, qw_error *err) {
+    cudaGetLastError();
+    if (error == cudaErrorMemoryAllocation)
+        return QW_FAIL(err, QW_NO_MEMORY, "the GPU is out of memory");
+    return QW_FAIL(err, QW_DEVICE_LOST, "the GPU failed: %s", cudaGetErrorString(error));
+}
 
-/* --- ops.cpp --- */
-
-extern const qw_backend_ops GPU_OPS;
-extern const qw_mtp_ops GPU_MTP;
-
-/* --- passes.cpp: the calls of the seam that compute --- */
-
-/* Before anything but a step touches the state. */
-void settle(Gpu &gpu);
-
-qw_status forward(qw_backend *backend, const qw_token *tokens, size_t count, qw_logits want,
-                  float *logits, qw_error *err);
-qw_status step(qw_backend *backend, qw_token token, qw_topk *out, qw_error *err);
-void step_logits(qw_backend *backend, float *logits);
-qw_status verify(qw_backend *backend, const qw_token *tokens, size_t count, float *logits,
-                 qw_error *err);
-qw_status commit(qw_backend *backend, size_t count, qw_error *err);
-void topk(qw_backend *backend, size_t index, qw_topk *out);
-qw_status guess(qw_backend *backend, qw_token token, size_t first_row, size_t count, qw_token *out,
-                float *logits, qw_error *err);
-
-/* --- buffers.cpp --- */
+/* --- buffers.cpp: sizes, and the views of memory that kernels take --- */
 
 Columns columns_of(const qw_shape &shape);
+SequenceLayout sequence_layout_of(const qw_weights &weights);
 
-/* Returns the size. Without a block, that is all it does. */
-size_t lay_out(Gpu &gpu, size_t batch, void *block);
+/* Lays out the scratch for prefill passes of `tokens`, and returns its size. `block` may be NULL.
+ */
+size_t lay_out(Gpu &gpu, size_t tokens, void *block);
 
-/* Where rows of KV lie in a page. */
+/* Where the rows of a plane lie in a page. */
 struct PageRows {
     size_t offset, row_bytes;
+
+    char *in(qw_half *page) const {
+        return reinterpret_cast<char *>(page) + offset;
+    }
 };
 
 PageRows model_rows(const Gpu &gpu);
 PageRows mtp_rows(const Gpu &gpu); /* Of no bytes without that layer. */
 size_t page_bytes(const Gpu &gpu);
 
-/* What both paths pass to their kernels. `index` counts layers of the mixer's own kind. */
+/* These describe a whole decode pass. `index` counts layers of the mixer's own kind. */
 Stream stream_of(const Gpu &gpu, const float *norm);
-Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t index, size_t tokens);
-DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, size_t tokens);
-Attention mtp_attention_of(const Gpu &gpu, size_t tokens);
+Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t index, int tokens);
+DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, int tokens);
+Attention mtp_attention_of(const Gpu &gpu, int tokens);
 /* For the MTP layer after a pass, or as a guess begins. */
-Join join_of(const Gpu &gpu, const qw_token *tokens, size_t count, bool guesses);
+Join join_of(const Gpu &gpu, const qw_token *tokens, int count, bool guesses);
 
 /* The norm that follows a layer. */
 inline const float *norm_after(const qw_weights &w, size_t layer) {
     return layer + 1 < w.shape.layers ? w.layers[layer + 1].mixer_norm : w.final_norm;
 }
 
-/* --- batch.cpp, step.cpp. They only enqueue. --- */
+/* --- sequence.cpp --- */
 
-/* Takes buffers.tokens through the layers. Without `needs_output`, only KV and state come of it. */
-void enqueue_batch(const Gpu &gpu, size_t tokens, const AttentionPlan &plan, bool needs_output);
-/* Fills buffers.logits for up to LOGIT_ROWS of the batch's tokens. */
+qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err);
+void close_seq(qw_backend *backend, qw_seq *seq);
+qw_status reserve(qw_backend *backend, qw_seq *seq, size_t length, qw_error *err);
+void release(qw_backend *backend, qw_seq *seq, size_t length);
+void set_length(qw_backend *backend, qw_seq *seq, size_t length);
+qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err);
+qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err);
+qw_status commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err);
+void free_spare_pages(Gpu &gpu);
+
+/* Enqueues the pending updates of the state. Only decode can start without this. */
+void settle(Gpu &gpu, Sequence &seq);
+
+/* Both return the cursor for the sequence's next tokens. A prefill appends them at once. A decode
+ * pass, where they start at `first_token`, leaves that to `commit`. */
+Cursor begin_prefill(Gpu &gpu, Sequence &seq, int tokens);
+Cursor begin_decode(const Gpu &gpu, const qw_span &span, int first_token);
+/* The cursor alone. */
+Cursor next_cursor(const Gpu &gpu, const Sequence &seq, int first_token, int tokens);
+
+/* Readies `to` for a copy of `from`'s state as of now, and returns its memory. */
+float *begin_snapshot(Sequence &to, const Sequence &from);
+
+/* --- planes.cpp --- */
+
+qw_status save(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+               void *out, qw_error *err);
+qw_status load(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+               const void *bytes, qw_error *err);
+
+/* --- prefill.cpp and decode.cpp only enqueue kernels --- */
+
+/* The spans lie one after another in buffers.tokens. Their cursors, each with a first_token of 0,
+ * are in buffers.prefill_cursors too. */
+struct PrefillPass {
+    Cursor spans[PREFILL_SPANS];
+    float *snapshots[PREFILL_SPANS]; /* The memory that gets the state after a span, or NULL. */
+    size_t count;
+    int tokens;
+};
+
+/* Takes the tokens through the layers. Without `needs_output`, only KV and state come of it. */
+void enqueue_prefill(const Gpu &gpu, const PrefillPass &pass, bool needs_output);
+/* Fills buffers.prefill_logits for up to LOGIT_ROWS of the pass's tokens. */
 void enqueue_head(const Gpu &gpu, size_t first, size_t count);
-/* Gives the MTP layer the batch's rows, which uses up the batch's output. */
-void enqueue_mtp_rows(const Gpu &gpu, size_t tokens);
+/* Gives the MTP layer its rows, which uses up the pass's output. */
+void enqueue_mtp_rows(const Gpu &gpu, const PrefillPass &pass);
 
-/* Both go from the mailbox's cursor and tokens to its topks. */
-void enqueue_step(const Gpu &gpu, size_t tokens, const AttentionPlan &plan);
-void enqueue_guess(const Gpu &gpu, const AttentionPlan &plan);
+/* Goes from the mailbox's cursors and tokens to its top-k parts. */
+void enqueue_decode(const Gpu &gpu, const DecodeShape &shape);
+
+/* --- graphs.cpp --- */
+
+cudaError_t launch_decode(Gpu &gpu, const DecodeShape &shape);
+void free_graphs(Gpu &gpu);
+
+/* --- run.cpp --- */
+
+qw_status run(qw_backend *backend, const qw_span *spans, size_t count, qw_error *err);
+qw_status fetch_logits(qw_backend *backend, qw_seq *seq, size_t row, float *logits, qw_error *err);
+qw_status guess(qw_backend *backend, const qw_guess *guesses, size_t count, qw_error *err);
 
 } // namespace qw

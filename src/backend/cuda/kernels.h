@@ -1,9 +1,9 @@
 /* kernels.h: what the host launches. Launches are asynchronous, and their errors are left for
  * cudaGetLastError. No kernel uses float atomics, and every sum has one order.
  *
- * There are two paths. A batch goes through tensor-core matrix products, and a token's bits do not
- * depend on the other tokens of its batch. A step is one generated token, or a draft of a few, in
- * kernels that overlap. A token's bits do not depend on the rest of its step either.
+ * Each phase has kernels of its own. Prefill uses tensor-core matrix products over many tokens.
+ * Decode takes a few generated tokens, of one sequence or several, through kernels that overlap. In
+ * both, a token's bits do not depend on the other tokens of its pass.
  *
  * The inputs of products are binary16, and shuffled within each 64 columns so that they meet the
  * weights as those come out of a tile: see store_inputs. */
@@ -18,52 +18,73 @@ namespace qw {
 
 constexpr int UNIT_COLS = 64;     /* A warp unpacks 16 rows by this many columns at once. */
 constexpr int PAGE_TOKENS = 1024; /* Of KV. */
-constexpr int STEP_TOKENS = 8;    /* At most. */
-/* What later tokens need of earlier ones is kept in rings, where a draft overwrites none of it. */
+constexpr int DRAFT_TOKENS = 8;   /* The most in a decode span. */
+constexpr int DECODE_TOKENS = 16; /* The most in a decode pass. */
+/* The convolution's inputs and the model's outputs are kept in rings, so that a draft overwrites
+ * nothing that its sequence still needs. */
 constexpr int RING_SLOTS = 16;
-static_assert(QW_CONV_HISTORY + STEP_TOKENS <= RING_SLOTS);
+static_assert(QW_CONV_HISTORY + DRAFT_TOKENS <= RING_SLOTS);
 
 /* Sums of the residual stream can outgrow binary16, so they are held at this share of their size.
  */
 constexpr float HEADROOM = 1.0F / 16;
 
-enum class Path { BATCH, STEP };
+enum class Phase { PREFILL, DECODE };
 
 struct Device {
     int multiprocessors;
-    int shared_bytes; /* The most that one block can have. */
-    bool warpgroups;  /* The loaded code has Hopper's wgmma. */
-    bool overlaps;    /* It can start a kernel before the one before has ended. */
+    int shared_bytes;                   /* The most that one block can have. */
+    bool warpgroups;                    /* The loaded code has Hopper's wgmma. */
+    bool overlaps;                      /* It has programmatic dependent launch. */
+    mutable const void *configured[64]; /* The kernels whose attributes have been set. */
 };
 
 struct Launch {
     const Device *device;
     cudaStream_t stream;
-    Path path;
+    Phase phase;
     bool overlap;
 };
 
 /* Fills in what depends on which of the compiled architectures the driver chose. */
 cudaError_t probe_code(Device *device);
 
-/* Where a pass starts. It lies in device memory, so that one graph serves step after step. */
-struct Cursor {
-    int position;
-    int unsettled;       /* The last step's tokens whose updates of the state are still pending. */
-    int slot;            /* The first token's, in the rings. */
-    int opening, recent; /* As in qw_window. */
-    int guessed;         /* Guesses before this one. */
+/* Beyond any row, and a row can still be added to it. */
+constexpr int NO_WINDOW = 1 << 30;
 
-    /* `token` counts from the pass's first, and may be negative. */
+/* A span as kernels see it. It lies in device memory, so that one graph serves any sequences. */
+struct alignas(16) Cursor {
+    float *memory;           /* The sequence's state, rings and pending updates. */
+    qw_half *const *pages;   /* Each [row][...], with rows as backend.h lays them out. */
+    int first_token, tokens; /* The span's place in the pass. */
+    int index;               /* The row of KV of its first token. */
+    int position;            /* That token's rotary position. */
+    int unsettled;           /* Earlier tokens whose updates of the state are still pending. */
+    int slot;                /* The first token's, in the rings. */
+    int opening, recent;     /* As in qw_window, but with NO_WINDOW for a `recent` of 0. */
+    int guessed;             /* Guesses before this one. */
+    int topk_ids;            /* Only lower ids enter the top-k list. */
+
+    /* `token` counts from the span's first, and may be negative. */
     __host__ __device__ int slot_of(int token) const {
         return (slot + token) & (RING_SLOTS - 1);
     }
 
     /* As qw_window_start. */
     __host__ __device__ int window_start(int at) const {
-        return recent && at >= recent ? at + 1 - recent : 0;
+        return at >= recent ? at + 1 - recent : 0;
     }
 };
+
+/* The spans of a decode pass, indexed both ways, so that a kernel finds its own with one load. */
+struct Cursors {
+    Cursor by_span[DECODE_TOKENS], by_token[DECODE_TOKENS];
+};
+
+/* The cursor of a pass's token. Prefill's kernels get one span at a time, and only its cursor. */
+template <Phase PHASE> __device__ const Cursor &cursor_at(const Cursor *by_token, int token) {
+    return by_token[PHASE == Phase::DECODE ? token : 0];
+}
 
 /* A qw_matrix, or each of a stack of experts, with the sizes that kernels need worked out. */
 struct Tiles {
@@ -87,7 +108,7 @@ inline Tiles tiles_of(const qw_matrix &m, size_t experts = 1) {
             unsigned(qw_matrix_tile_bytes(&m))};
 }
 
-/* --- gemv.cu: the products of a step --- */
+/* --- gemv.cu: the products of decode --- */
 
 /* The residual stream, and the next product's input. That is left unnormalised, because no block
  * knows the whole sum of squares: the product scales its result instead. */
@@ -122,7 +143,7 @@ struct GemvPart {
 };
 
 /* Later weights, which a product fetches into the second-level cache while the memory is idle. */
-struct Ahead {
+struct Prefetch {
     enum class When { NEVER, AT_START, AT_END } when;
     const uint8_t *data;
     size_t bytes;
@@ -134,13 +155,13 @@ struct Gemv {
     Stream stream;
     const qw_half *input, *expert_input; /* For RESIDUAL. */
     Router router;
-    Ahead ahead;
+    Prefetch prefetch;
     int ring_bytes; /* Set by launch_gemv. */
 };
 
 void launch_gemv(const Launch &launch, Gemv gemv);
 
-/* --- gemm.cu: the products of a batch --- */
+/* --- gemm.cu: the products of prefill --- */
 
 /* Up to gemm_tokens() consecutive rows that go to one expert. */
 struct ExpertRun {
@@ -171,7 +192,7 @@ inline int gemm_tokens(const Device &device) {
 /* With launch.overlap it runs beside the product before it, and must not depend on that. */
 void launch_gemm(const Launch &launch, const Gemm &gemm);
 
-/* --- routing.cu: a batch's tokens, sorted by expert --- */
+/* --- routing.cu: a prefill's tokens, sorted by expert --- */
 
 struct Route {
     int expert, row;
@@ -193,17 +214,17 @@ void launch_routing(const Launch &launch, const Routing &routing);
 
 /* --- residual.cu --- */
 
-/* How a pass begins. A step's tokens and cursor come straight from the host's memory. */
+/* How a pass begins. In decode, the tokens and cursors come straight from the host's memory. */
 struct Entry {
     Tiles embedding;
     const qw_token *tokens;
     int count;
-    const Cursor *from;
-    Cursor *to; /* Gets a copy, unless it is NULL. */
+    const Cursors *from;
+    Cursors *to; /* Gets a copy, unless it is NULL. */
     Stream stream;
 };
 
-/* Fills the residual, and in a step the rest of the stream too. */
+/* Fills the residual, and in decode the rest of the stream too. */
 void launch_embedding(const Launch &launch, const Entry &entry);
 
 /* Makes the input of the MTP layer's first product from each token and the output before it, and
@@ -211,9 +232,10 @@ void launch_embedding(const Launch &launch, const Entry &entry);
  * guess takes the output that was kept, and a later one takes it from the guess before. */
 struct Join {
     Entry entry; /* Its stream's norm is the one that makes an output. */
+    const Cursor *by_token;
     bool guesses;
     const float *embedding_norm, *hidden_norm;
-    float *outputs; /* [RING_SLOTS][width] */
+    size_t outputs; /* In the sequence's memory: [RING_SLOTS][width]. */
     qw_half *out;   /* [token][embedding | output] */
 };
 
@@ -233,17 +255,16 @@ void launch_update(const Launch &launch, const Update &update);
 /* --- attention.cu, attention_rows.cu --- */
 
 struct Attention {
-    const Cursor *cursor;
+    const Cursor *by_span, *by_token;
     int tokens, heads, kv_heads, head_dim, rotary_dim;
     bool gated;
     float eps;
     const float *query_norm, *key_norm;
-    const uint64_t *turns; /* Per rotary pair and position, in units of 2^-64. */
+    const uint64_t *rope_freq; /* Per rotary pair: revolutions per position, times 2^64. */
 
-    const void *projected; /* [token][queries | keys | values]: floats in a step, else halves. */
+    const void *projected; /* [token][queries | keys | values]: floats in decode, else halves. */
     int stride;
-    qw_half *queries;      /* [KV head][token][head][dim] */
-    qw_half *const *pages; /* Each [position][row], with rows as backend.h exports them. */
+    qw_half *queries; /* [KV head][token][head][dim] */
     int row_halves, layer_offset;
 
     float *parts; /* Room for part_rows * (head_dim + 2). */
@@ -251,15 +272,15 @@ struct Attention {
     qw_half *out;
 };
 
-/* What the kernels of a pass's attention, and so a step's graph, depend on. */
+/* What the launches of a pass's attention, and so a decode graph, depend on. */
 struct AttentionPlan {
-    int segments;
+    int spans, segments;
     bool windowed;
-    bool apart; /* A draft's tokens cut the keys differently, and each must attend alone. */
+    bool apart; /* A draft's tokens cut the keys differently, so every token attends alone. */
 };
 
-AttentionPlan plan_attention(const Device &device, Path path, const qw_shape &shape,
-                             const Cursor &cursor, int tokens);
+AttentionPlan plan_attention(const Device &device, Phase phase, const qw_shape &shape,
+                             const Cursor *spans, int count);
 
 /* Normalises and rotates, and appends keys and values. With no heads, it places only those. */
 void launch_placing(const Launch &launch, const Attention &attention);
@@ -269,36 +290,37 @@ void launch_attention(const Launch &launch, const Attention &attention, const At
 /* The least part_rows that serves any position below `context`. */
 size_t attention_part_rows(const Device &device, const qw_shape &shape, size_t context);
 
-/* --- delta_batch.cu, delta_step.cu --- */
+/* --- delta_prefill.cu, delta_decode.cu --- */
 
-/* A step does not update the state, which would hold up the next kernel. It leaves the update (a
- * key, a change of values and a decay) to the next step, which applies it while it waits. So the
- * updates of a draft's rejected tokens are simply never applied. */
+/* Decode does not update the state, which would hold up the next kernel. It leaves the update (a
+ * key, a change of values and a decay) to the sequence's next pass, which applies it while it waits
+ * for its inputs. The updates of a draft's rejected tokens are never applied. */
 constexpr int PENDING_FLOATS = 2 * QW_DELTA_DIM + 4;
 
 struct DeltaNet {
-    const Cursor *cursor;
-    int tokens, key_heads, value_heads;
+    const Cursor *by_span;
+    int tokens, spans, key_heads, value_heads;
     bool cycles_key_heads;
     float eps;
     const float *conv, *decay, *dt_bias, *norm;
 
-    const void *projected; /* [token][channels | z | a | b]: floats in a step, else halves. */
+    const void *projected; /* [token][channels | z | a | b]: floats in decode, else halves. */
     int stride, z_col, a_col, b_col;
-    float *state;   /* As exported. */
-    float *history; /* [RING_SLOTS][channel] */
-    float *pending; /* [value head][STEP_TOKENS][PENDING_FLOATS] */
+    /* Offsets into the sequence's memory: */
+    size_t state;   /* As backend.h lays it out. */
+    size_t history; /* [RING_SLOTS][channel] */
+    size_t pending; /* [value head][DRAFT_TOKENS][PENDING_FLOATS] */
     qw_half *out;
 
-    /* A batch's scratch. */
+    /* Prefill's scratch. */
     qw_half *keys;   /* [token][queries | keys] */
     qw_half *values; /* [token][value head][128] */
     float *gates;    /* [token][value head][decay, beta] */
 };
 
-void launch_delta_batch(const Launch &launch, const DeltaNet &delta);
-void launch_delta_step(const Launch &launch, const DeltaNet &delta);
-/* Applies `tokens` pending updates to `heads` heads, exactly as the next step would have. */
+void launch_delta_prefill(const Launch &launch, const DeltaNet &delta);
+void launch_delta_decode(const Launch &launch, const DeltaNet &delta);
+/* Applies `tokens` pending updates to `heads` heads, exactly as the next decode pass would have. */
 void launch_settling(const Launch &launch, float *state, const float *pending, int heads,
                      int tokens);
 
@@ -311,11 +333,11 @@ constexpr int TOPK_DEPTH = 4;
 struct alignas(16) TopkPart {
     float values[TOPK_DEPTH]; /* The best, in order. */
     int ids[TOPK_DEPTH - 1];
-    float total; /* Of exp(value - values[0]) over all of them. */
+    float top, total; /* The greatest value, listed or not, and the sum of exp(value - top). */
 };
 
 /* For `rows` rows of logits, `stride` apart. */
-void launch_topk(const Launch &launch, const float *logits, int vocab, int rows, int stride,
-                 TopkPart (*parts)[TOPK_PARTS]);
+void launch_topk(const Launch &launch, const Cursor *by_token, const float *logits, int vocab,
+                 int rows, int stride, TopkPart (*parts)[TOPK_PARTS]);
 
 } // namespace qw

@@ -7,7 +7,7 @@
 #include "backend/cuda/gpu.h"
 
 extern "C" {
-#include "base/log.h"
+#include "base/machine.h"
 #include "base/units.h"
 }
 
@@ -15,12 +15,13 @@ namespace qw {
 namespace {
 
 /* At 8,192 an expert of 256 sees 256 tokens, and its products stop waiting for memory. */
-constexpr size_t MAX_BATCH = 8192;
-constexpr size_t MIN_BATCH = 256;
-/* The driver takes more later: kernels load at their first use, and the steps' graphs are built. */
+constexpr size_t MAX_PREFILL = 8192;
+constexpr size_t MIN_PREFILL = 256;
+/* The driver takes more later: kernels load at their first use, and decode's graphs are built. */
 constexpr size_t DRIVER_RESERVE_BYTES = 128 * QW_MIB;
 /* What its context is taken to have cost, against a limit that the user gave. */
 constexpr size_t CONTEXT_BYTES = 640 * QW_MIB;
+constexpr size_t ALLOCATION_BYTES = 2 * QW_MIB; /* The driver rounds up to this. */
 
 qw_status find_device(cudaDeviceProp *about, qw_error *err) {
     int driver = 0;
@@ -41,23 +42,26 @@ qw_status find_device(cudaDeviceProp *about, qw_error *err) {
                    about->name, about->major, about->minor);
 }
 
-/* The largest batch whose buffers take at most a quarter of what the weights leave. */
+/* Chooses the largest prefill pass whose buffers take at most a quarter of what the weights leave.
+ */
 qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *err) {
     qw_backend &base = gpu.base;
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     CUDA_TRY(cudaMemGetInfo(&free_bytes, &total_bytes));
+    /* A GPU that shares the host's memory reports the page cache as used. */
+    if (base.shares_memory) free_bytes = qw_machine_memory_now("").available_bytes;
     base.device_bytes = qw_min(free_bytes + CONTEXT_BYTES, limit_bytes ? limit_bytes : SIZE_MAX);
     size_t taken = gpu.weights->bytes + CONTEXT_BYTES + DRIVER_RESERVE_BYTES;
     size_t spare = base.device_bytes - qw_min(taken, base.device_bytes);
-    base.best_batch = MAX_BATCH;
-    while (base.best_batch > MIN_BATCH && lay_out(gpu, base.best_batch, nullptr) > spare / 4)
-        base.best_batch /= 2;
-    base.least_batch = qw_min(base.best_batch, MAX_BATCH / 4);
-    /* KV comes in whole pages. */
-    base.fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES +
-                       lay_out(gpu, base.best_batch, nullptr) + page_bytes(gpu);
-    size_t needed = gpu.weights->bytes + base.fixed_bytes;
+    base.best_prefill = MAX_PREFILL;
+    while (base.best_prefill > MIN_PREFILL && lay_out(gpu, base.best_prefill, nullptr) > spare / 4)
+        base.best_prefill /= 2;
+    base.min_prefill = qw_min(base.best_prefill, 2 * MIN_PREFILL);
+    base.scratch_bytes =
+        CONTEXT_BYTES + DRIVER_RESERVE_BYTES + lay_out(gpu, base.best_prefill, nullptr);
+    base.seq_bytes = qw_round_up(gpu.layout.end * sizeof(float), ALLOCATION_BYTES);
+    size_t needed = gpu.weights->bytes + base.scratch_bytes + base.seq_bytes + page_bytes(gpu);
     if (needed <= base.device_bytes) return QW_OK;
     if (base.device_bytes == limit_bytes)
         return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the limit is %s",
@@ -77,18 +81,22 @@ void *stage_weights(qw_weight_arena *arena) {
 }
 
 qw_status send_weights(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err) {
-    CUDA_TRY(gpu_of(arena).transfer.send(const_cast<uint8_t *>(arena->base) + offset, bytes));
+    Gpu &gpu = gpu_of(arena);
+    Transfer &transfer = gpu.transfer;
+    CUDA_TRY(transfer.send(const_cast<uint8_t *>(arena->base) + offset, bytes));
+    CUDA_TRY(cudaStreamWaitEvent(gpu.stream, transfer.idle[transfer.current], 0));
     return QW_OK;
 }
 
-cudaError_t upload_turns(Gpu &gpu) {
+cudaError_t upload_rope_freq(Gpu &gpu) {
     const qw_shape &s = *gpu.base.shape;
-    uint64_t turns[QW_MAX_HEAD_DIM / 2];
+    uint64_t freq[QW_MAX_HEAD_DIM / 2];
     size_t pairs = s.rotary_dim / 2;
     for (size_t j = 0; j < pairs; j++)
-        turns[j] =
+        freq[j] =
             uint64_t(pow(double(s.rope_theta), -double(j) / double(pairs)) / (2 * M_PI) * 0x1p64);
-    return gpu.transfer.upload(gpu.buffers.turns, turns, pairs * sizeof *turns);
+    return cudaMemcpyAsync(gpu.buffers.rope_freq, freq, pairs * sizeof *freq,
+                           cudaMemcpyHostToDevice, gpu.stream);
 }
 
 qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
@@ -98,56 +106,61 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
     gpu.device = {about.multiProcessorCount, int(about.sharedMemPerBlockOptin)};
     CUDA_TRY(probe_code(&gpu.device));
     gpu.columns = columns_of(*gpu.base.shape);
+    gpu.layout = sequence_layout_of(*gpu.weights);
+    gpu.base.shares_memory = about.integrated;
     QW_TRY(plan_memory(gpu, about.name, limit_bytes, err));
 
     CUDA_TRY(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking));
-    gpu.transfer = {gpu.stream, pool};
+    gpu.transfer = {pool};
     CUDA_TRY(gpu.transfer.open());
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.mailbox), sizeof *gpu.mailbox));
+    CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.host_logits),
+                            gpu.base.shape->vocab * sizeof(float)));
     void *weights = nullptr;
     CUDA_TRY(cudaMalloc(&weights, gpu.weights->bytes));
     gpu.arena = {static_cast<uint8_t *>(weights), stage_weights, send_weights};
-    size_t bytes = lay_out(gpu, gpu.base.best_batch, nullptr);
+    size_t bytes = lay_out(gpu, gpu.base.best_prefill, nullptr);
     CUDA_TRY(cudaMalloc(&gpu.block, bytes));
     CUDA_TRY(cudaMemsetAsync(gpu.block, 0, bytes, gpu.stream));
-    lay_out(gpu, gpu.base.best_batch, gpu.block);
-    CUDA_TRY(upload_turns(gpu));
+    lay_out(gpu, gpu.base.best_prefill, gpu.block);
+    CUDA_TRY(upload_rope_freq(gpu));
     return QW_OK;
-}
-
-} // namespace
-
-qw_status cuda_failure(cudaError_t error, qw_error *err) {
-    cudaGetLastError(); /* Clears it, if the device can go on. */
-    return QW_FAIL(err, error == cudaErrorMemoryAllocation ? QW_NO_MEMORY : QW_IO,
-                   "the GPU failed: %s", cudaGetErrorString(error));
-}
-
-void must(cudaError_t error) {
-    if (!error) return;
-    qw_warn("the GPU failed, and qwarm must be restarted: %s", cudaGetErrorString(error));
-    abort();
 }
 
 void close_gpu(qw_backend *backend) {
     Gpu *gpu = reinterpret_cast<Gpu *>(backend);
     if (gpu->stream) {
         cudaStreamSynchronize(gpu->stream);
-        backend->ops->release(backend, 0);
-        for (cudaGraphExec_t graph : gpu->graphs.steps)
-            if (graph) cudaGraphExecDestroy(graph);
-        if (gpu->graphs.guess) cudaGraphExecDestroy(gpu->graphs.guess);
+        free_spare_pages(*gpu);
+        free_graphs(*gpu);
+        gpu->transfer.close();
         cudaFree(gpu->block);
         cudaFree(const_cast<uint8_t *>(gpu->arena.base));
         cudaFreeHost(gpu->mailbox);
-        gpu->transfer.close();
+        cudaFreeHost(gpu->host_logits);
         cudaStreamDestroy(gpu->stream);
     }
-    free(gpu->first_pages);
-    free(gpu->pages);
     free(gpu);
 }
 
+const qw_backend_ops OPS = {
+    .open_seq = open_seq,
+    .close_seq = close_seq,
+    .reserve = reserve,
+    .release = release,
+    .set_length = set_length,
+    .copy_state = copy_state,
+    .copy_rows = copy_rows,
+    .run = run,
+    .commit = commit,
+    .fetch_logits = fetch_logits,
+    .guess = guess,
+    .save = save,
+    .load = load,
+    .close = close_gpu,
+};
+
+} // namespace
 } // namespace qw
 
 const bool qw_cuda_is_built = true;
@@ -155,17 +168,20 @@ const bool qw_cuda_is_built = true;
 qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
                        qw_backend **out, qw_error *err) {
     auto *gpu = static_cast<qw::Gpu *>(qw_alloc(1, sizeof(qw::Gpu)));
-    gpu->base = {.ops = &qw::GPU_OPS,
-                 .mtp = weights->has_mtp ? &qw::GPU_MTP : nullptr,
+    gpu->base = {.ops = &qw::OPS,
                  .name = "cuda",
                  .device_name = gpu->name,
                  .shape = &weights->shape,
+                 .has_mtp = weights->has_mtp,
+                 .has_topk = true,
+                 .chains_spans = true,
+                 .concurrent_copies = true,
+                 .max_draft = qw::DRAFT_TOKENS,
+                 .max_decode_tokens = qw::DECODE_TOKENS,
                  .arena = &gpu->arena,
-                 .most_verified = qw::STEP_TOKENS};
+                 .page_rows = qw::PAGE_TOKENS};
+    gpu->base.plane_count = qw_list_planes(&weights->shape, weights->has_mtp, gpu->base.planes);
     gpu->weights = weights;
-    size_t pages = qw_div_up(weights->shape.context, qw::PAGE_TOKENS);
-    gpu->pages = static_cast<qw_half **>(qw_alloc(pages, sizeof *gpu->pages));
-    gpu->first_pages = static_cast<size_t *>(qw_alloc(pages, sizeof *gpu->first_pages));
     qw_status st = qw::prepare(*gpu, pool, limit_bytes, err);
     *out = st == QW_OK ? &gpu->base : nullptr;
     if (st != QW_OK) qw::close_gpu(&gpu->base);

@@ -10,7 +10,7 @@ namespace qw {
 
 /* --- Between kernels --- */
 
-/* In a step, a kernel may start once every block of the one before has allowed it, and must not
+/* In decode, a kernel may start once every block of the one before has allowed it, and must not
  * touch what that one writes, or write what it reads, until it has waited. */
 DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -52,12 +52,6 @@ DEVICE unsigned pack(float low, float high) {
     return out;
 }
 
-DEVICE float nearest_tf32(float x) {
-    unsigned bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-    return __uint_as_float(bits);
-}
-
 /* In one instruction, where the compiler would take two. */
 DEVICE unsigned and_or(unsigned bits, unsigned mask, unsigned more) {
     asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(more));
@@ -96,6 +90,12 @@ DEVICE void store_if(bool valid, char *at, unsigned word) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2; }" ::"r"(unsigned(valid)),
         "l"(at), "r"(word));
+}
+
+DEVICE void store_if(bool valid, uint16_t *at, uint16_t bits) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2; }" ::"r"(unsigned(valid)),
+        "l"(at), "h"(bits));
 }
 
 DEVICE void store_if(bool valid, char *at, float2 pair) {
@@ -196,12 +196,12 @@ DEVICE void mma(float *sums, const Fragment &a, unsigned b0, unsigned b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-/* Likewise and 4 deep. It cuts off the digits that TF32 lacks. */
-DEVICE void mma_tf32(float *sums, float2 a, float b) {
-    asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+/* Likewise and 8 deep. */
+DEVICE void mma(float *sums, unsigned a0, unsigned a1, unsigned b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
         "{%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(b)));
+        : "r"(a0), "r"(a1), "r"(b));
 }
 
 template <bool TRANSPOSED> DEVICE void load_matrices(Fragment &out, unsigned address) {

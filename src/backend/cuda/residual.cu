@@ -1,4 +1,4 @@
-/* The residual stream: where it starts, for the model and its MTP layer, and a batch's updates and
+/* The residual stream: where it starts, for the model and its MTP layer, and prefill's updates and
  * norms. */
 #include "backend/cuda/unpack.cuh"
 
@@ -32,12 +32,13 @@ template <class Take> DEVICE void embed_unit(const Tiles &m, int token, int unit
 DEVICE int enter(const Entry &e) {
     __shared__ int token;
     if (threadIdx.x == 0) token = e.tokens[blockIdx.x];
-    if (threadIdx.x == 32 && blockIdx.x == 0 && e.to) *e.to = *e.from;
+    if (e.to && threadIdx.x == 32) e.to->by_span[blockIdx.x] = e.from->by_span[blockIdx.x];
+    if (e.to && threadIdx.x == 64) e.to->by_token[blockIdx.x] = e.from->by_token[blockIdx.x];
     __syncthreads();
     return token;
 }
 
-/* Into the block's row of the residual. It can also prepare the input of a step's first product. */
+/* Into the block's row of the residual. It can also prepare the input of decode's first product. */
 DEVICE void embed(const Entry &e, int token, bool with_input) {
     const Stream &s = e.stream;
     size_t row = size_t(blockIdx.x) * s.width;
@@ -50,16 +51,16 @@ DEVICE void embed(const Entry &e, int token, bool with_input) {
                 store4(s.residual + row + at, quads[i]);
                 squares += dot(quads[i], quads[i]);
                 if (with_input)
-                    store_inputs<Path::STEP>(s.input + row, at,
-                                             quads[i] * load4(s.norm + at) * HEADROOM);
+                    store_inputs<Phase::DECODE>(s.input + row, at,
+                                                quads[i] * load4(s.norm + at) * HEADROOM);
             }
             if (with_input) s.squares[(row + col) / 16] = squares;
         });
 }
 
 /* These kernels have a block per token. */
-__global__ void embed_kernel(const Entry e, Path path) {
-    embed(e, enter(e), path == Path::STEP);
+template <Phase PHASE> __global__ void embed_kernel(const Entry e) {
+    embed(e, enter(e), PHASE == Phase::DECODE);
 }
 
 /* From each thread's sum of squares. */
@@ -84,29 +85,32 @@ DEVICE void normalize(const Stream &s, const float *row, const float *norm, Take
         take(col, load4(row + col) * scale * load4(norm + col));
 }
 
-/* A block hands its token's output to the next token. The last serves the first instead, from the
- * ring, and only then writes there: after a batch, that may be the same slot. */
-template <Path PATH> __global__ void join_kernel(const Join j) {
+/* A block hands its token's output to the next token. A span's last block serves the span's first
+ * token instead, from the ring, and only then writes there: in prefill that may be the same slot.
+ */
+template <Phase PHASE> __global__ void join_kernel(const Join j) {
     const Entry &e = j.entry;
     const Stream &s = e.stream;
     await_previous_kernel();
     allow_next_kernel();
     int token = enter(e);
-    Cursor cursor = e.to ? *e.to : *e.from;
+    Cursor cursor = cursor_at<PHASE>(j.by_token, blockIdx.x);
+    int offset = blockIdx.x - cursor.first_token;
+    float *outputs = cursor.memory + j.outputs;
     float *row = s.residual + size_t(blockIdx.x) * s.width;
     auto input = [&](size_t to, int side) {
         return [&, to, side](int col, float4 quad) {
-            store_inputs<PATH>(j.out + (2 * to + side) * s.width, col, quad);
+            store_inputs<PHASE>(j.out + (2 * to + side) * s.width, col, quad);
         };
     };
-    bool last = blockIdx.x + 1 == e.count;
+    bool last = offset + 1 == cursor.tokens;
     if (!j.guesses || cursor.guessed)
         normalize(s, row, s.norm, [&](int col, float4 quad) { store4(row + col, quad); });
-    normalize(s, last && !cursor.guessed ? j.outputs + cursor.slot_of(-1) * s.width : row,
-              j.hidden_norm, input(last ? 0 : blockIdx.x + 1, 1));
-    if (!j.guesses && (last || PATH == Path::STEP))
+    normalize(s, last && !cursor.guessed ? outputs + cursor.slot_of(-1) * s.width : row,
+              j.hidden_norm, input(last ? cursor.first_token : blockIdx.x + 1, 1));
+    if (!j.guesses && (last || PHASE == Phase::DECODE))
         for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
-            store4(j.outputs + cursor.slot_of(blockIdx.x) * s.width + col, load4(row + col));
+            store4(outputs + cursor.slot_of(offset) * s.width + col, load4(row + col));
     __syncthreads();
     embed(e, token, false);
     normalize(s, row, j.embedding_norm, [&](int col, float4 quad) {
@@ -141,8 +145,8 @@ __global__ void update_kernel(const Update u) {
     }
     float scale = inverse_norm(s, squares);
     for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
-        store_inputs<Path::BATCH>(s.input + token * s.width, col,
-                                  load4(residual + col) * scale * load4(s.norm + col));
+        store_inputs<Phase::PREFILL>(s.input + token * s.width, col,
+                                     load4(residual + col) * scale * load4(s.norm + col));
 }
 
 __global__ void probe_kernel(Device *device) {
@@ -155,11 +159,15 @@ __global__ void probe_kernel(Device *device) {
 } // namespace
 
 void launch_embedding(const Launch &launch, const Entry &entry) {
-    start(launch, embed_kernel, entry.count, THREADS, 0, entry, launch.path);
+    start(launch,
+          launch.phase == Phase::DECODE ? embed_kernel<Phase::DECODE>
+                                        : embed_kernel<Phase::PREFILL>,
+          entry.count, THREADS, 0, entry);
 }
 
 void launch_join(const Launch &launch, const Join &join) {
-    start(launch, launch.path == Path::STEP ? join_kernel<Path::STEP> : join_kernel<Path::BATCH>,
+    start(launch,
+          launch.phase == Phase::DECODE ? join_kernel<Phase::DECODE> : join_kernel<Phase::PREFILL>,
           join.entry.count, THREADS, 0, join);
 }
 
@@ -174,7 +182,8 @@ cudaError_t probe_code(Device *device) {
     start({device}, probe_kernel, 1, 1, 0, copy);
     cudaError_t error = cudaGetLastError();
     if (!error) error = cudaDeviceSynchronize();
-    *device = *copy;
+    device->warpgroups = copy->warpgroups;
+    device->overlaps = copy->overlaps;
     cudaFreeHost(copy);
     return error;
 }

@@ -7,8 +7,8 @@ extern "C" {
 namespace qw {
 namespace {
 
-/* Short enough that a layer's state is pipelined too. */
-constexpr size_t LEG_BYTES = 2 * QW_MIB;
+/* Short enough that the bus and the host's copy overlap within a layer's state. */
+constexpr size_t PIECE_BYTES = 2 * QW_MIB;
 constexpr size_t TASK_BYTES = 64 * QW_KIB;
 
 struct Copy {
@@ -30,6 +30,8 @@ void copy(qw_pool *pool, Copy c) {
 } // namespace
 
 cudaError_t Transfer::open() {
+    pthread_mutex_init(&lock, nullptr);
+    if (cudaError_t error = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)) return error;
     for (int i = 0; i < 2; i++) {
         if (cudaError_t error =
                 cudaMallocHost(reinterpret_cast<void **>(&buffers[i]), QW_PIECE_BYTES))
@@ -41,50 +43,65 @@ cudaError_t Transfer::open() {
 }
 
 void Transfer::close() {
+    if (stream) cudaStreamSynchronize(stream);
     for (int i = 0; i < 2; i++) {
         if (buffers[i]) cudaFreeHost(buffers[i]);
         if (idle[i]) cudaEventDestroy(idle[i]);
     }
+    if (stream) cudaStreamDestroy(stream);
+    pthread_mutex_destroy(&lock);
 }
 
 void *Transfer::stage() {
-    turn ^= 1;
-    cudaEventSynchronize(idle[turn]); /* If this fails, so does `send`. */
-    return buffers[turn];
+    current ^= 1;
+    cudaEventSynchronize(idle[current]); /* If this fails, so does `send`. */
+    return buffers[current];
 }
 
 cudaError_t Transfer::send(void *to, size_t bytes) {
     if (cudaError_t error =
-            cudaMemcpyAsync(to, buffers[turn], bytes, cudaMemcpyHostToDevice, stream))
+            cudaMemcpyAsync(to, buffers[current], bytes, cudaMemcpyHostToDevice, stream))
         return error;
-    return cudaEventRecord(idle[turn], stream);
+    return cudaEventRecord(idle[current], stream);
 }
 
-cudaError_t Transfer::upload(void *to, const void *from, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += LEG_BYTES) {
-        size_t leg = qw_min(LEG_BYTES, bytes - at);
-        copy(pool, {static_cast<char *>(stage()), static_cast<const char *>(from) + at, leg});
-        if (cudaError_t error = send(static_cast<char *>(to) + at, leg)) return error;
-    }
-    return cudaSuccess;
+Transfer::Batch::Batch(Transfer &owner, Direction way, char *bytes)
+    : transfer(owner), direction(way), host(bytes) {
+    pthread_mutex_lock(&transfer.lock);
 }
 
-cudaError_t Transfer::download(void *to, const void *from, size_t bytes) {
-    size_t legs = qw_div_up(bytes, LEG_BYTES);
-    auto size = [&](size_t leg) { return qw_min(LEG_BYTES, bytes - leg * LEG_BYTES); };
-    for (size_t leg = 0; leg <= legs; leg++) {
-        if (leg < legs) {
-            cudaError_t error =
-                cudaMemcpyAsync(buffers[leg % 2], static_cast<const char *>(from) + leg * LEG_BYTES,
-                                size(leg), cudaMemcpyDeviceToHost, stream);
-            if (error || (error = cudaEventRecord(idle[leg % 2], stream))) return error;
-        }
-        if (leg == 0) continue;
-        if (cudaError_t error = cudaEventSynchronize(idle[(leg - 1) % 2])) return error;
-        copy(pool, {static_cast<char *>(to) + (leg - 1) * LEG_BYTES, buffers[(leg - 1) % 2],
-                    size(leg - 1)});
+Transfer::Batch::~Batch() {
+    pthread_mutex_unlock(&transfer.lock);
+}
+
+void Transfer::Batch::take_downloaded(int buffer) {
+    if (!downloading || error || (error = cudaEventSynchronize(transfer.idle[buffer]))) return;
+    copy(transfer.pool, {host, transfer.buffers[buffer], downloading});
+    host += downloading;
+}
+
+void Transfer::Batch::add_piece(char *device, size_t bytes) {
+    char *buffer = static_cast<char *>(transfer.stage());
+    if (direction == Direction::TO_DEVICE) {
+        copy(transfer.pool, {buffer, host, bytes});
+        host += bytes;
+        error = transfer.send(device, bytes);
+        return;
     }
-    return cudaSuccess;
+    error = cudaMemcpyAsync(buffer, device, bytes, cudaMemcpyDeviceToHost, transfer.stream);
+    if (!error) error = cudaEventRecord(transfer.idle[transfer.current], transfer.stream);
+    take_downloaded(transfer.current ^ 1);
+    downloading = bytes;
+}
+
+void Transfer::Batch::add(void *device, size_t bytes) {
+    for (size_t at = 0; at < bytes && !error; at += PIECE_BYTES)
+        add_piece(static_cast<char *>(device) + at, qw_min(PIECE_BYTES, bytes - at));
+}
+
+cudaError_t Transfer::Batch::finish() {
+    take_downloaded(transfer.current);
+    return error ? error : cudaStreamSynchronize(transfer.stream);
 }
 
 } // namespace qw

@@ -1,4 +1,4 @@
-/* The check at the start: the GPU against MLX's CPU device, which the tests vouch for. */
+/* Compares the GPU with MLX's CPU device at start-up. The tests cover only the CPU device. */
 #include <mlx/fast.h>
 #include <mlx/transforms.h>
 
@@ -71,7 +71,7 @@ Probe product_probe(uint64_t &seed, mx::Dtype type, int count) {
             }};
 }
 
-/* Of the worst output, and infinite for NaN. */
+/* The largest among the probe's outputs; infinite for NaN. */
 double relative_error(const Probe &probe, mx::Stream device, mx::Stream cpu) {
     use_stream(device);
     Arrays got = probe.run(probe.inputs);

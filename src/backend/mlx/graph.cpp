@@ -58,6 +58,7 @@ auto formula(Arrays (*plain)(const Arrays &), bool fuses) {
 }
 
 array cut(const array &x, size_t axis, int first, int end) {
+    if (first == 0 && end == x.shape()[axis]) return x;
     mx::Shape starts(x.ndim(), 0);
     mx::Shape ends = x.shape();
     starts[axis] = first;
@@ -66,7 +67,27 @@ array cut(const array &x, size_t axis, int first, int end) {
 }
 
 array last_rows(const array &x, int count) {
-    return count == x.shape(0) ? x : cut(x, 0, x.shape(0) - count, x.shape(0));
+    return cut(x, 0, x.shape(0) - count, x.shape(0));
+}
+
+/* Which of the layers of its own kind each layer is. */
+std::vector<size_t> kind_indices(const qw_shape &s) {
+    std::vector<size_t> indices;
+    size_t seen[2] = {};
+    for (size_t i = 0; i < s.layers; i++) indices.push_back(seen[s.attends[i]]++);
+    return indices;
+}
+
+/* A state as a Formula's arguments or results: the heads, and then the history. */
+constexpr size_t STATE_ARRAYS = 1 + QW_CONV_HISTORY;
+
+void append_state(Arrays &arrays, const DeltaState &state) {
+    arrays.push_back(state.heads);
+    arrays.insert(arrays.end(), state.history.begin(), state.history.end());
+}
+
+DeltaState state_at(const Arrays &arrays, size_t at) {
+    return {arrays[at], {arrays[at + 1], arrays[at + 2], arrays[at + 3]}};
 }
 
 array constant(float value, mx::Dtype type) {
@@ -96,8 +117,8 @@ Arrays history_after(const Arrays &window, int count) {
 
 } // namespace
 
-Graph::Graph(const Tensors &tensors, GraphSettings chosen)
-    : held(tensors), s(tensors.plan.shape), settings(chosen),
+Graph::Graph(const Tensors &weights, GraphSettings chosen)
+    : tensors(weights), s(weights.plan.shape), settings(chosen), kind_index(kind_indices(s)),
       swiglu(formula(swiglu_formula, chosen.fuses)),
       sigmoid_gate(formula(sigmoid_gate_formula, chosen.fuses)),
       convolve(formula(convolve_formula, chosen.fuses)),
@@ -108,7 +129,7 @@ Graph::Graph(const Tensors &tensors, GraphSettings chosen)
       first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))),
       patterns((s.layers + 1) * PARTS) {}
 
-/* The first input has a row for each token. */
+/* The first input has a row for each token. For one token the graph is copied from a pattern. */
 Arrays Graph::run_part(Part part, size_t layer, const Arrays &inputs,
                        const Formula &formula) const {
     if (inputs[0].shape(0) > 1) return formula(inputs);
@@ -118,11 +139,11 @@ Arrays Graph::run_part(Part part, size_t layer, const Arrays &inputs,
 }
 
 array Graph::norm(const array &x, const float *const &factors) const {
-    return mx::fast::rms_norm(x, held[factors], s.norm_eps);
+    return mx::fast::rms_norm(x, tensors[factors], s.norm_eps);
 }
 
 array Graph::times(const qw_matrix &view, const array &x) const {
-    const Matrix &m = held[view];
+    const Matrix &m = tensors[view];
     return mx::astype(m.scales ? mx::quantized_matmul(x, m.values, *m.scales, m.offsets,
                                                       /*transpose=*/true, m.group_cols, m.bits)
                                : mx::matmul(x, mx::transpose(m.values)),
@@ -132,7 +153,7 @@ array Graph::times(const qw_matrix &view, const array &x) const {
 /* Without `rows`, row i of x goes to experts[i], and those are sorted: Metal's fast case. */
 array Graph::times_experts(const qw_matrix &view, const array &x, const std::optional<array> &rows,
                            const array &experts) const {
-    const Matrix &m = held[view];
+    const Matrix &m = tensors[view];
     return mx::astype(m.scales
                           ? mx::gather_qmm(x, m.values, *m.scales, m.offsets, rows, experts,
                                            /*transpose=*/true, m.group_cols, m.bits, "affine",
@@ -142,12 +163,12 @@ array Graph::times_experts(const qw_matrix &view, const array &x, const std::opt
 }
 
 array Graph::embed(const array &tokens) const {
-    const Matrix &m = held[held.plan.embedding];
+    const Matrix &m = tensors[tensors.plan.embedding];
     array rows = mx::take(m.values, tokens, 0);
     if (m.scales)
         rows = mx::dequantize(rows, mx::take(*m.scales, tokens, 0), mx::take(*m.offsets, tokens, 0),
                               m.group_cols, m.bits);
-    return mx::astype(rows, held.type());
+    return mx::astype(rows, tensors.type());
 }
 
 /* From [1][token][head][dim] to [1][head][token][dim], through Qwen's norm if there are factors. */
@@ -174,12 +195,13 @@ array Graph::rotate(const array &heads, int position) const {
                           position);
 }
 
-/* Rows that the window hides from every query are cut out, and the others are masked. */
-array Graph::attend_block(const array &queries, const array &keys, const array &values,
-                          int position, qw_window window) const {
-    int end = position + queries.shape(2);
+/* `row` is the first query's. Rows that the window hides from every query are cut out, and the
+ * others are masked. */
+array Graph::attend_block(const array &queries, const array &keys, const array &values, int row,
+                          qw_window window) const {
+    int end = row + queries.shape(2);
     int opening = int(qw_min(window.opening, size_t(end)));
-    int resume = std::max(int(qw_window_start(window, size_t(position))), opening);
+    int resume = std::max(int(qw_window_start(window, size_t(row))), opening);
     auto seen = [&](const array &rows, size_t axis) {
         if (resume == opening) return cut(rows, axis, 0, end);
         if (opening == 0) return cut(rows, axis, resume, end);
@@ -190,7 +212,7 @@ array Graph::attend_block(const array &queries, const array &keys, const array &
     std::optional<array> mask;
     if (several && int(qw_window_start(window, size_t(end - 1))) > resume) {
         array rows = seen(mx::arange(end), 0);
-        array ages = mx::expand_dims(mx::arange(position, end), 1) - rows;
+        array ages = mx::expand_dims(mx::arange(row, end), 1) - rows;
         mask = ages >= array(0) && (ages < array(int(window.recent)) || rows < array(opening));
     }
     return mx::fast::scaled_dot_product_attention(
@@ -199,45 +221,66 @@ array Graph::attend_block(const array &queries, const array &keys, const array &
 }
 
 /* Where MLX has no fused kernel it holds every score, so the queries go in blocks, one by one. */
-array Graph::attend(const array &queries, const array &keys, const array &values, int position,
+array Graph::attend(const array &queries, const array &keys, const array &values, int row,
                     qw_window window) const {
     int count = queries.shape(2);
-    size_t query_bytes = s.heads * size_t(position + count) * queries.itemsize();
+    size_t query_bytes = s.heads * size_t(row + count) * queries.itemsize();
     int block = int(qw_min(qw_max(settings.score_bytes / query_bytes, 1), size_t(count)));
     Arrays blocks;
     for (int first = 0; first < count; first += block) {
         int end = std::min(first + block, count);
         blocks.push_back(
-            attend_block(cut(queries, 2, first, end), keys, values, position + first, window));
+            attend_block(cut(queries, 2, first, end), keys, values, row + first, window));
         if (block < count) mx::eval(blocks.back());
     }
     return mx::concatenate(std::move(blocks), 2);
 }
 
 const qw_layer &Graph::layer_at(size_t index) const {
-    return index < s.layers ? held.plan.layers[index] : held.plan.mtp.layer;
+    return index < s.layers ? tensors.plan.layers[index] : tensors.plan.mtp.layer;
+}
+
+/* The segment's keys, followed by its values. */
+array *Graph::kv_at(const Segment &segment, size_t index) const {
+    Sequence &sequence = *segment.sequence;
+    return index < s.layers ? &sequence.kv[2 * kind_index[index]] : sequence.mtp_kv.data();
 }
 
 /* Stores every token's key and value, and returns what `project` does. */
-Arrays Graph::remember(size_t index, array *kv, const array &residual, int position,
-                       int wanted) const {
+Arrays Graph::store_kv(size_t index, const Batch &batch, const array &residual, int wanted) const {
     Arrays heads = run_part(BEFORE_ATTENTION, index, {residual}, [&](const Arrays &in) {
         return project(layer_at(index), in[0], wanted);
     });
-    heads[0] = mx::astype(rotate(heads[0], position), mx::float16);
-    mx::Shape end = {1, int(s.kv_heads), position + residual.shape(0), int(s.head_dim)};
-    for (size_t i = 0; i < 2; i++)
-        kv[i] = mx::slice_update(kv[i], heads[i], mx::Shape{0, 0, position, 0}, end);
+    int first = 0;
+    for (const Segment &segment : batch) {
+        array keys = rotate(cut(heads[0], 2, first, first + segment.count), segment.position);
+        array values = cut(heads[1], 2, first, first + segment.count);
+        mx::Shape start = {0, 0, segment.row, 0};
+        mx::Shape end = {1, int(s.kv_heads), segment.row + segment.count, int(s.head_dim)};
+        array *kv = kv_at(segment, index);
+        kv[0] = mx::slice_update(kv[0], mx::astype(keys, mx::float16), start, end);
+        kv[1] = mx::slice_update(kv[1], values, start, end);
+        first += segment.count;
+    }
     return heads;
 }
 
-/* The last `wanted` tokens attend. */
-array Graph::attention_layer(size_t index, array *kv, const array &residual, int position,
-                             int wanted, qw_window window) const {
+/* Only the last `wanted` tokens attend. */
+array Graph::attention_layer(size_t index, const Batch &batch, const array &residual,
+                             int wanted) const {
     const qw_layer &layer = layer_at(index);
-    int end = position + residual.shape(0);
-    Arrays heads = remember(index, kv, residual, position, wanted);
-    array queries = mx::astype(rotate(heads[2], end - wanted), settings.attention_type);
+    Arrays heads = store_kv(index, batch, residual, wanted);
+    Arrays attended;
+    int first = 0;
+    for (const Segment &segment : batch) {
+        int count = std::min(wanted, segment.count);
+        int skipped = segment.count - count;
+        array queries = rotate(cut(heads[2], 2, first, first + count), segment.position + skipped);
+        const array *kv = kv_at(segment, index);
+        attended.push_back(attend(mx::astype(queries, settings.attention_type), kv[0], kv[1],
+                                  segment.row + skipped, segment.window));
+        first += count;
+    }
     auto finish = [&](const Arrays &in) -> Arrays {
         array mixed = mx::swapaxes(in[1], 1, 2);
         mixed = s.family == QW_FAMILY_QWEN ? sigmoid_gate({in[2], mixed})[0]
@@ -245,36 +288,36 @@ array Graph::attention_layer(size_t index, array *kv, const array &residual, int
         mixed = times(layer.attention.out, mx::reshape(mixed, {wanted, -1}));
         return {add_ffn(layer, in[0] + mixed)};
     };
-    array attended = attend(queries, kv[0], kv[1], end - wanted, window);
-    return run_part(AFTER_ATTENTION, index, {last_rows(residual, wanted), attended, heads[3]},
-                    finish)[0];
+    Arrays in = {last_rows(residual, wanted), mx::concatenate(std::move(attended), 2), heads[3]};
+    return run_part(AFTER_ATTENTION, index, in, finish)[0];
 }
 
-/* Gives a token's value heads this shape. If key heads cycle, it also takes the heads as `outer`
- * runs and interleaves those, which leads to MLX's order or back from it. */
+/* Reshapes the value heads. If key heads cycle, it also splits the heads into `outer` runs and
+ * interleaves those, which converts between the model's order of heads and MLX's. */
 array Graph::regroup(const array &x, size_t outer, mx::Shape shape) const {
     if (!s.cycles_key_heads) return mx::reshape(x, std::move(shape));
     array runs = mx::reshape(x, {shape[1], int(outer), int(s.value_heads / outer), -1});
     return mx::reshape(mx::swapaxes(runs, 1, 2), std::move(shape));
 }
 
+/* `projected` is one segment's rows of the qkv, a and b products. */
 DeltaInputs Graph::delta_inputs(const qw_delta_weights &w, const Arrays &history,
-                                const array &x) const {
-    int count = x.shape(0);
+                                const Arrays &projected) const {
+    int count = projected[0].shape(0);
     int keys = int(s.key_heads);
     int values = int(s.value_heads);
     Arrays window = history;
-    window.push_back(times(w.qkv, x));
+    window.push_back(projected[0]);
     Arrays terms = window;
     if (count > 1) {
         array all = mx::concatenate(window, 0);
         for (int j = 0; j < QW_CONV_WIDTH; j++) terms[size_t(j)] = cut(all, 0, j, j + count);
     }
-    const Arrays &taps = held.taps(w.conv);
+    const Arrays &taps = tensors.taps(w.conv);
     terms.insert(terms.end(), taps.begin(), taps.end());
     Arrays qkv = mx::split(mx::reshape(convolve(terms)[0], {1, count, -1, QW_DELTA_DIM}),
                            mx::Shape{keys, 2 * keys}, 2);
-    Arrays gates = delta_gates({times(w.a, x), times(w.b, x), held[w.decay], held[w.dt_bias]});
+    Arrays gates = delta_gates({projected[1], projected[2], tensors[w.decay], tensors[w.dt_bias]});
     size_t runs = s.value_heads / s.key_heads;
     return {mx::fast::rms_norm(qkv[0], query_factors, DELTA_EPS),
             mx::fast::rms_norm(qkv[1], key_factors, DELTA_EPS),
@@ -284,39 +327,55 @@ DeltaInputs Graph::delta_inputs(const qw_delta_weights &w, const Arrays &history
             std::move(window)};
 }
 
-array Graph::delta_net(const qw_delta_weights &w, DeltaState &state, const array &x,
-                       std::vector<DeltaInputs> *record) const {
-    int count = x.shape(0);
-    DeltaInputs in = delta_inputs(w, state.history, x);
-    Arrays out = mx::fast::gated_delta_update(in.queries, in.keys, in.values, in.decay, in.strength,
-                                              state.heads);
-    state = {out[1], history_after(in.window, count)};
-    if (record) record->push_back(std::move(in));
-    array mixed = regroup(norm(out[0], w.norm), s.key_heads, {1, count, -1});
+/* Advances `states`, which has one for each segment. */
+array Graph::delta_net(const qw_delta_weights &w, const Batch &batch,
+                       std::vector<DeltaState> &states, const array &x) const {
+    Arrays projected = {times(w.qkv, x), times(w.a, x), times(w.b, x)};
+    Arrays outputs;
+    int first = 0;
+    for (size_t i = 0; i < batch.size(); i++) {
+        int count = batch[i].count;
+        Arrays own;
+        for (const array &all : projected) own.push_back(cut(all, 0, first, first + count));
+        DeltaInputs in = delta_inputs(w, states[i].history, own);
+        Arrays out = mx::fast::gated_delta_update(in.queries, in.keys, in.values, in.decay,
+                                                  in.strength, states[i].heads);
+        states[i] = {out[1], history_after(in.window, count)};
+        outputs.push_back(out[0]);
+        if (batch[i].record) batch[i].record->push_back(std::move(in));
+        first += count;
+    }
+    array mixed = norm(mx::concatenate(std::move(outputs), 1), w.norm);
+    mixed = regroup(mixed, s.key_heads, {1, x.shape(0), -1});
     return times(w.out, swiglu({times(w.z, x), mx::squeeze(mixed, 0)})[0]);
 }
 
-array Graph::delta_layer(size_t index, DeltaState &state, const array &residual, int wanted,
-                         std::vector<DeltaInputs> *record) const {
-    const qw_layer &layer = held.plan.layers[index];
-    /* The residual, the heads and the history, in and out. */
+array Graph::delta_layer(size_t index, const Batch &batch, const array &residual,
+                         int wanted) const {
+    const qw_layer &layer = tensors.plan.layers[index];
+    /* It takes and returns the residual, and then each segment's state. */
     auto whole = [&](const Arrays &in) -> Arrays {
-        DeltaState next = {in[1], {in[2], in[3], in[4]}};
-        array mixed = delta_net(layer.delta, next, norm(in[0], layer.mixer_norm), record);
-        return {add_ffn(layer, last_rows(in[0] + mixed, wanted)), next.heads, next.history[0],
-                next.history[1], next.history[2]};
+        std::vector<DeltaState> states;
+        for (size_t at = 1; at < in.size(); at += STATE_ARRAYS) states.push_back(state_at(in, at));
+        array mixed = delta_net(layer.delta, batch, states, norm(in[0], layer.mixer_norm));
+        Arrays out = {add_ffn(layer, last_rows(in[0] + mixed, wanted))};
+        for (const DeltaState &state : states) append_state(out, state);
+        return out;
     };
-    Arrays in = {residual, state.heads, state.history[0], state.history[1], state.history[2]};
-    Arrays out = record ? whole(in) : run_part(DELTA_LAYER, index, in, whole);
-    state = {out[1], {out[2], out[3], out[4]}};
+    Arrays in = {residual};
+    for (const Segment &segment : batch)
+        append_state(in, segment.sequence->states[kind_index[index]]);
+    Arrays out = run_part(DELTA_LAYER, index, in, whole);
+    for (size_t i = 0; i < batch.size(); i++)
+        batch[i].sequence->states[kind_index[index]] = state_at(out, 1 + i * STATE_ARRAYS);
     return out[0];
 }
 
 DeltaState Graph::replay(const DeltaState &before, const DeltaInputs &in, int count) {
-    auto opening = [=](const array &x) { return cut(x, 1, 0, count); };
+    auto prefix = [=](const array &x) { return cut(x, 1, 0, count); };
     Arrays out =
-        mx::fast::gated_delta_update(opening(in.queries), opening(in.keys), opening(in.values),
-                                     opening(in.decay), opening(in.strength), before.heads);
+        mx::fast::gated_delta_update(prefix(in.queries), prefix(in.keys), prefix(in.values),
+                                     prefix(in.decay), prefix(in.strength), before.heads);
     return {out[1], history_after(in.window, count)};
 }
 
@@ -352,34 +411,103 @@ array Graph::add_ffn(const qw_layer &layer, const array &residual) const {
     return add_mixture({residual, mx::squeeze(routed, 1), dense, times(w.shared_gate, x)})[0];
 }
 
-array Graph::feed(Sequence &sequence, const array &tokens, int position, int wanted,
-                  std::vector<DeltaInputs> *record) const {
-    array residual = embed(tokens);
-    for (size_t i = 0, attended = 0; i < s.layers; i++) {
-        int rows = i + 1 == s.layers && !held.plan.has_mtp ? wanted : residual.shape(0);
-        /* What a layer keeps is evaluated at once, which frees the rest of its buffers. */
-        bool sends = tokens.size() > 1;
-        if (s.attends[i]) {
-            array *kv = &sequence.kv[2 * attended++];
-            residual = attention_layer(i, kv, residual, position, rows, attention_window);
-            if (sends) mx::async_eval(kv[0], kv[1]);
-        } else {
-            DeltaState &state = sequence.states[i - attended];
-            residual = delta_layer(i, state, residual, rows, record);
-            if (sends)
-                mx::async_eval(state.heads, state.history[0], state.history[1], state.history[2]);
-        }
+/* Starts to evaluate what a layer leaves in the sequences, which frees its other buffers. */
+void Graph::start_layer(size_t index, const Batch &batch) const {
+    Arrays kept;
+    for (const Segment &segment : batch) {
+        if (s.attends[index])
+            kept.insert(kept.end(), kv_at(segment, index), kv_at(segment, index) + 2);
+        else
+            append_state(kept, segment.sequence->states[kind_index[index]]);
     }
-    if (held.plan.has_mtp) follow(sequence, tokens, residual, position);
+    mx::async_eval(std::move(kept));
+}
+
+array Graph::feed(const Batch &batch, const array &tokens, int wanted) const {
+    array residual = embed(tokens);
+    for (size_t i = 0; i < s.layers; i++) {
+        int rows = i + 1 == s.layers && !tensors.plan.has_mtp ? wanted : residual.shape(0);
+        residual = s.attends[i] ? attention_layer(i, batch, residual, rows)
+                                : delta_layer(i, batch, residual, rows);
+        if (tokens.size() > batch.size()) start_layer(i, batch);
+    }
+    if (tensors.plan.has_mtp) update_mtp(batch, tokens, residual);
     return last_rows(residual, wanted);
 }
 
-array Graph::score(const array &output) const {
-    return wide(times(s.tied ? held.plan.embedding : held.plan.head, output));
+array Graph::apply_head(const array &output) const {
+    return wide(times(s.tied ? tensors.plan.embedding : tensors.plan.head, output));
 }
 
 array Graph::logits(const array &hidden) const {
-    return score(norm(hidden, held.plan.final_norm));
+    return apply_head(norm(hidden, tensors.plan.final_norm));
+}
+
+/* The multi-token prediction layer. Row i of its KV comes from token i and the model's output
+ * before that token. */
+
+array Graph::join(const array &tokens, const array &outputs) const {
+    const qw_mtp_weights &w = tensors.plan.mtp;
+    return times(
+        w.join,
+        mx::concatenate({norm(embed(tokens), w.embedding_norm), norm(outputs, w.hidden_norm)}, 1));
+}
+
+/* A slice would keep the rows of all tokens alive, and a gather copies. */
+array Graph::output_at(const array &residual, int row) const {
+    return norm(mx::take(residual, array({row}), 0), tensors.plan.final_norm);
+}
+
+void Graph::update_mtp(const Batch &batch, const array &tokens, const array &residual) const {
+    array outputs = norm(residual, tensors.plan.final_norm);
+    Arrays previous;
+    int first = 0;
+    for (const Segment &segment : batch) {
+        int last = first + segment.count - 1;
+        previous.push_back(*segment.sequence->output);
+        if (last > first) previous.push_back(cut(outputs, 0, first, last));
+        segment.sequence->output = output_at(residual, last);
+        first = last + 1;
+    }
+    store_kv(s.layers, batch, join(tokens, mx::concatenate(std::move(previous), 0)), 1);
+}
+
+Arrays Graph::guess(const qw_guess *guesses, const std::vector<Sequence *> &sequences) const {
+    std::vector<Arrays> rows(sequences.size());
+    Arrays tokens, outputs; /* Each guess's inputs to the next round. */
+    for (size_t i = 0; i < sequences.size(); i++) {
+        tokens.push_back(array({guesses[i].token}));
+        outputs.push_back(*sequences[i]->output);
+    }
+    for (size_t round = 0;; round++) {
+        Batch batch;
+        Arrays batch_tokens, batch_outputs;
+        for (size_t i = 0; i < sequences.size(); i++) {
+            if (round >= guesses[i].count) continue;
+            size_t row = guesses[i].seq->length + round;
+            qw_window window = {0, row + 1 - guesses[i].first_row};
+            batch.push_back({sequences[i], 1, int(row), int(guesses[i].position + round), window});
+            batch_tokens.push_back(tokens[i]);
+            batch_outputs.push_back(outputs[i]);
+        }
+        if (batch.empty()) break;
+        array joined = join(mx::concatenate(batch_tokens, 0), mx::concatenate(batch_outputs, 0));
+        array output = norm(attention_layer(s.layers, batch, joined, int(batch.size())),
+                            tensors.plan.mtp.final_norm);
+        array scores = apply_head(output);
+        array best = mx::argmax(scores, 1);
+        int at = 0;
+        for (size_t i = 0; i < sequences.size(); i++) {
+            if (round >= guesses[i].count) continue;
+            rows[i].push_back(cut(scores, 0, at, at + 1));
+            tokens[i] = cut(best, 0, at, at + 1);
+            outputs[i] = cut(output, 0, at, at + 1);
+            at++;
+        }
+    }
+    Arrays all;
+    for (Arrays &own : rows) all.push_back(mx::concatenate(std::move(own), 0));
+    return all;
 }
 
 } // namespace qw::mlx

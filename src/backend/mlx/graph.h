@@ -5,11 +5,24 @@
 
 namespace qw::mlx {
 
-/* All that one pass fed to a DeltaNet layer, from which any opening of it can be replayed. */
+/* One segment's inputs to a DeltaNet layer. Any prefix of the segment can be replayed from them. */
 struct DeltaInputs {
     array queries, keys, values, decay, strength; /* [1][token]... */
     Arrays window; /* The convolution's history, and then its new inputs [token][channel]. */
 };
+
+/* Consecutive tokens of one sequence in a pass. */
+struct Segment {
+    Sequence *sequence;
+    int count;
+    int row, position; /* Of the first token. */
+    qw_window window;
+    std::vector<DeltaInputs> *record = nullptr; /* Gets an entry for each DeltaNet layer. */
+};
+
+/* Of different sequences. Matrix products cover the tokens of all, in this order, and attention
+ * and DeltaNet take one segment at a time. */
+using Batch = std::vector<Segment>;
 
 struct GraphSettings {
     bool fuses;               /* Compiles runs of elementwise operations into one kernel each. */
@@ -19,24 +32,21 @@ struct GraphSettings {
 
 class Graph {
   public:
-    Graph(const Tensors &tensors, GraphSettings chosen);
+    Graph(const Tensors &weights, GraphSettings chosen);
 
-    /* Puts `tokens` at `position` of the sequence, and returns the last layer's output
-     * [wanted][hidden] for the last `wanted` of them. One token evaluates nothing; more are sent to
-     * the device layer by layer. */
-    array feed(Sequence &sequence, const array &tokens, int position, int wanted,
-               std::vector<DeltaInputs> *record = nullptr) const;
+    /* Updates the sequences, and returns the last layer's output [wanted][hidden] for the last
+     * `wanted` tokens. With several segments all tokens must be wanted. If every segment has one
+     * token nothing is evaluated, and otherwise the pass is sent to the device layer by layer. */
+    array feed(const Batch &batch, const array &tokens, int wanted) const;
     /* f32 [row][vocab], for rows of feed's result. */
     array logits(const array &hidden) const;
     /* The state after only the first `count` tokens of a recorded pass. */
     static DeltaState replay(const DeltaState &before, const DeltaInputs &inputs, int count);
 
-    /* mtp.cpp. The model's output after the first `count` rows of a pass, and guesses: their ids
-     * and their logits. */
-    array output_after(const array &residual, int count) const;
-    Arrays guess(Sequence &sequence, qw_token token, int position, int oldest, int count) const;
-
-    qw_window attention_window = {};
+    /* The model's output [1][hidden], for one row of feed's result. */
+    array output_at(const array &residual, int row) const;
+    /* The MTP layer's logits [count][vocab] for each guess. `sequences` has one for each. */
+    Arrays guess(const qw_guess *guesses, const std::vector<Sequence *> &sequences) const;
 
   private:
     /* The parts of a layer that do not depend on the position. */
@@ -47,42 +57,44 @@ class Graph {
     array times(const qw_matrix &view, const array &x) const;
     array times_experts(const qw_matrix &view, const array &x, const std::optional<array> &rows,
                         const array &experts) const;
-    array score(const array &output) const;
+    array apply_head(const array &output) const;
     array embed(const array &tokens) const;
 
     array split_heads(const array &x, const float *const *factors) const;
     Arrays project(const qw_layer &layer, const array &residual, int wanted) const;
     array rotate(const array &heads, int position) const;
-    array attend_block(const array &queries, const array &keys, const array &values, int position,
+    array attend_block(const array &queries, const array &keys, const array &values, int row,
                        qw_window window) const;
-    array attend(const array &queries, const array &keys, const array &values, int position,
+    array attend(const array &queries, const array &keys, const array &values, int row,
                  qw_window window) const;
     /* The MTP layer has the index after the last. */
     const qw_layer &layer_at(size_t index) const;
-    Arrays remember(size_t index, array *kv, const array &residual, int position, int wanted) const;
-    array attention_layer(size_t index, array *kv, const array &residual, int position, int wanted,
-                          qw_window window) const;
+    array *kv_at(const Segment &segment, size_t index) const;
+    Arrays store_kv(size_t index, const Batch &batch, const array &residual, int wanted) const;
+    array attention_layer(size_t index, const Batch &batch, const array &residual,
+                          int wanted) const;
 
     array regroup(const array &x, size_t outer, mx::Shape shape) const;
     DeltaInputs delta_inputs(const qw_delta_weights &w, const Arrays &history,
-                             const array &x) const;
-    array delta_net(const qw_delta_weights &w, DeltaState &state, const array &x,
-                    std::vector<DeltaInputs> *record) const;
-    array delta_layer(size_t index, DeltaState &state, const array &residual, int wanted,
-                      std::vector<DeltaInputs> *record) const;
+                             const Arrays &projected) const;
+    array delta_net(const qw_delta_weights &w, const Batch &batch, std::vector<DeltaState> &states,
+                    const array &x) const;
+    array delta_layer(size_t index, const Batch &batch, const array &residual, int wanted) const;
+    void start_layer(size_t index, const Batch &batch) const;
 
     array run_experts(const qw_expert_weights &w, const array &x, const array &chosen) const;
     array add_ffn(const qw_layer &layer, const array &residual) const;
 
     array join(const array &tokens, const array &outputs) const;
-    void follow(Sequence &sequence, const array &tokens, const array &residual, int position) const;
+    void update_mtp(const Batch &batch, const array &tokens, const array &residual) const;
 
-    const Tensors &held;
+    const Tensors &tensors;
     const qw_shape &s;
     GraphSettings settings;
+    std::vector<size_t> kind_index; /* Per layer: how many layers of its kind precede it. */
     Formula swiglu, sigmoid_gate, convolve, delta_gates, add_mixture;
     array query_factors, key_factors; /* They turn an RMS norm into DeltaNet's. */
-    array first_row, each_row;        /* [1][1] and [1][active expert]: one token's gathers. */
+    array first_row, each_row; /* [1][1] and [1][active expert]: indices for one token's experts. */
     mutable std::vector<std::optional<Pattern>> patterns; /* [layer][part], for one token. */
 };
 

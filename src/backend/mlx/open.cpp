@@ -12,8 +12,8 @@ extern "C" {
 namespace qw::mlx {
 namespace {
 
-/* At 2,048 an expert of 256 sees 64 tokens. The CPU device gains nothing from a large batch, and
- * builds DeltaNet's graph token by token. */
+/* In a batch of 2,048 tokens, each of 256 experts sees about 64. The CPU device gains nothing from
+ * a large batch, and builds DeltaNet's graph token by token. */
 constexpr size_t GPU_BATCH = 2048;
 constexpr size_t MIN_BATCH = 128;
 constexpr size_t MIN_SCORE_BYTES = 16 * QW_MIB;
@@ -39,7 +39,7 @@ template <class T> T device_fact(const Runner &r, const char *key, T otherwise) 
 
 /* An estimate of a pass's buffers: a layer's activations, the scores of attention before and after
  * the softmax, and logits in both types. */
-size_t scratch_bytes(const Runner &r, size_t batch, size_t score_bytes) {
+size_t pass_bytes(const Runner &r, size_t batch, size_t score_bytes) {
     const qw_shape &s = *r.shape;
     size_t mixer = qw_max(qw_shape_conv_channels(&s), s.heads * qw_shape_query_stride(&s));
     size_t token_floats =
@@ -54,16 +54,19 @@ size_t plan_buffers(Runner &r, bool gpu, size_t limit_bytes) {
     size_t weight_bytes = qw_max(r.tensors.bytes(), r.tensors.plan.bytes);
     size_t spare = limit_bytes - qw_min(weight_bytes, limit_bytes);
     size_t score_bytes = std::clamp(gpu ? spare / 32 : 0, MIN_SCORE_BYTES, MAX_SCORE_BYTES);
-    r.best_batch = gpu ? GPU_BATCH : MIN_BATCH;
-    while (r.best_batch > MIN_BATCH && scratch_bytes(r, r.best_batch, score_bytes) > spare / 4)
-        r.best_batch /= 2;
-    /* Rounding depends on where a prompt is cut, so that must not depend on the clock. */
-    r.least_batch = r.best_batch;
-    size_t scratch = scratch_bytes(r, r.best_batch, score_bytes);
+    r.best_prefill = gpu ? GPU_BATCH : MIN_BATCH;
+    while (r.best_prefill > MIN_BATCH && pass_bytes(r, r.best_prefill, score_bytes) > spare / 4)
+        r.best_prefill /= 2;
+    /* Rounding depends on where a prompt is cut, so all chunks have one size. */
+    r.min_prefill = r.best_prefill;
+    size_t scratch = pass_bytes(r, r.best_prefill, score_bytes);
     mx::set_cache_limit(scratch);
-    /* A pass writes a new state beside the old one, and a commit may write a third. */
-    r.fixed_bytes = weight_bytes - r.tensors.plan.bytes + 2 * scratch +
-                    3 * qw_shape_state_bytes(r.shape) + KV_STEP * qw_shape_kv_row_bytes(r.shape);
+    /* A pass writes each sequence's new state beside its old one. A commit may write a third, for
+     * one sequence at a time. */
+    size_t state_bytes = qw_shape_state_bytes(r.shape);
+    r.seq_bytes = 2 * state_bytes;
+    r.scratch_bytes = weight_bytes - r.tensors.plan.bytes + 2 * scratch + state_bytes +
+                      KV_GROWTH_ROWS * qw_shape_kv_row_bytes(r.shape);
     return score_bytes;
 }
 
@@ -73,31 +76,35 @@ void *stage_piece(qw_weight_arena *arena) {
 
 qw_status send_piece(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err) {
     Runner &r = *static_cast<Runner *>(arena);
-    return guarded(r, err, [&] {
+    return call_mlx(r, err, [&] {
         r.tensors.receive(r.pool, static_cast<const uint8_t *>(r.staging.data), offset, bytes);
         if (r.tensors.complete()) qw_pages_free(&r.staging);
     });
 }
 
-/* `narrow` is whether to compute as a GPU does. */
+/* `narrow` selects the 16-bit types and fused kernels that a GPU uses. */
 qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, qw_error *err) {
     use_stream(r.stream);
     r.label = gpu ? device_fact<std::string>(r, "device_name", "GPU") : "CPU device";
     r.ops = &RUNNER_OPS;
-    r.mtp = r.tensors.plan.has_mtp ? &RUNNER_MTP : nullptr;
     r.name = "mlx";
     r.device_name = r.label.c_str();
     r.shape = &r.tensors.plan.shape;
+    r.has_mtp = r.tensors.plan.has_mtp;
+    r.has_topk = true;
+    r.plane_count = qw_list_planes(r.shape, r.has_mtp, r.planes);
+    r.page_rows = KV_GROWTH_ROWS;
     r.arena = &r;
     r.stage = stage_piece;
     r.send = send_piece;
     r.shares_memory = true;
-    r.most_verified = 16;
+    r.max_draft = 16;
+    r.max_decode_tokens = LOGIT_ROWS;
     r.device_bytes = device_fact<size_t>(r, "max_recommended_working_set_size", SIZE_MAX);
     r.limit_advice = WIRED_LIMIT_ADVICE;
     size_t usable = qw_min(r.device_bytes, limit_bytes ? limit_bytes : SIZE_MAX);
     size_t score_bytes = plan_buffers(r, gpu, usable);
-    size_t needed = r.tensors.plan.bytes + r.fixed_bytes;
+    size_t needed = r.tensors.plan.bytes + r.scratch_bytes + r.seq_bytes;
     if (needed > r.device_bytes)
         return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s: %s",
                        qw_format_bytes(needed).text, r.device_name,
@@ -108,27 +115,13 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     }
     mx::Dtype attention_type = narrow ? mx::float16 : mx::float32;
     r.graph.emplace(r.tensors, GraphSettings{narrow, attention_type, score_bytes});
-    r.sequence.resize_kv(r.pool, r.tensors.plan, 0, 0);
-    r.sequence.reset_states(r.tensors.plan, r.tensors.type());
+    r.blank.resize_kv(r.pool, r.tensors.plan, 0);
+    r.blank.reset_states(r.tensors.plan, r.tensors.type());
     if (narrow) r.stats.check_error = compare_devices(r, attention_type, stream_of(false));
     return qw_pages_alloc(QW_PIECE_BYTES, &r.staging, err);
 }
 
 } // namespace
-
-qw_status failure_of_mlx(qw_error *err) {
-    try {
-        throw;
-    } catch (const std::bad_alloc &) {
-        return QW_FAIL(err, QW_NO_MEMORY, "MLX ran out of memory");
-    } catch (const std::exception &e) {
-        /* Its allocators throw plain runtime errors, and name themselves. */
-        bool memory = strstr(e.what(), "malloc]") != nullptr;
-        return QW_FAIL(err, memory ? QW_NO_MEMORY : QW_IO, "MLX failed: %s", e.what());
-    } catch (...) {
-        return QW_FAIL(err, QW_IO, "MLX failed without saying why");
-    }
-}
 
 } // namespace qw::mlx
 

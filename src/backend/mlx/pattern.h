@@ -1,4 +1,4 @@
-/* pattern.h: a piece of graph that is worked out once, and then copied for each new input. */
+/* pattern.h: a piece of graph that is built once, and then copied for each new input. */
 #pragma once
 #include <functional>
 

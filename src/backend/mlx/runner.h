@@ -1,4 +1,4 @@
-/* runner.h: the MLX back end's state, shared by open.cpp and ops.cpp. */
+/* runner.h: the MLX back end's state, which all its operations share. */
 #pragma once
 #include "backend/mlx/graph.h"
 
@@ -8,24 +8,35 @@ extern "C" {
 
 namespace qw::mlx {
 
-/* KV grows by this many rows. Each growth copies it, so a step is long. */
-constexpr size_t KV_STEP = 1024;
-/* Rows of logits that are computed at once. */
+/* KV grows by this many rows. Each growth copies it, so growths must be rare. */
+constexpr size_t KV_GROWTH_ROWS = 1024;
+/* Rows of logits that are computed at once. It also limits a batch of decode spans. */
 constexpr size_t LOGIT_ROWS = 32;
 
-/* The graph of a step, which does not need to know its token until it is evaluated. */
-struct Step {
-    array token;
-    Sequence after;
-    array logits, normalizer;
+struct Handle : qw_seq {
+    Sequence sequence;
 };
 
-/* What verify leaves for commit. */
+inline Handle &handle_of(qw_seq *seq) {
+    return *static_cast<Handle *>(seq);
+}
+
+/* The graph that decodes one token of each of some sequences. It does not need the tokens until it
+ * is evaluated, so it can be built while the device computes the tokens before. */
+struct DecodeGraph {
+    std::vector<qw_span> spans; /* Only their sequences, positions and windows count. */
+    array tokens;
+    std::vector<Sequence> after;
+    array logits, normalizers;
+};
+
+/* What is needed to commit a draft. */
 struct Draft {
     size_t count;
-    std::vector<DeltaState> after;
+    std::vector<DeltaState> after; /* The states after all its tokens. */
     std::vector<DeltaInputs> inputs;
-    std::optional<array> residual;
+    std::optional<array> residual; /* The last layer's output for the whole batch. */
+    size_t first_token;            /* In that batch. */
 };
 
 struct Runner : qw_backend, qw_weight_arena {
@@ -42,15 +53,18 @@ struct Runner : qw_backend, qw_weight_arena {
     qw_pages staging = {}; /* While the weights load. */
     Tensors tensors;
     std::optional<Graph> graph;
-    Sequence sequence;
-    std::optional<Step> next_step; /* Built while the device ran the one before. */
-    std::optional<array> step_row;
-    std::optional<Draft> draft;
+    Sequence blank; /* No rows and a zero state. New sequences share its arrays. */
+    /* It refers to its sequences' KV, so it must be dropped before anything else changes them. */
+    std::optional<DecodeGraph> next_decode;
+    std::unordered_map<const qw_seq *, Draft> drafts;
+    std::optional<array> decode_logits;                    /* Of the last run's decode spans. */
+    std::unordered_map<const qw_seq *, size_t> logit_rows; /* Each span's first wanted row. */
     qw_mlx_stats stats = {};
 };
 
-extern const qw_backend_ops RUNNER_OPS;
-extern const qw_mtp_ops RUNNER_MTP;
+inline Runner &runner_of(qw_backend *backend) {
+    return *static_cast<Runner *>(backend);
+}
 
 /* MLX's default streams belong to a thread, and a back end passes between threads. */
 inline void use_stream(mx::Stream stream) {
@@ -59,10 +73,22 @@ inline void use_stream(mx::Stream stream) {
 }
 
 /* Describes the exception that is being handled. */
-qw_status failure_of_mlx(qw_error *err);
+inline qw_status failure_of_mlx(qw_error *err) {
+    try {
+        throw;
+    } catch (const std::bad_alloc &) {
+        return QW_FAIL(err, QW_NO_MEMORY, "MLX ran out of memory");
+    } catch (const std::exception &e) {
+        /* Its allocators throw plain runtime errors, and name themselves. */
+        bool memory = strstr(e.what(), "malloc]") != nullptr;
+        return QW_FAIL(err, memory ? QW_NO_MEMORY : QW_IO, "MLX failed: %s", e.what());
+    } catch (...) {
+        return QW_FAIL(err, QW_IO, "MLX failed without saying why");
+    }
+}
 
-/* Every way into MLX leads through here. */
-template <class Fn> qw_status guarded(Runner &runner, qw_error *err, Fn fn) {
+/* Calls into MLX on the runner's stream, and turns an exception into a status. */
+template <class Fn> qw_status call_mlx(Runner &runner, qw_error *err, Fn fn) {
     try {
         use_stream(runner.stream);
         fn();
@@ -72,8 +98,17 @@ template <class Fn> qw_status guarded(Runner &runner, qw_error *err, Fn fn) {
     }
 }
 
-/* Runs the operations that matter most on small inputs, as the back end will and in f32 on `cpu`.
- * Warns of each that differs, and returns the largest relative error. */
+/* run.cpp: the operations that compute. */
+qw_status run_spans(qw_backend *backend, const qw_span *spans, size_t count, qw_error *err);
+qw_status commit_draft(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err);
+qw_status fetch_logits(qw_backend *backend, qw_seq *seq, size_t row, float *logits, qw_error *err);
+qw_status run_guesses(qw_backend *backend, const qw_guess *guesses, size_t count, qw_error *err);
+
+/* ops.cpp */
+extern const qw_backend_ops RUNNER_OPS;
+
+/* check.cpp. Runs the operations that matter most on small inputs, as the back end will and in f32
+ * on `cpu`. Warns of each that differs, and returns the largest relative error. */
 double compare_devices(const Runner &runner, mx::Dtype attention_type, mx::Stream cpu);
 
 } // namespace qw::mlx

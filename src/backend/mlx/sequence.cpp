@@ -27,14 +27,14 @@ void for_kv(qw_pool *pool, Arrays &kv, size_t first, size_t count, Copy copy) {
     });
 }
 
-/* Where MLX holds a value head. */
+/* A value head's index in MLX's order. */
 size_t place_of(const qw_shape &s, size_t head) {
     if (!s.cycles_key_heads) return head;
     return head % s.key_heads * (s.value_heads / s.key_heads) + head / s.key_heads;
 }
 
 void transpose_head(const float *from, float *to) {
-    /* Of rows, so that each line of the cache is filled in few visits. */
+    /* Rows are taken in bands, so that each cache line is filled in few visits. */
     constexpr size_t BAND = 8;
     for (size_t band = 0; band < QW_DELTA_DIM; band += BAND)
         for (size_t j = 0; j < QW_DELTA_DIM; j++)
@@ -48,24 +48,31 @@ array zeroed(mx::Shape shape, mx::Dtype type) {
     return out;
 }
 
-void resize_rows(qw_pool *pool, const qw_shape &s, Arrays &kv, size_t layers, size_t capacity,
-                 size_t kept) {
-    constexpr size_t TASK_ROWS = 4096;
+void copy_first_rows(qw_pool *pool, array &to, array &from, size_t count) {
+    static constexpr size_t TASK_ROWS = 4096;
+    size_t heads = size_t(to.shape(1));
+    size_t row_bytes = size_t(to.shape(3)) * sizeof(qw_half);
+    run_tasks(pool, heads * qw_div_up(count, TASK_ROWS), [&](size_t task) {
+        size_t head = task % heads;
+        size_t row = task / heads * TASK_ROWS;
+        memcpy(kv_row(to, head, row), kv_row(from, head, row),
+               qw_min(TASK_ROWS, count - row) * row_bytes);
+    });
+}
+
+void resize_rows(qw_pool *pool, const qw_shape &s, Arrays &kv, size_t layers, size_t capacity) {
     for (size_t i = 0; i < 2 * layers; i++) {
-        /* With a spare row: MLX answers an update of a whole array with the update itself, in
-         * whatever order that has in memory. */
+        if (i < kv.size() && size_t(kv[i].shape(2)) == capacity + 1) continue;
+        /* One spare row keeps an update from covering the whole array. MLX would then return the
+         * update itself, which need not be contiguous. */
         array next =
             allocate({1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)}, mx::float16);
-        run_tasks(pool, s.kv_heads * qw_div_up(kept, TASK_ROWS), [&](size_t task) {
-            size_t head = task % s.kv_heads;
-            size_t row = task / s.kv_heads * TASK_ROWS;
-            memcpy(kv_row(next, head, row), kv_row(kv[i], head, row),
-                   qw_min(TASK_ROWS, kept - row) * s.head_dim * sizeof(qw_half));
-        });
-        if (i < kv.size())
-            kv[i] = next;
-        else
+        if (i == kv.size()) {
             kv.push_back(next);
+            continue;
+        }
+        copy_first_rows(pool, next, kv[i], qw_min(capacity, size_t(kv[i].shape(2)) - 1));
+        kv[i] = next;
     }
 }
 
@@ -82,9 +89,20 @@ Arrays Sequence::arrays() const {
     return all;
 }
 
-void Sequence::resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity, size_t kept) {
-    resize_rows(pool, plan.shape, kv, qw_shape_attention_layers(&plan.shape), capacity, kept);
-    resize_rows(pool, plan.shape, mtp_kv, plan.has_mtp, capacity, kept);
+void Sequence::resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity) {
+    resize_rows(pool, plan.shape, kv, qw_shape_attention_layers(&plan.shape), capacity);
+    resize_rows(pool, plan.shape, mtp_kv, plan.has_mtp, capacity);
+}
+
+void Sequence::copy_rows(qw_pool *pool, Sequence &from, size_t count) {
+    for (size_t i = 0; i < kv.size(); i++) copy_first_rows(pool, kv[i], from.kv[i], count);
+    for (size_t i = 0; i < mtp_kv.size(); i++)
+        copy_first_rows(pool, mtp_kv[i], from.mtp_kv[i], count);
+}
+
+void Sequence::copy_state(const Sequence &from) {
+    states = from.states;
+    output = from.output;
 }
 
 void export_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, void *rows) {

@@ -12,8 +12,8 @@ struct DeltaState {
 
 /* A copy shares the arrays. While one exists, MLX cannot update KV in place. */
 struct Sequence {
-    /* [attention layer][key, value], each binary16 [1][KV head][row][head_dim]. The exported type
-     * on every device, so that a restore loses nothing. */
+    /* [attention layer][key, value], each binary16 [1][KV head][row][head_dim]. That is the planes'
+     * type on every device, so that a restore loses nothing. */
     Arrays kv;
     std::vector<DeltaState> states;
     /* Only with an MTP layer: its key and value, and the model's last output [1][hidden]. */
@@ -22,9 +22,12 @@ struct Sequence {
 
     Arrays arrays() const;
 
-    /* Keeps the first `kept` rows. One array at a time, so that KV is never held twice. */
-    void resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity, size_t kept);
+    /* Keeps the rows that fit. It works on one array at a time, so KV is never held twice. */
+    void resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity);
+    void copy_rows(qw_pool *pool, Sequence &from, size_t count);
 
+    /* Shares the arrays, which is safe because nothing writes to a state in place. */
+    void copy_state(const Sequence &from);
     void reset_states(const qw_weights &plan, mx::Dtype type);
     void export_state(qw_pool *pool, const qw_shape &shape, size_t layer, float *out) const;
     void import_state(qw_pool *pool, const qw_shape &shape, size_t layer, const float *in);

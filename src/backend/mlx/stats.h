@@ -3,8 +3,8 @@
 #include "backend/backend.h"
 
 typedef struct {
-    double graph_seconds; /* Spent building the graphs of steps... */
-    double stall_seconds; /* ...and of that, while the device had nothing to do. */
+    double graph_seconds; /* Spent building the graphs that decode single tokens. */
+    double stall_seconds; /* The part of that during which the device was idle. */
     size_t held_bytes;    /* By all of MLX's arrays in this process. */
     size_t peak_bytes;    /* Likewise, since the last call. */
     double check_error;   /* The largest relative error of the check at the start; 0 without one. */

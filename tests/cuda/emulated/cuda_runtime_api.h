@@ -1,4 +1,5 @@
-/* The part of CUDA's runtime that the back end calls, on an emulated GPU with one stream. */
+/* The part of CUDA's runtime that the back end calls, on an emulated GPU whose streams are
+ * all one. */
 #pragma once
 #include <stddef.h>
 
@@ -39,7 +40,7 @@ struct dim3 {
 };
 
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNoDevice };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeThreadLocal };
 enum { cudaLaunchAttributeProgrammaticStreamSerialization, cudaSharedmemCarveoutMaxShared };
 enum cudaFuncAttribute {
@@ -56,6 +57,7 @@ struct cudaDeviceProp {
     char name[256];
     int major, minor, multiProcessorCount;
     size_t sharedMemPerBlockOptin;
+    int integrated;
 };
 
 struct cudaFuncAttributes {
@@ -94,6 +96,7 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t);
 cudaError_t cudaStreamSynchronize(cudaStream_t);
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned flags);
 cudaError_t cudaDeviceSynchronize();
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t);

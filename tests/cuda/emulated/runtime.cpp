@@ -27,17 +27,19 @@ constexpr size_t MEMORY_BYTES = size_t{640} << 20;
 struct Mapping {
     char *start;
     size_t bytes;
+    bool on_device;
 };
 
-EmulatedStream the_stream;
+EmulatedStream any_stream;
 EmulatedEvent any_event;
-std::vector<simt::Kernel> queue;
-cudaGraph_t capture;
+/* Per thread, so that a copy on another thread runs beside the kernels and waits for none. */
+thread_local std::vector<simt::Kernel> queue;
+thread_local cudaGraph_t capture;
 std::map<void *, Mapping> mappings;
 
 cudaError_t drain() {
     if (capture) simt::fail("only kernels can be captured");
-    simt::run(std::exchange(queue, {}));
+    if (!queue.empty()) simt::run(std::exchange(queue, {}));
     return cudaSuccess;
 }
 
@@ -87,9 +89,14 @@ cudaError_t cudaMallocHost(void **out, size_t bytes) {
 }
 
 cudaError_t cudaMalloc(void **out, size_t bytes) {
+    size_t taken = bytes;
+    for (const auto &entry : mappings) taken += entry.second.on_device ? entry.second.bytes : 0;
+    if (taken > MEMORY_BYTES) return cudaErrorMemoryAllocation;
     cudaError_t error = cudaMallocHost(out, bytes);
-    if (!error) memset(*out, 0xff, bytes);
-    return error;
+    if (error) return error;
+    mappings[*out].on_device = true;
+    memset(*out, 0xff, bytes);
+    return cudaSuccess;
 }
 
 cudaError_t cudaFree(void *memory) {
@@ -119,7 +126,7 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t) {
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned) {
-    *out = &the_stream;
+    *out = &any_stream;
     return cudaSuccess;
 }
 
@@ -129,6 +136,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t) {
     return drain();
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) {
+    return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {

@@ -57,17 +57,6 @@ void mma(Product **lanes) {
     accumulate(lanes, a, b);
 }
 
-void mma_tf32(Product **lanes) {
-    float a[16][4];
-    float b[4][8];
-    for (int lane = 0; lane < 32; lane++) {
-        for (int i = 0; i < 2; i++)
-            a[lane / 4 + i * 8][lane % 4] = __uint_as_float(lanes[lane]->a[i] & ~0x1fffU);
-        b[lane % 4][lane / 4] = __uint_as_float(lanes[lane]->b[0] & ~0x1fffU);
-    }
-    accumulate(lanes, a, b);
-}
-
 void wgmma(Product **lanes) {
     const Product &p = *lanes[0];
     float a[16][16];

@@ -19,7 +19,6 @@ struct MatrixLoad {
 };
 
 void mma(Product **lanes);
-void mma_tf32(Product **lanes);
 void wgmma(Product **lanes); /* The warp's 16 of the 64 rows. */
 void load_matrices(MatrixLoad **lanes);
 

@@ -1,21 +1,22 @@
-/* The conformance suite of backend.h: each back end against the f32 reference, and against itself.
- */
-#include "support/small_models.h"
+/* The conformance suite of backend.h. It compares each back end with the f32 reference, and with
+ * itself under other batching. */
+#include "batch_tests.h"
+#include "sequence_tests.h"
 
-/* Takes over the model. `only` is a set of kernels, or NULL for each of the CPU's here. */
+/* Unloads the model. `only` is a set of kernels, or NULL for each of the CPU's here. */
 static void check_against_reference(model m, const char *only, size_t tokens) {
-    qw_backend *reference = open_backend(&m, NULL, 0);
+    sequence reference = open_sequence(&m, NULL, 0);
     float *want = feed(reference, &m, 0, tokens, tokens);
     for (size_t i = 0; only ? i == 0 : qw_kernels_available(i) != NULL; i++) {
         const char *kernels = only ? only : qw_kernels_available(i)->name;
-        qw_backend *b = open_backend(&m, kernels, 1);
+        sequence b = open_sequence(&m, kernels, 1);
         float *got = feed(b, &m, 0, tokens, tokens);
         check_logits(&m, kernels, got, want, tokens);
         free(got);
-        b->ops->close(b);
+        close_sequence(b);
     }
     free(want);
-    reference->ops->close(reference);
+    close_sequence(reference);
     unload(&m);
 }
 
@@ -52,35 +53,31 @@ static void cycled_key_heads_agree_with_the_reference(void **state) {
         m.weights->shape.cycles_key_heads = cycles;
         CHECK(qw_shape_key_head(&m.weights->shape, 1) == cycles);
         CHECK(qw_shape_key_head(&m.weights->shape, 2) == 1 - cycles);
-        qw_backend *b = open_backend(&m, qw_kernels_available(0)->name, 0);
+        sequence b = open_sequence(&m, qw_kernels_available(0)->name, 0);
         logits[cycles] = feed(b, &m, 0, COUNT, COUNT);
-        b->ops->close(b);
+        close_sequence(b);
     }
-    double distance = 0;
-    for (size_t i = 0; i < (size_t)COUNT * VOCAB; i++)
-        distance += fabs((double)(logits[0][i] - logits[1][i]));
-    CHECK(distance / COUNT / VOCAB > 100 * FLOAT_TOLERANCE);
+    CHECK(mean_distance(logits[0], logits[1], COUNT) > 100 * FLOAT_TOLERANCE);
     free(logits[0]);
     free(logits[1]);
     check_against_reference(m, *state, COUNT);
 }
 
-/* Takes over the model. One call on one thread, against smaller calls on three. */
+/* Unloads the model. One call on one thread, against smaller calls on three. */
 static void check_invariance(model m, const char *kernels, size_t tokens) {
     static const size_t BATCHES[] = {1, 7, 53};
-    qw_backend *b = open_backend(&m, kernels, 0);
+    sequence b = open_sequence(&m, kernels, 0);
     float *want = feed(b, &m, 0, tokens, tokens);
-    b->ops->close(b);
-    b = open_backend(&m, kernels, 1);
+    close_sequence(b);
+    b = open_sequence(&m, kernels, 1);
     for (size_t i = 0; i < QW_COUNT(BATCHES); i++) {
-        b->ops->cut(b, 0);
-        b->ops->reset_state(b);
+        set_length(b, 0);
         float *got = feed(b, &m, 0, tokens, BATCHES[i]);
         check_split(&m, kernels, got, want, tokens);
         free(got);
     }
     free(want);
-    b->ops->close(b);
+    close_sequence(b);
     unload(&m);
 }
 
@@ -90,18 +87,16 @@ static void batching_and_threads_change_no_bit(void **state) {
 }
 
 static void batching_changes_no_bit_of_uneven_experts(void **state) {
-    qw_error err;
     model m = load(EXPERTS, QW_QUANTIZE_4);
-    qw_backend *b = open_backend(&m, qw_kernels_available(0)->name, 0);
-    CHECK_OK(b->ops->reserve(b, TOKENS, &err));
-    CHECK_OK(b->ops->forward(b, m.tokens, TOKENS, QW_LOGITS_NONE, NULL, &err));
-    const qw_routing *routing = &((qw_cpu *)b)->routing;
+    sequence b = open_sequence(&m, qw_kernels_available(0)->name, 0);
+    run_span(b, next_span(b, QW_PREFILL, m.tokens, TOKENS, NULL));
+    const qw_routing *routing = &((qw_cpu *)b.backend)->routing;
     size_t most = 0;
     for (size_t i = 0; i < routing->busy; i++)
         most = qw_max(most, routing->starts[i + 1] - routing->starts[i]);
     /* One expert's tokens take several calls of a kernel, while another has none. */
-    CHECK(most > 64 && routing->busy < b->shape->experts);
-    b->ops->close(b);
+    CHECK(most > 64 && routing->busy < m.weights->shape.experts);
+    close_sequence(b);
     check_invariance(m, *state, MANY_TOKENS);
     check_invariance(load(EXPERTS, QW_QUANTIZE_NONE), *state, TOKENS);
 }
@@ -138,15 +133,13 @@ static void mixed_layouts_agree_and_ignore_batching(void **state) {
     check_invariance(load_mixed(*state), *state, 18);
 }
 
-/* Takes over the model. The sequence goes through the reference, so that both export one layout. */
+/* Unloads the model. The sequence goes through the reference, so both must have one layout. */
 static void check_restore(model m, const char *kernels, size_t saved) {
     enum { MORE = 9 };
-    qw_error err;
-    qw_backend *original = open_backend(&m, kernels, 1);
-    qw_backend *restored = open_backend(&m, kernels, 0);
-    qw_backend *reference = open_backend(&m, NULL, 0);
-    CHECK_OK(original->ops->reserve(original, saved, &err));
-    CHECK_OK(original->ops->forward(original, m.tokens, saved, QW_LOGITS_NONE, NULL, &err));
+    sequence original = open_sequence(&m, kernels, 1);
+    sequence restored = open_sequence(&m, kernels, 0);
+    sequence reference = open_sequence(&m, NULL, 0);
+    run_span(original, next_span(original, QW_PREFILL, m.tokens, saved, NULL));
     free(feed(restored, &m, 10, saved + 2 * (size_t)MORE, 100)); /* Leaves other rows and state. */
     copy_sequence(reference, original);
     copy_sequence(restored, reference);
@@ -158,9 +151,9 @@ static void check_restore(model m, const char *kernels, size_t saved) {
     free(want);
     free(got);
     free(across);
-    original->ops->close(original);
-    restored->ops->close(restored);
-    reference->ops->close(reference);
+    close_sequence(original);
+    close_sequence(restored);
+    close_sequence(reference);
     unload(&m);
 }
 
@@ -180,14 +173,11 @@ static void check_at_depth(const char *tested, size_t depth, qw_window window) {
     const char *kernels[] = {NULL, tested, tested};
     float *logits[3];
     for (size_t i = 0; i < 3; i++) {
-        qw_backend *b = open_backend(&m, kernels[i], 1);
-        if (window.recent) b->ops->set_window(b, window);
+        sequence b = open_sequence(&m, kernels[i], 1);
+        b.window = window;
         append_random_kv(b, depth, 2);
         logits[i] = feed(b, &m, 0, i == 0 && !window.recent ? 2 : MORE, i == 1 ? 2 : MORE);
-        b->ops->cut(b, 0);
-        b->ops->release(b, 0);
-        CHECK(b->capacity == 0);
-        b->ops->close(b);
+        close_sequence(b);
     }
     check_logits(&m, tested, logits[1], logits[0], window.recent ? MORE : 2);
     check_split(&m, tested, logits[1], logits[2], MORE);
@@ -207,9 +197,9 @@ static void a_window_agrees_with_the_reference(void **state) {
     for (size_t i = 0; i < QW_COUNT(WINDOWS); i++) check_at_depth(*state, 1000, WINDOWS[i]);
 }
 
-static void check_steps(model *m, const char *kernels, qw_backend *plain, size_t first,
-                        size_t count, float *got) {
-    float *want = take_steps(plain, m, first, first + count);
+static void check_decoding(model *m, const char *kernels, sequence plain, size_t first,
+                           size_t count, float *got) {
+    float *want = decode(plain, m, first, first + count);
     check_split(m, kernels, got, want, count);
     free(want);
     free(got);
@@ -217,31 +207,28 @@ static void check_steps(model *m, const char *kernels, qw_backend *plain, size_t
 
 static void check_drafts(model m, const char *kernels) {
     enum { DRAFT = 5, OTHER = 100, MORE = 3 };
-    qw_error err;
-    qw_backend *plain = open_backend(&m, kernels, 0);
-    qw_backend *b = open_backend(&m, kernels, 1);
+    sequence plain = open_sequence(&m, kernels, 0);
+    sequence b = open_sequence(&m, kernels, 1);
     for (size_t kept = 0; kept <= DRAFT; kept++) {
-        size_t count = kept == 1 ? b->most_verified : DRAFT;
-        float *draft = qw_alloc(count * VOCAB, sizeof *draft);
-        size_t length = b->length;
-        CHECK_OK(b->ops->reserve(b, length + count, &err));
-        CHECK_OK(b->ops->verify(b, m.tokens + kept, count, draft, &err));
-        CHECK(b->length == length);
-        copy_sequence(plain, b); /* What is exported now is what was there before. */
-        check_steps(&m, kernels, plain, kept, count, draft);
+        size_t count = kept == 1 ? b.backend->max_draft : DRAFT;
+        size_t length = b.seq->length;
+        float *draft = run_draft(b, &m, kept, kept + count);
+        CHECK(b.seq->length == length);
+        copy_sequence(plain, b); /* What is saved now must be what was there before the draft. */
+        check_decoding(&m, kernels, plain, kept, count, draft);
 
         copy_sequence(plain, b);
-        free(take_steps(plain, &m, kept, 2 * kept));
-        CHECK_OK(b->ops->commit(b, kept, &err));
-        CHECK(b->length == length + kept);
-        check_steps(&m, kernels, plain, OTHER, MORE, take_steps(b, &m, OTHER, OTHER + MORE));
+        free(decode(plain, &m, kept, 2 * kept));
+        commit(b, kept);
+        CHECK(b.seq->length == length + kept);
+        check_decoding(&m, kernels, plain, OTHER, MORE, decode(b, &m, OTHER, OTHER + MORE));
     }
-    b->ops->close(b);
-    plain->ops->close(plain);
+    close_sequence(b);
+    close_sequence(plain);
     unload(&m);
 }
 
-static void a_draft_equals_steps_as_far_as_it_is_committed(void **state) {
+static void a_draft_equals_decoding_as_far_as_it_is_committed(void **state) {
     for (model_kind kind = HYBRID; kind <= EXPERTS; kind++)
         check_drafts(load(kind, QW_QUANTIZE_8), *state);
 }
@@ -254,7 +241,19 @@ static int run_on(const char *kernels) {
         cmocka_unit_test_prestate(a_restore_changes_no_bit, name),
         cmocka_unit_test_prestate(attends_across_many_pages, name),
         cmocka_unit_test_prestate(a_window_agrees_with_the_reference, name),
-        cmocka_unit_test_prestate(a_draft_equals_steps_as_far_as_it_is_committed, name),
+        cmocka_unit_test_prestate(a_draft_equals_decoding_as_far_as_it_is_committed, name),
+        cmocka_unit_test_prestate(mixed_batches_equal_solo_runs, name),
+        cmocka_unit_test_prestate(decode_batches_of_any_size_equal_solo_runs, name),
+        cmocka_unit_test_prestate(positions_apart_from_rows_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(guesses_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(planes_move_between_handles, name),
+        cmocka_unit_test_prestate(a_snapshot_of_the_state_undoes_later_tokens, name),
+        cmocka_unit_test_prestate(copied_rows_fork_a_sequence, name),
+        cmocka_unit_test_prestate(chained_spans_equal_separate_runs, name),
+        cmocka_unit_test_prestate(phases_round_alike_where_the_back_end_says_so, name),
+        cmocka_unit_test_prestate(new_and_emptied_sequences_start_afresh, name),
+        cmocka_unit_test_prestate(release_returns_memory_and_keeps_rows_in_use, name),
+        cmocka_unit_test_prestate(copies_run_beside_the_owning_thread, name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
@@ -275,6 +274,7 @@ static int run_briefly_on(const char *kernels) {
 static int compare_on(const char *kernels) {
     void *name = (void *)kernels;
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_reference_depends_on_relative_positions),
         cmocka_unit_test_prestate(dense_models_agree_with_the_reference, name),
         cmocka_unit_test_prestate(experts_agree_with_the_reference, name),
         cmocka_unit_test_prestate(every_layout_agrees_with_the_reference, name),

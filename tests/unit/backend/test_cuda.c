@@ -1,132 +1,124 @@
-/* What test_backend leaves open on a GPU: steps, drafts, guesses, the released head counts, depths
+/* What test_backend leaves open on a GPU: decode's own kernels, the released head counts, depths
  * past a segment, and the limits of memory. It ends with status 77 where there is no GPU. */
 #include "support/small_models.h"
 
-/* The logits of a draft of tokens [first, end), as the engine gets them. The caller frees them. */
-static float *verify(qw_backend *gpu, const model *m, size_t first, size_t end) {
-    qw_error err;
-    float *logits = qw_alloc((end - first) * VOCAB, sizeof *logits);
-    CHECK_OK(gpu->ops->reserve(gpu, gpu->length + end - first, &err));
-    CHECK_OK(gpu->ops->verify(gpu, m->tokens + first, end - first, NULL, &err));
-    for (size_t i = 0; i < end - first; i++) {
-        qw_topk list;
-        gpu->ops->topk(gpu, i, &list);
-        gpu->ops->step_logits(gpu, logits + i * VOCAB);
-        check_topk(gpu, &list, logits + i * VOCAB);
-    }
-    return logits;
-}
-
-/* As take_steps. A draft of the first few goes before, and must have the same bits. */
-static float *draft_and_step(qw_backend *gpu, const model *m, size_t first, size_t end) {
-    size_t count = qw_min(end - first, gpu->most_verified);
-    float *draft = verify(gpu, m, first, first + count);
-    float *logits = take_steps(gpu, m, first, end);
+/* Decodes tokens one at a time. A draft of the first few goes before, and must have the same bits.
+ */
+static float *draft_and_decode(sequence gpu, const model *m, size_t first, size_t end) {
+    size_t count = qw_min(end - first, gpu.backend->max_draft);
+    if (count == 1) return decode(gpu, m, first, end);
+    float *draft = run_draft(gpu, m, first, first + count);
+    float *logits = decode(gpu, m, first, end);
     check_same(draft, logits, count);
     free(draft);
     return logits;
 }
 
-/* Takes over the model. From `depth` on: steps, a batch, and steps again, `count` tokens each. */
+/* Takes over the model. From `depth` on: decode, prefill, and decode again, `count` tokens each. */
 static void check_in_window(model m, qw_window window, size_t depth, size_t count) {
-    qw_backend *reference = open_backend(&m, NULL, 0);
-    qw_backend *gpu = open_backend(&m, CUDA, 1);
-    reference->ops->set_window(reference, window);
-    gpu->ops->set_window(gpu, window);
+    sequence reference = open_sequence(&m, NULL, 0);
+    sequence gpu = open_sequence(&m, CUDA, 1);
+    reference.window = gpu.window = window;
     append_random_kv(reference, depth, 2);
     append_random_kv(gpu, depth, 2);
     float *want = feed(reference, &m, 0, 3 * count, count);
     float *got = qw_alloc(3 * count * VOCAB, sizeof *got);
     for (size_t at = 0; at < 3 * count; at += count) {
         float *part = at == count ? feed(gpu, &m, at, at + count, count)
-                      : at == 0   ? take_steps(gpu, &m, at, at + count)
-                                  : draft_and_step(gpu, &m, at, at + count);
+                      : at == 0   ? decode(gpu, &m, at, at + count)
+                                  : draft_and_decode(gpu, &m, at, at + count);
         memcpy(got + at * VOCAB, part, count * VOCAB * sizeof *got);
         free(part);
     }
     check_logits(&m, CUDA, got, want, 3 * count);
     free(got);
     free(want);
-    gpu->ops->close(gpu);
-    reference->ops->close(reference);
+    close_sequence(gpu);
+    close_sequence(reference);
     unload(&m);
 }
 
-static void check_both_paths(model m, size_t depth, size_t count) {
+static void check_both_phases(model m, size_t depth, size_t count) {
     check_in_window(m, (qw_window){0}, depth, count);
 }
 
-static void steps_agree_with_the_reference(void **state) {
+static void decode_agrees_with_the_reference(void **state) {
     for (model_kind kind = HYBRID; kind <= WIDE_EXPERTS; kind++)
-        check_both_paths(load(kind, kind % 2 ? QW_QUANTIZE_NONE : QW_QUANTIZE_4), 0, 25);
+        check_both_phases(load(kind, kind % 2 ? QW_QUANTIZE_NONE : QW_QUANTIZE_4), 0, 25);
 }
 
-static void steps_agree_in_every_layout(void **state) {
+static void decode_agrees_in_every_layout(void **state) {
     static const qw_scaling TYPES[] = {QW_AFFINE_F16, QW_AFFINE_BF16, QW_AFFINE_F32};
     qw_shape shape = shape_of(WIDE_EXPERTS);
     shape.layers = 1;
     shape.hidden = 1280; /* A warp's ring goes round, and the last warp has less to do. */
     shape.experts = shape.active_experts;
     for (size_t i = 0; i < qw_all_layouts_count; i++)
-        check_both_paths(
+        check_both_phases(
             load_shape(shape, qw_random_packed_source(i, &qw_all_layouts[i], 1), QW_QUANTIZE_NONE),
             0, 2);
     shape.hidden = 384; /* Half a slab is left over. */
     for (qw_coding coding = QW_INT2; coding <= QW_INT8; coding++)
         for (size_t i = 0; i < QW_COUNT(TYPES); i++) {
             qw_layout layout = {coding, TYPES[i], 32U << (coding + i) % 3};
-            check_both_paths(
+            check_both_phases(
                 load_shape(shape, qw_random_packed_source(i, &layout, 1), QW_QUANTIZE_NONE), 0, 2);
         }
 }
 
 /* Each of these experts would take two warps, whose slabs are the largest that there are. */
-static void steps_agree_when_shared_memory_is_short(void **state) {
+static void decode_agrees_when_shared_memory_is_short(void **state) {
     qw_layout layout = {QW_INT8, QW_AFFINE_F32, 32};
     qw_shape shape = shape_of(WIDE_EXPERTS);
     shape.layers = 1;
     shape.experts = shape.active_experts = 8;
     shape.expert_ffn = 512;
-    check_both_paths(load_shape(shape, qw_random_packed_source(1, &layout, 1), QW_QUANTIZE_NONE), 0,
-                     2);
+    check_both_phases(load_shape(shape, qw_random_packed_source(1, &layout, 1), QW_QUANTIZE_NONE),
+                      0, 2);
 }
 
-static void steps_agree_with_mixed_layouts(void **state) {
+static void decode_agrees_with_mixed_layouts(void **state) {
     for (uint64_t seed = 0; seed < 6; seed++)
-        check_both_paths(load_packed(seed, qw_all_layouts, qw_all_layouts_count), 0,
-                         seed % 3 ? 2 : 8);
+        check_both_phases(load_packed(seed, qw_all_layouts, qw_all_layouts_count), 0,
+                          seed % 3 ? 2 : 8);
 }
 
-/* One layer of each kind, with a released model's heads and experts and little else. */
-static model load_released(const char *name) {
+/* One layer of each kind. */
+static qw_shape released_shape(const char *name) {
     qw_error err;
     qw_shape shape;
     qw_source *unused = NULL;
     CHECK_OK(qw_random_model(name, &shape, &unused, &err));
     unused->close(unused);
     shape.layers = 2;
-    shape.hidden = shape.ffn = 64;
-    shape.expert_ffn = shape.experts ? 64 : 0;
     shape.vocab = VOCAB;
     qw_shape_set_period(&shape, 2);
+    return shape;
+}
+
+/* With a released model's heads and experts, and little else. */
+static model load_released(const char *name) {
+    qw_shape shape = released_shape(name);
+    shape.hidden = shape.ffn = 64;
+    shape.expert_ffn = shape.experts ? 64 : 0;
     return load_shape(shape, qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
 }
 
 static void released_head_counts_agree(void **state) {
     static const char *const NAMES[] = {"0.8B",      "9B",        "27B",      "35B-A3B",
                                         "122B-A10B", "397B-A17B", "2.4T-A95B"};
-    for (size_t i = 0; i < QW_COUNT(NAMES); i++) check_both_paths(load_released(NAMES[i]), 0, 11);
+    for (size_t i = 0; i < QW_COUNT(NAMES); i++) check_both_phases(load_released(NAMES[i]), 0, 11);
 }
 
 static void attention_agrees_past_64k(void **state) {
-    check_both_paths(load_released("122B-A10B"), 65534, 1);
-    check_both_paths(load(HYBRID, QW_QUANTIZE_NONE), 65530, 4);
-    check_both_paths(load(LLAMA, QW_QUANTIZE_NONE), 16380, 3);
-    check_both_paths(load(HYBRID, QW_QUANTIZE_NONE), 262141, 1);
+    check_both_phases(load_released("122B-A10B"), 65534, 1);
+    check_both_phases(load(HYBRID, QW_QUANTIZE_NONE), 65530, 4);
+    check_both_phases(load(LLAMA, QW_QUANTIZE_NONE), 16380, 3);
+    check_both_phases(load(HYBRID, QW_QUANTIZE_NONE), 262141, 1);
 }
 
 /* The draft is at depth + 16. On an H100, this model's segments grow at multiples of 8,448. */
-static void steps_agree_where_the_cut_of_the_keys_changes(void **state) {
+static void decode_agrees_where_the_cut_of_the_keys_changes(void **state) {
     static const struct {
         qw_window window;
         size_t depth;
@@ -136,9 +128,9 @@ static void steps_agree_where_the_cut_of_the_keys_changes(void **state) {
         {{70, 100}, 1024 + 100 - 20}, /* The gap grows within it. */
         {{4, 3}, 1000},               /* Its tokens see nothing of each other's. */
         {{0, 64}, 1024 - 20},         /* They start in different segments. */
-        {{0, 64}, 1024 - 12},         /* The batch's last tokens see nothing of its first tile. */
+        {{0, 64}, 1024 - 12},         /* The prefill's last tokens see nothing of its first tile. */
         {{8100, 400}, 20000},         /* Long segments, of which one spans the gap. */
-        {{100, 200}, 3 * 8192 - 12},  /* A batch across a cut, with hidden segments. */
+        {{100, 200}, 3 * 8192 - 12},  /* A prefill across a cut, with hidden segments. */
         {{SIZE_MAX, 8}, 300},
     };
     for (size_t i = 0; i < QW_COUNT(CASES); i++)
@@ -146,47 +138,87 @@ static void steps_agree_where_the_cut_of_the_keys_changes(void **state) {
 }
 
 /* Each draft settles what the one before left pending, and the rings go round several times. */
-static void drafts_in_a_row_equal_steps(void **state) {
+static void drafts_in_a_row_equal_single_tokens(void **state) {
     enum { COUNT = 48 };
-    /* Verified, and then committed. */
+    /* Run, and then committed. */
     static const size_t PASSES[][2] = {{8, 8}, {8, 3}, {2, 0}, {5, 5}, {1, 1}, {8, 8},
-                                       {1, 0}, {3, 1}, {7, 6}, {4, 4}, {6, 2}, {8, 1}};
-    qw_error err;
+                                       {2, 0}, {3, 1}, {7, 6}, {4, 4}, {6, 2}, {8, 1}};
     model m = load(CYCLED_HEADS, QW_QUANTIZE_4);
-    qw_backend *gpu = open_backend(&m, CUDA, 1);
-    float *want = take_steps(gpu, &m, 0, COUNT);
-    gpu->ops->cut(gpu, 0);
-    gpu->ops->reset_state(gpu);
+    sequence gpu = open_sequence(&m, CUDA, 1);
+    float *want = decode(gpu, &m, 0, COUNT);
+    set_length(gpu, 0);
     for (size_t i = 0; i < QW_COUNT(PASSES); i++) {
-        size_t at = gpu->length;
-        float *got = verify(gpu, &m, at, at + PASSES[i][0]);
+        size_t at = gpu.seq->length;
+        float *got = run_draft(gpu, &m, at, at + PASSES[i][0]);
         check_same(got, want + at * VOCAB, PASSES[i][0]);
-        CHECK_OK(gpu->ops->commit(gpu, PASSES[i][1], &err));
+        if (PASSES[i][0] > 1) commit(gpu, PASSES[i][1]);
         free(got);
     }
     free(want);
+    close_sequence(gpu);
+    unload(&m);
+}
+
+/* Takes over the model. Sequence i starts at `depth` times i and decodes counts[i] tokens, once
+ * alone and once in a pass with all the others. The last has a window. */
+static void check_crowd(model m, size_t depth, const size_t *counts, size_t count) {
+    enum { MOST = 16 };
+    qw_backend *gpu = open_backend(&m, CUDA, 1);
+    sequence all[MOST];
+    qw_span spans[MOST];
+    float *want[MOST];
+    for (size_t i = 0; i < count; i++) {
+        all[i] = add_sequence(gpu);
+        if (i + 1 == count) all[i].window = (qw_window){3, 50};
+        append_random_kv(all[i], depth * i, 2);
+        want[i] = decode(all[i], &m, 10 * i, 10 * i + counts[i]);
+        set_length(all[i], 0);
+        append_random_kv(all[i], depth * i, 2);
+        spans[i] = next_span(all[i], QW_DECODE, m.tokens + 10 * i, counts[i],
+                             qw_alloc(counts[i] * VOCAB, sizeof(float)));
+    }
+    run_batch(gpu, spans, count);
+    for (size_t i = 0; i < count; i++) {
+        check_same(spans[i].logits, want[i], counts[i]);
+        free(spans[i].logits);
+        free(want[i]);
+        close_sequence(all[i]);
+    }
     gpu->ops->close(gpu);
     unload(&m);
 }
 
-enum { GUESSES = 3 };
-
-/* The caller frees their logits. */
-static float *guess(qw_backend *b, size_t first_row) {
-    qw_error err;
-    qw_token tokens[GUESSES];
-    float *logits = qw_alloc((size_t)GUESSES * VOCAB, sizeof *logits);
-    CHECK_OK(b->ops->reserve(b, b->length + GUESSES, &err));
-    CHECK_OK(b->mtp->guess(b, 7, first_row, GUESSES, tokens, logits, &err));
-    for (size_t i = 0; i < (size_t)GUESSES * VOCAB; i++)
-        CHECK(logits[i] <= logits[i / VOCAB * VOCAB + (size_t)tokens[i / VOCAB]]);
-    return logits;
+static void a_crowd_has_the_bits_of_single_tokens(void **state) {
+    static const size_t ONES[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    static const size_t DRAFTS[] = {3, 1, 8, 2};
+    check_crowd(load_packed(1, &MLX_4_BITS, 1), 31, ONES, 3);
+    check_crowd(load_packed(2, qw_all_layouts, qw_all_layouts_count), 7, ONES, 9);
+    check_crowd(load(HYBRID, QW_QUANTIZE_4), 90, DRAFTS, QW_COUNT(DRAFTS));
 }
 
-static void check_guesses(const model *m, qw_backend *gpu, qw_backend *other, size_t first_row) {
+/* With rows as long as the real ones, each product is split over several warps. */
+static void long_rows_in_a_crowd_have_the_bits_of_single_tokens(void **state) {
+    static const size_t ONES[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+    static const size_t DRAFTS[] = {1, 8, 1, 5};
+    static const char *const NAMES[] = {"35B-A3B", "122B-A10B", "4B"};
+    for (size_t i = 0; i < 3 * QW_COUNT(NAMES); i++) {
+        qw_shape shape = released_shape(NAMES[i / 3]);
+        shape.experts = qw_min(shape.experts, 9);
+        shape.hidden = qw_min(shape.hidden, 2048);
+        shape.ffn = qw_min(shape.ffn, 4096);
+        shape.value_heads = shape.key_heads;
+        shape.heads = qw_min(shape.heads, 16);
+        qw_layout layout = {QW_INT4, QW_NESTED_AFFINE_32, QW_NESTED_COLS};
+        qw_source *source = qw_random_packed_source(i, i % 3 == 1 ? &layout : &MLX_4_BITS, 1);
+        check_crowd(load_shape(shape, source, QW_QUANTIZE_NONE), i % 3 ? 2111 : 8445,
+                    i % 3 ? ONES : DRAFTS, i % 3 ? 8 * (i % 3) : QW_COUNT(DRAFTS));
+    }
+}
+
+static void check_guesses(const model *m, sequence gpu, sequence other, size_t first_row) {
     float *got = guess(gpu, first_row);
     float *want = guess(other, first_row);
-    if (is_cuda(other->name))
+    if (is_cuda(other.backend->name))
         check_same(got, want, GUESSES);
     else
         check_logits(m, CUDA, got, want, GUESSES);
@@ -194,66 +226,52 @@ static void check_guesses(const model *m, qw_backend *gpu, qw_backend *other, si
     free(want);
 }
 
-/* The MTP layer's rows from `first_row` on, and the output. */
-static void copy_mtp(qw_backend *to, qw_backend *from, size_t first_row) {
-    size_t count = from->length - first_row;
-    void *bytes = qw_alloc(count, qw_shape_mtp_row_bytes(from->shape));
-    from->mtp->export_rows(from, first_row, count, bytes);
-    to->mtp->import_rows(to, first_row, count, bytes);
-    from->mtp->export_output(from, bytes);
-    to->mtp->import_output(to, bytes);
-    free(bytes);
-}
-
-/* After each way to add rows; a batch of 16 ends in the slot of the ring that it began after. */
+/* After each way to add rows; a prefill of 16 ends in the slot of the ring that it began after. */
 static void guesses_agree_with_the_cpu_and_survive_a_restore(void **state) {
-    qw_error err;
     for (model_kind kind = HYBRID; kind <= EXPERTS; kind += EXPERTS) {
-        model m = load_parts(shape_of(kind), qw_random_source(7), QW_QUANTIZE_NONE, true);
-        qw_backend *both[] = {open_backend(&m, CUDA, 1),
-                              open_backend(&m, qw_kernels_available(0)->name, 0)};
+        model m = load_with_mtp(kind, QW_QUANTIZE_NONE);
+        sequence both[] = {open_sequence(&m, CUDA, 1),
+                           open_sequence(&m, qw_kernels_available(0)->name, 0)};
         for (size_t way = 0; way < 4; way++) {
-            for (qw_backend **b = both; b < both + 2; b++) {
-                if (way == 0) free(feed(*b, &m, 0, 70, 70));
-                if (way == 1) free(take_steps(*b, &m, 70, 73));
-                if (way == 2) free(feed(*b, &m, 73, 89, 16));
+            for (sequence *s = both; s < both + 2; s++) {
+                if (way == 0) free(feed(*s, &m, 0, 70, 70));
+                if (way == 1) free(decode(*s, &m, 70, 73));
+                if (way == 2) free(feed(*s, &m, 73, 89, 16));
                 if (way < 3) continue;
-                float draft[6 * VOCAB];
-                CHECK_OK((*b)->ops->verify(*b, m.tokens + 89, 6, draft, &err));
-                CHECK_OK((*b)->ops->commit(*b, 4, &err));
+                free(run_draft(*s, &m, 89, 95));
+                commit(*s, 4);
             }
             check_guesses(&m, both[0], both[1], way % 2 ? 1 : 66);
         }
-        qw_backend *restored = open_backend(&m, CUDA, 0);
-        copy_sequence(restored, both[0]);
-        copy_mtp(restored, both[0], 80);
+        sequence restored = open_sequence(&m, CUDA, 0);
+        reserve_more(restored, both[0].seq->length);
+        set_length(restored, both[0].seq->length);
+        for (size_t plane = 0; plane < restored.backend->plane_count; plane++)
+            copy_plane(restored, both[0], plane, plane == QW_PLANE_MTP_KV ? 80 : 0);
         check_guesses(&m, restored, both[0], 80);
-        copy_mtp(restored, both[1], 0);
+        copy_sequence(restored, both[1]);
         check_guesses(&m, restored, both[1], 1);
-        restored->ops->close(restored);
-        for (size_t i = 0; i < 2; i++) both[i]->ops->close(both[i]);
+        close_sequence(restored);
+        for (size_t i = 0; i < 2; i++) close_sequence(both[i]);
         unload(&m);
     }
 }
 
 /* The long call needs two passes, and several waves of attention in each. */
-static void long_batches_equal_short_ones(void **state) {
+static void long_prefills_equal_short_ones(void **state) {
     enum { DEPTH = 28000, COUNT = 9000 };
-    qw_error err;
     model m = load_released("35B-A3B");
     qw_token *tokens = qw_alloc(COUNT, sizeof *tokens);
     for (size_t i = 0; i < COUNT; i++) tokens[i] = m.tokens[i * i % MANY_TOKENS];
     float *logits[2];
     for (size_t i = 0; i < 2; i++) {
-        qw_backend *gpu = open_backend(&m, CUDA, 1);
+        sequence gpu = open_sequence(&m, CUDA, 1);
         size_t batch = i ? 450 : COUNT;
         logits[i] = qw_alloc((size_t)COUNT * VOCAB, sizeof(float));
         append_random_kv(gpu, DEPTH, 2);
-        CHECK_OK(gpu->ops->reserve(gpu, DEPTH + COUNT, &err));
         for (size_t at = 0; at < COUNT; at += batch)
-            CHECK_OK(gpu->ops->forward(gpu, tokens + at, batch, QW_LOGITS_ALL,
-                                       logits[i] + at * VOCAB, &err));
-        gpu->ops->close(gpu);
+            run_span(gpu, next_span(gpu, QW_PREFILL, tokens + at, batch, logits[i] + at * VOCAB));
+        close_sequence(gpu);
     }
     check_same(logits[0], logits[1], COUNT);
     free(logits[0]);
@@ -262,40 +280,69 @@ static void long_batches_equal_short_ones(void **state) {
     unload(&m);
 }
 
-/* One sequence is never interrupted; the other is saved after each step, and moves to another GPU
+/* One sequence is never interrupted; the other is saved after each token, and moves to another GPU
  * back end whose history is in other slots. */
-static void a_restore_between_steps_changes_no_bit(void **state) {
+static void a_restore_between_tokens_changes_no_bit(void **state) {
     enum { PROMPT = 130, STEPS = 9 };
     model m = load_released("122B-A10B");
-    qw_backend *steady = open_backend(&m, CUDA, 1);
-    qw_backend *pair[] = {open_backend(&m, CUDA, 1), open_backend(&m, CUDA, 0)};
+    sequence steady = open_sequence(&m, CUDA, 1);
+    sequence pair[] = {open_sequence(&m, CUDA, 1), open_sequence(&m, CUDA, 0)};
     free(feed(steady, &m, 0, PROMPT, PROMPT));
     free(feed(pair[0], &m, 0, PROMPT, 47));
-    free(take_steps(pair[1], &m, 0, 3));
-    float *want = take_steps(steady, &m, PROMPT, PROMPT + STEPS);
+    free(decode(pair[1], &m, 0, 3));
+    float *want = decode(steady, &m, PROMPT, PROMPT + STEPS);
     for (size_t i = 0; i < STEPS; i++) {
         copy_sequence(pair[(i + 1) % 2], pair[i % 2]);
-        float *got = take_steps(pair[(i + 1) % 2], &m, PROMPT + i, PROMPT + i + 1);
+        float *got = decode(pair[(i + 1) % 2], &m, PROMPT + i, PROMPT + i + 1);
         check_same(got, want + i * VOCAB, 1);
         free(got);
     }
     free(want);
-    steady->ops->close(steady);
-    for (size_t i = 0; i < 2; i++) pair[i]->ops->close(pair[i]);
+    close_sequence(steady);
+    for (size_t i = 0; i < 2; i++) close_sequence(pair[i]);
     unload(&m);
 }
 
 static void a_topk_covers_the_usual_settings(void **state) {
-    qw_error err;
     qw_shape shape = shape_of(HYBRID);
     shape.vocab = 248320;
     model m = load_shape(shape, qw_random_packed_source(1, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
-    qw_backend *gpu = open_backend(&m, CUDA, 1);
-    free(take_steps(gpu, &m, 0, 5));
+    sequence gpu = open_sequence(&m, CUDA, 1);
+    free(decode(gpu, &m, 0, 5));
     qw_topk list;
-    CHECK_OK(gpu->ops->step(gpu, 0, &list, &err));
-    CHECK(list.count >= 40);
-    gpu->ops->close(gpu);
+    for (size_t ids = 0; ids <= 2048; ids += 2048) {
+        qw_span span = next_span(gpu, QW_DECODE, m.tokens, 1, NULL);
+        span.want = QW_LOGITS_LAST;
+        span.topk = &list;
+        span.topk_ids = ids;
+        run_span(gpu, span);
+        CHECK(list.count >= 40);
+    }
+    close_sequence(gpu);
+    unload(&m);
+}
+
+/* Neither sequence could grow so far while the other kept its rows. */
+static void released_rows_serve_another_sequence(void **state) {
+    qw_error err;
+    qw_shape shape = shape_of(HYBRID);
+    shape.kv_heads = shape.heads = 16;
+    shape.context = 1 << 23; /* 128 GiB of KV */
+    model m = load_shape(shape, qw_random_source(7), QW_QUANTIZE_4);
+    sequence first = open_sequence(&m, CUDA, 1);
+    qw_backend *gpu = first.backend;
+    sequence second = add_sequence(gpu);
+    size_t spare_bytes = gpu->device_bytes - gpu->scratch_bytes;
+    size_t rows = qw_min(spare_bytes / 3 * 2 / qw_shape_kv_row_bytes(&shape), shape.context);
+    reserve_more(first, rows);
+    CHECK(gpu->ops->reserve(gpu, second.seq, rows, &err) == QW_NO_MEMORY);
+    CHECK(second.seq->capacity == 0 && strstr(err.message, "no room"));
+    free(feed(first, &m, 0, 5, 5));
+    gpu->ops->release(gpu, first.seq, 5);
+    CHECK(first.seq->capacity == gpu->page_rows);
+    reserve_more(second, rows);
+    close_sequence(second);
+    close_sequence(first);
     unload(&m);
 }
 
@@ -326,18 +373,21 @@ int main(int argc, char **argv) {
     if (argc > 1) cmocka_set_test_filter(argv[1]);
     if (argc > 2) cmocka_set_skip_filter(argv[2]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(steps_agree_with_the_reference),
-        cmocka_unit_test(steps_agree_in_every_layout),
-        cmocka_unit_test(steps_agree_with_mixed_layouts),
-        cmocka_unit_test(steps_agree_when_shared_memory_is_short),
+        cmocka_unit_test(decode_agrees_with_the_reference),
+        cmocka_unit_test(decode_agrees_in_every_layout),
+        cmocka_unit_test(decode_agrees_with_mixed_layouts),
+        cmocka_unit_test(decode_agrees_when_shared_memory_is_short),
         cmocka_unit_test(released_head_counts_agree),
         cmocka_unit_test(attention_agrees_past_64k),
-        cmocka_unit_test(steps_agree_where_the_cut_of_the_keys_changes),
-        cmocka_unit_test(drafts_in_a_row_equal_steps),
+        cmocka_unit_test(decode_agrees_where_the_cut_of_the_keys_changes),
+        cmocka_unit_test(drafts_in_a_row_equal_single_tokens),
+        cmocka_unit_test(a_crowd_has_the_bits_of_single_tokens),
+        cmocka_unit_test(long_rows_in_a_crowd_have_the_bits_of_single_tokens),
         cmocka_unit_test(guesses_agree_with_the_cpu_and_survive_a_restore),
-        cmocka_unit_test(long_batches_equal_short_ones),
-        cmocka_unit_test(a_restore_between_steps_changes_no_bit),
+        cmocka_unit_test(long_prefills_equal_short_ones),
+        cmocka_unit_test(a_restore_between_tokens_changes_no_bit),
         cmocka_unit_test(a_topk_covers_the_usual_settings),
+        cmocka_unit_test(released_rows_serve_another_sequence),
         cmocka_unit_test(too_little_memory_is_refused_with_figures),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

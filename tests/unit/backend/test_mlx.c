@@ -3,74 +3,74 @@
 #include <sys/resource.h>
 
 #include "backend/mlx/stats.h"
+#include "backend/one_seq.h"
 #include "support/small_models.h"
 
 static model load_4_bits(model_kind kind) {
     return load_shape(shape_of(kind), qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
 }
 
-static void every_kind_agrees_in_a_batch_and_by_steps(void **state) {
+static void every_kind_agrees_in_prefill_and_decode(void **state) {
     enum { PROMPT = 20, ALL = 30 };
     for (model_kind kind = HYBRID; kind <= EXPERTS; kind++) {
         model m = load_4_bits(kind);
-        qw_backend *reference = open_backend(&m, NULL, 0);
-        qw_backend *b = open_backend(&m, *state, 1);
+        sequence reference = open_sequence(&m, NULL, 0);
+        sequence b = open_sequence(&m, *state, 1);
         float *want = feed(reference, &m, 0, ALL, ALL);
         float *batch = feed(b, &m, 0, PROMPT, PROMPT);
-        float *steps = take_steps(b, &m, PROMPT, ALL);
+        float *decoded = decode(b, &m, PROMPT, ALL);
         check_logits(&m, *state, batch, want, PROMPT);
-        check_logits(&m, *state, steps, want + (size_t)PROMPT * VOCAB, ALL - PROMPT);
+        check_logits(&m, *state, decoded, want + (size_t)PROMPT * VOCAB, ALL - PROMPT);
         qw_error err;
-        b->ops->cut(b, 0);
-        b->ops->reset_state(b);
-        CHECK_OK(b->ops->forward(b, m.tokens, PROMPT, QW_LOGITS_LAST, batch, &err));
+        set_length(b, 0);
+        CHECK_OK(
+            qw_backend_prefill(b.backend, b.seq, m.tokens, PROMPT, QW_LOGITS_LAST, batch, &err));
         if (kind != EXPERTS || mlx_device(*state) == QW_MLX_CPU) /* One token may flip experts. */
             check_logits(&m, *state, batch, want + (size_t)(PROMPT - 1) * VOCAB, 1);
-        double error = qw_mlx_get_stats(b).check_error;
+        double error = qw_mlx_get_stats(b.backend).check_error;
         CHECK(mlx_device(*state) == QW_MLX_CPU ? error == 0 : error > 0 && error < 0.05);
-        free(steps);
+        free(decoded);
         free(batch);
         free(want);
-        b->ops->close(b);
-        reference->ops->close(reference);
+        close_sequence(b);
+        close_sequence(reference);
         unload(&m);
     }
 }
 
-/* The graph that a step prepared for the next must not outlive a restore. Only the original's KV
+/* The graph that was built for the next token must not outlive a restore. Only the original's KV
  * has to grow on the way. */
-static void a_restore_between_steps_changes_no_bit(void **state) {
+static void a_restore_while_decoding_changes_no_bit(void **state) {
     model m = load_4_bits(CYCLED_HEADS);
-    qw_backend *original = open_backend(&m, *state, 1);
-    qw_backend *restored = open_backend(&m, *state, 0);
+    sequence original = open_sequence(&m, *state, 1);
+    sequence restored = open_sequence(&m, *state, 0);
     append_random_kv(original, 5 * 1024 - 14, 1);
     free(feed(original, &m, 0, 7, 7));
-    free(take_steps(original, &m, 7, 10));
-    qw_error err;
-    CHECK_OK(restored->ops->reserve(restored, original->capacity + 1, &err));
-    free(take_steps(restored, &m, 53, 55));
+    free(decode(original, &m, 7, 10));
+    reserve_more(restored, original.seq->capacity + 1);
+    free(decode(restored, &m, 53, 55));
     copy_sequence(restored, original);
-    float *want = take_steps(original, &m, 10, 20);
-    float *got = take_steps(restored, &m, 10, 20);
+    float *want = decode(original, &m, 10, 20);
+    float *got = decode(restored, &m, 10, 20);
     check_same(got, want, 10);
     free(got);
     free(want);
-    restored->ops->close(restored);
-    original->ops->close(original);
+    close_sequence(restored);
+    close_sequence(original);
     unload(&m);
 }
 
 typedef struct {
-    qw_backend *backend;
+    sequence s;
     qw_token token;
     qw_status status;
-} errand;
+} decode_job;
 
-static void *step_once(void *context) {
-    errand *e = context;
-    qw_topk list;
+static void *decode_once(void *context) {
+    decode_job *e = context;
+    float logits[VOCAB];
     qw_error err;
-    e->status = e->backend->ops->step(e->backend, e->token, &list, &err);
+    e->status = qw_backend_decode(e->s.backend, e->s.seq, e->token, logits, &err);
     return NULL;
 }
 
@@ -78,23 +78,23 @@ static void *step_once(void *context) {
  * kernels belong to threads. */
 static void a_back_end_passes_between_threads(void **state) {
     model m = load_4_bits(EXPERTS);
-    qw_backend *staying = open_backend(&m, *state, 0);
-    qw_backend *moving = open_backend(&m, *state, 1);
-    float *want = take_steps(staying, &m, 0, 4);
-    free(take_steps(moving, &m, 0, 1));
+    sequence staying = open_sequence(&m, *state, 0);
+    sequence moving = open_sequence(&m, *state, 1);
+    float *want = decode(staying, &m, 0, 4);
+    free(decode(moving, &m, 0, 1));
     for (size_t at = 1; at < 3; at++) {
-        errand e = {moving, m.tokens[at], QW_IO};
+        decode_job e = {moving, m.tokens[at], QW_IO};
         pthread_t thread;
-        CHECK(pthread_create(&thread, NULL, step_once, &e) == 0);
+        CHECK(pthread_create(&thread, NULL, decode_once, &e) == 0);
         pthread_join(thread, NULL);
         CHECK(e.status == QW_OK);
     }
-    float *got = take_steps(moving, &m, 3, 4);
+    float *got = decode(moving, &m, 3, 4);
     check_same(got, want + (size_t)3 * VOCAB, 1);
     free(got);
     free(want);
-    moving->ops->close(moving);
-    staying->ops->close(staying);
+    close_sequence(moving);
+    close_sequence(staying);
     unload(&m);
 }
 
@@ -102,48 +102,51 @@ static void a_topk_holds_the_best_of_a_large_vocabulary(void **state) {
     qw_shape shape = shape_of(HYBRID);
     shape.vocab = 5000;
     model m = load_shape(shape, qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
-    qw_backend *b = open_backend(&m, *state, 1);
-    free(take_steps(b, &m, 0, 5));
-    b->ops->close(b);
+    sequence b = open_sequence(&m, *state, 1);
+    free(decode(b, &m, 0, 5));
+    close_sequence(b);
     unload(&m);
 }
 
-/* Takes over the logits. */
+/* Frees the logits. */
 static void check_rows(const model *m, const char *device, float *got, float *want, size_t rows) {
     check_logits(m, device, got, want, rows);
     free(got);
     free(want);
 }
 
-static void a_draft_counts_only_as_far_as_it_is_committed(void **state) {
-    enum { PROMPT = 10, DRAFT = 5, OTHER = 100, MORE = 4 };
-    qw_error err;
-    model m = load_4_bits(HYBRID);
-    qw_backend *plain = open_backend(&m, *state, 0);
-    qw_backend *b = open_backend(&m, *state, 1);
-    size_t state_bytes = qw_shape_layer_state_bytes(b->shape);
-    char *exported = qw_alloc(2, state_bytes);
-    for (size_t kept = 0; kept <= DRAFT; kept++) {
-        free(take_steps(b, &m, 0, PROMPT));
-        b->ops->export_state(b, 1, exported);
-        float *draft = qw_alloc((size_t)DRAFT * VOCAB, sizeof *draft);
-        size_t length = b->length;
-        CHECK_OK(b->ops->verify(b, m.tokens + PROMPT, DRAFT, draft, &err));
-        b->ops->export_state(b, 1, exported + state_bytes);
-        CHECK(b->length == length && memcmp(exported, exported + state_bytes, state_bytes) == 0);
-        copy_sequence(plain, b);
-        check_rows(&m, *state, draft, take_steps(plain, &m, PROMPT, PROMPT + DRAFT), DRAFT);
-
-        copy_sequence(plain, b);
-        free(take_steps(plain, &m, PROMPT, PROMPT + kept));
-        CHECK_OK(b->ops->commit(b, kept, &err));
-        CHECK(b->length == length + kept);
-        check_rows(&m, *state, take_steps(b, &m, OTHER, OTHER + MORE),
-                   take_steps(plain, &m, OTHER, OTHER + MORE), MORE);
+/* One sequence keeps part of its draft while the other, in the same batch, decodes a token. */
+static void a_batch_with_a_draft_agrees_with_the_reference(void **state) {
+    enum { PROMPT = 10, DRAFT = 5, KEPT = 3, ALL = 20 };
+    model m = load_4_bits(CYCLED_HEADS);
+    sequence reference = open_sequence(&m, NULL, 0);
+    sequence drafting = open_sequence(&m, *state, 1);
+    sequence plain = add_sequence(drafting.backend);
+    float *want = feed(reference, &m, 0, ALL, ALL);
+    free(feed(drafting, &m, 0, PROMPT, PROMPT));
+    free(feed(plain, &m, 0, PROMPT + DRAFT, PROMPT));
+    float got[(DRAFT + 1) * VOCAB];
+    qw_span spans[] = {
+        next_span(plain, QW_DECODE, m.tokens + PROMPT + DRAFT, 1, got + (size_t)DRAFT * VOCAB),
+        next_span(drafting, QW_DECODE, m.tokens + PROMPT, DRAFT, got)};
+    run_batch(plain.backend, spans, 2);
+    check_logits(&m, *state, got, want + (size_t)PROMPT * VOCAB, DRAFT + 1);
+    CHECK(drafting.seq->length == PROMPT);
+    commit(drafting, KEPT);
+    for (size_t i = 0; i < 4; i++) { /* All but the first use a graph that was built beforehand. */
+        size_t at[] = {plain.seq->length, drafting.seq->length};
+        spans[0] = next_span(plain, QW_DECODE, m.tokens + at[0], 1, got);
+        spans[1] = next_span(drafting, QW_DECODE, m.tokens + at[1], 1, got + VOCAB);
+        double stalled = qw_mlx_get_stats(plain.backend).stall_seconds;
+        run_batch(plain.backend, spans, 2);
+        CHECK(i == 0 || qw_mlx_get_stats(plain.backend).stall_seconds == stalled);
+        for (size_t j = 0; j < 2; j++)
+            check_logits(&m, *state, got + j * VOCAB, want + at[j] * VOCAB, 1);
     }
-    free(exported);
-    b->ops->close(b);
-    plain->ops->close(plain);
+    free(want);
+    close_sequence(plain);
+    close_sequence(drafting);
+    close_sequence(reference);
     unload(&m);
 }
 
@@ -153,37 +156,45 @@ static void a_deep_prefill_attends_in_blocks(void **state) {
     qw_shape shape = shape_of(LLAMA);
     shape.layers = 1;
     model m = load_shape(shape, qw_random_source(7), QW_QUANTIZE_NONE);
-    qw_backend *b = open_backend(&m, MLX, 1);
+    sequence b = open_sequence(&m, MLX, 1);
     append_random_kv(b, DEPTH, 1);
-    CHECK(b->best_batch >= COUNT);
+    CHECK(b.backend->best_prefill >= COUNT);
     float *blocks = feed(b, &m, 0, COUNT, COUNT);
-    b->ops->cut(b, DEPTH);
-    size_t whole_peak = qw_mlx_get_stats(b).peak_bytes;
-    CHECK(whole_peak < b->fixed_bytes + b->capacity * qw_shape_kv_row_bytes(b->shape));
+    set_length(b, DEPTH);
+    size_t whole_peak = qw_mlx_get_stats(b.backend).peak_bytes;
+    CHECK(whole_peak <
+          b.backend->scratch_bytes + b.seq->capacity * qw_shape_kv_row_bytes(b.backend->shape));
     check_rows(&m, MLX, blocks, feed(b, &m, 0, COUNT, 16), COUNT);
-    b->ops->close(b);
+    close_sequence(b);
     unload(&m);
 }
 
 /* With one layer, a copy of its keys or values would add half of KV. */
-static void steps_update_kv_in_place_and_release_returns_it(void **state) {
+static void decoding_updates_kv_in_place_and_release_returns_it(void **state) {
     enum { ROWS = 65536 };
     qw_error err;
     model m = load_4_bits(HYBRID);
-    qw_backend *b = open_backend(&m, *state, 1);
-    size_t kv_bytes = ROWS * qw_shape_kv_row_bytes(b->shape);
-    CHECK_OK(b->ops->reserve(b, ROWS, &err));
-    size_t before = qw_mlx_get_stats(b).held_bytes;
+    sequence b = open_sequence(&m, *state, 1);
+    size_t kv_bytes = ROWS * qw_shape_kv_row_bytes(b.backend->shape);
+    CHECK_OK(b.backend->ops->reserve(b.backend, b.seq, ROWS, &err));
+    size_t before = qw_mlx_get_stats(b.backend).held_bytes;
     CHECK(before >= kv_bytes);
     free(feed(b, &m, 0, 8, 4));
-    free(take_steps(b, &m, 8, 20));
-    qw_mlx_stats after = qw_mlx_get_stats(b);
+    free(decode(b, &m, 8, 20));
+    sequence other = add_sequence(b.backend);
+    for (size_t i = 0; i < 4; i++) { /* In batches too, with a draft and without. */
+        qw_span spans[] = {next_span(other, QW_DECODE, m.tokens, 1 + i % 2, NULL),
+                           next_span(b, QW_DECODE, m.tokens, 1, NULL)};
+        run_batch(b.backend, spans, 2);
+    }
+    close_sequence(other);
+    qw_mlx_stats after = qw_mlx_get_stats(b.backend);
     /* The CPU device widens what it attends to, but no more than that. */
     CHECK(after.peak_bytes < before + kv_bytes / 4);
     CHECK(after.stall_seconds < after.graph_seconds);
-    b->ops->release(b, b->length);
-    CHECK(qw_mlx_get_stats(b).held_bytes < kv_bytes / 8);
-    b->ops->close(b);
+    b.backend->ops->release(b.backend, b.seq, b.seq->length);
+    CHECK(qw_mlx_get_stats(b.backend).held_bytes < kv_bytes / 8);
+    close_sequence(b);
     unload(&m);
 }
 
@@ -208,9 +219,10 @@ static void mlx_files_are_held_once_and_at_their_own_size(void **state) {
     CHECK(sizeof rows[0] == qw_shape_kv_row_bytes(&shape));
     for (size_t i = 0; i < 2; i++) {
         qw_token last = (qw_token)shape.vocab - 1;
-        CHECK_OK(both[i]->ops->reserve(both[i], 1, &err));
-        CHECK_OK(both[i]->ops->forward(both[i], &last, 1, QW_LOGITS_NONE, NULL, &err));
-        both[i]->ops->export_kv(both[i], 0, 1, rows[i]);
+        sequence s = add_sequence(both[i]);
+        run_span(s, next_span(s, QW_PREFILL, &last, 1, NULL));
+        CHECK_OK(both[i]->ops->save(both[i], s.seq, QW_PLANE_KV, 0, 1, rows[i], &err));
+        close_sequence(s);
         both[i]->ops->close(both[i]);
     }
     for (size_t i = 0; i < QW_COUNT(rows[0][0][1]); i++)
@@ -227,23 +239,22 @@ static void a_refused_growth_keeps_the_sequence(void **state) {
 #endif
     qw_error err;
     model m = load_4_bits(HYBRID);
-    qw_backend *b = open_backend(&m, MLX, 1);
-    float *want = take_steps(b, &m, 0, 6);
-    b->ops->cut(b, 0);
-    b->ops->reset_state(b);
-    free(take_steps(b, &m, 0, 3));
+    sequence b = open_sequence(&m, MLX, 1);
+    float *want = decode(b, &m, 0, 6);
+    set_length(b, 0);
+    free(decode(b, &m, 0, 3));
     struct rlimit usual;
     CHECK(getrlimit(RLIMIT_AS, &usual) == 0);
     CHECK(setrlimit(RLIMIT_AS,
                     &(struct rlimit){qw_min(64 * QW_GIB, usual.rlim_max), usual.rlim_max}) == 0);
-    qw_status st = b->ops->reserve(b, (size_t)1 << 30, &err);
+    qw_status st = b.backend->ops->reserve(b.backend, b.seq, (size_t)1 << 30, &err);
     CHECK(setrlimit(RLIMIT_AS, &usual) == 0);
-    CHECK(st == QW_NO_MEMORY && b->length == 3);
-    float *got = take_steps(b, &m, 3, 6);
+    CHECK(st == QW_NO_MEMORY && b.seq->length == 3);
+    float *got = decode(b, &m, 3, 6);
     check_same(got, want + (size_t)3 * VOCAB, 3);
     free(got);
     free(want);
-    b->ops->close(b);
+    close_sequence(b);
     unload(&m);
 }
 
@@ -265,12 +276,12 @@ static void inexact_layouts_are_refused_by_name(void **state) {
 static int run_on(const char *device) {
     void *name = (void *)device;
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_prestate(every_kind_agrees_in_a_batch_and_by_steps, name),
-        cmocka_unit_test_prestate(a_restore_between_steps_changes_no_bit, name),
+        cmocka_unit_test_prestate(every_kind_agrees_in_prefill_and_decode, name),
+        cmocka_unit_test_prestate(a_restore_while_decoding_changes_no_bit, name),
         cmocka_unit_test_prestate(a_back_end_passes_between_threads, name),
         cmocka_unit_test_prestate(a_topk_holds_the_best_of_a_large_vocabulary, name),
-        cmocka_unit_test_prestate(a_draft_counts_only_as_far_as_it_is_committed, name),
-        cmocka_unit_test_prestate(steps_update_kv_in_place_and_release_returns_it, name),
+        cmocka_unit_test_prestate(a_batch_with_a_draft_agrees_with_the_reference, name),
+        cmocka_unit_test_prestate(decoding_updates_kv_in_place_and_release_returns_it, name),
     };
     print_message("device: %s\n", device);
     return lacks_device(device) ? 0 : cmocka_run_group_tests(tests, NULL, NULL);

@@ -40,23 +40,27 @@ typedef struct {
 } machine;
 
 /* Writes the second half of the text, and returns the tokens for each step's worth of time. */
-static double speed_of(qw_drafter *d, const qw_token *text, machine m) {
+static double speed_of(qw_drafter *d, qw_token *text, machine m) {
     double seconds = 0;
     uint64_t seed = 1;
-    qw_drafter_restart(d);
+    qw_lookup_state lookup = qw_lookup_state_make();
+    qw_drafter_forget_times(d);
     for (size_t count = TEXT / 2; count < TEXT;) {
-        qw_draft_plan plan = qw_drafter_plan(d, text, count, qw_min(MOST, TEXT - 1 - count));
+        qw_draft_plan plan = qw_drafter_plan(d, &lookup, &(qw_tokens){text, count}, 1,
+                                             qw_min(MOST, TEXT - 1 - count));
         bool mtp = plan.source == QW_BY_MTP;
         qw_token guess[MOST];
-        if (!mtp) qw_match_guess(d->match, text, count, guess, plan.tokens);
+        if (!mtp) qw_match_guess(lookup.match, text, count, guess, plan.tokens);
         size_t right = 0;
         while (right < plan.tokens && (mtp ? random_below(&seed, 100) < m.mtp_percent
                                            : guess[right] == text[count + right]))
             right++;
-        for (size_t i = 0; i <= right; i++) qw_drafter_note_token(d, text, ++count);
+        for (size_t i = 0; i <= right; i++) qw_lookup_note_token(&lookup, text, ++count);
         double guessing = mtp ? (double)plan.tokens * m.mtp_cost : 0;
         double pass = 1 + (double)plan.tokens * m.verify_cost;
-        qw_drafter_note_pass(d, plan, right, guessing, pass);
+        qw_drafter_note_accepted(d, plan, right);
+        qw_drafter_note_timing(
+            d, (qw_decode_timing){1, plan.tokens, mtp ? plan.tokens : 0, guessing, pass});
         seconds += guessing + pass;
     }
     return TEXT / 2.0 / seconds;

@@ -7,46 +7,21 @@ typedef struct {
     memory_fs *fs;
     rig rig;
     dialogue a, b;
-
-    /* The back end's own calls, and the same behind a gate. */
-    const qw_backend_ops *ops;
-    qw_backend_ops gated_ops;
-    atomic_size_t gate; /* The engine stands still once it has been fed this many tokens. */
 } scene;
 
-#define OPEN SIZE_MAX
-
-static const qw_backend_ops *pass_gate(qw_backend *b) {
-    const scene *s = (const scene *)((const char *)b->ops - offsetof(scene, gated_ops));
-    while (atomic_load(&((hash_backend *)b)->fed) >= atomic_load(&s->gate)) usleep(200);
-    return s->ops;
-}
-
-static qw_status gated_forward(qw_backend *b, const qw_token *tokens, size_t count, qw_logits want,
-                               float *logits, qw_error *err) {
-    return pass_gate(b)->forward(b, tokens, count, want, logits, err);
-}
-
-static qw_status gated_step(qw_backend *b, qw_token token, qw_topk *out, qw_error *err) {
-    return pass_gate(b)->step(b, token, out, err);
-}
+#define OPEN 0
 
 /* Submits the first request, and holds the engine after `fed` tokens until the gate is moved. */
 static void submit_and_hold(scene *s, const dialogue *d, ask *a, size_t fed) {
-    s->ops = s->rig.backend->base.ops;
-    s->gated_ops = *s->ops;
-    s->gated_ops.forward = gated_forward;
-    s->gated_ops.step = gated_step;
-    s->rig.backend->base.ops = &s->gated_ops;
-    atomic_store(&s->gate, fed);
+    rig_set_gate(&s->rig, fed);
     CHECK(rig_submit(&s->rig, d, a) == QW_OK);
-    rig_await_fed(&s->rig, fed);
+    rig_await_gate(&s->rig);
 }
 
 /* Submits a request to an engine that is held, and lets that go on to `fed` tokens in all. */
 static void submit_and_release(scene *s, const dialogue *d, ask *a, size_t fed) {
     CHECK(rig_submit(&s->rig, d, a) == QW_OK);
-    atomic_store(&s->gate, fed);
+    rig_set_gate(&s->rig, fed);
 }
 
 /* Likewise for a short request, which must be answered by then. */
@@ -67,7 +42,6 @@ static int set_up(void **state) {
 
 static int tear_down(void **state) {
     scene *s = *state;
-    atomic_store(&s->gate, OPEN);
     rig_stop(&s->rig);
     CHECK(s->fs->open_files == 0);
     memory_fs_free(s->fs);
@@ -105,7 +79,7 @@ static void a_follow_up_computes_only_what_is_new(void **state) {
         if (restart) rig_restart(&s->rig);
         dialogue_add(&s->a, 10, 2);
         qw_outcome o = rig_ask(&s->rig, &s->a, 30);
-        CHECK(o.origin == (restart ? QW_FROM_DISK : QW_FROM_LIVE));
+        CHECK(o.origin == (restart ? QW_FROM_DISK : QW_FROM_TIP));
         CHECK(o.computed_tokens <= 2 + 10 + RIG_OPENING && !o.divergence.broke);
     }
 }
@@ -226,10 +200,11 @@ static void a_cancelled_prefill_is_kept(void **state) {
     ask a = {.reply_tokens = 5};
     submit_and_hold(s, &s->a, &a, 300);
     CHECK(qw_engine_cancel(s->rig.engine, a.id));
-    atomic_store(&s->gate, OPEN);
+    rig_set_gate(&s->rig, OPEN);
     qw_outcome o = rig_finish(&s->rig, &a, NULL);
     CHECK(o.status == QW_CANCELLED && o.cached_tokens == 0 &&
           !qw_engine_cancel(s->rig.engine, a.id));
+    qw_engine_drain(s->rig.engine);
     CHECK(stored_rows(s) + RIG_MIN_GAIN > o.computed_tokens);
     CHECK(rig_probe(&s->rig, &s->a).cached_tokens == o.computed_tokens);
 }
@@ -242,7 +217,7 @@ static void an_idle_sequence_is_saved(void **state) {
     rig_ask(&s->rig, &s->a, 100);
     for (int i = 0; i < 10000 && count_kind(s, QW_SAVE_TIP) == 0; i++) usleep(1000);
     CHECK(count_kind(s, QW_SAVE_TIP) == 1);
-    CHECK(rig_probe(&s->rig, &s->a).origin == QW_FROM_LIVE);
+    CHECK(rig_probe(&s->rig, &s->a).origin == QW_FROM_TIP);
 }
 
 static void a_short_request_passes_a_long_prefill_and_a_long_reply(void **state) {
@@ -254,7 +229,7 @@ static void a_short_request_passes_a_long_prefill_and_a_long_reply(void **state)
     submit_and_hold(s, &s->a, &slow, 100);
     interpose(s, 3900);
     CHECK(atomic_load(&s->rig.backend->fed) < 4000);
-    atomic_store(&s->gate, 4200);
+    rig_set_gate(&s->rig, 4200);
     ask_await_tokens(&slow, 100);
     interpose(s, OPEN);
     qw_outcome o = rig_finish(&s->rig, &slow, NULL);
@@ -302,7 +277,7 @@ static void work_ahead_yields_and_is_dropped_once_overtaken(void **state) {
     ask ahead = {.ahead = true};
     submit_and_hold(s, &s->a, &ahead, 100);
     interpose(s, 1000);
-    rig_await_fed(&s->rig, 1000);
+    rig_await_gate(&s->rig);
     ask real = {.reply_tokens = 2};
     submit_and_release(s, &s->a, &real, OPEN);
     qw_outcome warmed = rig_finish(&s->rig, &ahead, NULL);
@@ -338,7 +313,7 @@ static void another_namespace_shares_nothing(void **state) {
     dialogue_add(&s->a, 300, 1);
     rig_probe(&s->rig, &s->a);
     s->rig.store_config.namespace_id.words[1]++; /* The seed of the hashes stays the same. */
-    s->rig.salt = 1;
+    s->rig.backend_options.salt = 1;
     rig_restart(&s->rig);
     CHECK(rig_probe(&s->rig, &s->a).cached_tokens == 0);
 }
@@ -352,7 +327,7 @@ static void rows_with_other_rounding_never_mix_with_old_state(void **state) {
     char *root = qw_strdup(memory_fs_file(s->fs, ".seg", 0)->path);
     CHECK(s->fs->fs.remove(&s->fs->fs, root) == 0);
     free(root);
-    s->rig.salt = 1;
+    s->rig.backend_options.salt = 1;
     rig_start(&s->rig);
     s->b = dialogue_copy(&s->a, RIG_INTERVAL + 10);
     CHECK(rig_probe(&s->rig, &s->b).cached_tokens == 0);

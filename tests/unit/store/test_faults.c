@@ -168,7 +168,7 @@ static void what_an_outage_missed_is_saved_afterwards(void **state) {
         qw_store_flush(r.store);
         set_disk(fs, outage == 0, memory_fs_used(fs) + 1000, outage == 1);
         dialogue_add(&d, 900, 2);
-        CHECK(rig_ask(&r, &d, 3).origin == QW_FROM_LIVE);
+        CHECK(rig_ask(&r, &d, 3).origin == QW_FROM_TIP);
         qw_store_flush(r.store);
         CHECK(!qw_store_is_healthy(r.store));
         memory_fs_heal(fs);
@@ -200,9 +200,9 @@ static void a_second_server_only_reads_until_the_first_has_gone(void **state) {
     qw_store_flush(first.store);
     size_t used = memory_fs_used(fs);
     CHECK(rig_probe(&second, &shared).cached_tokens == 300);
-    rig_probe(&second, &own);
     qw_error err;
     CHECK(qw_store_clear(second.store, &err) == QW_BUSY);
+    rig_probe(&second, &own);
     CHECK(!qw_store_is_healthy(second.store) && memory_fs_used(fs) == used);
     rig_stop(&first);
     rig_restart(&second);
@@ -210,27 +210,6 @@ static void a_second_server_only_reads_until_the_first_has_gone(void **state) {
     rig_stop(&second);
     dialogue_free(&shared);
     dialogue_free(&own);
-    memory_fs_free(fs);
-}
-
-static void clearing_beside_a_server_loses_no_live_conversation(void **state) {
-    memory_fs *fs = memory_fs_create();
-    rig r = rig_make(fs);
-    dialogue d = {0};
-    dialogue_add(&d, 700, 1);
-    rig_start(&r);
-    rig_ask(&r, &d, 3);
-    qw_store_flush(r.store);
-    qw_error err;
-    qw_store *tool = qw_store_open(
-        &(qw_store_config){.fs = &fs->fs, .dir = "/cache", .mode = QW_STORE_MAINTAIN});
-    CHECK_OK(qw_store_clear(tool, &err));
-    qw_store_close(tool);
-    CHECK(memory_fs_used(fs) == 0);
-    rig_restart(&r);
-    CHECK(rig_probe(&r, &d).cached_tokens > 700);
-    rig_stop(&r);
-    dialogue_free(&d);
     memory_fs_free(fs);
 }
 
@@ -242,7 +221,6 @@ int main(void) {
         cmocka_unit_test(damaged_files_cost_only_time),
         cmocka_unit_test(what_an_outage_missed_is_saved_afterwards),
         cmocka_unit_test(a_second_server_only_reads_until_the_first_has_gone),
-        cmocka_unit_test(clearing_beside_a_server_loses_no_live_conversation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,10 +24,6 @@ inline unsigned pack(float low, float high) {
     return std::bit_cast<unsigned>(half2{convert(low), convert(high)});
 }
 
-inline float nearest_tf32(float x) {
-    return isfinite(x) ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffU) : x;
-}
-
 inline unsigned and_or(unsigned bits, unsigned mask, unsigned more) {
     return (bits & mask) | more;
 }
@@ -48,8 +44,8 @@ inline void store_shared(unsigned at, float2 pair) {
     shared_at<float2>(at) = pair;
 }
 
-template <class T> void store_if(bool valid, char *at, T value) {
-    if (valid) *reinterpret_cast<T *>(at) = value;
+template <class T> void store_if(bool valid, void *at, T value) {
+    if (valid) *static_cast<T *>(at) = value;
 }
 
 inline void prefetch_line(const void *at) {
@@ -114,10 +110,8 @@ inline void mma(float *sums, const Fragment &a, unsigned b0, unsigned b1) {
     simt::meet<simt::Product, simt::mma>(mine);
 }
 
-inline void mma_tf32(float *sums, float2 a, float b) {
-    auto bits = std::bit_cast<uint2>(a);
-    simt::Product mine = {sums, &bits.x, {__float_as_uint(b)}};
-    simt::meet<simt::Product, simt::mma_tf32>(mine);
+inline void mma(float *sums, unsigned a0, unsigned a1, unsigned b) {
+    mma(sums, {a0, a1, 0, 0}, b, 0);
 }
 
 template <bool TRANSPOSED> void load_matrices(Fragment &out, unsigned address) {

@@ -1,4 +1,4 @@
-/* A step's way through the layers: six kernels for a DeltaNet layer with experts, eight with
+/* A decode pass through the layers: six kernels for a DeltaNet layer with experts, eight with
  * attention. */
 #include "backend/cuda/gpu.h"
 
@@ -6,23 +6,23 @@ namespace qw {
 namespace {
 
 /* What is fetched while experts are chosen. More delays the experts' own weights. */
-constexpr size_t ROUTING_AHEAD_BYTES = 7 * QW_MIB;
+constexpr size_t ROUTING_PREFETCH_BYTES = 7 * QW_MIB;
 
-struct Step {
+struct Pass {
     const Gpu &gpu;
     const Buffers &b;
     const qw_shape &shape;
     Launch launch;
-    size_t tokens;
+    int tokens;
     AttentionPlan plan;
 
-    Step(const Gpu &owner, size_t count, const AttentionPlan &attending)
+    Pass(const Gpu &owner, const DecodeShape &pass)
         : gpu(owner), b(owner.buffers),
-          shape(owner.weights->shape), launch{&owner.device, owner.stream, Path::STEP, false},
-          tokens(count), plan(attending) {}
+          shape(owner.weights->shape), launch{&owner.device, owner.stream, Phase::DECODE, false},
+          tokens(pass.tokens), plan(pass.attention) {}
 
     Gemv gemv(const float *next_norm = nullptr) const {
-        return {.tokens = int(tokens),
+        return {.tokens = tokens,
                 .stream = stream_of(gpu, next_norm),
                 .input = b.mixed,
                 .expert_input = b.expert_hidden,
@@ -46,22 +46,22 @@ struct Step {
 
     void run(const Gemv &g) {
         launch_gemv(launch, g);
-        /* The first product waits for the first kernel in full, so all later ones see the cursor.
+        /* The first product waits for the first kernel in full, so all later ones see the cursors.
          */
         launch.overlap = gpu.device.overlaps;
     }
 
-    void project_back(const qw_matrix &m, const float *next_norm, Ahead ahead = {}) {
+    void project_back(const qw_matrix &m, const float *next_norm, Prefetch prefetch = {}) {
         Gemv g = gemv(next_norm);
         add(g, {.finish = Finish::RESIDUAL, .first = tiles_of(m)});
-        g.ahead = ahead;
+        g.prefetch = prefetch;
         run(g);
     }
 
     /* Attention and DeltaNet read few weights, so the matrix after them is begun meanwhile. */
     Gemv mixer_gemv(const qw_matrix &out) const {
         Gemv g = gemv();
-        g.ahead = {Ahead::When::AT_END, out.data, qw_matrix_bytes(&out) / 4};
+        g.prefetch = {Prefetch::When::AT_END, out.data, qw_matrix_bytes(&out) / 4};
         return g;
     }
 
@@ -84,11 +84,13 @@ struct Step {
         project(g, w.a, gpu.columns.a);
         project(g, w.b, gpu.columns.b);
         run(g);
-        launch_delta_step(launch, delta_net_of(gpu, w, index, tokens));
+        DeltaNet d = delta_net_of(gpu, w, index, tokens);
+        d.spans = plan.spans;
+        launch_delta_decode(launch, d);
         finish_layer(layer, w.out, next_norm);
     }
 
-    Ahead weights_ahead(Ahead::When when, const uint8_t *from, size_t bytes) const {
+    Prefetch later_weights(Prefetch::When when, const uint8_t *from, size_t bytes) const {
         return {when, from, qw_min(bytes, size_t(gpu.arena.base + gpu.weights->bytes - from))};
     }
 
@@ -97,8 +99,8 @@ struct Step {
      */
     void finish_layer(const qw_layer &layer, const qw_matrix &out, const float *next_norm) {
         size_t early_bytes = shape.experts ? qw_round_up(qw_matrix_bytes(&out) * 3 / 8, 16) : 0;
-        Ahead early = weights_ahead(Ahead::When::AT_END,
-                                    reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
+        Prefetch early = later_weights(Prefetch::When::AT_END,
+                                       reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
         project_back(out, layer.ffn_norm, early);
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();
@@ -116,8 +118,8 @@ struct Step {
         g = gemv();
         add(g, {Finish::SWIGLU, tiles_of(w.gate, shape.experts), tiles_of(w.up, shape.experts),
                 true, b.expert_hidden});
-        g.ahead =
-            weights_ahead(Ahead::When::AT_START, early.data + early.bytes, ROUTING_AHEAD_BYTES);
+        g.prefetch = later_weights(Prefetch::When::AT_START, early.data + early.bytes,
+                                   ROUTING_PREFETCH_BYTES);
         run(g);
         g = gemv(next_norm);
         add(g, {Finish::RESIDUAL, tiles_of(layer.down), tiles_of(w.down, shape.experts), true});
@@ -126,10 +128,10 @@ struct Step {
 
     void score() {
         Gemv g = gemv();
-        store(g, gpu.weights->head, b.logits, gpu.columns.logits, 0);
+        store(g, gpu.weights->head, b.decode_logits, gpu.columns.logits, 0);
         run(g);
-        launch_topk(launch, b.logits, int(shape.vocab), int(tokens), gpu.columns.logits,
-                    gpu.mailbox->parts);
+        launch_topk(launch, b.cursors->by_token, b.decode_logits, int(shape.vocab), tokens,
+                    gpu.columns.logits, gpu.mailbox->parts);
     }
 
     void enter_mtp(bool guesses) {
@@ -150,32 +152,36 @@ struct Step {
     }
 };
 
-} // namespace
-
-void enqueue_step(const Gpu &gpu, size_t tokens, const AttentionPlan &plan) {
+void enqueue_model(Pass &pass) {
+    const Gpu &gpu = pass.gpu;
     const qw_weights &w = *gpu.weights;
-    Step step(gpu, tokens, plan);
-    launch_embedding(step.launch,
-                     {tiles_of(w.embedding), gpu.mailbox->tokens, int(tokens), &gpu.mailbox->cursor,
-                      gpu.buffers.cursor, stream_of(gpu, w.layers[0].mixer_norm)});
+    launch_embedding(pass.launch, {tiles_of(w.embedding), gpu.mailbox->tokens, pass.tokens,
+                                   &gpu.mailbox->cursors, gpu.buffers.cursors,
+                                   stream_of(gpu, w.layers[0].mixer_norm)});
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         const qw_layer &layer = w.layers[i];
         if (w.shape.attends[i])
-            step.attention_layer(layer, attention_of(gpu, layer.attention, attended++, tokens),
+            pass.attention_layer(layer, attention_of(gpu, layer.attention, attended++, pass.tokens),
                                  norm_after(w, i));
         else
-            step.delta_layer(layer, i - attended, norm_after(w, i));
+            pass.delta_layer(layer, i - attended, norm_after(w, i));
     }
-    step.score();
-    if (w.has_mtp) step.add_mtp_rows();
+    pass.score();
+    if (w.has_mtp) pass.add_mtp_rows();
 }
 
-void enqueue_guess(const Gpu &gpu, const AttentionPlan &plan) {
-    const qw_mtp_weights &w = gpu.weights->mtp;
-    Step step(gpu, 1, plan);
-    step.enter_mtp(true);
-    step.attention_layer(w.layer, mtp_attention_of(gpu, 1), w.final_norm);
-    step.score();
+void enqueue_guess(Pass &pass) {
+    const qw_mtp_weights &w = pass.gpu.weights->mtp;
+    pass.enter_mtp(true);
+    pass.attention_layer(w.layer, mtp_attention_of(pass.gpu, pass.tokens), w.final_norm);
+    pass.score();
+}
+
+} // namespace
+
+void enqueue_decode(const Gpu &gpu, const DecodeShape &shape) {
+    Pass pass(gpu, shape);
+    shape.guesses ? enqueue_guess(pass) : enqueue_model(pass);
 }
 
 } // namespace qw

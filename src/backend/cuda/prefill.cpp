@@ -1,4 +1,5 @@
-/* A batch's way through the layers. */
+/* A prefill pass through the layers. The products take the tokens of all its spans together.
+ * Attention and DeltaNet take one span at a time. */
 #include <initializer_list>
 
 #include "backend/cuda/gpu.h"
@@ -7,7 +8,7 @@ namespace qw {
 namespace {
 
 Launch launch_of(const Gpu &gpu) {
-    return {&gpu.device, gpu.stream, Path::BATCH, false};
+    return {&gpu.device, gpu.stream, Phase::PREFILL, false};
 }
 
 struct Pass {
@@ -16,6 +17,62 @@ struct Pass {
     const qw_shape &shape;
     Launch launch;
     int tokens;
+    const PrefillPass *spans;
+
+    /* Calls visit(the host's cursor, the device's, the span's first token). */
+    template <class Visit> void for_spans(Visit visit) const {
+        for (size_t i = 0, first = 0; i < spans->count; first += size_t(spans->spans[i++].tokens))
+            visit(spans->spans[i], b.prefill_cursors + i, first);
+    }
+
+    /* Copies floats of a span's memory to its snapshot, if it has one. */
+    void snapshot(const Cursor &span, size_t offset, size_t floats) const {
+        if (float *to = spans->snapshots[&span - spans->spans])
+            cudaMemcpyAsync(to + offset, span.memory + offset, floats * sizeof(float),
+                            cudaMemcpyDeviceToDevice, gpu.stream);
+    }
+
+    const qw_half *projected_from(size_t token) const {
+        return static_cast<const qw_half *>(b.projected) + token * size_t(gpu.columns.projected);
+    }
+
+    /* With no heads, it only appends the keys and values. */
+    void attend(const Attention &whole) const {
+        for_spans([&](const Cursor &span, const Cursor *on_device, size_t first) {
+            Attention a = whole;
+            a.by_span = a.by_token = on_device;
+            a.tokens = span.tokens;
+            a.projected = projected_from(first);
+            a.out += first * shape.heads * shape.head_dim;
+            if (!a.heads) return launch_placing(launch, a);
+            launch_attention(launch, a,
+                             plan_attention(gpu.device, Phase::PREFILL, shape, &span, 1));
+        });
+    }
+
+    void recur(const DeltaNet &whole) const {
+        for_spans([&](const Cursor &span, const Cursor *on_device, size_t first) {
+            DeltaNet d = whole;
+            d.by_span = on_device;
+            d.tokens = span.tokens;
+            d.projected = projected_from(first);
+            d.out += first * shape.value_heads * QW_DELTA_DIM;
+            launch_delta_prefill(launch, d);
+            snapshot(span, d.state, shape.value_heads * QW_DELTA_DIM * QW_DELTA_DIM);
+            snapshot(span, d.history, RING_SLOTS * qw_shape_conv_channels(&shape));
+        });
+    }
+
+    void join_mtp() const {
+        for_spans([&](const Cursor &span, const Cursor *on_device, size_t first) {
+            Join j = join_of(gpu, b.tokens + first, span.tokens, false);
+            j.by_token = on_device;
+            j.entry.stream.residual += first * shape.hidden;
+            j.out += first * 2 * shape.hidden;
+            launch_join(launch, j);
+            snapshot(span, j.outputs, RING_SLOTS * shape.hidden);
+        });
+    }
 
     Gemm product(const qw_matrix &m, const qw_half *input, Output output, void *out,
                  size_t stride) const {
@@ -58,16 +115,16 @@ struct Pass {
         launch_update(launch, {stream_of(gpu, norm), tokens, by, experts, b.routing});
     }
 
-    void attention(const qw_attention_weights &w, size_t index, const AttentionPlan &plan) const {
+    void attention(const qw_attention_weights &w, size_t index) const {
         side_by_side({projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
-        launch_attention(launch, attention_of(gpu, w, index, size_t(tokens)), plan);
+        attend(attention_of(gpu, w, index, tokens));
         launch_gemm(launch, projection_back(w.out));
     }
 
     void delta_net(const qw_delta_weights &w, size_t index) const {
         side_by_side({projection(w.qkv, 0), projection(w.z, gpu.columns.z),
                       paired(projection(w.a, gpu.columns.a), w.b)});
-        launch_delta_batch(launch, delta_net_of(gpu, w, index, size_t(tokens)));
+        recur(delta_net_of(gpu, w, index, tokens));
         launch_gemm(launch, projection_back(w.out));
     }
 
@@ -118,9 +175,9 @@ struct Pass {
 
 } // namespace
 
-void enqueue_batch(const Gpu &gpu, size_t tokens, const AttentionPlan &plan, bool needs_output) {
+void enqueue_prefill(const Gpu &gpu, const PrefillPass &spans, bool needs_output) {
     const qw_weights &w = *gpu.weights;
-    Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), int(tokens)};
+    Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), spans.tokens, &spans};
     launch_embedding(pass.launch, {.embedding = tiles_of(w.embedding),
                                    .tokens = gpu.buffers.tokens,
                                    .count = pass.tokens,
@@ -128,7 +185,7 @@ void enqueue_batch(const Gpu &gpu, size_t tokens, const AttentionPlan &plan, boo
     pass.update(nullptr, nullptr, w.layers[0].mixer_norm);
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         if (w.shape.attends[i])
-            pass.attention(w.layers[i].attention, attended++, plan);
+            pass.attention(w.layers[i].attention, attended++);
         else
             pass.delta_net(w.layers[i].delta, i - attended);
         if (needs_output || i + 1 < w.shape.layers)
@@ -141,20 +198,20 @@ void enqueue_head(const Gpu &gpu, size_t first, size_t count) {
     Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), int(count)};
     launch_gemm(pass.launch,
                 pass.product(w.head, gpu.buffers.input + first * w.shape.hidden, Output::FLOATS,
-                             gpu.buffers.logits, size_t(gpu.columns.logits)));
+                             gpu.buffers.prefill_logits, size_t(gpu.columns.logits)));
 }
 
-void enqueue_mtp_rows(const Gpu &gpu, size_t tokens) {
+void enqueue_mtp_rows(const Gpu &gpu, const PrefillPass &spans) {
     const qw_mtp_weights &w = gpu.weights->mtp;
-    Pass pass = {gpu, gpu.buffers, gpu.weights->shape, launch_of(gpu), int(tokens)};
-    launch_join(pass.launch, join_of(gpu, gpu.buffers.tokens, tokens, false));
+    Pass pass = {gpu, gpu.buffers, gpu.weights->shape, launch_of(gpu), spans.tokens, &spans};
+    pass.join_mtp();
     launch_gemm(pass.launch, pass.projection_back(w.join));
     pass.update(gpu.buffers.update, nullptr, w.layer.mixer_norm);
     launch_gemm(pass.launch,
                 Pass::paired(pass.projection(w.layer.attention.key, 0), w.layer.attention.value));
-    Attention a = mtp_attention_of(gpu, tokens);
+    Attention a = mtp_attention_of(gpu, spans.tokens);
     a.heads = 0;
-    launch_placing(pass.launch, a);
+    pass.attend(a);
 }
 
 } // namespace qw

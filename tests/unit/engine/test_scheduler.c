@@ -1,5 +1,5 @@
 /* The scheduling policy, in simulated time. */
-#include "engine/schedule.h"
+#include "engine/scheduler.h"
 #include "support/check.h"
 
 #define DEADLINE 30.0

@@ -1,3 +1,0 @@
-/* budget.h: include engine.h instead. */
-#pragma once
-#include "engine/engine.h"

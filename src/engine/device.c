@@ -1,0 +1,100 @@
+#include "engine/device.h"
+
+#include <stdlib.h>
+
+#include "base/units.h"
+
+size_t qw_device_bytes(const qw_device *device, size_t rows) {
+    const qw_backend *b = device->backend;
+    return b->seq_bytes + qw_round_up(rows, qw_max(b->page_rows, 1)) * device->row_bytes;
+}
+
+void qw_device_attach(qw_device *device, qw_backend *backend, const qw_budget *budget, bool saves) {
+    *device = (qw_device){
+        .backend = backend,
+        .budget = *budget,
+        .row_bytes = qw_max(budget->token_bytes, qw_plane_bytes(backend, QW_PLANE_ROWS)),
+        .saving_bytes = saves ? backend->seq_bytes : 0,
+    };
+    size_t for_rows = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
+    /* The longest conversation must fit although its rows are rounded up to pages. */
+    device->total_bytes =
+        qw_max(for_rows + backend->seq_bytes, qw_device_bytes(device, budget->context)) +
+        (saves ? QW_BUDGETED_SNAPSHOTS * backend->seq_bytes : 0);
+}
+
+void qw_device_detach(qw_device *device) {
+    assert(device->used_bytes == 0);
+    qw_device_close_spares(device);
+    free(device->spares.items);
+    *device = (qw_device){.is_lost = device->is_lost, .lost_error = device->lost_error};
+}
+
+qw_status qw_device_check(qw_device *device, qw_status status, const qw_error *err) {
+    if (status == QW_DEVICE_LOST && !device->is_lost) {
+        device->is_lost = true;
+        device->lost_error = *err;
+    }
+    return status;
+}
+
+static void close_spare(qw_device *device) {
+    device->backend->ops->close_seq(device->backend, device->spares.items[--device->spares.count]);
+}
+
+bool qw_device_close_spares(qw_device *device) {
+    bool had_any = device->spares.count > 0;
+    while (device->spares.count > 0) close_spare(device);
+    return had_any;
+}
+
+static qw_status check_budget(const qw_device *device, size_t bytes, bool for_saving,
+                              qw_error *err) {
+    size_t limit = device->total_bytes - (for_saving ? 0 : device->saving_bytes);
+    if (device->used_bytes + bytes <= limit) return QW_OK;
+    return QW_FAIL(err, QW_NO_MEMORY, "the conversation needs %s more memory than the limit allows",
+                   qw_format_bytes(device->used_bytes + bytes - limit).text);
+}
+
+qw_status qw_device_take(qw_device *device, bool for_saving, qw_seq **out, qw_error *err) {
+    qw_backend *b = device->backend;
+    QW_TRY(check_budget(device, b->seq_bytes, for_saving, err));
+    if (device->spares.count > 0)
+        *out = device->spares.items[--device->spares.count];
+    else
+        QW_TRY(qw_device_check(device, b->ops->open_seq(b, out, err), err));
+    device->used_bytes += b->seq_bytes;
+    return QW_OK;
+}
+
+bool qw_device_shrink(qw_device *device, qw_seq *handle, size_t length) {
+    size_t before = handle->capacity;
+    length = qw_max(length, handle->length);
+    if (qw_device_bytes(device, length) >= qw_device_bytes(device, before)) return false;
+    device->backend->ops->release(device->backend, handle, length);
+    device->used_bytes -= (before - handle->capacity) * device->row_bytes;
+    return handle->capacity < before;
+}
+
+void qw_device_give_back(qw_device *device, qw_seq *handle) {
+    qw_backend *b = device->backend;
+    device->used_bytes -= b->seq_bytes + handle->capacity * device->row_bytes;
+    if (handle->length == 0 && handle->capacity == 0)
+        QW_PUSH(&device->spares, handle);
+    else
+        b->ops->close_seq(b, handle);
+}
+
+qw_status qw_device_reserve(qw_device *device, qw_seq *handle, size_t length, qw_error *err) {
+    qw_backend *b = device->backend;
+    size_t before = handle->capacity;
+    if (length <= before) return QW_OK;
+    size_t growth = qw_device_bytes(device, length) - b->seq_bytes - before * device->row_bytes;
+    QW_TRY(check_budget(device, growth, false, err));
+    while (device->used_bytes + growth + device->spares.count * b->seq_bytes > device->total_bytes)
+        close_spare(device);
+    QW_TRY(qw_budget_admit(&device->budget, length, before, err));
+    qw_status st = qw_device_check(device, b->ops->reserve(b, handle, length, err), err);
+    device->used_bytes += (handle->capacity - before) * device->row_bytes;
+    return st;
+}

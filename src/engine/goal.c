@@ -1,0 +1,52 @@
+#include "engine/goal.h"
+
+#include <stdlib.h>
+
+size_t qw_goal_covered(qw_goal goal, const qw_key *known, size_t length, size_t agreement) {
+    const qw_key *prompt = goal.key;
+    size_t offset = qw_offset_of(known, length);
+    if (length == 0 || offset > agreement) return 0;
+    size_t covered = qw_key_tokens_within(prompt, offset);
+    if (qw_offset_of(prompt, covered) != offset || covered > goal.deepest ||
+        length + prompt->tokens.count - covered > goal.max_tokens)
+        return 0;
+    if (goal.exact && (covered != length || memcmp(known->tokens.items, prompt->tokens.items,
+                                                   length * sizeof(qw_token)) != 0))
+        return 0;
+    return covered;
+}
+
+qw_divergence qw_find_divergence(const qw_key *prompt, size_t start, const qw_key *known) {
+    size_t agreement = qw_key_agreement(prompt, start, known);
+    qw_divergence d = {.token = qw_key_tokens_within(prompt, start + agreement)};
+    d.broke = agreement < known->bytes.size && start + agreement < prompt->bytes.size;
+    size_t first =
+        qw_key_tokens_within(known, qw_max(qw_offset_of(prompt, d.token), start) - start);
+    d.known_count = d.broke ? qw_min(QW_DIVERGENCE_TOKENS, known->tokens.count - first) : 0;
+    memcpy(d.known, known->tokens.items + first, d.known_count * sizeof *d.known);
+    return d;
+}
+
+bool qw_read_tokens(qw_store *store, const qw_checkpoint *checkpoint, qw_key *key) {
+    qw_tokens tokens = {0};
+    qw_error ignored; /* The store has logged it. */
+    bool valid = qw_store_read_tokens(store, checkpoint->id, &tokens, &ignored) == QW_OK &&
+                 tokens.count == checkpoint->end_token - checkpoint->first_token;
+    for (size_t i = 0; i < tokens.count; i++)
+        valid &= tokens.items[i] >= 0 && (size_t)tokens.items[i] < key->spelling.vocab;
+    if (valid) qw_key_append(key, tokens.items, tokens.count);
+    free(tokens.items);
+    return valid;
+}
+
+qw_divergence qw_find_stored_divergence(qw_store *store, const qw_key *prompt, size_t known_bytes) {
+    qw_divergence d = {0};
+    qw_checkpoint nearest;
+    if (!qw_store_find_nearest(store, prompt, &nearest) || nearest.end_byte <= known_bytes)
+        return d;
+    qw_key known = qw_key_make(prompt->spelling, 0);
+    if (qw_read_tokens(store, &nearest, &known))
+        d = qw_find_divergence(prompt, nearest.first_byte, &known);
+    qw_key_free(&known);
+    return d;
+}

@@ -1,0 +1,313 @@
+#include "engine/slots.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+
+/* When a victim is chosen, a conversation that goes on counts as this much more recent than a
+ * prompt that may have been a one-off. */
+#define CONVERSATION_BONUS_SECONDS 60.0
+enum { MAX_QUEUED_SNAPSHOTS = 8 };
+
+qw_status qw_slots_init(qw_slots *slots, const qw_engine_config *config, qw_inbox *inbox,
+                        qw_error *err) {
+    *slots = (qw_slots){
+        .config = config,
+        .rules = {config->store, config->policy},
+        .inbox = inbox,
+        .max_count = qw_min(qw_max(config->budget.max_sequences, 1), QW_MAX_SEQUENCES),
+    };
+    return qw_workers_start(config->store ? 1 : 0, inbox, &slots->saver, err);
+}
+
+void qw_slots_free(qw_slots *slots) {
+    qw_workers_stop(slots->saver);
+    free(slots->parked.items);
+}
+
+void qw_slots_attach(qw_slots *slots, qw_backend *backend) {
+    qw_device_attach(&slots->device, backend, &slots->config->budget, slots->rules.store != NULL);
+    slots->changes++;
+}
+
+void qw_slots_note_change(qw_slots *slots) {
+    slots->changes++;
+}
+
+/* Eviction must spare what a sequence's next checkpoint will build on. */
+static void pin_paths(qw_slots *slots) {
+    qw_digest ids[QW_MAX_SEQUENCES];
+    size_t count = 0;
+    for (size_t i = 0; i < slots->count; i++) {
+        const qw_path *path = &slots->items[i]->sequence.path;
+        if (path->count > 0) ids[count++] = path->items[path->count - 1].id;
+    }
+    if (slots->rules.store) qw_store_set_pins(slots->rules.store, slots, ids, count);
+}
+
+/* --- One slot --- */
+
+qw_status qw_slots_open(qw_slots *slots, qw_seq_slot **out, qw_error *err) {
+    assert(slots->count < slots->max_count);
+    qw_sequence sequence;
+    QW_TRY(qw_sequence_open(&sequence, &slots->device, slots->config->spelling,
+                            slots->config->key_seed, err));
+    *out = slots->items[slots->count++] = qw_alloc(1, sizeof **out);
+    **out = (qw_seq_slot){sequence, qw_store_known_epoch(slots->rules.store), .rest_at = INFINITY};
+    return QW_OK;
+}
+
+void qw_slots_close(qw_slots *slots, qw_seq_slot *slot) {
+    size_t at = 0;
+    while (slots->items[at] != slot) at++;
+    slots->items[at] = slots->items[--slots->count];
+    slots->changes += slot->used_at > 0; /* A start that opened it and gave up changed nothing. */
+    qw_sequence_close(&slot->sequence);
+    free(slot);
+    pin_paths(slots);
+}
+
+bool qw_slot_is_settled(const qw_seq_slot *slot) {
+    return !slot->must_retire && !qw_sequence_is_saving(&slot->sequence, SIZE_MAX);
+}
+
+bool qw_slot_can_match(const qw_seq_slot *slot) {
+    /* Rounded rows whose checkpoints are gone could never be saved again. */
+    const qw_sequence *s = &slot->sequence;
+    return !slot->discarded && !slot->restoring && s->quality.lossy_end <= qw_path_end(&s->path);
+}
+
+void qw_slots_discard(qw_slots *slots, qw_seq_slot *slot) {
+    slot->discarded = true;
+    slot->must_retire = false;
+    qw_sequence_cancel_planned_saves(&slot->sequence);
+    slots->changes++;
+}
+
+void qw_slots_claim(qw_slots *slots, qw_seq_slot *slot, qw_epoch epoch, bool restoring) {
+    slot->in_use = true;
+    slot->restoring = restoring;
+    slot->leaving = slot->has_rested = false;
+    slot->used_at = qw_now();
+    slot->rest_at = INFINITY;
+    slot->epoch = qw_min(slot->epoch, epoch);
+    if (!slots->rules.store || slot->epoch != qw_store_known_epoch(slots->rules.store))
+        qw_slots_discard(slots, slot);
+    slots->changes++;
+    pin_paths(slots);
+}
+
+void qw_slots_release(qw_slots *slots, qw_seq_slot *slot, bool expects_follow_up) {
+    slot->in_use = slot->restoring = false;
+    slot->expects_follow_up = expects_follow_up;
+    slot->used_at = qw_now();
+    slot->rest_at = slot->used_at + slots->config->idle_seconds;
+    slots->changes++;
+}
+
+bool qw_slots_are_saving(const qw_slots *slots) {
+    for (size_t i = 0; i < slots->count; i++)
+        if (qw_sequence_is_saving(&slots->items[i]->sequence, SIZE_MAX)) return true;
+    return false;
+}
+
+/* Without memory for the tip's snapshot it is tried again, as long as other saves hold some. */
+static void try_to_retire(qw_slots *slots, qw_seq_slot *slot) {
+    qw_error ignored;
+    qw_status st = qw_plan_retirement(&slots->rules, &slot->sequence, slot->retirement, &ignored);
+    slot->must_retire = qw_is_out_of_memory(st) && qw_slots_are_saving(slots);
+    slots->changes += !slot->must_retire;
+}
+
+void qw_slots_retire(qw_slots *slots, qw_seq_slot *slot, qw_save_kind tip_kind, size_t min_gain) {
+    if (slot->discarded) return;
+    /* Generated rows that a prefill computed again would round differently, so an agent's next
+     * reply would depend on whether it had been displaced. */
+    bool goes_on = slot->sequence.continued || slot->expects_follow_up;
+    slot->retirement =
+        (qw_retirement){tip_kind, min_gain,
+                        .keeps_generated = goes_on && !slots->device.backend->phases_round_alike};
+    try_to_retire(slots, slot);
+}
+
+void qw_slots_displace(qw_slots *slots, qw_seq_slot *slot, qw_save_kind tip_kind, size_t min_gain) {
+    if (!slot->leaving) qw_slots_retire(slots, slot, tip_kind, min_gain);
+    slot->leaving = true;
+}
+
+/* --- Between batches --- */
+
+static void end_save(qw_slots *slots, qw_seq_slot *slot) {
+    qw_save_task *task = slot->save_task;
+    qw_device_check(&slots->device, task->status, &task->error);
+    const qw_path *path = &task->path;
+    if (path->count > 0 && path->items[path->count - 1].kind == QW_SAVE_PARKED)
+        QW_PUSH(&slots->parked, path->items[path->count - 1]);
+    qw_sequence_end_saves(&slot->sequence, &task->path, task->status != QW_OK);
+    qw_save_task_free(task);
+    slot->save_task = NULL;
+    slots->changes++;
+    pin_paths(slots);
+}
+
+void qw_slots_collect(qw_slots *slots) {
+    for (qw_task *task; (task = qw_workers_take(slots->saver));) {
+        size_t at = 0;
+        while ((qw_task *)slots->items[at]->save_task != task) at++;
+        end_save(slots, slots->items[at]);
+    }
+    qw_epoch epoch = qw_store_known_epoch(slots->rules.store);
+    for (size_t i = 0; i < slots->count; i++) {
+        qw_seq_slot *slot = slots->items[i];
+        if (!slot->discarded && (slot->epoch != epoch || slots->device.is_lost))
+            qw_slots_discard(slots, slot);
+    }
+}
+
+/* Whether the write worked is seen on the next round, so that nothing waits for it. */
+static void rest(qw_slots *slots, qw_seq_slot *slot, double now) {
+    if (!slot->must_retire) {
+        slot->retirement =
+            (qw_retirement){QW_SAVE_TIP, slots->rules.policy.min_gain, .optional = true};
+        try_to_retire(slots, slot);
+    }
+    qw_device_shrink(&slots->device, slot->sequence.handle, 0);
+    qw_device_close_spares(&slots->device);
+    bool is_done = slot->has_rested && qw_store_is_healthy(slots->rules.store);
+    slot->rest_at = is_done ? (double)INFINITY : now + slots->config->idle_seconds;
+    slot->has_rested = true;
+}
+
+static void begin_save(qw_slots *slots, qw_seq_slot *slot) {
+    slot->save_task =
+        qw_save_task_create(&slots->rules, &slot->sequence, slot->epoch, slots->inbox);
+    qw_sequence_begin_saves(&slot->sequence);
+    qw_workers_give(slots->saver, &slot->save_task->task);
+}
+
+double qw_slots_maintain(qw_slots *slots) {
+    double now = qw_now();
+    double next = INFINITY;
+    for (size_t i = slots->count; i-- > 0;) {
+        qw_seq_slot *slot = slots->items[i];
+        if (slot->discarded) {
+            if (!slot->in_use && !slot->save_task) qw_slots_close(slots, slot);
+            continue;
+        }
+        if (slot->must_retire) try_to_retire(slots, slot);
+        if (now >= slot->rest_at) rest(slots, slot, now);
+        if (!slot->save_task && qw_sequence_is_saving(&slot->sequence, SIZE_MAX))
+            begin_save(slots, slot);
+        next = fmin(next, slot->rest_at);
+    }
+    return next;
+}
+
+void qw_slots_update_paths(qw_slots *slots) {
+    for (size_t i = 0; i < slots->count; i++)
+        if (qw_slot_can_match(slots->items[i]))
+            qw_sequence_update_path(&slots->items[i]->sequence, slots->rules.store, false);
+}
+
+void qw_slots_unpark(qw_slots *slots, size_t index) {
+    qw_store_unpark(slots->rules.store, slots->parked.items[index].id);
+    slots->parked.items[index] = slots->parked.items[--slots->parked.count];
+    qw_slots_update_paths(slots);
+    pin_paths(slots);
+}
+
+bool qw_slots_may_queue(const qw_slots *slots) {
+    size_t queued = 0;
+    for (size_t i = 0; i < slots->count; i++) {
+        const qw_sequence *s = &slots->items[i]->sequence;
+        for (size_t j = 0; j < s->snapshots.count; j++) queued += s->snapshots.items[j].roles == 0;
+    }
+    return queued < qw_min(slots->max_count + 2, MAX_QUEUED_SNAPSHOTS);
+}
+
+static void await_saves(qw_slots *slots) {
+    for (;;) {
+        qw_slots_collect(slots);
+        qw_slots_maintain(slots);
+        if (!qw_slots_are_saving(slots)) return;
+        qw_inbox_wait(slots->inbox, qw_now() + 1);
+        qw_inbox_serve(slots->inbox, 1);
+    }
+}
+
+void qw_slots_detach(qw_slots *slots) {
+    qw_store *store = slots->rules.store;
+    await_saves(slots);
+    if (store) {
+        qw_store_flush(store);
+        qw_store_refresh(store, true);
+        qw_slots_collect(slots);
+    }
+    double latest = 0;
+    for (size_t i = 0; i < slots->count; i++) latest = fmax(latest, slots->items[i]->used_at);
+    while (slots->count > 0) {
+        /* The latest prompt may be the start of a conversation. Older ones that never went on are
+         * only worth what they would be worth when displaced. */
+        qw_seq_slot *slot = qw_slots_victim(slots, NULL);
+        bool matters =
+            slot->used_at == latest || slot->sequence.continued || slot->expects_follow_up;
+        slot->rest_at = INFINITY;
+        if (store) qw_sequence_update_path(&slot->sequence, store, true);
+        qw_slots_retire(slots, slot, QW_SAVE_TIP, matters ? 1 : slots->rules.policy.min_gain);
+        size_t count = slots->count;
+        await_saves(slots);
+        if (slots->count == count) qw_slots_close(slots, slot);
+    }
+    if (store) qw_store_rest(store);
+    qw_device_detach(&slots->device);
+}
+
+/* --- Making room --- */
+
+static double worth(const qw_seq_slot *slot) {
+    const qw_sequence *s = &slot->sequence;
+    if (slot->leaving || !qw_slot_can_match(slot) || (!s->has_state && s->snapshots.count == 0))
+        return -INFINITY;
+    bool goes_on = s->continued || slot->expects_follow_up;
+    return slot->used_at + (goes_on ? CONVERSATION_BONUS_SECONDS : 0);
+}
+
+qw_seq_slot *qw_slots_victim(const qw_slots *slots, const qw_seq_slot *spared) {
+    qw_seq_slot *victim = NULL;
+    for (size_t i = 0; i < slots->count; i++) {
+        qw_seq_slot *slot = slots->items[i];
+        if (!slot->in_use && slot != spared && (!victim || worth(slot) < worth(victim)))
+            victim = slot;
+    }
+    return victim;
+}
+
+bool qw_slots_could_fit(const qw_slots *slots, size_t bytes) {
+    for (size_t i = 0; i < slots->count; i++)
+        if (slots->items[i]->in_use) bytes += qw_sequence_bytes(&slots->items[i]->sequence);
+    return bytes <= slots->device.total_bytes - slots->device.saving_bytes;
+}
+
+qw_room_answer qw_slots_free_memory(qw_slots *slots, const qw_seq_slot *spared) {
+    bool freed = qw_device_close_spares(&slots->device);
+    for (size_t i = 0; i < slots->count; i++)
+        if (!slots->items[i]->in_use)
+            freed |= qw_device_shrink(&slots->device, slots->items[i]->sequence.handle, 0);
+    if (freed) return QW_ROOM_MADE;
+    qw_seq_slot *victim = qw_slots_victim(slots, spared);
+    if (victim) {
+        qw_slots_displace(slots, victim, QW_SAVE_TIP, slots->rules.policy.min_gain);
+        if (!qw_slot_is_settled(victim)) return QW_ROOM_LATER;
+        qw_slots_close(slots, victim);
+        return QW_ROOM_MADE;
+    }
+    if (qw_slots_are_saving(slots)) return QW_ROOM_LATER;
+    for (size_t i = 0; i < slots->count; i++) {
+        qw_seq_slot *slot = slots->items[i];
+        if (slot != spared && qw_slot_can_match(slot) &&
+            qw_give_up_human_snapshots(&slots->rules, &slot->sequence))
+            return QW_ROOM_MADE;
+    }
+    return QW_ROOM_NONE;
+}
