@@ -120,7 +120,9 @@ static qw_status run_to_end(qw_replayer *r, qw_generation_request *x, qw_error *
     return QW_OK;
 }
 
-static void pair_call_ids(qw_replayer *r, const qw_json *entry, const qw_reply *reply) {
+static void pair_ids(qw_replayer *r, const qw_json *entry, const qw_turn *turn) {
+    const qw_reply *reply = &turn->reply;
+    qw_trace_reader_rename_reply(&r->trace, qw_json_get(entry, "body"), turn->prepared.reply_id);
     const qw_json *recorded = qw_json_get(qw_json_get(entry, "reply"), "tool_calls");
     for (size_t i = 0, calls = 0; i < reply->items.count; i++) {
         const qw_item *item = &reply->items.items[i];
@@ -146,7 +148,7 @@ static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
     json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime, entry));
     qw_status st = route->handler(&call, err);
     if (st == QW_OK && call.generation) st = run_to_end(r, call.generation, err);
-    if (st == QW_OK && call.generation) pair_call_ids(r, entry, &call.generation->turn->reply);
+    if (st == QW_OK && call.generation) pair_ids(r, entry, call.generation->turn);
     qw_generation_request_free(call.generation);
     qw_json_free(call.body);
     qw_buf_free(&call.out);

@@ -11,7 +11,8 @@
 #define MAX_VALUES (2 * QW_MAX_BODY_VALUES)
 
 qw_status qw_trace_reader_open(qw_trace_reader *reader, const char *path, qw_error *err) {
-    *reader = (qw_trace_reader){.path = path, .issued_ids = json_object_new_object()};
+    *reader = (qw_trace_reader){
+        .path = path, .issued_ids = json_object_new_object(), .item_ids = json_object_new_array()};
     reader->file = fopen(path, "r");
     if (reader->file) return QW_OK;
     return QW_FAIL(err, QW_NOT_FOUND, "cannot read %s: %s", path, strerror(errno));
@@ -21,12 +22,31 @@ void qw_trace_reader_close(qw_trace_reader *reader) {
     if (reader->file) fclose(reader->file);
     free(reader->text);
     qw_json_free(reader->issued_ids);
+    qw_json_free(reader->item_ids);
 }
 
 void qw_trace_reader_rename_call(qw_trace_reader *reader, const char *recorded,
                                  const char *issued) {
     if (*recorded)
         json_object_object_add(reader->issued_ids, recorded, json_object_new_string(issued));
+}
+
+void qw_trace_reader_rename_reply(qw_trace_reader *reader, const qw_json *body,
+                                  const char *reply_id) {
+    char *id = qw_format("msg_%s_0", reply_id);
+    json_object_array_put_idx(reader->item_ids, qw_json_length(qw_json_get(body, "input")),
+                              json_object_new_string(id));
+    free(id);
+}
+
+/* A wrong guess does no harm, since an id counts only after the history that it was issued for. */
+static void replace_item_ids(const qw_trace_reader *reader, const qw_json *input) {
+    for (size_t i = 1; i < qw_json_length(input); i++) {
+        const qw_json *issued = qw_json_at(reader->item_ids, i);
+        qw_json *item = qw_json_at(input, i);
+        if (issued && qw_json_get(item, "id"))
+            json_object_object_add(item, "id", qw_json_string(qw_json_text(issued)));
+    }
 }
 
 /* --record stores an id without its protocol's prefix, such as "call_". */
@@ -97,5 +117,6 @@ qw_status qw_trace_reader_next(qw_trace_reader *reader, qw_json **out, qw_error 
     if (!*out && ferror(reader->file))
         return QW_FAIL(err, QW_IO, "cannot read it: %s", strerror(errno));
     replace_call_ids(reader, qw_json_get(*out, "body"));
+    replace_item_ids(reader, qw_json_get(qw_json_get(*out, "body"), "input"));
     return QW_OK;
 }
