@@ -14,7 +14,7 @@ from harness.scores import errors, golden, prompt_logprobs
 from harness.server import SMOLLM, Server, run
 
 MLX = ("--backend", "mlx")
-# The length of a draft follows measured times, and MLX's rounding follows that length.
+# A draft's length depends on measured times, and MLX's rounding depends on that length.
 EXACT = (*MLX, "--draft", "none")
 
 
@@ -99,8 +99,8 @@ def test_a_checkpoint_restores_on_the_other_back_end(writer, reader, tmp_path):
         assert abs(ours["logprob"] - theirs["logprob"]) < tolerance
 
 
-def test_a_shortlist_and_the_whole_row_give_one_reply(tmp_path):
-    """A penalty that could raise a logit, however slightly, makes each step fetch its row."""
+def test_topk_and_the_whole_row_give_one_reply(tmp_path):
+    """A penalty that could raise a logit, however slightly, makes each token fetch its row."""
     settings = {"logprobs": True, "top_logprobs": 5, "temperature": 1, "seed": 3, "max_tokens": 32}
     answers = []
     for penalty in (0, -1e-12):

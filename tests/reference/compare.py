@@ -16,7 +16,7 @@ from harness.server import Server
 
 
 def count_tokens(server: Server) -> int:
-    """The ids after them are padding, which qwarm never offers."""
+    """The tokenizer's size. Higher ids are padding, which qwarm never samples."""
 
     def is_padding(token: int) -> bool:
         return server.request("POST", "/detokenize", {"tokens": [token]})[0] != 200

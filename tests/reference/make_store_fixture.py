@@ -36,7 +36,7 @@ def add_case(root: Path, bits: int) -> dict[str, object]:
     messages = [{"role": "user", "content": f"Remember the number {bits}."}]
     with Server("model", root / "cache", *flags) as server:
         server.chat(messages, qwarm_force={"reasoning": "Easy.", "text": "I will."})
-    # The reasoning is left out, so that only the stored note of the reply makes the tip match.
+    # The reasoning is left out, so that only the reply cache makes the checkpoint match.
     messages += [{"role": "assistant", "content": "I will."}, {"role": "user", "content": "Which?"}]
     request = {"messages": messages, "logprobs": True, "qwarm_force": {"text": "That one."}}
     with Server("model", root / "cache", *flags) as server:

@@ -393,9 +393,9 @@ static inline void check_near(const float *got, const float *want, size_t rows,
     CHECK_NEAR(sqrt(squares / (double)(rows * VOCAB)), 0, rms_tolerance);
 }
 
-/* Logits have a deviation of 2. Between floats, only KV's rounding can differ. The reference also
- * keeps activations in f32, where the CPU's integer kernels round them to 8 bits, and a GPU rounds
- * them and the weights to binary16. */
+/* Root-mean-square errors, on logits with a standard deviation of 2. The reference keeps
+ * activations in f32. Float kernels differ from it mainly where KV rounds the other way. The CPU's
+ * integer kernels round activations to 8 bits, and CUDA rounds them and the weights to binary16. */
 #define FLOAT_TOLERANCE 1e-3
 #define INTEGER_TOLERANCE 0.1
 #define GPU_TOLERANCE 0.015
@@ -403,7 +403,7 @@ static inline void check_near(const float *got, const float *want, size_t rows,
 #define BF16_TOLERANCE 0.2
 
 /* Rounded activations flip close choices of experts, which puts a token far off: about one in five
- * at 8 bits, and one in a hundred on a GPU. There only most tokens must agree; the tests of
+ * at 8 bits, and one in a hundred on a GPU. So only most tokens must agree here; the tests of
  * batching compare all of them. */
 static inline void check_logits(const model *m, const char *kernels, const float *got,
                                 const float *want, size_t rows) {

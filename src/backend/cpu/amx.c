@@ -3,7 +3,7 @@
  * An unpacked group is 8 lines of 64 bytes, which is the right operand of tdpbsud as it stands, and
  * the left one is read in place from the tokens' input groups. Each group has its own scales, so
  * its sums must come back through memory to the vector units. To hide that trip, two sets of tile
- * registers take turns: while one group is scaled, the next is stored and a third multiplied. */
+ * registers alternate: while one group is scaled, the next is stored and a third multiplied. */
 #include "backend/cpu/vec_avx512.h"
 
 #include "backend/cpu/float_kernels.h"
@@ -12,8 +12,9 @@
 
 enum {
     BLOCK_TOKENS = 16,
-    /* Scaling a whole block takes 64 vector instructions a group, and VNNI takes 12 a token. */
-    LEAST_FRESH_TOKENS = 8,
+    /* A shorter tail goes to VNNI. That takes 12 vector instructions per token and group, and
+     * scaling a whole block of tile sums takes 64. */
+    MIN_TAIL_TOKENS = 8,
     PANEL_GROUPS = 32, /* Unpacked, they take 20 KiB of the first-level cache. */
 };
 
@@ -53,7 +54,8 @@ typedef struct {
         _tile_dpbsud(sums, inputs, weights);                                                       \
     } while (0)
 
-/* These two do nothing past the panel's end. `odd` is a constant: the group's parity. */
+/* This and the next function do nothing past the panel's end. `odd` is a constant: the group's
+ * parity. */
 VEC_INLINE void multiply_group(operands o, size_t group, bool odd) {
     if (group >= o.groups) return;
     if (odd) MULTIPLY_IN(1, 3, 5, o, group);
@@ -76,7 +78,7 @@ VEC_INLINE void step(operands o, size_t group, bool odd, __m512i sums[2][BLOCK_T
     for (size_t t = 0; t < BLOCK_TOKENS; t++) {
         totals[t] = add_span(totals[t], _mm512_cvtepi32_ps(sums[odd][t]), scales, x, 1, 0, true);
         x += t + 1 < BLOCK_TOKENS ? o.stride : 0;
-        /* One pointer that walks, as there are no registers for sixteen. */
+        /* Keeps this a single moving pointer: sixteen would not fit in registers. */
         __asm__("" : "+r"(x));
     }
 }
@@ -126,8 +128,8 @@ static void unpack(group_cursor *c, size_t groups, panel_group *panel) {
     KEEP_IN_MEMORY(panel); /* GCC's tile loads do not say that they read memory. */
 }
 
-/* The first `tokens`, at least a block of them. The last block may overlap the one before.
- * Tile shapes are a thread's own state, so each call sets them and leaves none behind. */
+/* Multiplies the first `tokens`, at least one block. The last block may overlap the one before.
+ * The tile configuration belongs to the thread, so each call sets it and releases it. */
 static void tile_product(const qw_product *p, size_t tokens) {
     panel_group panel[PANEL_GROUPS];
     size_t groups = p->cols / QW_GROUP_COLS;
@@ -147,10 +149,10 @@ static void tile_product(const qw_product *p, size_t tokens) {
 }
 
 static void integer_product(const qw_product *p) {
-    /* With a scale per 16 columns, the trip through memory would replace only 4 instructions. */
+    /* With a scale per 16 columns, a tile product saves too little to pay for storing its sums. */
     bool pays = p->tokens >= BLOCK_TOKENS && !qw_scaling_splits_groups(p->layout.scaling);
     size_t tail = p->tokens % BLOCK_TOKENS;
-    size_t tiled = !pays ? 0 : tail < LEAST_FRESH_TOKENS ? p->tokens - tail : p->tokens;
+    size_t tiled = !pays ? 0 : tail < MIN_TAIL_TOKENS ? p->tokens - tail : p->tokens;
     if (tiled > 0) tile_product(p, tiled);
     if (tiled == p->tokens) return;
     qw_product rest = *p;

@@ -1,14 +1,15 @@
 /* Attention. All query heads that share a KV head go through a page together, so it is read once.
  *
- * Each page gives a softmax of its own, and pages are merged in order. The result is therefore the
- * same whether one task walks all pages (prefill) or the pages are spread over threads (decode). */
+ * Each page gives a partial result, or part, with a softmax of its own, and parts are merged in
+ * order. The result is therefore the same whether one task walks all pages (prefill) or the pages
+ * are spread over threads (decode). */
 #include <math.h>
 
 #include "backend/cpu/cpu.h"
 
 enum {
     BLOCK_QUERIES = 48, /* Per task; a multiple of every float kernel's block. */
-    WAVE_PAGES = 32,    /* Pages in flight when they are spread over threads. */
+    WAVE_PAGES = 32,    /* Pages that are spread over the threads before they are merged. */
     SCORE_STRIDE = QW_PAGE_TOKENS + QW_PAD_FLOATS,
 };
 
@@ -43,7 +44,7 @@ static size_t block_floats(const qw_shape *shape) {
     return max_queries(shape) * (shape->head_dim + QW_PAD_FLOATS);
 }
 
-/* Scores; then queries, one page's parts, and the merged parts. */
+/* Scores; then queries, one page's partial results, and the merged ones. */
 size_t qw_cpu_attention_scratch(const qw_shape *shape) {
     return max_queries(shape) * SCORE_STRIDE + 3 * block_floats(shape);
 }
@@ -138,7 +139,7 @@ static size_t visible(const layer *l, size_t token, size_t page) {
     return qw_min(length - qw_min(length, page * QW_PAGE_TOKENS), QW_PAGE_TOKENS);
 }
 
-/* Puts the scores that lie outside the token's window at minus infinity. Returns what `visible`
+/* Sets the scores that lie outside the token's window to minus infinity. Returns what `visible`
  * does, or 0 if none is left. */
 static size_t apply_window(const layer *l, size_t token, size_t page, float *scores) {
     size_t valid = visible(l, token, page);

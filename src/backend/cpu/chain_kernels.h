@@ -4,8 +4,8 @@
  * those costs as much again. So products are summed in chains, in 16 bits, as long as they fit:
  *   up to 4 bits  a whole group does (16 * 15 * 127 < 2^15);
  *   5 and 6 bits  a group and half a group do once the codes are centred. The codes stay unsigned
- *                 and the sum wraps around on the way: taking off centre * inputs brings it back;
- *   8 bits        no chain. The codes are made signed and lend their sign to the input.
+ *                 and the sum may wrap; subtracting centre * inputs at the end corrects it;
+ *   8 bits        no chain. The codes are made signed, and their signs are moved to the inputs.
  *
  * The including file defines BLOCK_TOKENS, which share a panel's weights, and signed_products. */
 #pragma once
@@ -14,7 +14,7 @@
 
 enum {
     STREAM_TOKENS = 4,
-    PANEL_TOKENS = 12, /* Fewer do not repay unpacking. */
+    PANEL_TOKENS = 12, /* With fewer, unpacking costs more than it saves. */
     PANEL_GROUPS = 32, /* Unpacked, they take 20 to 24 KiB of the first-level cache. */
 };
 
@@ -168,11 +168,11 @@ VEC_INLINE void span_block(method m, const panel_span *in, size_t span, const qw
     }
 }
 
-/* Multiplies the panel, which starts at group `first`, by every whole block of tokens. `ahead` is
- * what will be unpacked next: it is fetched meanwhile, so few tokens do not wait for memory. */
+/* Multiplies the panel, which starts at group `first`, by every whole block of tokens. `next` is
+ * what will be unpacked afterwards. It is prefetched meanwhile, which matters with few tokens. */
 VEC_INLINE void panel_product(const qw_product *p, const char *panel, size_t first, size_t groups,
-                              const uint8_t *ahead, method m) {
-    const uint8_t *ahead_end = ahead + qw_tile_bytes(p->layout, groups * QW_GROUP_COLS);
+                              const uint8_t *next, method m) {
+    const uint8_t *next_end = next + qw_tile_bytes(p->layout, groups * QW_GROUP_COLS);
     for (size_t t = 0; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS) {
         _Alignas(CACHE_LINE_BYTES) float totals[BLOCK_TOKENS * QW_TILE_ROWS];
         float *out = p->out + t * p->out_stride;
@@ -185,10 +185,10 @@ VEC_INLINE void panel_product(const qw_product *p, const char *panel, size_t fir
         const qw_input_group *x = (const qw_input_group *)p->input + t * p->input_stride + first;
         const char *in = panel;
         for (const qw_input_group *end = x + groups; x < end; x++) {
-            if (ahead < ahead_end) {
-                __builtin_prefetch(ahead, 0, 2);
-                __builtin_prefetch(ahead + CACHE_LINE_BYTES, 0, 2);
-                ahead += (size_t)2 * CACHE_LINE_BYTES;
+            if (next < next_end) {
+                __builtin_prefetch(next, 0, 2);
+                __builtin_prefetch(next + CACHE_LINE_BYTES, 0, 2);
+                next += (size_t)2 * CACHE_LINE_BYTES;
             }
             UNROLLED
             for (size_t span = 0; span < m.spans; span++, in += span_bytes(m))

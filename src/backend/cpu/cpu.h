@@ -79,7 +79,7 @@ typedef struct {
     qw_rows outputs;   /* [QW_CPU_DECODE_TOKENS]: the model's, after the final norm. */
 } qw_draft_records;
 
-/* One token's visit to one expert. */
+/* One of the experts that a token is routed to, and its weight in the mixture. */
 typedef struct {
     uint32_t token, expert;
     float share;
@@ -87,7 +87,7 @@ typedef struct {
 
 typedef struct {
     qw_route *by_token, *by_expert;
-    size_t busy;      /* Experts with a token. */
+    size_t busy;      /* How many experts have a token. */
     size_t *starts;   /* [busy + 1], into by_expert. */
     qw_inputs hidden; /* A row per route of by_expert, only in the forms that some layer needs. */
 } qw_routing;

@@ -44,7 +44,7 @@ static void quantize(qw_input_group *out, const float *x, size_t groups) {
             float all = vec_sum(half ? b : a);
             float front = vec_sum(vec_mul(half ? b : a, vec_load(FRONT_PAIRS)));
             out[g].half_sums[half] = all * out[g].scale;
-            /* Through the shift, because a cast of NaN is undefined. */
+            /* ROUNDING_SHIFT converts to an integer here, because casting NaN is undefined. */
             out[g].pair_sums[half][0] = (int16_t)qw_float_bits(front + ROUNDING_SHIFT);
             out[g].pair_sums[half][1] = (int16_t)qw_float_bits(all - front + ROUNDING_SHIFT);
         }
@@ -147,8 +147,8 @@ static void convolve(float *out, const float *const inputs[QW_CONV_WIDTH], const
 
 enum { STRIP_VECS = QW_STRIP_COLS / VEC_LANES };
 
-/* One sweep of the strip per token: it applies the token's update, reads the output, and already
- * recalls what the next token's key finds there. */
+/* One sweep of the strip per token: it applies the token's update, computes its output, and
+ * multiplies the new state by the next token's key. */
 static void delta_strip(const qw_delta_run *run, float *restrict state, size_t first_col) {
     vec recalled[STRIP_VECS] = {vec_splat(0), vec_splat(0)};
     for (size_t i = 0; i < QW_DELTA_DIM; i++) {

@@ -12,7 +12,7 @@
 enum {
     VEC_LANES = 16,
     CACHE_LINE_BYTES = 64,
-    /* How far ahead a decode step asks for weights. The hardware's own prefetcher alone leaves a
+    /* The prefetch distance for weights in decode. The hardware's own prefetcher alone leaves a
      * core well short of its memory bandwidth. */
     PREFETCH_BYTES = 2048,
 };

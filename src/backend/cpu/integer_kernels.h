@@ -2,6 +2,7 @@
  * groups, their scales as 16-float vectors, and the choice among codings. Include it after a
  * vec_*.h.
  *
+ * Here a span is the columns of a group that share one scale, not a span of backend.h.
  * A kernel is specialised for the coding and for the spans in a group, 1 or 2. The scaling stays a
  * branch, which is taken once for 512 weights and always predicted. */
 #pragma once
@@ -29,7 +30,7 @@ VEC_INLINE void next_group(group_cursor *c, qw_coding coding) {
     c->codes += c->header_bytes;
 }
 
-/* Covers the group's share of any header too. */
+/* Also prefetches the group's share of the block's header. */
 VEC_INLINE void prefetch_group(const group_cursor *c, qw_coding coding) {
     const uint8_t *share = c->codes - (c->layout.block_cols - c->col) * 2;
     prefetch_ahead(c->layout.block_cols == QW_NESTED_COLS ? share : c->codes,

@@ -1,4 +1,4 @@
-/* Kernels for Arm's dot-product extension. sdot is signed, which codes below 8 bits already are. */
+/* Kernels for Arm's dot-product extension. sdot takes signed bytes; codes below 8 bits fit them. */
 #include "backend/cpu/vec_neon.h"
 
 #define NEON_WIDE_BIAS 128

@@ -187,7 +187,7 @@ VEC_INLINE void span_block(const panel_group *in, size_t spans, size_t span,
             inputs[t] = load_inputs(x + t * stride, span * chain + i);
         add_quads(sums, in, span * chain + i, inputs);
     }
-    /* Or the compiler loads the totals before the sums are done, and has to spill them. */
+    /* Without this the compiler loads the totals early, and has to spill them. */
     UNROLLED
     for (size_t t = 0; t < BLOCK_TOKENS; t++)
         __asm__ volatile("" : : "w"(sums[t][0]), "w"(sums[t][1]), "w"(sums[t][2]), "w"(sums[t][3]));

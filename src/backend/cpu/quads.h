@@ -3,7 +3,7 @@
 #pragma once
 #include "model/layout.h"
 
-/* The registers that a quad takes. They share out its 16 rows. */
+/* The registers that a quad takes. Each holds some of its 16 rows. */
 enum { PARTS = QW_QUAD_BYTES / sizeof(ints) };
 
 VEC_INLINE ints load_ints(const uint8_t *bytes) {
@@ -29,7 +29,8 @@ VEC_INLINE ints load_bits(const uint8_t *plane, size_t bits, size_t quad, size_t
     return line & INTS(set1_epi8)((char)(((1 << bits) - 1) << to));
 }
 
-/* Codes that fill a byte, those of INT8 and TABLE4, may be had `centred`: less 128, and signed. */
+/* `centred` subtracts 128 and makes the codes signed. It is for INT8 and TABLE4, which fill a byte.
+ */
 VEC_INLINE ints load_quad(qw_coding coding, const uint8_t *group, size_t quad, size_t part,
                           bool centred) {
     static const uint8_t TABLE[] = {QW_CODE_TABLE, QW_CODE_TABLE, QW_CODE_TABLE, QW_CODE_TABLE};

@@ -31,7 +31,7 @@ static inline vec vec_load_bf16(const uint16_t *x) {
     VEC_FROM(qw_bf16_to_float(x[i]));
 }
 
-/* E4M3 over 256, which is what moving its bits into binary16 gives. */
+/* The E4M3 values divided by 256, which is what moving their bits into binary16 gives. */
 static inline vec vec_load_fp8(const uint8_t *x) {
     VEC_FROM(qw_fp8_to_float(x[i]) / 256);
 }

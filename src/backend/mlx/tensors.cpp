@@ -107,8 +107,8 @@ void Tensors::receive_tiles(qw_pool *pool, const qw_slot &slot, const uint8_t *d
     });
 }
 
-/* A norm's factors set the type of its result. The other vectors enter sums that are taken in f32.
- */
+/* A norm's factors get the activations' type, because they decide the type of its result. The other
+ * vectors stay f32. */
 void Tensors::receive_vector(const qw_slot &slot, const float *values) {
     const qw_tensor &tensor = slot.tensor;
     Arrays &held = vectors[slot.vector];

@@ -86,7 +86,7 @@ static void batching_and_threads_change_no_bit(void **state) {
     check_invariance(load(LLAMA, QW_QUANTIZE_8), *state, TOKENS);
 }
 
-static void batching_changes_no_bit_of_uneven_experts(void **state) {
+static void batching_changes_no_bit_with_unevenly_used_experts(void **state) {
     model m = load(EXPERTS, QW_QUANTIZE_4);
     sequence b = open_sequence(&m, qw_kernels_available(0)->name, 0);
     run_span(b, next_span(b, QW_PREFILL, m.tokens, TOKENS, NULL));
@@ -105,7 +105,7 @@ static bool same_inputs(const qw_matrix *a, const qw_matrix *b) {
     return qw_coding_is_integer(a->layout.coding) == qw_coding_is_integer(b->layout.coding);
 }
 
-/* The first seed where floats meet integers both within an expert and between two layers'. */
+/* Finds a seed that mixes float and integer layouts, within an expert and between layers. */
 static model load_mixed(const char *kernels) {
     qw_error err;
     qw_layout layouts[32];
@@ -190,7 +190,7 @@ static void attends_across_many_pages(void **state) {
     check_at_depth(*state, 9000, (qw_window){0});
 }
 
-/* The edges lie in one page and in several, on a page's end, and cross one during the call. */
+/* The window's edges lie in one page, in several, on a page's end, and cross one during a call. */
 static void a_window_agrees_with_the_reference(void **state) {
     static const qw_window WINDOWS[] = {{4, 1},    {0, 20},   {256, 250},    {300, 500},
                                         {995, 10}, {1010, 5}, {SIZE_MAX, 8}, {4, 1005}};
@@ -237,7 +237,7 @@ static int run_on(const char *kernels) {
     void *name = (void *)kernels;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(batching_and_threads_change_no_bit, name),
-        cmocka_unit_test_prestate(batching_changes_no_bit_of_uneven_experts, name),
+        cmocka_unit_test_prestate(batching_changes_no_bit_with_unevenly_used_experts, name),
         cmocka_unit_test_prestate(a_restore_changes_no_bit, name),
         cmocka_unit_test_prestate(attends_across_many_pages, name),
         cmocka_unit_test_prestate(a_window_agrees_with_the_reference, name),
@@ -258,7 +258,7 @@ static int run_on(const char *kernels) {
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-/* Few enough tokens for an emulator, and they pass through every kernel. */
+/* These reach every kernel, with few enough tokens for an emulator. */
 static int run_briefly_on(const char *kernels) {
     void *name = (void *)kernels;
     const struct CMUnitTest tests[] = {

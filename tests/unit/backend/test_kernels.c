@@ -14,7 +14,7 @@ extern const qw_kernels qw_kernels_emulated_avx512, qw_kernels_emulated_amx;
 
 enum { MAX_TOKENS = 27, OUT_STRIDE = QW_TILE_ROWS + 1 };
 
-static void quantize_is_within_half_a_step(void **state) {
+static void quantize_is_within_half_a_code(void **state) {
     const qw_kernels *k = *state;
     enum { GROUPS = 4, N = GROUPS * QW_GROUP_COLS };
     float *x = random_floats(N, 1);
@@ -54,7 +54,7 @@ static void check_outputs(const qw_matrix *matrix, const float *x, size_t tokens
     free(row);
 }
 
-/* Takes over the matrix and `x`. Every number of tokens must give each token the same bits. */
+/* Frees the matrix and `x`. Every number of tokens must give each token the same bits. */
 static void check_product(const qw_kernels *k, qw_matrix matrix, float *x) {
     size_t cols = matrix.cols;
     bool integer = qw_coding_is_integer(matrix.layout.coding);
@@ -174,7 +174,7 @@ static void amx_gives_the_bits_of_avx512(void **state) {
 }
 
 #ifdef QW_EMULATED_AVX512
-static void amx_uses_tiles_where_they_pay(void **state) {
+static void amx_uses_tiles_only_for_large_products(void **state) {
     static const struct {
         qw_layout layout;
         size_t tokens, blocks;
@@ -196,7 +196,7 @@ static int run_on_emulated_amx(void) {
     kernel_pair pair = {&qw_kernels_emulated_amx, &qw_kernels_emulated_avx512};
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(amx_gives_the_bits_of_avx512, &pair),
-        cmocka_unit_test_prestate(amx_uses_tiles_where_they_pay, &pair),
+        cmocka_unit_test_prestate(amx_uses_tiles_only_for_large_products, &pair),
     };
     print_message("kernels: amx, emulated\n");
     return cmocka_run_group_tests(tests, NULL, NULL);
@@ -231,7 +231,7 @@ static void elementwise_kernels_match(void **state) {
     free(gate);
 }
 
-static void softmax_masks_what_follows(void **state) {
+static void softmax_zeroes_scores_past_the_valid_ones(void **state) {
     const qw_kernels *k = *state;
     enum { N = 48 };
     for (size_t valid = 1; valid <= N; valid++) {
@@ -306,11 +306,11 @@ static void delta_rule_matches(void **state) {
 static int run_on(const qw_kernels *kernels) {
     void *k = (void *)kernels;
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_prestate(quantize_is_within_half_a_step, k),
+        cmocka_unit_test_prestate(quantize_is_within_half_a_code, k),
         cmocka_unit_test_prestate(products_match_and_ignore_batching, k),
         cmocka_unit_test_prestate(products_survive_extreme_codes, k),
         cmocka_unit_test_prestate(elementwise_kernels_match, k),
-        cmocka_unit_test_prestate(softmax_masks_what_follows, k),
+        cmocka_unit_test_prestate(softmax_zeroes_scores_past_the_valid_ones, k),
         cmocka_unit_test_prestate(convolution_matches, k),
         cmocka_unit_test_prestate(delta_rule_matches, k),
     };
