@@ -306,7 +306,7 @@ static inline void run_batch(qw_backend *b, const qw_span *spans, size_t count) 
     CHECK_OK(b->ops->run(b, asked, count, &err));
     for (size_t i = 0; i < count; i++) {
         size_t rows = spans[i].want == QW_LOGITS_ALL ? spans[i].count : 1;
-        for (size_t row = 0; row < rows && asked[i].topk; row++) {
+        for (size_t row = 0; row < rows && asked[i].topk && spans[i].logits; row++) {
             float *logits = spans[i].logits + row * b->shape->vocab;
             CHECK_OK(b->ops->fetch_logits(b, spans[i].seq, row, logits, &err));
             check_topk(b, &asked[i].topk[row], logits, spans[i].topk_ids);
