@@ -1,5 +1,6 @@
-"""Drafts and the attention window through the server, on a GPU or on the emulated one."""
+"""Drafts, batches, the window and a failing GPU through the server, on a GPU or on the emulated one."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,34 @@ def test_a_copy_is_drafted_by_lookup(tmp_path):
             answers.append(server.post("/v1/completions", body))
     assert answers[0]["choices"] == answers[1]["choices"]
     assert answers[1]["timings"]["draft_n_accepted"] > 20
+
+
+def test_a_reply_is_the_same_alone_and_in_a_crowd(tmp_path):
+    settings = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "temperature": 1, "seed": 2}
+    answers = []
+    for at_once in (1, 3):
+        with (
+            Server("random:tiny-moe", tmp_path / str(at_once), *CUDA) as server,
+            ThreadPoolExecutor(at_once) as pool,
+        ):
+            chats = [[user(server.filler(5 + 9 * seed, seed))] for seed in range(3)]
+            answers.append(list(pool.map(lambda c: logprobs(server.chat(c, **settings)), chats)))
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.skipif(not EMULATED, reason="only the emulated GPU can be made to fail")
+def test_a_failed_gpu_stops_the_server_and_keeps_what_was_saved(tmp_path):
+    flags = *CUDA, "--draft", "none"
+    with Server("random:tiny", tmp_path, *flags, env={"QWARM_EMULATED_FAULT": "8"}) as server:
+        system = {"role": "system", "content": server.filler(530, 1)}
+        server.chat([system, user("Hi")], max_tokens=1)
+        body = {"messages": [system, user("More")], "max_tokens": 30, "ignore_eos": True}
+        status, answer = server.request("POST", "/v1/chat/completions", body)[:2]
+        assert status >= 500 and "the GPU failed" in str(answer)
+        assert server.process.wait() == 1
+        server.await_log("stopped because the GPU failed")
+    with Server("random:tiny", tmp_path, "--backend", "cpu") as server:
+        assert cached(server.chat([system, user("Again")], max_tokens=1)) >= 530
 
 
 @pytest.mark.heavy

@@ -90,8 +90,8 @@ def test_a_checkpoint_restores_on_the_other_back_end(writer, reader, tmp_path):
 
 
 @needs_gpu
-def test_a_shortlist_and_the_whole_row_give_one_reply(tmp_path):
-    """A penalty that could raise a logit, however slightly, makes each step fetch its row."""
+def test_a_topk_list_and_the_whole_row_give_one_reply(tmp_path):
+    """A penalty that could raise a logit, however slightly, makes each token fetch its row."""
     settings = {"logprobs": True, "top_logprobs": 5, "temperature": 1, "seed": 3, "max_tokens": 64}
     with Server("random:tiny-moe", tmp_path) as server:
         listed = server.chat("Hi", **settings)

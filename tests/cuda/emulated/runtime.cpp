@@ -1,8 +1,10 @@
 /* Kernels wait in a queue until something needs their results, so that they can overlap. */
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <map>
 #include <utility>
 
@@ -36,11 +38,18 @@ EmulatedEvent any_event;
 thread_local std::vector<simt::Kernel> queue;
 thread_local cudaGraph_t capture;
 std::map<void *, Mapping> mappings;
+std::atomic<long> graphs_launched;
+
+/* With QWARM_EMULATED_FAULT=N, the GPU fails for good in its Nth graph. */
+bool has_failed() {
+    static const char *fault = getenv("QWARM_EMULATED_FAULT");
+    return fault && graphs_launched >= atol(fault);
+}
 
 cudaError_t drain() {
     if (capture) simt::fail("only kernels can be captured");
     if (!queue.empty()) simt::run(std::exchange(queue, {}));
-    return cudaSuccess;
+    return has_failed() ? cudaErrorIllegalAddress : cudaSuccess;
 }
 
 } // namespace
@@ -65,8 +74,8 @@ cudaError_t cudaGetLastError() {
     return cudaSuccess;
 }
 
-const char *cudaGetErrorString(cudaError_t) {
-    return "out of memory";
+const char *cudaGetErrorString(cudaError_t error) {
+    return error == cudaErrorIllegalAddress ? "an illegal address" : "out of memory";
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
@@ -114,7 +123,7 @@ cudaError_t cudaFreeHost(void *memory) {
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t) {
-    drain();
+    if (cudaError_t error = drain()) return error;
     memcpy(to, from, bytes);
     return cudaSuccess;
 }
@@ -179,6 +188,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t graph, int) {
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
+    graphs_launched++;
     queue.insert(queue.end(), graph->kernels.begin(), graph->kernels.end());
     return cudaSuccess;
 }

@@ -191,7 +191,13 @@ static void check_crowd(model m, size_t depth, const size_t *counts, size_t coun
 static void a_crowd_has_the_bits_of_single_tokens(void **state) {
     static const size_t ONES[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     static const size_t DRAFTS[] = {3, 1, 8, 2};
-    check_crowd(load_packed(1, &MLX_4_BITS, 1), 31, ONES, 3);
+    qw_shape split = shape_of(WIDE_EXPERTS); /* Two warps share each of its down matrices. */
+    split.expert_ffn = 512;
+    split.ffn = 768;
+    split.experts = 9;
+    split.active_experts = 8;
+    split.layers = 1;
+    check_crowd(load_shape(split, qw_random_packed_source(1, &MLX_4_BITS, 1), QW_QUANTIZE_NONE), 31, ONES, 3);
     check_crowd(load_packed(2, qw_all_layouts, qw_all_layouts_count), 7, ONES, 9);
     check_crowd(load(HYBRID, QW_QUANTIZE_4), 90, DRAFTS, QW_COUNT(DRAFTS));
 }
