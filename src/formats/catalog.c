@@ -17,11 +17,16 @@ qw_status qw_catalog_add_file(qw_catalog *catalog, const char *path, qw_error *e
     bool regular = fstat(fd, &info) == 0 && S_ISREG(info.st_mode);
     QW_PUSH(&catalog->files,
             (qw_model_file){qw_strdup(path), fd, regular ? (size_t)info.st_size : 0});
-    if (!regular) return QW_FAIL(err, QW_INVALID, "this is no regular file");
+    if (!regular) return QW_FAIL(err, QW_INVALID, "this is not a regular file");
     char start[8];
     if (qw_read_at(fd, 0, start, sizeof start) == 0 && !memcmp(start, "version ", sizeof start))
         return QW_FAIL(err, QW_CORRUPT, "this is a Git LFS pointer; run 'git lfs pull'");
     return QW_OK;
+}
+
+qw_entry *qw_catalog_add_entry(qw_catalog *catalog, qw_entry entry) {
+    QW_PUSH(&catalog->entries, entry);
+    return &catalog->entries.items[catalog->entries.count - 1];
 }
 
 static int by_offset(const void *a, const void *b) {
@@ -60,6 +65,27 @@ void qw_catalog_sort(qw_catalog *catalog) {
         qsort(catalog->entries.items, catalog->entries.count, sizeof(qw_entry), by_name);
 }
 
+void qw_catalog_merge(qw_catalog *catalog, qw_catalog *other, const char *text) {
+    for (size_t i = 0; i < other->entries.count; i++) {
+        qw_entry entry = other->entries.items[i];
+        if (!strstr(entry.name, text)) continue;
+        entry.name = qw_strdup(entry.name);
+        entry.place.file += catalog->files.count;
+        qw_catalog_add_entry(catalog, entry);
+    }
+    QW_APPEND(&catalog->files, other->files.items, other->files.count);
+    other->files.count = 0;
+    qw_catalog_sort(catalog);
+}
+
+qw_status qw_catalog_read(const qw_catalog *catalog, qw_file_place place, size_t at, size_t size,
+                          void *out, qw_error *err) {
+    const qw_model_file *file = &catalog->files.items[place.file];
+    int failure = qw_read_at(file->fd, place.offset + at, out, size);
+    if (!failure) return QW_OK;
+    return QW_FAIL(err, QW_IO, "cannot read %s: %s", file->path, strerror(failure));
+}
+
 void qw_catalog_free(qw_catalog *catalog) {
     for (size_t i = 0; i < catalog->files.count; i++) {
         close(catalog->files.items[i].fd);
@@ -91,15 +117,15 @@ const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, .
     return found;
 }
 
-qw_status qw_catalog_blame(const qw_catalog *catalog, const qw_entry *entry, qw_status status,
-                           qw_error *err) {
+qw_status qw_catalog_prefix_error(const qw_catalog *catalog, const qw_entry *entry,
+                                  qw_status status, qw_error *err) {
     if (status != QW_OK)
         qw_error_prefix(err, "%s: tensor '%.100s'", catalog->files.items[entry->place.file].path,
                         entry->name);
     return status;
 }
 
-static qw_buf spell_shape(const size_t *dims, size_t rank, bool with_ones) {
+static qw_buf format_shape(const size_t *dims, size_t rank, bool with_ones) {
     qw_buf text = {0};
     for (size_t i = 0; i < rank; i++)
         if (with_ones || dims[i] != 1) qw_buf_printf(&text, "%s%zu", text.size ? "," : "", dims[i]);
@@ -110,12 +136,12 @@ qw_status qw_entry_expect(const qw_entry *entry, size_t matrices, size_t rows, s
                           qw_error *err) {
     if (entry->rank > QW_MAX_RANK)
         return QW_FAIL(err, QW_CORRUPT, "has %zu dimensions", entry->rank);
-    qw_buf wanted = spell_shape((size_t[]){matrices, rows, cols}, 3, false);
-    qw_buf found = spell_shape(entry->dims, entry->rank, false);
+    qw_buf wanted = format_shape((size_t[]){matrices, rows, cols}, 3, false);
+    qw_buf found = format_shape(entry->dims, entry->rank, false);
     qw_status st = QW_OK;
     if (!qw_str_equal(qw_buf_str(&wanted), qw_buf_str(&found))) {
         qw_buf_free(&found);
-        found = spell_shape(entry->dims, entry->rank, true);
+        found = format_shape(entry->dims, entry->rank, true);
         st = QW_FAIL(err, QW_CORRUPT, "has shape [%s], and the model's settings imply [%s]",
                      qw_buf_str(&found).data, wanted.size ? wanted.data : "1");
     }

@@ -1,12 +1,21 @@
 /* catalog.h: the open files of a model, and where each of their tensors lies. */
 #pragma once
 #include "base/memory.h"
+#include "model/layout.h"
 
 enum { QW_MAX_RANK = 5 };
 
 typedef struct {
     size_t file, offset;
 } qw_file_place;
+
+/* Where one matrix is: a whole tensor, or one expert's part of it. */
+typedef struct {
+    qw_file_place values;
+    qw_file_place scales, offsets; /* If it has them apart. The latter may be zero points. */
+    qw_coding scale_type;
+    size_t first_row; /* Not 0 if it is fused with a projection that comes before it. */
+} qw_matrix_place;
 
 typedef struct {
     char *name;
@@ -29,15 +38,25 @@ typedef struct {
     QW_ARRAY(qw_entry) entries;
 } qw_catalog;
 
-/* Opens one more file. These two leave the path out of their errors. */
+/* Appends an entry, and takes its name. */
+qw_entry *qw_catalog_add_entry(qw_catalog *catalog, qw_entry entry);
+
+/* Opens one more file. This call and the next leave it to the caller to name the file in errors. */
 QW_MUST_USE qw_status qw_catalog_add_file(qw_catalog *catalog, const char *path, qw_error *err);
 
-/* Checks that the entries from `first` on lie inside the last file, and apart. */
+/* Checks that the entries from `first` on lie inside the last file and do not overlap. */
 QW_MUST_USE qw_status qw_catalog_check_extents(qw_catalog *catalog, size_t first, qw_error *err);
 
 /* Call once all entries are in, and before any look-up. */
 void qw_catalog_sort(qw_catalog *catalog);
+
+/* Moves the files of `other` into the catalog, with the entries whose names contain `text`. */
+void qw_catalog_merge(qw_catalog *catalog, qw_catalog *other, const char *text);
 void qw_catalog_free(qw_catalog *catalog);
+
+/* Reads bytes from `at` within a tensor. Thread-safe. */
+QW_MUST_USE qw_status qw_catalog_read(const qw_catalog *catalog, qw_file_place place, size_t at,
+                                      size_t size, void *out, qw_error *err);
 
 /* The first file's tensor of that name, or NULL. */
 const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, ...) QW_PRINTF(2);
@@ -48,11 +67,13 @@ const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, .
             (catalog)->files.items[0].path,                                                        \
             (catalog)->files.count > 1 ? " and the other shards" : "")
 
-/* Returns `status`; a failure gets the file's and the tensor's name before it. */
-QW_MUST_USE qw_status qw_catalog_blame(const qw_catalog *catalog, const qw_entry *entry,
-                                       qw_status status, qw_error *err);
+/* Returns `status`. If that is a failure, puts the file's and the tensor's names before the error.
+ */
+QW_MUST_USE qw_status qw_catalog_prefix_error(const qw_catalog *catalog, const qw_entry *entry,
+                                              qw_status status, qw_error *err);
 
-/* Checks for [matrices][rows][cols]. Dimensions of 1 say nothing of the order, and are ignored. */
+/* Checks for [matrices][rows][cols]. Dimensions of 1 are ignored, as they do not affect the layout.
+ */
 QW_MUST_USE qw_status qw_entry_expect(const qw_entry *entry, size_t matrices, size_t rows,
                                       size_t cols, qw_error *err);
 

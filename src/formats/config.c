@@ -1,9 +1,7 @@
 #include "formats/config.h"
 
-#include <strings.h>
-
 #include "base/json.h"
-#include "formats/repack.h"
+#include "formats/quant_config.h"
 
 static qw_status require_size(const qw_json *config, const char *key, size_t max, size_t *out,
                               qw_error *err) {
@@ -15,10 +13,11 @@ static qw_status expect_size(const qw_json *config, const char *key, size_t only
     size_t value = only;
     QW_TRY(qw_json_read_size(config, key, 1, SIZE_MAX, &value, err));
     if (value == only) return QW_OK;
-    return QW_FAIL(err, QW_UNSUPPORTED, "'%s' is %zu, and qwarm only has %zu", key, value, only);
+    return QW_FAIL(err, QW_UNSUPPORTED, "'%s' is %zu, and qwarm only supports %zu", key, value,
+                   only);
 }
 
-static bool is_mixture(const qw_json *root) {
+static bool is_moe(const qw_json *root) {
     qw_str type = qw_json_get_text(root, "model_type");
     return qw_str_is(type, "qwen3_5_moe") || qw_str_is(type, "qwen3_5_moe_text");
 }
@@ -26,7 +25,7 @@ static bool is_mixture(const qw_json *root) {
 static qw_status read_family(const qw_json *root, qw_family *out, qw_error *err) {
     qw_str type = qw_json_get_text(root, "model_type");
     if (type.size == 0) return QW_FAIL(err, QW_INVALID, "'model_type' is missing");
-    bool qwen = qw_str_is(type, "qwen3_5") || qw_str_is(type, "qwen3_5_text") || is_mixture(root);
+    bool qwen = qw_str_is(type, "qwen3_5") || qw_str_is(type, "qwen3_5_text") || is_moe(root);
     if (!qwen && !qw_str_is(type, "llama"))
         return QW_FAIL(err, QW_UNSUPPORTED,
                        "unsupported architecture '%.64s': qwarm runs the Qwen3.5 family "
@@ -36,44 +35,9 @@ static qw_status read_family(const qw_json *root, qw_family *out, qw_error *err)
     return QW_OK;
 }
 
-/* The settings of an MLX file, or those of one of its modules. */
-static qw_status check_mlx_mode(const qw_json *settings, qw_error *err) {
-    qw_str mode = qw_json_get_text(settings, "mode");
-    if (mode.size == 0 || strcasecmp(mode.data, "affine") == 0) return QW_OK;
-    return QW_FAIL(err, QW_UNSUPPORTED, "unsupported MLX mode '%.64s'; qwarm reads affine",
-                   mode.data);
-}
-
-static qw_status check_fp8(const qw_json *settings, qw_error *err) {
-    const qw_json *block = qw_json_get(settings, "weight_block_size");
-    for (size_t i = 0; block && i < 2; i++) {
-        size_t size = 0;
-        if (!qw_json_as_size(qw_json_at(block, i), SIZE_MAX, &size) || size != QW_FP8_BLOCK)
-            return QW_FAIL(err, QW_UNSUPPORTED, "FP8's 'weight_block_size' must be [%d, %d]",
-                           QW_FP8_BLOCK, QW_FP8_BLOCK);
-    }
-    return QW_OK;
-}
-
-/* The tensors show how each is stored. This refuses other schemes by name, and before a download.
- */
-static qw_status check_quantization(const qw_json *config, qw_error *err) {
-    const qw_json *settings = qw_json_get(config, "quantization");
-    if (!settings) settings = qw_json_get(config, "quantization_config");
-    qw_str method = qw_json_get_text(settings, "quant_method");
-    if (strcasecmp(method.data, "fp8") == 0) return check_fp8(settings, err);
-    if (method.size > 0)
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "unsupported quantisation '%.64s'; qwarm reads fp8, MLX's affine and GGUF",
-                       method.data);
-    for (qw_json_member m = qw_json_first(settings); m.key; m = qw_json_next(m))
-        QW_TRY(check_mlx_mode(m.value, err));
-    return check_mlx_mode(settings, err);
-}
-
-static qw_status refuse_variants(const qw_json *root, const qw_json *config, qw_error *err) {
-    QW_TRY(check_quantization(root, err));
-    QW_TRY(check_quantization(config, err));
+static qw_status refuse_unsupported(const qw_json *root, const qw_json *config, qw_error *err) {
+    qw_int_scheme scheme;
+    QW_TRY(qw_quant_config_parse(root, &scheme, err));
     if (qw_json_is_true(qw_json_get(config, "attention_bias")) ||
         qw_json_is_true(qw_json_get(config, "mlp_bias")))
         return QW_FAIL(err, QW_UNSUPPORTED, "projections with a bias are unsupported");
@@ -147,10 +111,10 @@ static qw_status read_shape(const qw_json *root, qw_shape *shape, qw_error *err)
     const qw_json *config = qw_json_get(root, "text_config");
     if (!config) config = root;
     QW_TRY(read_family(root, &shape->family, err));
-    QW_TRY(refuse_variants(root, config, err));
+    QW_TRY(refuse_unsupported(root, config, err));
     QW_TRY(require_size(config, "num_hidden_layers", QW_MAX_LAYERS, &shape->layers, err));
     QW_TRY(require_size(config, "hidden_size", QW_MAX_WIDTH, &shape->hidden, err));
-    if (is_mixture(root))
+    if (is_moe(root))
         QW_TRY(read_experts(config, shape, err));
     else
         QW_TRY(require_size(config, "intermediate_size", QW_MAX_WIDTH, &shape->ffn, err));

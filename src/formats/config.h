@@ -1,6 +1,6 @@
-/* config.h: a Hugging Face config.json as a shape. */
+/* config.h: reads a model's shape from Hugging Face's config.json. */
 #pragma once
 #include "model/shape.h"
 
-/* Reads dir/config.json, and refuses what qwarm would compute wrongly. */
+/* Reads dir/config.json, and refuses settings that qwarm does not implement. */
 QW_MUST_USE qw_status qw_config_read(const char *dir, qw_shape *out, qw_error *err);

@@ -35,6 +35,7 @@ qw_strings qw_paths_below(const char *dir) {
     return paths;
 }
 
+#define MTP_PREFIX "mtp-"
 #define PART_PATTERN "-00000-of-00000"
 
 /* Where the part's number starts in the path, with its dash; or NULL. */
@@ -60,17 +61,53 @@ qw_strings qw_paths_of_parts(const char *path) {
     return parts;
 }
 
-static bool holds_model(const char *path) {
-    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-    const char *dot = strrchr(name, '.');
-    if (!dot || strcasecmp(dot, ".gguf") != 0) return false;
-    /* Models have "-MTP-" and "-imatrix-" in their names too, but not at these ends. */
-    const char *imatrix = strcasestr(name, "imatrix");
-    return !strcasestr(name, "mmproj") && strncasecmp(name, "mtp-", 4) != 0 && imatrix != name &&
-           !(imatrix && imatrix + strlen("imatrix") == dot);
+static const char *base_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
 }
 
-/* As a whole word, so that F16 is not found in BF16, nor Q2_K in Q2_K_L. */
+static bool is_gguf_name(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot && strcasecmp(dot, ".gguf") == 0;
+}
+
+static bool is_mtp_name(const char *name) {
+    return strncasecmp(name, MTP_PREFIX, strlen(MTP_PREFIX)) == 0;
+}
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+qw_strings qw_paths_of_mtp_beside(const char *path) {
+    const char *own_name = base_name(path);
+    char *dir = qw_format("%.*s", (int)(own_name - path), path);
+    qw_strings names = {0};
+    qw_strings paths = {0};
+    list_folder(dir[0] ? dir : ".", "", 0, &names);
+    if (names.count > 0) qsort((void *)names.items, names.count, sizeof *names.items, by_text);
+    for (size_t pass = 0; pass < 2; pass++)
+        for (size_t i = 0; i < names.count; i++) {
+            const char *name = names.items[i];
+            if (!is_mtp_name(name) || !is_gguf_name(name)) continue;
+            bool named_for_it = strcmp(name + strlen(MTP_PREFIX), own_name) == 0;
+            if (named_for_it == (pass == 0)) QW_PUSH(&paths, qw_format("%s%s", dir, name));
+        }
+    qw_strings_free(&names);
+    free(dir);
+    return paths;
+}
+
+static bool holds_model(const char *path) {
+    const char *name = base_name(path);
+    if (!is_gguf_name(name)) return false;
+    /* A model's own name may contain "-MTP-" or "-imatrix-", so only its start and end count. */
+    const char *imatrix = strcasestr(name, "imatrix");
+    return !strcasestr(name, "mmproj") && !is_mtp_name(name) && imatrix != name &&
+           !(imatrix && imatrix + strlen("imatrix") == strrchr(name, '.'));
+}
+
+/* Matches whole words, so that F16 is not found in BF16, nor Q2_K in Q2_K_L. */
 static bool names_quant(const char *path, const char *quant) {
     for (const char *at = path; *at && (at = strcasestr(at, quant)); at++) {
         char after = at[strlen(quant)];
@@ -81,7 +118,7 @@ static bool names_quant(const char *path, const char *quant) {
 }
 
 static size_t stem_size(const char *path) {
-    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    const char *name = base_name(path);
     return find_part(name) ? strlen(name) - strlen(PART_PATTERN) : strlen(name);
 }
 

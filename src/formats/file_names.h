@@ -11,8 +11,12 @@ qw_strings qw_paths_below(const char *dir);
 qw_strings qw_paths_of_parts(const char *path);
 
 /* The GGUF file of a quantisation such as "Q4_K_M", in any case, or NULL. Without one it is Q4_K_M,
- * Q8_0 or else the first. Files that hold no language model are passed over. */
+ * Q8_0 or else the first. Files that hold no language model are skipped. */
 const char *qw_paths_choose_gguf(const qw_strings *paths, const char *quant);
+
+/* The files named "mtp-*.gguf" in the folder of `path`: first "mtp-" with its own name, and then
+ * the others by name. */
+qw_strings qw_paths_of_mtp_beside(const char *path);
 
 /* The GGUF files that could be chosen, as a list for a message. The caller frees it. */
 char *qw_paths_list_gguf(const qw_strings *paths);

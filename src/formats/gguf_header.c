@@ -29,7 +29,7 @@ static qw_status cut_short(const cursor *c) {
     return QW_FAIL(c->err, QW_CORRUPT, "the file is cut short inside its header, or damaged there");
 }
 
-/* Moves past `count` items, whose bytes are then in memory. */
+/* Moves past `count` items of `size` bytes, and reads the file that far. */
 static qw_status skip(cursor *c, size_t count, size_t size) {
     if (count > (c->file->bytes - c->at) / size) return cut_short(c);
     c->at += count * size;
@@ -51,7 +51,7 @@ static qw_status read_integer(cursor *c, size_t size, size_t *out) {
     return QW_OK;
 }
 
-/* The string ends at the cursor. */
+/* Leaves the cursor just after the string. */
 static qw_status skip_string(cursor *c, size_t *size) {
     QW_TRY(read_integer(c, 8, size));
     return skip(c, *size, 1);
@@ -99,7 +99,7 @@ static qw_status measure(qw_entry *entry, const qw_gguf_type *type, qw_error *er
         return QW_FAIL(err, QW_CORRUPT, "tensor '%s' has no valid offset", entry->name);
     if (!type || type->bytes == 0) return QW_OK;
     if (qw_entry_last_dim(entry) % type->cols != 0)
-        return QW_FAIL(err, QW_CORRUPT, "the rows of tensor '%s' are no whole blocks of %s",
+        return QW_FAIL(err, QW_CORRUPT, "the rows of tensor '%s' are not whole blocks of %s",
                        entry->name, type->name);
     entry->bytes = count / type->cols * type->bytes;
     return QW_OK;
@@ -110,10 +110,9 @@ static qw_status read_tensor(cursor *c, qw_catalog *catalog) {
     QW_TRY(skip_string(c, &size));
     if (size > MAX_NAME_BYTES)
         return QW_FAIL(c->err, QW_CORRUPT, "a tensor's name has %zu bytes", size);
-    QW_PUSH(&catalog->entries,
-            (qw_entry){.name = qw_format("%.*s", (int)size, c->bytes->data + c->at - size),
-                       .place.file = catalog->files.count - 1});
-    qw_entry *entry = &catalog->entries.items[catalog->entries.count - 1];
+    char *name = qw_format("%.*s", (int)size, c->bytes->data + c->at - size);
+    qw_entry *entry = qw_catalog_add_entry(
+        catalog, (qw_entry){.name = name, .place.file = catalog->files.count - 1});
     QW_TRY(read_integer(c, 4, &entry->rank));
     if (entry->rank > MAX_DIMS)
         return QW_FAIL(c->err, QW_CORRUPT, "tensor '%s' has %zu dimensions", entry->name,
@@ -134,8 +133,9 @@ static qw_status read_counts(cursor *c, size_t *tensors, size_t *keys) {
     size_t version = 0;
     if (c->file->bytes >= 4) QW_TRY(skip(c, 4, 1));
     if (!qw_str_starts(qw_buf_str(c->bytes), "GGUF"))
-        return QW_FAIL(c->err, QW_UNSUPPORTED,
-                       "this is no GGUF file; for safetensors, give the folder with config.json");
+        return QW_FAIL(
+            c->err, QW_UNSUPPORTED,
+            "this is not a GGUF file; for safetensors, give the folder with config.json");
     QW_TRY(read_integer(c, 4, &version));
     if (version != 0 && version % 0x1000000 == 0)
         return QW_FAIL(c->err, QW_UNSUPPORTED, "the file is big-endian");

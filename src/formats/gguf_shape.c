@@ -10,7 +10,7 @@ typedef struct {
     qw_error *err;
 } settings;
 
-/* Valid until the next call. */
+/* The key with the architecture's prefix. Valid until the next call. */
 static const char *key(settings *s, const char *name) {
     snprintf(s->key, sizeof s->key, "%.*s.%s", QW_GGUF_QUOTE(s->architecture), name);
     return s->key;
@@ -30,8 +30,8 @@ static qw_status expect(settings *s, const char *name, size_t only) {
     size_t value = only;
     QW_TRY(optional(s, name, 0, QW_GIB, &value));
     if (value == only) return QW_OK;
-    return QW_FAIL(s->err, QW_UNSUPPORTED, "'%s' is %zu, and qwarm only has %zu", s->key, value,
-                   only);
+    return QW_FAIL(s->err, QW_UNSUPPORTED, "'%s' is %zu, and qwarm only supports %zu", s->key,
+                   value, only);
 }
 
 /* Ollama lists the KV heads of each layer, with 0 for DeltaNet. */
@@ -75,7 +75,7 @@ static qw_status read_attention(settings *s, qw_shape *shape) {
     if (scaling.size > 0 && !qw_str_is(scaling, "none"))
         return QW_FAIL(s->err, QW_UNSUPPORTED, "unsupported rope scaling '%.*s'",
                        QW_GGUF_QUOTE(scaling));
-    /* llama.cpp takes a factor without a type for linear scaling. */
+    /* llama.cpp treats a factor without a type as linear scaling. */
     double factor =
         qw_gguf_number(s->header, qw_gguf_get(s->header, key(s, "rope.scaling.factor")), 0);
     if (scaling.size == 0 && factor > 0 && factor != 1)
@@ -127,12 +127,15 @@ qw_status qw_gguf_shape(const qw_gguf_header *header, qw_shape *out, qw_error *e
                        "unsupported architecture '%.*s': qwarm runs the Qwen3.5 family (qwen35, "
                        "qwen35moe) and SmolLM2 (llama)",
                        QW_GGUF_QUOTE(s.architecture));
+    /* Their weights only work on rotated activations, and nothing else in the file shows that. */
+    if (qw_gguf_get(header, "prism.hadamard.version"))
+        return QW_FAIL(err, QW_UNSUPPORTED, "weights with a Hadamard rotation are unsupported");
     *out = (qw_shape){
         .family = qwen ? QW_FAMILY_QWEN : QW_FAMILY_LLAMA, .norm_eps = 1e-6F, .rope_theta = 10000};
-    size_t drafting = 0; /* The last blocks, which predict further tokens. */
+    size_t mtp_layers = 0; /* block_count includes them. */
     QW_TRY(require(&s, "block_count", QW_MAX_LAYERS, &out->layers));
-    QW_TRY(optional(&s, "nextn_predict_layers", 0, out->layers - 1, &drafting));
-    out->layers -= drafting;
+    QW_TRY(optional(&s, "nextn_predict_layers", 0, out->layers - 1, &mtp_layers));
+    out->layers -= mtp_layers;
     QW_TRY(require(&s, "embedding_length", QW_MAX_WIDTH, &out->hidden));
     QW_TRY(require(&s, "context_length", QW_MAX_CONTEXT, &out->context));
     QW_TRY(qw_gguf_read_float(header, key(&s, "attention.layer_norm_rms_epsilon"), 1e-20, 1,

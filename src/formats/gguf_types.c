@@ -1,4 +1,4 @@
-/* Each repacking starts with its block's fields in the file's order, with their sizes in bytes. */
+/* The comment on each repack function lists the fields of the file's block, with their bytes. */
 #include "formats/gguf_types.h"
 
 enum { HALF_FIELD = 2 * QW_TILE_ROWS, NESTED_GROUPS = QW_NESTED_COLS / QW_GROUP_COLS };

@@ -4,9 +4,9 @@
 
 typedef struct {
     const char *name;
-    uint32_t cols, bytes; /* Of a block in the file; 0 for a type that qwarm lacks. */
+    uint32_t cols, bytes; /* Of a block in the file; 0 for an unsupported type. */
     qw_layout layout;
-    /* Writes one block of the layout from a block of each row. NULL for floats. */
+    /* Writes one block of the layout from one block of each of 16 rows. NULL for floats. */
     void (*repack)(qw_byte_rows blocks, uint8_t *out);
 } qw_gguf_type;
 

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/file.h"
-
 /* Some rows of one matrix. */
 typedef struct {
     qw_reader *reader;
@@ -22,10 +20,7 @@ static row_range range_of(qw_source *source, const qw_tensor *tensor, size_t fir
 
 static qw_status read_bytes(const row_range *r, qw_file_place place, size_t at, size_t size,
                             void *out) {
-    const qw_model_file *file = &r->reader->catalog.files.items[place.file];
-    int failure = qw_read_at(file->fd, place.offset + at, out, size);
-    if (!failure) return QW_OK;
-    return QW_FAIL(r->err, QW_IO, "cannot read %s: %s", file->path, strerror(failure));
+    return qw_catalog_read(&r->reader->catalog, place, at, size, out, r->err);
 }
 
 static qw_status read_rows(const row_range *r, qw_file_place place, size_t row_bytes,
@@ -56,7 +51,8 @@ static qw_status not_finite(const row_range *r) {
                    r->reader->catalog.files.items[r->matrix->values.file].path, r->tensor->name);
 }
 
-/* Released stores depend on the keys of unscaled tensors that are not converted. */
+/* Seeds a tensor's checksums with its name and type. Stores that users have depend on the values.
+ */
 static uint64_t digest_key(const qw_tensor *tensor) {
     qw_layout layout = tensor->stored;
     uint64_t type = qw_coding_bits(layout.coding) | (uint64_t)tensor->converted << 8;
@@ -69,7 +65,7 @@ static uint64_t digest_key(const qw_tensor *tensor) {
 
 static void add_to_digest(const row_range *r, size_t first, size_t count, const uint8_t *pieces,
                           size_t piece_bytes) {
-    if (qw_str_starts(qw_str_of(r->tensor->name), QW_MTP_PREFIX)) return;
+    if (qw_tensor_is_mtp(r->tensor)) return;
     uint64_t key = digest_key(r->tensor) + first;
     qw_digest total = {0};
     for (size_t i = 0; i < count; i++) {
@@ -114,7 +110,7 @@ static qw_status reader_read(qw_source *source, const qw_tensor *tensor, size_t 
 }
 
 static qw_status read_gguf_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
-    const qw_gguf_type *type = r->tensor->place->blocks;
+    const qw_gguf_type *type = r->tensor->place->gguf_type;
     size_t blocks = r->tensor->cols / type->cols;
     size_t block_bytes = qw_block_bytes(type->layout);
     qw_byte_rows rows;
@@ -154,12 +150,49 @@ static qw_status read_fp8_tile(const row_range *r, uint8_t *scratch, uint8_t *ou
     return qw_repack_fp8(r->tensor->stored, codes.data, scales, cols, out) ? QW_OK : not_finite(r);
 }
 
+static void free_buffered(qw_reader *reader) {
+    for (size_t i = 0; i < reader->buffered.count; i++)
+        qw_int_rows_free(&reader->buffered.items[i]);
+    reader->buffered.count = 0;
+}
+
+/* GPTQ and AWQ store a matrix transposed, so reading one tile would take a call per column. */
+static qw_status reader_begin_rows(qw_source *source, const qw_tensor *tensor, size_t first_row,
+                                   size_t rows, qw_error *err) {
+    qw_reader *reader = (qw_reader *)source;
+    free_buffered(reader);
+    if (tensor->place->int_scheme.packing == QW_PACKING_NONE) return QW_OK;
+    size_t matrix_rows = qw_tensor_matrix_rows(tensor);
+    reader->buffered_matrix = first_row / matrix_rows;
+    for (size_t row = first_row, count = 0; row < first_row + rows; row += count) {
+        count = qw_min(first_row + rows - row, matrix_rows - row % matrix_rows);
+        qw_int_matrix matrix = {tensor->place->int_scheme,
+                                tensor->place->matrices[row / matrix_rows], matrix_rows,
+                                tensor->cols};
+        qw_int_rows read;
+        QW_TRY(qw_int_rows_read(&reader->catalog, &matrix, row % matrix_rows, count, &read, err));
+        QW_PUSH(&reader->buffered, read);
+    }
+    return QW_OK;
+}
+
+static qw_status read_int_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
+    size_t matrix = (size_t)(r->matrix - r->tensor->place->matrices);
+    const qw_int_rows *rows = &r->reader->buffered.items[matrix - r->reader->buffered_matrix];
+    if (qw_int_rows_repack(rows, r->first, r->count, r->tensor->stored, scratch, out)) return QW_OK;
+    return QW_FAIL(r->err, QW_CORRUPT,
+                   "%s: tensor '%s' has asymmetric zero points, but config.json says symmetric",
+                   r->reader->catalog.files.items[r->matrix->values.file].path, r->tensor->name);
+}
+
 static qw_status reader_read_tile(qw_source *source, const qw_tensor *tensor, size_t tile,
                                   uint8_t *out, void *scratch, qw_error *err) {
     size_t first = tile * QW_TILE_ROWS;
     row_range r = range_of(source, tensor, first, qw_min(QW_TILE_ROWS, tensor->rows - first), err);
-    if (tensor->place->blocks)
+    if (tensor->place->gguf_type)
         QW_TRY(read_gguf_tile(&r, scratch, out));
+    else if (tensor->place->int_scheme.packing != QW_PACKING_NONE)
+        QW_TRY(read_int_tile(&r, scratch, out));
     else if (tensor->stored.coding == QW_FP8)
         QW_TRY(read_fp8_tile(&r, scratch, out));
     else
@@ -177,25 +210,29 @@ static qw_digest reader_digest(qw_source *source) {
 static void reader_close(qw_source *source) {
     qw_reader *reader = (qw_reader *)source;
     qw_catalog_free(&reader->catalog);
+    free_buffered(reader);
+    free(reader->buffered.items);
     for (size_t i = 0; i < reader->places.count; i++) free(reader->places.items[i]);
     free((void *)reader->places.items);
     free(reader);
 }
 
-qw_reader *qw_reader_create(qw_status (*find)(qw_source *, qw_tensor *, qw_error *)) {
-    qw_reader *reader = qw_alloc(1, sizeof *reader);
-    reader->base = (qw_source){.find = find,
-                               .read = reader_read,
-                               .read_tile = reader_read_tile,
-                               .digest = reader_digest,
-                               .close = reader_close};
-    return reader;
+void qw_reader_init(qw_reader *reader, qw_catalog catalog,
+                    qw_status (*find)(qw_source *, qw_tensor *, qw_error *)) {
+    *reader = (qw_reader){
+        .source = {.find = find,
+                   .begin_rows = reader_begin_rows,
+                   .read = reader_read,
+                   .read_tile = reader_read_tile,
+                   .digest = reader_digest,
+                   .close = reader_close},
+        .catalog = catalog,
+    };
 }
 
-qw_tensor_place *qw_reader_place(qw_reader *reader, qw_tensor *tensor) {
+qw_tensor_place *qw_reader_new_place(qw_reader *reader, const qw_tensor *tensor) {
     qw_tensor_place *place =
         qw_alloc(1, sizeof *place + qw_tensor_matrices(tensor) * sizeof *place->matrices);
     QW_PUSH(&reader->places, place);
-    tensor->place = place;
     return place;
 }

@@ -23,8 +23,8 @@ mlx_group(unsigned bits, qw_coding coding, qw_byte_rows codes, size_t group, uin
     qw_group_put_quads(coding, quads, out);
 }
 
-/* The commonest case, in fewer steps. A word's 8 codes are a row of one line of the group,
- * once two exchanges have put them in the order 0 4 1 5 2 6 3 7. */
+/* A faster mlx_group for 4 bits. Two swaps put a word's 8 codes in the order 0 4 1 5 2 6 3 7, which
+ * is how one line of the group holds them. */
 static void mlx_nibbles(qw_byte_rows codes, size_t group, uint8_t *out) {
     qw_quad lines[4];
     qw_byte_rows_gather(codes, group * 16, 4, lines);
@@ -42,7 +42,9 @@ static void mlx_nibbles(qw_byte_rows codes, size_t group, uint8_t *out) {
 static void mlx_header(qw_scaling scaling, qw_byte_rows scales, qw_byte_rows offsets, size_t block,
                        uint8_t *header) {
     uint8_t *second = header + qw_header_bytes(scaling) / 2;
-    if (scaling == QW_AFFINE_F32) {
+    if (scaling == QW_CENTRED) {
+        qw_byte_rows_field(scales, block * 2, 2, header);
+    } else if (scaling == QW_AFFINE_F32) {
         qw_byte_rows_field(scales, block * 4, 4, header);
         qw_byte_rows_field(offsets, block * 4, 4, second);
     } else {
@@ -100,7 +102,8 @@ bool qw_tile_is_finite(qw_layout layout, size_t cols, const uint8_t *tile) {
     qw_scaling scaling = layout.scaling;
     bool centred = qw_scaling_is_centred(scaling);
     size_t float_bytes = centred ? 32 : scaling == QW_AFFINE_F32 ? 128 : 64;
-    /* Adding one to an exponent that is all ones carries into the sign's place. */
+    /* NaN and infinity have an exponent of all ones, so adding one to it carries into the sign bit.
+     */
     uint32_t signs = 0x80008000;
     uint32_t ones = scaling == QW_AFFINE_BF16 ? 0x00800080 : 0x04000400;
     if (scaling == QW_SCALED_F32 || scaling == QW_AFFINE_F32) {

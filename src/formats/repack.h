@@ -1,4 +1,4 @@
-/* repack.h: 16 rows as a file holds them, into one tile of layout.h. No value changes. */
+/* repack.h: turns 16 rows, as a file holds them, into one tile of layout.h. No value changes. */
 #pragma once
 #include "model/matrix.h"
 
@@ -8,7 +8,8 @@ typedef struct {
     size_t stride;
 } qw_byte_rows;
 
-/* MLX's affine layout: each row is one stream of bits, with a scale and an offset per block. */
+/* MLX's affine layout: each row is one stream of bits, with a scale and an offset per block.
+ * A centred layout ignores the offsets. */
 void qw_repack_mlx(qw_layout layout, qw_byte_rows codes, qw_byte_rows scales, qw_byte_rows offsets,
                    size_t cols, uint8_t *tile);
 
@@ -21,8 +22,8 @@ QW_MUST_USE bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, const floa
 /* Whether all scales and offsets of a tile are finite. */
 bool qw_tile_is_finite(qw_layout layout, size_t cols, const uint8_t *tile);
 
-/* Turns `count` words of each row, from byte `at` on, so that the rows lie side by side. From there
- * on every step handles 64 codes at once, in loops that the compiler turns into vector code. */
+/* Transposes `count` 32-bit words of each row, from byte `at` on, into out[word][row]. Loops over
+ * the rows of a word then compile to vector code. */
 static inline void qw_byte_rows_gather(qw_byte_rows rows, size_t at, size_t count,
                                        qw_quad *restrict out) {
     for (size_t i = 0; i < count; i++)

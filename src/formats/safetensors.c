@@ -1,4 +1,4 @@
-/* The shards and their headers. safetensors_find.c knows what the tensors mean. */
+/* Finds the shards and reads their headers. safetensors_tensors.c interprets the tensors. */
 #include "formats/safetensors.h"
 
 #include <errno.h>
@@ -7,14 +7,16 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "formats/safetensors_find.h"
+#include "base/log.h"
+#include "formats/quant_config.h"
+#include "formats/safetensors_tensors.h"
 
 #define MAX_HEADER_BYTES ((size_t)100000000) /* The format's own limit. */
 #define MAX_HEADER_VALUES ((size_t)4000000)
 #define MAX_OFFSET ((size_t)1 << 50)
 #define SINGLE_FILE "model.safetensors"
 
-/* The file that the weights would start with if there were no index, or NULL. */
+/* model.safetensors or one of its numbered parts, or NULL. */
 static const char *find_unindexed(const qw_strings *files) {
     if (qw_paths_have(files, SINGLE_FILE)) return SINGLE_FILE;
     for (size_t i = 0; i < files->count; i++) {
@@ -30,6 +32,16 @@ bool qw_safetensors_among(const qw_strings *files) {
     return qw_paths_have(files, QW_SAFETENSORS_INDEX) || find_unindexed(files);
 }
 
+static bool is_inside_folder(qw_str path) {
+    return path.size > 0 && strlen(path.data) == path.size && path.data[0] != '/' &&
+           !qw_str_starts(path, "../") && !qw_str_has(path, "/../");
+}
+
+/* Vision weights are not read, so their file need not be there. */
+static bool is_vision_tensor(const char *name) {
+    return strstr(name, "visual.") || strstr(name, "vision_tower.");
+}
+
 static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
     qw_json *index = NULL;
     qw_status st = qw_json_load(dir, QW_SAFETENSORS_INDEX, &index, err);
@@ -37,10 +49,10 @@ static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
     qw_json_member m = qw_json_first(qw_json_get(index, "weight_map"));
     for (; m.key && st == QW_OK; m = qw_json_next(m)) {
         qw_str name = qw_json_text(m.value);
-        if (name.size == 0 || strcspn(name.data, "/") != name.size)
-            st = QW_FAIL(err, QW_INVALID, "%s/%s names no plain file for '%.100s'", dir,
+        if (!is_inside_folder(name))
+            st = QW_FAIL(err, QW_INVALID, "%s/%s names no file inside its folder for '%.100s'", dir,
                          QW_SAFETENSORS_INDEX, m.key);
-        else if (!qw_paths_have(out, name.data))
+        else if (!is_vision_tensor(m.key) && !qw_paths_have(out, name.data))
             QW_PUSH(out, qw_strdup(name.data));
     }
     if (st == QW_OK && out->count == 0)
@@ -49,8 +61,8 @@ static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
     return st;
 }
 
-qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_strings *out,
-                                qw_error *err) {
+static qw_status list_model_shards(const char *dir, const qw_strings *files, qw_strings *out,
+                                   qw_error *err) {
     *out = (qw_strings){0};
     qw_status st = read_index(dir, out, err);
     /* A converted model may carry the index of its original, which MLX never reads. */
@@ -61,6 +73,23 @@ qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_str
     if (st == QW_OK && out->count == 0)
         *out = qw_paths_of_parts(unindexed ? unindexed : SINGLE_FILE);
     return st;
+}
+
+/* An MTP layer that the index does not list, under the names that OptiQ and MTPLX use; or NULL. */
+static const char *find_mtp_file(const qw_strings *files, const qw_strings *shards) {
+    static const char *const NAMES[] = {"optiq/mtp.safetensors", "mtp.safetensors",
+                                        "mtp/weights.safetensors", "model-mtp.safetensors"};
+    for (size_t i = 0; i < QW_COUNT(NAMES); i++)
+        if (qw_paths_have(files, NAMES[i]) && !qw_paths_have(shards, NAMES[i])) return NAMES[i];
+    return NULL;
+}
+
+qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_strings *out,
+                                qw_error *err) {
+    QW_TRY(list_model_shards(dir, files, out, err));
+    const char *mtp = find_mtp_file(files, out);
+    if (mtp) QW_PUSH(out, qw_strdup(mtp));
+    return QW_OK;
 }
 
 static qw_status add_entry(qw_catalog *catalog, qw_json_member m, size_t data_offset,
@@ -80,7 +109,7 @@ static qw_status add_entry(qw_catalog *catalog, qw_json_member m, size_t data_of
             return QW_FAIL(err, QW_CORRUPT, "tensor '%.100s' has no valid shape", m.key);
     snprintf(entry.type, sizeof entry.type, "%s", qw_json_get_text(m.value, "dtype").data);
     entry.name = qw_strdup(m.key);
-    QW_PUSH(&catalog->entries, entry);
+    qw_catalog_add_entry(catalog, entry);
     return QW_OK;
 }
 
@@ -107,7 +136,8 @@ static qw_status read_shard(qw_catalog *catalog, const char *path, qw_error *err
     uint64_t size = 0;
     int failure = qw_read_at(fd, 0, &size, sizeof size);
     if (!failure && size > MAX_HEADER_BYTES)
-        return QW_FAIL(err, QW_CORRUPT, "this is no safetensors file: its header size is invalid");
+        return QW_FAIL(err, QW_CORRUPT,
+                       "this is not a safetensors file: its header size is invalid");
     qw_buf text = {0};
     qw_json *header = NULL;
     if (!failure) failure = qw_read_at(fd, sizeof size, qw_buf_extend(&text, size), size);
@@ -124,25 +154,43 @@ static qw_status read_shard(qw_catalog *catalog, const char *path, qw_error *err
     return st;
 }
 
+static qw_status add_shard(qw_catalog *catalog, const char *dir, const char *name, qw_error *err) {
+    char *path = qw_format("%s/%s", dir, name);
+    qw_status st = read_shard(catalog, path, err);
+    if (st != QW_OK) qw_error_prefix(err, "%s", path);
+    free(path);
+    return st;
+}
+
+/* The model works without it, so a bad file is only a warning. */
+static void add_mtp_file(qw_catalog *catalog, const char *dir, const char *name) {
+    qw_catalog other = {0};
+    qw_error err;
+    if (add_shard(&other, dir, name, &err) == QW_OK)
+        qw_catalog_merge(catalog, &other, QW_MTP_PREFIX);
+    else
+        qw_warn("ignoring an MTP layer: %s", err.message);
+    qw_catalog_free(&other);
+}
+
 qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
     *out = NULL;
-    qw_reader *reader = qw_reader_create(qw_safetensors_find);
+    qw_int_scheme scheme;
+    QW_TRY(qw_quant_config_read(dir, &scheme, err));
+    qw_catalog catalog = {0};
     qw_strings files = qw_paths_below(dir);
     qw_strings shards;
-    qw_status st = qw_safetensors_shards(dir, &files, &shards, err);
-    for (size_t i = 0; i < shards.count && st == QW_OK; i++) {
-        char *path = qw_format("%s/%s", dir, shards.items[i]);
-        st = read_shard(&reader->catalog, path, err);
-        if (st != QW_OK) qw_error_prefix(err, "%s", path);
-        free(path);
-    }
+    qw_status st = list_model_shards(dir, &files, &shards, err);
+    for (size_t i = 0; i < shards.count && st == QW_OK; i++)
+        st = add_shard(&catalog, dir, shards.items[i], err);
+    qw_catalog_sort(&catalog);
+    const char *mtp = find_mtp_file(&files, &shards);
+    if (st == QW_OK && mtp && !qw_safetensors_has_mtp(&catalog)) add_mtp_file(&catalog, dir, mtp);
     qw_strings_free(&shards);
     qw_strings_free(&files);
-    qw_catalog_sort(&reader->catalog);
-    reader->whole_norms = qw_safetensors_has_whole_norms(&reader->catalog);
     if (st == QW_OK)
-        *out = &reader->base;
+        *out = qw_safetensors_source(catalog, scheme);
     else
-        reader->base.close(&reader->base);
+        qw_catalog_free(&catalog);
     return st;
 }

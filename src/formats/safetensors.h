@@ -1,4 +1,5 @@
-/* safetensors.h: the tensors of a model folder, sharded or not, as Hugging Face or MLX wrote it. */
+/* safetensors.h: the tensors of a model folder, sharded or not, in Hugging Face's or MLX's layout.
+ */
 #pragma once
 #include "formats/file_names.h"
 #include "model/source.h"
@@ -9,7 +10,7 @@
 bool qw_safetensors_among(const qw_strings *files);
 
 /* Which of `files` should hold the weights: those of dir's index, or else model.safetensors or
- * its numbered parts. */
+ * its numbered parts; and then a separate MTP layer, if there is one. */
 QW_MUST_USE qw_status qw_safetensors_shards(const char *dir, const qw_strings *files,
                                             qw_strings *out, qw_error *err);
 

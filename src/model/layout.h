@@ -13,7 +13,7 @@ enum {
     QW_GROUP_COLS = 32,
     QW_GROUP_QUADS = QW_GROUP_COLS / 4,
     QW_QUAD_BYTES = QW_TILE_ROWS * 4,
-    QW_NESTED_COLS = 256, /* A block's, under the nested scalings. */
+    QW_NESTED_COLS = 256, /* The columns of a block with a nested scaling. */
 };
 
 /* A group of floats is [column][16 rows].

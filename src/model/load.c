@@ -6,7 +6,7 @@
 #include "model/quantize.h"
 #include "model/weights.h"
 
-/* Per task: a run of the file long enough for read-ahead. */
+/* One task packs about this much, so that its reads are sequential enough for read-ahead. */
 #define TASK_BYTES (256 * QW_KIB)
 
 typedef struct {
@@ -104,6 +104,11 @@ static qw_status load_matrix(const loader *l, const qw_slot *slot, qw_error *err
         size_t offset = slot->offset + p.first_tile * tile_bytes;
         p.tiles = qw_min(QW_PIECE_BYTES / tile_bytes, tiles - p.first_tile);
         p.task_tiles = qw_min(qw_div_up(TASK_BYTES, tile_bytes), qw_div_up(p.tiles, threads));
+        size_t row = p.first_tile * QW_TILE_ROWS;
+        size_t rows = qw_min(p.tiles * QW_TILE_ROWS, slot->tensor.rows - row);
+        if (l->source->begin_rows)
+            p.status = l->source->begin_rows(l->source, &slot->tensor, row, rows, err);
+        if (p.status != QW_OK) break;
         p.packed = begin_piece(l, offset);
         qw_pool_run(l->pool, qw_div_up(p.tiles, p.task_tiles), pack_tiles, &p);
         if (p.status == QW_OK) p.status = end_piece(l, offset, p.tiles * tile_bytes, err);

@@ -8,7 +8,7 @@ typedef struct {
     lanes col[QW_GROUP_COLS];
 } group_values;
 
-/* Loading is bound by this file. AVX2 without FMA rounds exactly as SSE2 does. */
+/* This file limits the speed of loading. AVX2 without FMA gives the same bits as SSE2. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) &&                            \
     !defined(__SANITIZE_THREAD__)
 #define WIDEST_VECTORS __attribute__((target_clones("avx2", "default"), flatten))
@@ -38,8 +38,8 @@ static inline float safe_ratio(float numerator, float denominator) {
     return fabsf(denominator) > 1e-30F ? numerator / denominator : 0;
 }
 
-/* The usual rule puts the extreme on the lowest level. Trying it a little inside and outside, each
- * time with the least-squares scale, lowers the squared error of 4 bits by a tenth. */
+/* Q4_0's rule maps the value of greatest magnitude to the lowest code. Also trying slightly other
+ * scales, each refitted by least squares, lowers the squared error at 4 bits by a tenth. */
 static void choose_scales(const group_values *x, qw_coding coding, lanes scale) {
     static const float REACH[] = {0, -0.45F, 0.45F, -0.9F, 0.9F};
     size_t tries = coding == QW_INT4 ? QW_COUNT(REACH) : 1;

@@ -9,11 +9,11 @@ QW_MUST_USE qw_status qw_random_model(const char *name, qw_shape *shape, qw_sour
                                       qw_error *err);
 
 /* Values depend only on the seed and on each tensor's name and size, and fit bf16 exactly.
- * Attention is sharp and some heads forget slowly, so that lost history shows in the logits. */
+ * Attention is peaked and some heads decay slowly, so that an early token affects late logits. */
 qw_source *qw_random_source(uint64_t seed);
 
-/* The same, but each matrix is drawn directly in one of `layouts`, chosen by its name. A layout
- * whose blocks do not divide the matrix gives way to bf16. */
+/* The same, but each matrix is drawn directly in one of `layouts`, chosen by its name. A matrix
+ * whose columns are not whole blocks of its layout is bf16. */
 qw_source *qw_random_packed_source(uint64_t seed, const qw_layout *layouts, size_t count);
 
 /* Every pair of coding and scaling that a file can lead to. */

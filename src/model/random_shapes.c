@@ -69,7 +69,7 @@ qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
         .rope_theta = 1e7F,
         .tied = s->tied,
     };
-    qw_shape_set_period(shape, qw_min(layers, 4)); /* A sequence needs some KV. */
+    qw_shape_set_period(shape, qw_min(layers, 4)); /* At least one attention layer. */
     *source = qw_random_packed_source(0, &MLX_4_BITS, s->packed);
     return QW_OK;
 }

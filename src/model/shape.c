@@ -14,9 +14,9 @@ static qw_status check_experts(const qw_shape *shape, qw_error *err) {
         return QW_FAIL(err, QW_INVALID, "a token cannot use %zu of %zu experts",
                        shape->active_experts, shape->experts);
     if (shape->experts > QW_MAX_EXPERTS || shape->active_experts > QW_MAX_ACTIVE_EXPERTS)
-        return QW_FAIL(err, QW_UNSUPPORTED, "%zu of %zu experts a token: qwarm has up to %d of %d",
-                       shape->active_experts, shape->experts, QW_MAX_ACTIVE_EXPERTS,
-                       QW_MAX_EXPERTS);
+        return QW_FAIL(
+            err, QW_UNSUPPORTED, "%zu of %zu experts a token: qwarm supports up to %d of %d",
+            shape->active_experts, shape->experts, QW_MAX_ACTIVE_EXPERTS, QW_MAX_EXPERTS);
     return QW_OK;
 }
 
@@ -28,7 +28,8 @@ qw_status qw_shape_check(const qw_shape *shape, qw_error *err) {
                        shape->hidden, shape->ffn);
     if (shape->head_dim != 64 && shape->head_dim != 128 && shape->head_dim != QW_MAX_HEAD_DIM)
         return QW_FAIL(err, QW_UNSUPPORTED,
-                       "attention heads of size %zu: qwarm has 64, 128 and 256", shape->head_dim);
+                       "attention heads of size %zu: qwarm supports 64, 128 and 256",
+                       shape->head_dim);
     if (shape->rotary_dim % 2 != 0)
         return QW_FAIL(err, QW_INVALID, "%zu rotary dimensions do not form pairs",
                        shape->rotary_dim);

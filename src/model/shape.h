@@ -30,8 +30,8 @@ typedef struct {
     size_t experts, active_experts, expert_ffn; /* The routed ones; 0 in a dense model. */
     size_t heads, kv_heads, head_dim, rotary_dim;
     size_t key_heads, value_heads; /* DeltaNet's. */
-    /* Value head n reads key head n % key_heads, as in GGUF, and not n / (value_heads / key_heads).
-     */
+    /* Value head n reads key head n % key_heads, as in GGUF. Otherwise it is Hugging Face's
+     * n / (value_heads / key_heads). */
     bool cycles_key_heads;
     float norm_eps, rope_theta;
     bool tied;                   /* The embedding is also the output head. */
@@ -41,7 +41,7 @@ typedef struct {
 /* Gives attention to the last of every `period` layers. */
 void qw_shape_set_period(qw_shape *shape, size_t period);
 
-/* Refuses dimensions that contradict each other or that the kernels lack. */
+/* Refuses dimensions that contradict each other or that the kernels do not support. */
 QW_MUST_USE qw_status qw_shape_check(const qw_shape *shape, qw_error *err);
 
 size_t qw_shape_attention_layers(const qw_shape *shape);

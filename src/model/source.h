@@ -1,13 +1,16 @@
 /* source.h: where a model's tensors come from. There is one implementation per kind of file, and
  * one for random weights. Names and values follow Hugging Face's conventions. */
 #pragma once
+#include <string.h>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "model/matrix.h"
 
 typedef enum {
     QW_TENSOR_MATRIX,
-    QW_TENSOR_GATES,  /* DeltaNet's decay and write-strength projections: tiny and sensitive. */
+    QW_TENSOR_GATES,  /* DeltaNet's decay and write-strength projections: small, and sensitive to
+                         rounding. */
     QW_TENSOR_ROUTER, /* Also the shared expert's gate. */
     QW_TENSOR_EMBEDDING,
     QW_TENSOR_HEAD,
@@ -19,7 +22,8 @@ typedef enum {
     QW_TENSOR_BIAS,
 } qw_tensor_kind;
 
-/* Of the multi-token prediction layer's names. Its tensors are no part of the digest. */
+/* Starts the names of the multi-token prediction (MTP) layer's tensors. The digest leaves them out.
+ */
 #define QW_MTP_PREFIX "mtp."
 
 typedef struct {
@@ -36,10 +40,21 @@ typedef struct {
     const struct qw_tensor_place *place; /* For the source's own use. */
 } qw_tensor;
 
+static inline bool qw_tensor_is_matrix(const qw_tensor *tensor) {
+    return tensor->kind < QW_TENSOR_NORM;
+}
+
+static inline bool qw_tensor_is_mtp(const qw_tensor *tensor) {
+    return strncmp(tensor->name, QW_MTP_PREFIX, strlen(QW_MTP_PREFIX)) == 0;
+}
+
 typedef struct qw_source qw_source;
 struct qw_source {
     /* Checks that the tensor is there with this shape. Reads nothing large. */
     qw_status (*find)(qw_source *source, qw_tensor *tensor, qw_error *err);
+    /* Optional. Says which rows of a matrix are read next, for a source that must read in bulk. */
+    qw_status (*begin_rows)(qw_source *source, const qw_tensor *tensor, size_t first_row,
+                            size_t rows, qw_error *err);
     /* For an unscaled tensor: fills out[rows][cols] with finite values. A vector is read whole, and
      * a matrix a tile at a time. Thread-safe. */
     qw_status (*read)(qw_source *source, const qw_tensor *tensor, size_t first_row, size_t rows,
@@ -48,7 +63,7 @@ struct qw_source {
      * `scratch` has 64 bytes per column. Thread-safe. */
     qw_status (*read_tile)(qw_source *source, const qw_tensor *tensor, size_t tile, uint8_t *out,
                            void *scratch, qw_error *err);
-    /* Stands for the contents of all tensors, once each row was read exactly once. */
+    /* A hash of the contents of all tensors. Valid after each row was read exactly once. */
     qw_digest (*digest)(qw_source *source);
     void (*close)(qw_source *source);
 };

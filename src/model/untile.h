@@ -1,5 +1,5 @@
-/* untile.h: a tile of layout.h as plain rows in MLX's layout; the way back from repack.h. No value
- * changes. */
+/* untile.h: converts a tile of layout.h to plain rows in MLX's layout, the inverse of
+ * formats/repack.h. No value changes. */
 #pragma once
 #include "model/matrix.h"
 

@@ -1,4 +1,4 @@
-/* Which tensors a shape has, and where each will lie. load.c fills them. */
+/* Lists the tensors of a shape, and plans their layouts and offsets. load.c fills them. */
 #include "model/weights.h"
 
 #include <stdio.h>
@@ -69,7 +69,7 @@ static void list_dense(lister *l, const qw_shape *s, qw_layer *layer) {
     add_matrix(l, "mlp.down_proj.weight", s->hidden, s->ffn, &layer->down);
 }
 
-static void list_mixture(lister *l, const qw_shape *s, qw_layer *layer) {
+static void list_moe(lister *l, const qw_shape *s, qw_layer *layer) {
     qw_expert_weights *w = &layer->experts;
     add_matrix(l, "mlp.shared_expert.gate_proj.weight", s->ffn, s->hidden, &layer->gate);
     add_matrix(l, "mlp.shared_expert.up_proj.weight", s->ffn, s->hidden, &layer->up);
@@ -90,7 +90,7 @@ static void list_layer(lister *l, bool attends, qw_layer *layer) {
     else
         list_delta(l, s, &layer->delta);
     add_norm(l, "post_attention_layernorm.weight", s->hidden, &layer->ffn_norm);
-    (s->experts ? list_mixture : list_dense)(l, s, layer);
+    (s->experts ? list_moe : list_dense)(l, s, layer);
 }
 
 static void list_mtp(qw_weights *w) {
@@ -120,13 +120,13 @@ static void list_tensors(qw_weights *w) {
 }
 
 static qw_layout choose_layout(const qw_weights *w, const qw_tensor *tensor) {
-    /* A router's errors change which experts run. */
+    /* Rounding a router would change which experts run. */
     if (w->quantize == QW_QUANTIZE_NONE || qw_coding_is_integer(tensor->stored.coding) ||
         tensor->kind == QW_TENSOR_ROUTER)
         return tensor->stored;
     if (w->quantize == QW_QUANTIZE_8 || tensor->kind == QW_TENSOR_GATES)
         return qw_plain_layout(QW_INT8);
-    /* The head's errors reach the logits undiluted. */
+    /* The output head's rounding errors go straight into the logits, so it gets more bits. */
     bool scores = tensor->kind == (w->shape.tied ? QW_TENSOR_EMBEDDING : QW_TENSOR_HEAD);
     return qw_plain_layout(scores ? QW_INT6 : QW_INT4);
 }

@@ -12,7 +12,7 @@ typedef enum {
     QW_QUANTIZE_4,
 } qw_quantize;
 
-/* Matrices are [out][in]. Every norm holds the factor itself, never an offset from 1. */
+/* Matrices are [out][in]. A norm holds its full factor: 1 + w where Qwen stores w. */
 typedef struct {
     qw_matrix query, key, value, out;
     const float *query_norm, *key_norm; /* [head_dim]; NULL in the Llama family. */
@@ -41,14 +41,14 @@ typedef struct {
     qw_expert_weights experts;
 } qw_layer;
 
-/* The multi-token prediction layer, which attends. */
+/* The multi-token prediction (MTP) layer. It is always an attention layer. */
 typedef struct {
     const float *embedding_norm, *hidden_norm, *final_norm;
     qw_matrix join; /* [hidden][embedding, then hidden] */
     qw_layer layer;
 } qw_mtp_weights;
 
-/* A tensor and the view that shows it: a matrix or a vector. */
+/* A tensor, the field of qw_weights that refers to it, and its offset in the block. */
 typedef struct {
     qw_tensor tensor;
     qw_matrix *matrix;
@@ -61,7 +61,7 @@ typedef struct {
     qw_quantize quantize; /* Never AUTO. */
     bool prequantized;    /* Some tensors are integers in the file, and stay as they are. */
     size_t parameters, bytes;
-    size_t decode_bytes; /* Of them, what one token reads. */
+    size_t decode_bytes; /* The bytes that decoding one token reads. */
     qw_matrix embedding, head;
     const float *final_norm;
     qw_layer *layers;
@@ -76,7 +76,7 @@ typedef struct {
 QW_MUST_USE qw_status qw_weights_plan(const qw_shape *shape, qw_source *source,
                                       qw_quantize quantize, qw_weights **out, qw_error *err);
 
-/* Adds the multi-token prediction layer to a plan, which a failure leaves as it was. QW_NOT_FOUND
+/* Adds the MTP layer to a plan. A failure leaves the plan as it was. QW_NOT_FOUND
  * if the source has none. */
 QW_MUST_USE qw_status qw_weights_plan_mtp(qw_weights *weights, qw_source *source, qw_error *err);
 
@@ -93,7 +93,7 @@ struct qw_weight_arena {
     qw_status (*send)(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err);
 };
 
-#define QW_PIECE_BYTES (64 * QW_MIB) /* A tile of F32, at the greatest width that loads. */
+#define QW_PIECE_BYTES (64 * QW_MIB) /* Holds one F32 tile of QW_MAX_WIDTH columns. */
 
 /* Reads and packs the planned tensors into `arena`, or with NULL into a block of their own. The
  * views are valid afterwards, without the source. */

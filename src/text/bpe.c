@@ -4,8 +4,8 @@
 
 enum { REACH_UNKNOWN, REACHABLE, UNREACHABLE };
 
-/* A long word is merged a window at a time. A window's last tokens are put back, because what
- * follows may change them. */
+/* A long word is merged a window at a time. A window's last tokens are merged again with the
+ * next window, because the bytes that follow may change them. */
 enum { WINDOW_BYTES = 1024, TAIL_BYTES = 256 };
 
 #define NO_SYMBOL UINT32_MAX
@@ -77,7 +77,7 @@ static void merge_bytes(qw_bpe *bpe, qw_str bytes, qw_tokens *out) {
 }
 
 /* Whether merging the bytes of both tokens gives the same two back. A run of tokens is the BPE of
- * its bytes exactly when all its neighbours pass this test, which is what makes windows exact. */
+ * its bytes exactly when each adjacent pair passes this test, so windows give the exact result. */
 static bool stay_apart(qw_bpe *bpe, qw_token left, qw_token right) {
     qw_buf bytes = {0};
     qw_tokens again = {0};
@@ -90,7 +90,7 @@ static bool stay_apart(qw_bpe *bpe, qw_token left, qw_token right) {
     return same;
 }
 
-/* Takes back tokens above `floor` that cover at least `bytes`, and returns their size. */
+/* Pops tokens, down to `floor`, until they cover `bytes`. Returns the bytes that they cover. */
 static size_t take_back(const qw_bpe *bpe, qw_tokens *out, size_t floor, size_t bytes) {
     size_t taken = 0;
     while (out->count > floor && taken < bytes)
@@ -98,13 +98,13 @@ static size_t take_back(const qw_bpe *bpe, qw_tokens *out, size_t floor, size_t 
     return taken;
 }
 
-/* Every byte of the word has a token. A window or seam that repeats is not worked out again. */
+/* Every byte of the word has a token. Results are reused when a window or a boundary repeats. */
 static void merge_windows(qw_bpe *bpe, qw_str word, size_t max_tokens, qw_tokens *out) {
     size_t first = out->count;
     size_t window_bytes = WINDOW_BYTES;
     qw_str window = QW_STR("");
     qw_tokens merged = {0};
-    qw_token sound_seam[2] = {QW_NO_TOKEN, QW_NO_TOKEN};
+    qw_token sound_boundary[2] = {QW_NO_TOKEN, QW_NO_TOKEN};
     for (size_t at = 0; at < word.size && out->count <= max_tokens;) {
         qw_str next = qw_str_slice(word, at, qw_min(word.size, at + window_bytes));
         if (!qw_str_equal(next, window)) {
@@ -113,13 +113,14 @@ static void merge_windows(qw_bpe *bpe, qw_str word, size_t max_tokens, qw_tokens
             window = next;
         }
         if (out->count > first && merged.count > 0) {
-            qw_token seam[2] = {out->items[out->count - 1], merged.items[0]};
-            if (memcmp(seam, sound_seam, sizeof seam) != 0 && !stay_apart(bpe, seam[0], seam[1])) {
+            qw_token boundary[2] = {out->items[out->count - 1], merged.items[0]};
+            if (memcmp(boundary, sound_boundary, sizeof boundary) != 0 &&
+                !stay_apart(bpe, boundary[0], boundary[1])) {
                 at -= take_back(bpe, out, first, window_bytes);
                 window_bytes *= 4;
                 continue;
             }
-            memcpy(sound_seam, seam, sizeof seam);
+            memcpy(sound_boundary, boundary, sizeof boundary);
         }
         size_t floor = out->count + 1;
         qw_tokens_append(out, merged.items, merged.count);

@@ -1,4 +1,4 @@
-/* bpe.h: byte-pair merging of one word, in time and memory that suit a word of any length. */
+/* bpe.h: byte-pair merging of one word, with bounded working memory however long the word is. */
 #pragma once
 #include "text/vocab.h"
 

@@ -1,4 +1,4 @@
-/* byte_level.h: what the files of byte-level BPE tokenizers have in common. */
+/* byte_level.h: the parts of byte-level BPE that tokenizer.json and GGUF share. */
 #pragma once
 #include "text/vocab.h"
 
@@ -9,7 +9,8 @@
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"                   \
     " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-/* These add a token or the next merge from its spelling, which has a visible character for each
- * byte. They fail if it has another, or if a merge's tokens are unknown. `scratch` is replaced. */
+/* These add a token or the next merge from its spelling in GPT-2's alphabet of one printable
+ * character per byte. They fail on any other character, or if a merge's tokens are unknown. They
+ * overwrite `scratch`. */
 QW_MUST_USE bool qw_byte_level_add(qw_vocab *vocab, qw_token id, qw_str spelling, qw_buf *scratch);
 QW_MUST_USE bool qw_byte_level_merge(qw_vocab *vocab, qw_str left, qw_str right, qw_buf *scratch);

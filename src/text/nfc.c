@@ -13,7 +13,7 @@ static size_t skip_ascii(qw_str text, size_t at) {
     return at;
 }
 
-/* Whether the character may compose with, or sort before, the one ahead of it. */
+/* Whether the character may compose with, or sort before, the one before it. */
 static bool clings(utf8proc_int32_t code) {
     utf8proc_category_t category = utf8proc_category(code);
     bool hangul_vowel_or_final = code >= 0x1160 && code < 0x1200;

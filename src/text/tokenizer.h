@@ -8,7 +8,7 @@ enum { QW_MAX_SPLITTERS = 4 };
 typedef struct {
     qw_vocab vocab;
     bool nfc;
-    /* Each cuts the pieces of the one before at both ends of every match. */
+    /* Pre-tokenizer patterns, applied in order. Each splits at both ends of every match. */
     struct pcre2_real_code_8 *splitters[QW_MAX_SPLITTERS];
     size_t splitter_count;
 } qw_tokenizer;
@@ -33,7 +33,7 @@ QW_MUST_USE qw_status qw_tokenizer_add_splitter(qw_tokenizer *tokenizer, qw_str 
 
 typedef struct {
     bool parse_control; /* Otherwise a control token's spelling is ordinary text. */
-    bool verbatim;      /* Leave out normalisation. */
+    bool verbatim;      /* Skip normalisation. */
     size_t max_tokens;  /* QW_OVERFLOW as soon as `out` holds more. */
 } qw_encoding;
 
@@ -56,5 +56,5 @@ qw_token qw_tokenizer_control(const qw_tokenizer *tokenizer, const char *text);
 /* Where the first control token is spelled in text, or QW_NOWHERE. */
 size_t qw_tokenizer_find_control(const qw_tokenizer *tokenizer, qw_str text, qw_token *control);
 
-/* Stands for what every id means. */
+/* A hash of every token's bytes. */
 qw_digest qw_tokenizer_digest(const qw_tokenizer *tokenizer);

@@ -6,15 +6,15 @@
 #include "text/tokenizer.h"
 
 enum { TYPE_NORMAL = 1, TYPE_UNUSED = 5 };
-/* The search for control tokens tries each in turn. */
+/* Bounded, because the search for control tokens is linear in their number. */
 enum { MAX_CONTROLS = 16384 };
 
 #define QWEN2_PATTERN                                                                              \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|"                           \
     " ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-/* GGUF only names the rules. It has no word for a normaliser, and llama.cpp applies none; Qwen was
- * trained on NFC, so its GGUF files get it as its tokenizer.json does. */
+/* GGUF gives a name for the pre-tokenizer. Only recent files say whether to normalise; for the
+ * others, `nfc` is what the model's tokenizer.json does. */
 static const struct {
     const char *name;
     bool nfc;
@@ -30,11 +30,13 @@ static qw_status read_rules(qw_tokenizer *tokenizer, const qw_gguf_header *heade
     qw_str model = qw_gguf_text(header, "tokenizer.ggml.model");
     qw_str name = qw_gguf_text(header, "tokenizer.ggml.pre");
     if (!qw_str_is(model, "gpt2"))
-        return QW_FAIL(err, QW_UNSUPPORTED, "unsupported tokenizer '%.*s'; qwarm has gpt2",
+        return QW_FAIL(err, QW_UNSUPPORTED, "unsupported tokenizer '%.*s'; qwarm reads gpt2",
                        QW_GGUF_QUOTE(model));
     for (size_t i = 0; i < QW_COUNT(RULES); i++) {
         if (!qw_str_is(name, RULES[i].name)) continue;
-        tokenizer->nfc = RULES[i].nfc;
+        size_t nfc = RULES[i].nfc;
+        QW_TRY(qw_gguf_read_size(header, "tokenizer.ggml.normalizer.nfc", 0, 1, &nfc, err));
+        tokenizer->nfc = nfc;
         for (size_t p = 0; p < QW_COUNT(RULES[i].patterns) && RULES[i].patterns[p]; p++)
             QW_TRY(qw_tokenizer_add_splitter(tokenizer, qw_str_of(RULES[i].patterns[p]), err));
         return QW_OK;

@@ -11,7 +11,7 @@
 static qw_status raise_size(const qw_json *id, size_t *size, qw_error *err) {
     size_t value = 0;
     if (!qw_json_as_size(id, MAX_ID, &value))
-        return QW_FAIL(err, QW_INVALID, "a token's id is no whole number up to %zu", MAX_ID);
+        return QW_FAIL(err, QW_INVALID, "a token's id is not a whole number up to %zu", MAX_ID);
     *size = qw_max(*size, value + 1);
     return QW_OK;
 }
@@ -34,8 +34,10 @@ static qw_status read_controls(qw_vocab *vocab, const qw_json *added, qw_error *
         if (qw_json_is_true(qw_json_get(token, "lstrip")) ||
             qw_json_is_true(qw_json_get(token, "rstrip")) ||
             qw_json_is_true(qw_json_get(token, "single_word")))
-            return QW_FAIL(err, QW_UNSUPPORTED, "added token '%.64s' depends on its neighbours",
-                           text.data);
+            return QW_FAIL(
+                err, QW_UNSUPPORTED,
+                "added token '%.64s' uses lstrip, rstrip or single_word, which are unsupported",
+                text.data);
         qw_vocab_add_control(vocab, json_object_get_int(qw_json_get(token, "id")), text);
     }
     return QW_OK;
@@ -77,7 +79,7 @@ static qw_status read_model(qw_vocab *vocab, const qw_json *root, qw_error *err)
     if (!qw_json_is_array(merges) || qw_json_is_true(qw_json_get(model, "ignore_merges")) ||
         qw_json_get_text(model, "continuing_subword_prefix").size > 0 ||
         qw_json_get_text(model, "end_of_word_suffix").size > 0)
-        return QW_FAIL(err, QW_UNSUPPORTED, "the model is no plain byte-level BPE");
+        return QW_FAIL(err, QW_UNSUPPORTED, "the model is not a plain byte-level BPE");
     size_t size = 0;
     QW_TRY(count_ids(pieces, added, &size, err));
     qw_vocab_init(vocab, size, qw_json_length(merges));

@@ -29,7 +29,7 @@ typedef struct {
     qw_merge *merges;
     size_t merges_size, merge_count;
 
-    /* Per token, filled in on first use: whether merging its own bytes leads to it. */
+    /* Per token, filled in on first use: whether BPE of its own bytes gives just that token. */
     atomic_uchar *reachable;
 } qw_vocab;
 

@@ -38,6 +38,15 @@ NAMES = {
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
     **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
+    **{"mtp.fc": "nextn.eh_proj", "mtp.norm": "nextn.shared_head_norm"},
+    **{"mtp.pre_fc_norm_embedding": "nextn.enorm", "mtp.pre_fc_norm_hidden": "nextn.hnorm"},
+}
+# Tensors that hold the rows of several, in this order.
+FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 
 
@@ -110,14 +119,25 @@ class Gguf:
         self.keys |= {f"tokenizer.ggml.{name}": value for name, value in values.items()}
         self.keys["tokenizer.ggml.eos_token_id"] = tokenizer.token_to_id("<|im_end|>")
 
-    def fuse(self, fused: str, parts: Sequence[str]) -> None:
-        """Joins the rows of tensors such as "attn_q" and "attn_k", in every layer that has them."""
-        for first in [name for name in self.tensors if f".{parts[0]}." in name]:
-            names = [first.replace(parts[0], part) for part in parts]
-            joined = np.concatenate([self.tensors.pop(name) for name in names], -2)
-            self.tensors[first.replace(parts[0], fused)] = joined
-            if first in self.types:
-                self.types[first.replace(parts[0], fused)] = self.types[first]
+    def fuse(self, *fused_names: str) -> None:
+        """Makes these tensors of FUSED, in this order, in every layer that has their parts."""
+        for fused in fused_names:
+            parts = FUSED[fused]
+            for last in [name for name in self.tensors if f".{parts[-1]}." in name]:
+                names = [last.replace(parts[-1], part) for part in parts]
+                joined = np.concatenate([self.tensors.pop(name) for name in names], -2)
+                self.tensors[last.replace(parts[-1], fused)] = joined
+                if last in self.types:
+                    self.types[last.replace(parts[-1], fused)] = self.types[last]
+
+    def add_mtp(self, layers: int, tensors: Mapping[str, Floats]) -> "Gguf":
+        """Adds an MTP layer as the block after a model's `layers`."""
+        self.set(block_count=layers + 1, nextn_predict_layers=1)
+        for name, tensor in tensors.items():
+            name = name.replace("mtp.layers.0.", "")
+            values = tensor + 1 if "norm" in name else tensor.squeeze()
+            self.tensors[gguf_name(f"layers.{layers}.{name}")] = values
+        return self
 
     def quantize(self, kinds: Sequence[Type]) -> "Gguf":
         """The matrices take these types in turn. Blocks are random, and not the seeded values."""

@@ -232,7 +232,7 @@ def write_hybrid(
     """`own` takes the place of the seeded tensors, and `settings` go into config.json."""
     prefix = "model." if m.text_only else "model.language_model."
     bare = own or fuse_experts(make_tensors(m))
-    tensors: Tensors = {k if k == "lm_head.weight" else prefix + k: v for k, v in bare.items()}
+    tensors: Tensors = {k if k.startswith("lm_head") else prefix + k: v for k, v in bare.items()}
     if not m.text_only:
         tensors["model.visual.pos_embed.weight"] = np.ones((3, 5), "f4")
     return write_folder(folder, m, tensors, root_config(m) | settings, template)
@@ -246,12 +246,12 @@ def write_folder(
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     small_tokenizer().save(str(folder / "tokenizer.json"))
     names = [f"model-{i + 1:05}-of-{m.shards:05}.safetensors" for i in range(m.shards)]
-    homes = {tensor: names[i % m.shards] for i, tensor in enumerate(tensors)}
+    shard_of = {tensor: names[i % m.shards] for i, tensor in enumerate(tensors)}
     if m.shards > 1:
-        index = {"metadata": {}, "weight_map": homes}
+        index = {"metadata": {}, "weight_map": shard_of}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     for name in names:
-        part = {k: v for k, v in tensors.items() if homes[k] == name}
+        part = {k: v for k, v in tensors.items() if shard_of[k] == name}
         write_safetensors(folder / (name if m.shards > 1 else "model.safetensors"), part, m.dtype)
     return folder
 

@@ -38,14 +38,16 @@ def mtp_tensors(m: Hybrid) -> dict[str, Floats]:
     return out | {"mtp.fc.weight": (fc / m.hidden**0.5).astype("f4")}
 
 
-def write(folder: Path, m: Hybrid, main: dict[str, Floats], mtp: dict[str, Floats]) -> Path:
+def write(
+    folder: Path, m: Hybrid, main: dict[str, Floats], mtp: dict[str, Floats], **settings: object
+) -> Path:
     """As Qwen3.5's files are: the model's experts fused, and those of the MTP layer apart."""
     prefix = "model.language_model."
     tensors: Tensors = {
         k if k == "lm_head.weight" else prefix + k: v for k, v in fuse_experts(main).items()
     }
     tensors.update(separate_experts(mtp))
-    return write_folder(folder, m, tensors, root_config(m))
+    return write_folder(folder, m, tensors, root_config(m) | settings)
 
 
 def write_predictable(folder: Path, with_mtp: bool = True) -> Path:

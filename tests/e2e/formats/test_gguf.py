@@ -55,11 +55,10 @@ def test_llamas_quantised_rows_return_to_their_order(tmp_path):
 
 
 def fused(file):
-    file.fuse("ffn_gate_up_exps", ["ffn_gate_exps", "ffn_up_exps"])
-    file.fuse("attn_qkv", ["attn_q", "attn_k", "attn_v"])
+    file.fuse("attn_qkv_gate", "ssm_beta_alpha", "ffn_gate_up_exps", "attn_qkv")
 
 
-def with_drafting(file):
+def with_mtp_layer(file):
     file.set(block_count=5, nextn_predict_layers=1)
     file.tensors["blk.4.nextn.eh_proj.weight"] = np.zeros((2, 66), "u1")
     file.types["blk.4.nextn.eh_proj.weight"] = Type.IQ2_XXS
@@ -87,11 +86,22 @@ def test_variants_of_a_file_load_the_same_tensors(original, tmp_path):
     paths += [first, first.with_name("model-00003-of-00003.gguf"), tmp_path / "split"]
     (tmp_path / "one" / "A-mmproj-F16.gguf").write_text("not the model")
     (tmp_path / "one" / "config.json").write_text("{}")
-    for change in (fused, with_drafting, from_ollama, unusual):
+    for change in (fused, with_mtp_layer, from_ollama, unusual):
         file = deepcopy(original)
         change(file)
         paths.append(file.write(tmp_path / f"sha256-{change.__name__}"))
     assert len(set(digests(*paths))) == 1
+
+
+def test_fused_tensors_of_every_type_keep_their_values(tmp_path):
+    """Six rows of beta put alpha's first row in the middle of a tile."""
+    model = replace(SMALL, layers=1, hidden=256, key_heads=1, value_heads=6, tied=True)
+    plain = hybrid_gguf(model)
+    for kind in ALL_TYPES:
+        file = deepcopy(plain).quantize([kind])
+        apart = file.write(tmp_path / f"{kind.name}-apart")
+        fused(file)
+        assert len(set(digests(apart, file.write(tmp_path / kind.name)))) == 1
 
 
 def test_the_digest_covers_codes_scales_and_types(original, tmp_path):
@@ -107,13 +117,16 @@ def test_the_digest_covers_codes_scales_and_types(original, tmp_path):
     assert len(set(digests(*paths))) == 4
 
 
-def test_ollamas_order_of_heads_and_its_padding(tmp_path):
+def test_the_order_of_heads_padding_tokens_and_normalisation(tmp_path):
     def answer(reordered):
         file = hybrid_gguf(SMALL_MOE, reordered)
         from_ollama(file)
         file.set(ssm__v_head_reordered=reordered)
+        if not reordered:
+            file.keys["tokenizer.ggml.normalizer.nfc"] = False
         with Server(file.write(tmp_path / "blob"), tmp_path, "--quantize", "none") as server:
             assert len(server.tokens("[PAD519]")) > 1
+            assert (server.tokens("e\u0301") == server.tokens("\u00e9")) == reordered
             body = {"prompt": list(range(40)), "echo": True, "logprobs": 0, "max_tokens": 0}
             scores = server.post("/v1/completions", body)["choices"][0]["logprobs"]
             return np.array(scores["token_logprobs"][1:])
@@ -149,6 +162,7 @@ def test_the_weights_are_held_once(tmp_path):
             tensor(name, blocks, Type.Q2_K)(file)
         elif name.endswith("gate_inp.weight"):
             file.tensors[name] = np.zeros((512, 256), "f4")
+    fused(file)
     path = file.write(tmp_path / "model.gguf")
     with Server(path, tmp_path / "cache", "--threads", 2) as server:
         server.chat("Hi")
@@ -185,8 +199,8 @@ WRONG_CONTENTS = [
     (tensor(UP, np.zeros((4, 64, 128), "f4")), "shape [4,64,128], and the model's settings imply"),
     (tensor("output_norm.weight", np.zeros(68, "u1"), Type.Q8_0), "must be F32, F16 or BF16"),
     (tensor("output_norm.weight", np.full(64, np.inf, "f4")), "holds NaN or infinity"),
-    (tensor("blk.3.attn_q.bias", np.zeros(512, "f4")), "attn_q.bias': has no place"),
-    (tensor("rope_freqs.weight", np.zeros(32, "f4")), "rope_freqs.weight': has no place"),
+    (tensor("blk.3.attn_q.bias", np.zeros(512, "f4")), "attn_q.bias': is not part of"),
+    (tensor("rope_freqs.weight", np.zeros(32, "f4")), "rope_freqs.weight': is not part of"),
     (lambda file: file.tensors.pop(UP), f"tensor '{UP}' is missing"),
     (lambda file: file.tensors.clear(), "tensor 'token_embd.weight' is missing"),
     (lambda file: setattr(file, "architecture", "clip"), "unsupported architecture 'clip'"),
@@ -195,14 +209,15 @@ WRONG_CONTENTS = [
     (setting(nextn_predict_layers=4), "nextn_predict_layers' must be a whole number from 0 to 3"),
     (setting(embedding_length="wide"), "embedding_length' must be a whole number"),
     (setting(expert_used_count=5), "cannot use 5 of 4 experts"),
-    (setting(ssm__state_size=64), "state_size' is 64, and qwarm only has 128"),
+    (setting(ssm__state_size=64), "state_size' is 64, and qwarm only supports 128"),
     (setting(rope__scaling__type="yarn"), "unsupported rope scaling 'yarn'"),
     (setting(rope__scaling__factor=4.0), "unsupported rope scaling by 4"),
-    (tensor("output.bias", np.zeros(520, "f4")), "output.bias': has no place"),
+    (tensor("output.bias", np.zeros(520, "f4")), "output.bias': is not part of"),
     (setting(rope__dimension_count=512), "dimension_count' must be a whole number from 0 to 256"),
     (setting(rope__freq_base=float("nan")), "freq_base' must be a number"),
     (setting(attention__head_count_kv=[0, 2, 0, 1]), "the same number of heads"),
     (setting(attention__head_count_kv=[0, 1]), "the same number of heads"),
+    (key("prism.hadamard.version", 1), "Hadamard rotation"),
     (key("tokenizer.ggml.model", "llama"), "unsupported tokenizer 'llama'"),
     (key("tokenizer.ggml.pre", "tekken"), "unsupported pre-tokenizer 'tekken'"),
     (key("tokenizer.ggml.token_type", [1]), "must list all 520 tokens"),
@@ -253,7 +268,7 @@ def test_damaged_headers_are_named(file, tmp_path):
 
     nested = b"GGUF" + struct.pack("<IQQQI", 3, 0, 1, 0, 9) + struct.pack("<IQ", 9, 1) * 5000
     damage = {
-        b"": "this is no GGUF file",
+        b"": "this is not a GGUF file",
         b"version https://git-lfs": "Git LFS pointer",
         data[:1000]: "cut short inside its header",
         data[:-100]: "the file is cut short: it has",
@@ -267,7 +282,7 @@ def test_damaged_headers_are_named(file, tmp_path):
         put(tokens + 8, "<Q", 2**61): "cut short inside its header",
         put(entry, "<I", 9): "has 9 dimensions",
         put(entry + 4, "<QQ", 2**32, 2**32): "impossibly large",
-        put(entry + 4, "<Q", 48): "no whole blocks of Q4_0",
+        put(entry + 4, "<Q", 48): "not whole blocks of Q4_0",
         put(entry + 28, "<I", 999): "has type number 999",
         put(entry + 32, "<Q", 0): "overlap",
         put(entry + 32, "<Q", 2**64 - 32): "no valid offset",

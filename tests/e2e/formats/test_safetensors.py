@@ -1,4 +1,4 @@
-"""Experts, FP8 and MLX in safetensors files: their values, and damaged ones."""
+"""Experts, FP8, MLX and packed integers in safetensors files: their values, and damaged ones."""
 
 import json
 import shutil
@@ -17,6 +17,7 @@ from harness.models import (
     separate_experts,
     write_hybrid,
 )
+from harness.packed_ints import SCHEMES, quantization_config, write_packed
 from harness.quantized import is_offset_norm, mlx_name, write_fp8, write_mlx
 from loading import assert_same, digests, outcomes, tensors_of
 
@@ -35,14 +36,17 @@ def test_fused_and_separate_experts_are_the_same_model(tmp_path):
     assert len(set(digests(fused, apart))) == 1
 
 
+def by_expert(tensors):
+    return {
+        name: values.reshape(SMALL.experts, -1, values.shape[1]) if ".experts." in name else values
+        for name, values in tensors.items()
+    }
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_fp8_keeps_its_values(fused, tmp_path):
     want = write_fp8(tmp_path, replace(SMALL, expert_ffn=192, shards=2), fused)
-    shaped = {
-        name: values.reshape(3, -1, values.shape[1]) if ".experts." in name else values
-        for name, values in tensors_of(tmp_path).items()
-    }
-    got = (fuse_experts if fused else separate_experts)(shaped)
+    got = (fuse_experts if fused else separate_experts)(by_expert(tensors_of(tmp_path)))
     assert len(want) > 30
     for name, values in want.items():
         assert_same(got[name], values, name)
@@ -71,11 +75,27 @@ def test_mlx_keeps_its_values(dtype, tmp_path):
     assert len(seen) == 18
 
 
+PACKED = replace(SMALL, layers=1, ffn=128, expert_ffn=128)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_packed_integers_keep_their_values(name, tmp_path):
+    want = write_packed(tmp_path, PACKED, SCHEMES[name])
+    got = separate_experts(by_expert(tensors_of(tmp_path)))
+    assert len(want) == 18
+    # With F32 scales, scale * code + offset rounds twice.
+    tolerance = 1e-6 if SCHEMES[name].scale_type == "F32" else 0
+    for tensor, values in want.items():
+        assert np.abs(got[tensor] - values).max() <= tolerance, tensor
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("quantised")
     write_fp8(root / "fp8", SMALL)
     write_mlx(root / "mlx", SMALL)
+    for name in ("gptq", "awq", "compressed_asymmetric"):
+        write_packed(root / name.split("_")[0], PACKED, SCHEMES[name])
     return root
 
 
@@ -110,6 +130,10 @@ def config(**settings):
     return change
 
 
+def scheme(name, **changes):
+    return config(quantization_config=quantization_config(SCHEMES[name]) | changes)
+
+
 def changed(folder, copy, change):
     change(shutil.copytree(folder, copy))
     return copy
@@ -122,7 +146,7 @@ DAMAGE = [
     ("fp8", edit("o_proj.weight_scale_inv", shape=[1]), "weight_scale_inv': has shape [1]"),
     ("fp8", edit("o_proj.weight", dtype="F8_E5M2"), "has type F8_E5M2"),
     ("fp8", edit("experts.2.up_proj.weight", rename="x"), "experts.2.up_proj.weight' is missing"),
-    ("fp8", config(quantization_config={"quant_method": "gptq"}), "quantisation 'gptq'"),
+    ("fp8", config(quantization_config={"quant_method": "hqq"}), "'quant_method' is 'hqq'"),
     (
         "fp8",
         config(quantization_config={"quant_method": "FP8", "weight_block_size": [1, 32]}),
@@ -131,8 +155,8 @@ DAMAGE = [
     ("fp8", config(num_experts=None), "'num_experts' is missing"),
     ("fp8", config(num_experts=4), "mlp.gate.weight': has shape [3,128]"),
     ("fp8", config(mlp_only_layers=[0]), "'mlp_only_layers' must be empty"),
-    ("mlx", config(quantization={"bits": 4, "mode": "mxfp4"}), "unsupported MLX mode 'mxfp4'"),
-    ("mlx", config(quantization={"lm_head": {"mode": "nvfp4"}}), "unsupported MLX mode 'nvfp4'"),
+    ("mlx", config(quantization={"bits": 4, "mode": "mxfp4"}), "'mode' is 'mxfp4'"),
+    ("mlx", config(quantization={"lm_head": {"mode": "nvfp4"}}), "'mode' is 'nvfp4'"),
     ("mlx", edit("lm_head.scales", b"\xc0\x7f"), "lm_head.weight' holds NaN"),
     ("mlx", edit("lm_head.biases", b"\x80\xff"), "lm_head.weight' holds NaN"),
     ("mlx", edit("lm_head.biases", rename="x"), "lm_head.biases' is missing"),
@@ -143,6 +167,24 @@ DAMAGE = [
     ("mlx", edit("lm_head.scales", shape=[]), "has 0 scales for 128 columns"),
     ("mlx", edit("lm_head.scales", data_offsets=[0, 64]), "overlap"),
     ("mlx", config(moe_intermediate_size=128), "switch_mlp.gate_proj.weight': has shape [3,64,"),
+    ("mlx", lambda folder: (folder / "hadamard_packing.json").touch(), "Hadamard rotation"),
+    ("gptq", scheme("gptq", desc_act=True), "activation order"),
+    ("gptq", scheme("gptq", bits=3), "'bits' is 3; qwarm reads 4 and 8"),
+    ("gptq", scheme("gptq", checkpoint_format="marlin"), "'checkpoint_format' is 'marlin'"),
+    ("gptq", scheme("gptq", checkpoint_format="gptq_v2"), "asymmetric zero points"),
+    ("gptq", scheme("auto_round", rotation_config={"block_size": 32}), "with a rotation"),
+    ("gptq", scheme("awq"), "qweight': has shape"),
+    ("gptq", config(quantization_config=None), "config.json does not describe"),
+    ("gptq", edit("out_proj.g_idx", bytes(4)), "g_idx': groups in activation order"),
+    ("gptq", edit("lm_head.scales", b"\x00\x7c"), "lm_head.weight' holds NaN or infinity"),
+    ("gptq", edit("lm_head.scales", shape=[8, 65]), "a group must be a multiple of 32"),
+    ("gptq", edit("lm_head.scales", shape=[520]), "has 0 scales"),
+    ("gptq", edit("lm_head.qweight", shape=[8, 1040]), "has 8 words for 128 columns"),
+    ("awq", scheme("awq", version="gemv"), "'version' is 'gemv'"),
+    ("awq", edit("lm_head.qzeros", rename="x"), "lm_head.qzeros' is missing"),
+    ("compressed", scheme("compressed", format="nvfp4-pack-quantized"), "'format' is 'nvfp4"),
+    ("compressed", scheme("compressed", transform_config={"a": 1}), "'transform_config'"),
+    ("compressed", edit("lm_head.weight_zero_point", rename="x"), "zero_point' is missing"),
 ]
 
 
@@ -159,11 +201,29 @@ def test_the_digest_covers_codes_scales_and_offsets(folders, tmp_path):
     assert len(set(digests(folders / "mlx", folders / "fp8", *paths))) == 7
 
 
-def test_an_index_left_over_from_the_original_model_is_passed_over(folders, tmp_path):
+def test_an_index_left_over_from_the_original_model_is_ignored(folders, tmp_path):
     folder = write_mlx(tmp_path, replace(SMALL, shards=2))
     index = {"weight_map": {"lm_head.weight": "model.safetensors-00001-of-00014.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert len(set(digests(folder, folders / "mlx"))) == 1
+
+
+def test_shards_may_be_in_subfolders_but_not_outside(folders, tmp_path):
+    def with_second_shard_at(name, path):
+        folder = write_mlx(tmp_path / name / "model", replace(SMALL, shards=2))
+        second = "model-00002-of-00002.safetensors"
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / second).rename(folder / path)
+        index = folder / "model.safetensors.index.json"
+        shards = json.loads(index.read_text().replace(second, path))["weight_map"]
+        shards["vision_tower.norm.weight"] = "optiq/not-downloaded.safetensors"
+        index.write_text(json.dumps({"weight_map": shards}))
+        return folder
+
+    assert len(set(digests(with_second_shard_at("in", "more/2.safetensors"), folders / "mlx"))) == 1
+    outside = {"up": "../2", "down_up": "more/../../2", "absolute": str(tmp_path / "2")}
+    for line in outcomes(*(with_second_shard_at(*case) for case in outside.items())):
+        assert "names no file inside its folder" in line
 
 
 def test_the_digests_that_released_stores_hold_stay_the_same(tmp_path):

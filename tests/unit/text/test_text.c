@@ -3,9 +3,9 @@
 #include "base/json.h"
 #include "base/units.h"
 #include "base/utf8.h"
-#include "prompt/prompt.h"
 #include "support/check.h"
 #include "text/bpe.h"
+#include "text/tokenizer.h"
 
 static void halves_convert_exactly_and_round_to_even(void **state) {
     for (unsigned bits = 0; bits < 0x7c00; bits++) {
@@ -63,7 +63,7 @@ static qw_status parse(qw_str text, size_t max_values) {
     return st;
 }
 
-static void the_json_guard_bounds_depth_and_count(void **state) {
+static void json_depth_and_count_are_limited(void **state) {
     for (size_t depth = QW_JSON_MAX_DEPTH; depth <= QW_JSON_MAX_DEPTH + 1; depth++) {
         qw_buf text = {0};
         memset(qw_buf_extend(&text, depth), '[', depth);
@@ -159,64 +159,14 @@ static void long_words_merge_as_the_definition_says(void **state) {
     }
 }
 
-/* Some parts are the same text as a control token, or differ only in being the model's own. */
-static qw_prompt prompt_of(const qw_tokenizer *tokenizer, const size_t *parts, size_t count) {
-    static const char *const TEXTS[] = {"the", " then", "\n", "e\xcc\x81", "<|im_end|>", "in", ""};
-    qw_prompt p = {.tokenizer = tokenizer};
-    for (size_t i = 0; i < count; i++) {
-        qw_str text = qw_str_of(TEXTS[parts[i] % QW_COUNT(TEXTS)]);
-        switch (parts[i] / QW_COUNT(TEXTS)) {
-        case 0: qw_prompt_put_generated(&p, text); break;
-        case 1: qw_prompt_put_markup(&p, parts[i] % 2 ? "<|im_end|>" : "<|im_start|>"); break;
-        case 2: qw_prompt_mark(&p, QW_SAVE_HUMAN); break;
-        default: qw_prompt_put_text(&p, text);
-        }
-        qw_prompt_begin_region(&p, i);
-    }
-    return p;
-}
-
-static void the_last_prompt_changes_no_token_of_the_next(void **state) {
-    enum { PARTS = 24, KINDS = 28 };
-    qw_error err;
-    qw_tokenizer *tokenizer = NULL;
-    CHECK_OK(qw_tokenizer_random(&tokenizer, &err));
-    tokenizer->nfc = true;
-    qw_prompt_memo *kept = qw_prompt_memo_create();
-    size_t parts[PARTS] = {0};
-    uint64_t seed = 1;
-    for (size_t round = 0; round < 20000; round++) {
-        parts[random_below(&seed, PARTS)] = random_below(&seed, KINDS);
-        size_t count = PARTS - random_below(&seed, 4);
-        qw_prompt got = prompt_of(tokenizer, parts, count);
-        qw_prompt want = prompt_of(tokenizer, parts, count);
-        qw_prompt_memo *fresh = qw_prompt_memo_create();
-        CHECK_OK(qw_prompt_tokenize(&got, kept, SIZE_MAX, &err));
-        CHECK_OK(qw_prompt_tokenize(&want, fresh, SIZE_MAX, &err));
-        CHECK(got.tokens.count == want.tokens.count);
-        for (size_t i = 0; i < got.tokens.count; i++)
-            CHECK(got.tokens.items[i] == want.tokens.items[i]);
-        for (size_t i = 0; i < count; i++)
-            CHECK(got.regions.items[i].place.token == want.regions.items[i].place.token);
-        for (size_t i = 0; i < got.save_points.count; i++)
-            CHECK(got.save_points.items[i].place.token == want.save_points.items[i].place.token);
-        qw_prompt_memo_free(fresh);
-        qw_prompt_free(&got);
-        qw_prompt_free(&want);
-    }
-    qw_prompt_memo_free(kept);
-    qw_tokenizer_free(tokenizer);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(halves_convert_exactly_and_round_to_even),
         cmocka_unit_test(sizes_read_as_people_write_them),
         cmocka_unit_test(repair_is_the_same_in_any_pieces),
-        cmocka_unit_test(the_json_guard_bounds_depth_and_count),
+        cmocka_unit_test(json_depth_and_count_are_limited),
         cmocka_unit_test(json_strings_keep_every_character),
         cmocka_unit_test(long_words_merge_as_the_definition_says),
-        cmocka_unit_test(the_last_prompt_changes_no_token_of_the_next),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

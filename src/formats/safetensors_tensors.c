@@ -1,0 +1,338 @@
+#include "formats/safetensors_tensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "formats/quant_config.h"
+
+#define MLX_PREFIX "language_model.model."
+#define EXPERTS ".experts."
+#define WEIGHT ".weight"
+
+typedef struct {
+    qw_reader base;
+    qw_int_scheme scheme;
+    bool norms_shifted, mtp_norms_shifted; /* An offset norm holds 1 + w. */
+} safetensors_reader;
+
+/* Also finds "X.weight" under the names that packed integers have in its place. */
+static const qw_entry *find_entry(const qw_catalog *catalog, const char *name) {
+    static const char *const PREFIXES[] = {"model.language_model.", MLX_PREFIX, "model.",
+                                           "language_model.", ""};
+    static const char *const PACKED[] = {".qweight", ".weight_packed"};
+    bool is_weight = qw_str_ends(qw_str_of(name), WEIGHT);
+    int stem = (int)(strlen(name) - (is_weight ? strlen(WEIGHT) : 0));
+    const qw_entry *entry = NULL;
+    for (size_t i = 0; i < QW_COUNT(PREFIXES) && !entry; i++) {
+        entry = qw_catalog_find(catalog, "%s%s", PREFIXES[i], name);
+        for (size_t p = 0; is_weight && p < QW_COUNT(PACKED) && !entry; p++)
+            entry = qw_catalog_find(catalog, "%s%.*s%s", PREFIXES[i], stem, name, PACKED[p]);
+    }
+    return entry;
+}
+
+bool qw_safetensors_has_mtp(const qw_catalog *catalog) {
+    return find_entry(catalog, QW_MTP_PREFIX "fc.weight") != NULL;
+}
+
+/* An entry that should hold [matrices][rows][cols], and what is found out about it. */
+typedef struct {
+    const qw_catalog *catalog;
+    const qw_entry *entry;
+    size_t matrices, rows, cols;
+    qw_int_scheme config_scheme;
+    qw_error *err;
+
+    qw_layout layout;
+    qw_int_scheme scheme;
+    const qw_entry *scales, *offsets;
+    qw_coding scale_type;
+} lookup;
+
+static qw_status in_entry(const lookup *l, const qw_entry *entry, qw_status st) {
+    return qw_catalog_prefix_error(l->catalog, entry, st, l->err);
+}
+
+static qw_status expect(const lookup *l, const qw_entry *entry, size_t rows, size_t cols,
+                        size_t element_bytes) {
+    size_t bytes = l->matrices * rows * cols * element_bytes;
+    qw_status st = qw_entry_expect(entry, l->matrices, rows, cols, l->err);
+    if (st == QW_OK && entry->bytes != bytes)
+        st = QW_FAIL(l->err, QW_CORRUPT, "has offsets that do not span its %zu bytes", bytes);
+    return in_entry(l, entry, st);
+}
+
+static qw_status expect_floats(const lookup *l, const qw_entry *entry, size_t rows, size_t cols,
+                               qw_coding *type) {
+    *type = !strcmp(entry->type, "BF16") ? QW_BF16 : !strcmp(entry->type, "F16") ? QW_F16 : QW_F32;
+    if (*type == QW_F32 && strcmp(entry->type, "F32") != 0)
+        return in_entry(l, entry,
+                        QW_FAIL(l->err, QW_UNSUPPORTED,
+                                "has type %s; qwarm reads BF16, F16 and F32, and matrices also as "
+                                "F8_E4M3, MLX's U32 or packed I32",
+                                entry->type));
+    return expect(l, entry, rows, cols, qw_coding_bits(*type) / 8);
+}
+
+/* Finds the entry that has the matrix's name, with `ending` instead of `dropped`. */
+static qw_status find_companion(const lookup *l, const char *dropped, const char *ending,
+                                const qw_entry **out) {
+    qw_str stem = qw_str_of(l->entry->name);
+    if (qw_str_ends(stem, dropped)) stem.size -= strlen(dropped);
+    char name[160];
+    snprintf(name, sizeof name, "%.*s%s", (int)stem.size, stem.data, ending);
+    *out = qw_catalog_find(l->catalog, "%s", name);
+    return *out ? QW_OK : QW_FAIL_MISSING(l->catalog, name, l->err);
+}
+
+static qw_status inspect_fp8(lookup *l) {
+    l->layout = (qw_layout){QW_FP8, QW_SCALED_F32, l->cols % QW_FP8_BLOCK ? 64 : QW_FP8_BLOCK};
+    QW_TRY(expect(l, l->entry, l->rows, l->cols, 1));
+    QW_TRY(find_companion(l, "", "_scale_inv", &l->scales));
+    return expect_floats(l, l->scales, qw_div_up(l->rows, QW_FP8_BLOCK),
+                         qw_div_up(l->cols, QW_FP8_BLOCK), &l->scale_type);
+}
+
+/* A module's bits and group size follow from the shapes of its codes and scales, so the overrides
+ * per module in config.json are not needed. */
+static qw_status inspect_mlx(lookup *l) {
+    QW_TRY(find_companion(l, ".weight", ".scales", &l->scales));
+    QW_TRY(find_companion(l, ".weight", ".biases", &l->offsets));
+    size_t words = qw_entry_last_dim(l->entry);
+    size_t blocks = qw_entry_last_dim(l->scales);
+    size_t bits = words * 32 % l->cols ? 0 : words * 32 / l->cols;
+    size_t group = blocks == 0 || l->cols % blocks ? 0 : l->cols / blocks;
+    if (bits < 2 || bits == 7 || bits > 8)
+        return in_entry(
+            l, l->entry,
+            QW_FAIL(l->err, QW_UNSUPPORTED,
+                    "has %zu words for %zu columns; qwarm reads 2, 3, 4, 5, 6 and 8 bits", words,
+                    l->cols));
+    if (group != 32 && group != 64 && group != 128)
+        return in_entry(
+            l, l->scales,
+            QW_FAIL(l->err, QW_UNSUPPORTED,
+                    "has %zu scales for %zu columns; qwarm reads groups of 32, 64 and 128", blocks,
+                    l->cols));
+    qw_coding offset_type = QW_F32;
+    QW_TRY(expect(l, l->entry, l->rows, words, 4));
+    QW_TRY(expect_floats(l, l->scales, l->rows, blocks, &l->scale_type));
+    QW_TRY(expect_floats(l, l->offsets, l->rows, blocks, &offset_type));
+    if (offset_type != l->scale_type)
+        return in_entry(l, l->offsets,
+                        QW_FAIL(l->err, QW_UNSUPPORTED, "has type %s, and its scales have %s",
+                                l->offsets->type, l->scales->type));
+    l->layout = (qw_layout){bits == 8 ? QW_INT8 : (qw_coding)(QW_INT2 + bits - 2),
+                            offset_type == QW_BF16  ? QW_AFFINE_BF16
+                            : offset_type == QW_F16 ? QW_AFFINE_F16
+                                                    : QW_AFFINE_F32,
+                            (uint32_t)group};
+    return QW_OK;
+}
+
+/* As in MLX files, each module's bits and group size follow from its shapes. */
+static qw_status infer_int_scheme(lookup *l) {
+    qw_packing packing = l->config_scheme.packing;
+    bool transposed = packing != QW_PACKING_COMPRESSED_TENSORS;
+    if (packing == QW_PACKING_NONE || l->entry->rank != 2 || l->matrices != 1)
+        return in_entry(
+            l, l->entry,
+            QW_FAIL(l->err, QW_UNSUPPORTED,
+                    "holds packed integers in a way that config.json does not describe"));
+    QW_TRY(find_companion(l, transposed ? ".qweight" : ".weight_packed",
+                          transposed ? ".scales" : ".weight_scale", &l->scales));
+    size_t words = l->entry->dims[transposed ? 0 : 1];
+    size_t bits = packing == QW_PACKING_AWQ ? 4 : words * 32 / l->cols;
+    size_t groups = l->scales->rank == 2 ? l->scales->dims[transposed ? 0 : 1] : 0;
+    if (bits != 4 && bits != 8)
+        return in_entry(l, l->entry,
+                        QW_FAIL(l->err, QW_UNSUPPORTED,
+                                "has %zu words for %zu columns; qwarm reads 4 and 8 bits", words,
+                                l->cols));
+    if (groups == 0 || l->cols % groups != 0 || l->cols / groups % QW_GROUP_COLS != 0)
+        return in_entry(l, l->scales,
+                        QW_FAIL(l->err, QW_UNSUPPORTED,
+                                "has %zu scales for %zu columns; a group must be a multiple of 32",
+                                groups, l->cols));
+    l->scheme = l->config_scheme;
+    l->scheme.bits = bits;
+    l->scheme.group_cols = l->cols / groups;
+    return QW_OK;
+}
+
+/* With "act-order", each column names its group, and the layouts only hold groups in order. */
+static qw_status check_group_order(const lookup *l, const char *dropped, const char *ending) {
+    const qw_entry *index = NULL;
+    if (find_companion(l, dropped, ending, &index) != QW_OK) return QW_OK;
+    QW_TRY(expect(l, index, 1, l->cols, sizeof(uint32_t)));
+    uint32_t *groups = qw_alloc(l->cols, sizeof *groups);
+    qw_status st = qw_catalog_read(l->catalog, index->place, 0, index->bytes, groups, l->err);
+    for (size_t first = 0; first < l->cols && st == QW_OK; first += l->scheme.group_cols) {
+        uint32_t group = (uint32_t)(first / l->scheme.group_cols);
+        bool ordered = true;
+        for (size_t i = 0; i < l->scheme.group_cols; i++) ordered &= groups[first + i] == group;
+        if (!ordered)
+            st = in_entry(l, index, QW_FAIL(l->err, QW_UNSUPPORTED, QW_ACT_ORDER_REFUSAL));
+    }
+    free(groups);
+    return st;
+}
+
+static qw_status inspect_packed_ints(lookup *l) {
+    QW_TRY(infer_int_scheme(l));
+    size_t groups = l->cols / l->scheme.group_cols;
+    size_t col_words = l->cols * l->scheme.bits / 32;
+    size_t row_words = qw_div_up(l->rows * l->scheme.bits, 32);
+    if (l->scheme.packing == QW_PACKING_COMPRESSED_TENSORS) {
+        QW_TRY(expect(l, l->entry, l->rows, col_words, 4));
+        QW_TRY(expect_floats(l, l->scales, l->rows, groups, &l->scale_type));
+        QW_TRY(check_group_order(l, ".weight_packed", ".weight_g_idx"));
+        /* Old releases also store the zero points of symmetric weights, as plain bytes. */
+        qw_status st = find_companion(l, ".weight_packed", ".weight_zero_point", &l->offsets);
+        l->scheme.symmetric &= st != QW_OK || strcmp(l->offsets->type, "I32") != 0;
+        if (!l->scheme.symmetric) QW_TRY(st);
+        if (!l->scheme.symmetric) QW_TRY(expect(l, l->offsets, row_words, groups, 4));
+    } else {
+        bool awq = l->scheme.packing == QW_PACKING_AWQ;
+        QW_TRY(expect(l, l->entry, awq ? l->cols : col_words, awq ? row_words : l->rows, 4));
+        QW_TRY(expect_floats(l, l->scales, groups, l->rows, &l->scale_type));
+        QW_TRY(check_group_order(l, ".qweight", ".g_idx"));
+        QW_TRY(find_companion(l, ".qweight", ".qzeros", &l->offsets));
+        QW_TRY(expect(l, l->offsets, groups, row_words, 4));
+    }
+    l->layout = qw_int_scheme_layout(l->scheme, l->scale_type);
+    return QW_OK;
+}
+
+/* Checks the entry, and fills out[l->matrices]. */
+static qw_status locate(lookup *l, const qw_tensor *tensor, size_t first_row,
+                        qw_matrix_place *out) {
+    bool matrix = qw_tensor_is_matrix(tensor);
+    if (matrix && strcmp(l->entry->type, "U32") == 0) {
+        QW_TRY(inspect_mlx(l));
+    } else if (matrix && strcmp(l->entry->type, "I32") == 0 && !strstr(l->entry->name, "gate_up")) {
+        QW_TRY(inspect_packed_ints(l));
+    } else if (matrix && strcmp(l->entry->type, "F8_E4M3") == 0) {
+        QW_TRY(inspect_fp8(l));
+    } else {
+        qw_coding type = QW_F32;
+        QW_TRY(expect_floats(l, l->entry, l->rows, l->cols, &type));
+        l->layout = qw_plain_layout(type);
+    }
+    for (size_t i = 0; i < l->matrices; i++) {
+        out[i] = (qw_matrix_place){.values = qw_entry_place(l->entry, i, l->matrices),
+                                   .scale_type = l->scale_type,
+                                   .first_row = first_row};
+        if (l->scales) out[i].scales = qw_entry_place(l->scales, i, l->matrices);
+        if (l->offsets) out[i].offsets = qw_entry_place(l->offsets, i, l->matrices);
+    }
+    return QW_OK;
+}
+
+/* For "layers.0.mlp.experts.up_proj.weight", the entry "layers.0.mlp" + middle + ending. */
+static const qw_entry *find_experts(const qw_catalog *catalog, const qw_tensor *tensor,
+                                    const char *middle, const char *ending, char name[160]) {
+    int stem = (int)(strstr(tensor->name, EXPERTS) - tensor->name);
+    snprintf(name, 160, "%.*s%s%s", stem, tensor->name, middle, ending);
+    return find_entry(catalog, name);
+}
+
+static qw_status locate_each_expert(lookup *all, const qw_tensor *tensor, const char *projection,
+                                    qw_matrix_place *out) {
+    const lookup unread = *all;
+    for (size_t i = 0; i < tensor->experts; i++) {
+        char middle[48];
+        char name[160];
+        snprintf(middle, sizeof middle, EXPERTS "%zu.", i);
+        lookup l = unread;
+        l.matrices = 1;
+        l.entry = find_experts(l.catalog, tensor, middle, projection, name);
+        if (!l.entry) return QW_FAIL_MISSING(l.catalog, i ? name : tensor->name, l.err);
+        QW_TRY(locate(&l, tensor, 0, out + i));
+        if (i > 0 &&
+            !(qw_layout_equal(l.layout, all->layout) && qw_int_scheme_equal(l.scheme, all->scheme)))
+            return in_entry(
+                &l, l.entry,
+                QW_FAIL(l.err, QW_UNSUPPORTED, "is not stored as the other experts are"));
+        all->layout = l.layout;
+        all->scheme = l.scheme;
+    }
+    return QW_OK;
+}
+
+/* MLX stacks the experts. Hugging Face either stacks them, with each expert's gate rows before its
+ * up rows, or has a tensor for each. */
+static qw_status locate_experts(lookup *l, const qw_tensor *tensor, qw_matrix_place *out) {
+    const char *projection = strstr(tensor->name, EXPERTS) + strlen(EXPERTS);
+    char name[160];
+    l->entry = find_experts(l->catalog, tensor, ".switch_mlp.", projection, name);
+    if (l->entry) return locate(l, tensor, 0, out);
+    bool down = projection[0] == 'd';
+    l->entry = find_experts(l->catalog, tensor, EXPERTS, down ? "down_proj" : "gate_up_proj", name);
+    if (!l->entry) return locate_each_expert(l, tensor, projection, out);
+    size_t first_row = projection[0] == 'u' ? l->rows : 0;
+    if (!down) l->rows *= 2;
+    return locate(l, tensor, first_row, out);
+}
+
+static qw_status find(qw_source *source, qw_tensor *tensor, qw_error *err) {
+    safetensors_reader *reader = (safetensors_reader *)source;
+    qw_tensor_place *place = qw_reader_new_place(&reader->base, tensor);
+    lookup l = {.catalog = &reader->base.catalog,
+                .matrices = qw_tensor_matrices(tensor),
+                .rows = qw_tensor_matrix_rows(tensor),
+                .cols = tensor->cols,
+                .config_scheme = reader->scheme,
+                .err = err};
+    if (tensor->experts) {
+        QW_TRY(locate_experts(&l, tensor, place->matrices));
+    } else {
+        l.entry = find_entry(l.catalog, tensor->name);
+        if (!l.entry) return QW_FAIL_MISSING(l.catalog, tensor->name, err);
+        QW_TRY(locate(&l, tensor, 0, place->matrices));
+    }
+    place->int_scheme = l.scheme;
+    tensor->place = place;
+    tensor->stored = l.layout;
+    tensor->converted =
+        tensor->kind == QW_TENSOR_OFFSET_NORM &&
+        (qw_tensor_is_mtp(tensor) ? reader->mtp_norms_shifted : reader->norms_shifted);
+    return QW_OK;
+}
+
+/* MLX's converter adds 1 to the offset norms, and at the same time transposes the convolution from
+ * [channels, 1, taps] to [channels, taps, 1]. */
+static bool norms_are_shifted(const qw_catalog *catalog) {
+    for (size_t i = 0; i < catalog->entries.count; i++)
+        if (qw_str_ends(qw_str_of(catalog->entries.items[i].name), "linear_attn.conv1d.weight"))
+            return qw_entry_last_dim(&catalog->entries.items[i]) == 1;
+    return qw_catalog_find(catalog, MLX_PREFIX "norm.weight") != NULL;
+}
+
+/* That converter drops the MTP layer. Some tools that put it back shift its norms and some do not,
+ * so only the values can tell. This norm's w is negative in Qwen's models, with reported means of
+ * -0.44 and -0.73, and 1 + w is positive. A wrong answer only makes the drafts useless. */
+static bool mtp_norms_are_shifted(qw_source *source) {
+    const float least_shifted_mean = 0.1F;
+    qw_tensor norm = {QW_MTP_PREFIX "pre_fc_norm_embedding.weight", QW_TENSOR_NORM, .rows = 1};
+    const qw_entry *entry = find_entry(&((qw_reader *)source)->catalog, norm.name);
+    norm.cols = entry ? qw_min(qw_entry_last_dim(entry), QW_MAX_WIDTH) : 0;
+    float *values = qw_alloc(norm.cols, sizeof *values);
+    float sum = 0;
+    qw_error ignored; /* Planning the layer reports it. */
+    if (find(source, &norm, &ignored) == QW_OK &&
+        source->read(source, &norm, 0, 1, values, &ignored) == QW_OK)
+        for (size_t i = 0; i < norm.cols; i++) sum += values[i];
+    free(values);
+    return sum > least_shifted_mean * (float)norm.cols;
+}
+
+qw_source *qw_safetensors_source(qw_catalog catalog, qw_int_scheme scheme) {
+    safetensors_reader *reader = qw_alloc(1, sizeof *reader);
+    qw_reader_init(&reader->base, catalog, find);
+    reader->scheme = scheme;
+    reader->norms_shifted = norms_are_shifted(&catalog);
+    reader->mtp_norms_shifted =
+        reader->norms_shifted && mtp_norms_are_shifted(&reader->base.source);
+    return &reader->base.source;
+}
