@@ -4,7 +4,7 @@ add_custom_command(TARGET qwarm POST_BUILD BYPRODUCTS qwarm.1
 
 install(TARGETS qwarm)
 install(FILES ${CMAKE_BINARY_DIR}/qwarm.1 DESTINATION share/man/man1)
-install(FILES README.md LICENSE DESTINATION share/doc/qwarm)
+install(FILES README.md CHANGELOG.md LICENSE DESTINATION share/doc/qwarm)
 install(DIRECTORY docs DESTINATION share/doc/qwarm)
 install(FILES packaging/completion/qwarm.bash DESTINATION share/bash-completion/completions
   RENAME qwarm)
