@@ -199,7 +199,7 @@ static void check_headers(request *r, const char *method, const char *path) {
                "the API key is missing or wrong; send it as a Bearer token or as x-api-key");
     else if (!r->route)
         refuse(r, qw_route_explain_miss(method, path, &r->why));
-    else if (!(flags & QW_ROUTE_WHILE_LOADING) && !r->call.runtime)
+    else if (!(flags & QW_ROUTE_WHILE_LOADING) && !r->call.models)
         REFUSE(r, 503, "the model is still loading");
     else if (qw_content_encoding_parse(encoding, &r->encoding, &r->why) != QW_OK)
         refuse(r, 415);
@@ -249,13 +249,22 @@ static qw_status parse_body(request *r, qw_error *err) {
     return QW_OK;
 }
 
+static qw_status handle(request *r, qw_error *err) {
+    qw_http_call *call = &r->call;
+    qw_str name = qw_json_get_text(call->body, "model");
+    const char *query = MHD_lookup_connection_value(r->connection, MHD_GET_ARGUMENT_KIND, "model");
+    if (name.size == 0 && query) name = qw_str_of(query);
+    if (call->models) call->runtime = qw_model_set_choose(call->models, name);
+    return r->route->handler(call, err);
+}
+
 static qw_status handle_with_body(request *r, qw_error *err) {
     qw_http_call *call = &r->call;
     size_t scratch_bytes = qw_json_estimate_tree_bytes(qw_buf_str(&r->body)) +
                            SCRATCH_BYTES_PER_BODY_BYTE * r->body.size;
     qw_request_memory_begin_parse(r->http->memory, scratch_bytes);
     qw_status st = parse_body(r, err);
-    if (st == QW_OK) st = r->route->handler(call, err);
+    if (st == QW_OK) st = handle(r, err);
     qw_json_free(call->body);
     qw_buf_free(&call->trace);
     qw_request_memory_end_parse(r->http->memory, scratch_bytes);
@@ -268,8 +277,7 @@ static enum MHD_Result answer(request *r, const char *path) {
     if (takes_body(r)) decode_body(r);
     if (r->refusal) return send_failure(r, path, (qw_failure){r->refusal, r->why.message, false});
     if (!r->route) return send_whole(r, 204, &r->call.out); /* A preflight. */
-    qw_status st =
-        takes_body(r) ? handle_with_body(r, &r->why) : r->route->handler(&r->call, &r->why);
+    qw_status st = takes_body(r) ? handle_with_body(r, &r->why) : handle(r, &r->why);
     if (st != QW_OK) return send_failure(r, path, qw_failure_of(st, &r->why));
     return r->call.generation ? send_generated(r) : send_whole(r, 200, &r->call.out);
 }
@@ -278,7 +286,7 @@ static request *create_request(qw_http *http, struct MHD_Connection *connection)
     request *r = qw_alloc(1, sizeof *r);
     *r = (request){.http = http, .connection = connection, .reservation = {http->memory}};
     r->call = (qw_http_call){.service = http->service,
-                             .runtime = atomic_load(&http->service->runtime),
+                             .models = atomic_load(&http->service->models),
                              .reservation = &r->reservation};
     atomic_fetch_add(&http->open_requests, 1);
     return r;

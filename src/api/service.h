@@ -5,7 +5,7 @@
 #include "api/access.h"
 #include "api/admin/metrics.h"
 #include "api/record.h"
-#include "runtime/runtime.h"
+#include "runtime/model_set.h"
 
 /* Its owner fills it in, and keeps what it points to alive until the HTTP server has stopped. */
 typedef struct {
@@ -13,6 +13,6 @@ typedef struct {
     qw_recorder *recorder; /* NULL without --record. */
     qw_metrics *metrics;
     const char *metrics_prefix;
-    /* NULL until the model is loaded. Only QW_ROUTE_WHILE_LOADING routes are served before that. */
-    _Atomic(const qw_runtime *) runtime;
+    /* NULL until the models are loaded. Only QW_ROUTE_WHILE_LOADING routes are served before. */
+    _Atomic(const qw_model_set *) models;
 } qw_service;

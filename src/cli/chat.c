@@ -131,7 +131,8 @@ static qw_status chat_with(qw_client *client, const qw_options *options, qw_erro
 }
 
 /* Runs a private server. Its log is discarded after loading, as it would interrupt the chat. */
-static qw_status chat_with_own_server(const char *model, const qw_options *options, qw_error *err) {
+static qw_status chat_with_own_server(const qw_names *model, const qw_options *options,
+                                      qw_error *err) {
     qw_options own = *options;
     qw_hex key = qw_digest_hex((qw_digest){{qw_entropy(), qw_entropy()}});
     own.port = 0;
@@ -154,7 +155,7 @@ static qw_status chat_with_own_server(const char *model, const qw_options *optio
 }
 
 static qw_status run(const qw_options *options, const qw_names *arguments, qw_error *err) {
-    if (arguments->count > 0) return chat_with_own_server(arguments->items[0], options, err);
+    if (arguments->count > 0) return chat_with_own_server(arguments, options, err);
     qw_client client;
     qw_status st = qw_client_open(&client, qw_options_url(options), options->access.api_key, err);
     bool needs_own_server = st == QW_UNAVAILABLE && options->urls.count == 0;
@@ -162,7 +163,7 @@ static qw_status run(const qw_options *options, const qw_names *arguments, qw_er
     qw_client_close(&client);
     if (!needs_own_server) return st;
     qw_log("no server answers at " QW_DEFAULT_URL "; loading the default model");
-    return chat_with_own_server(NULL, options, err);
+    return chat_with_own_server(arguments, options, err);
 }
 
 static const qw_flag FLAGS[] = {

@@ -34,14 +34,13 @@ static void on_device_lost(void *context, const qw_error *cause) {
 
 static qw_status run(const qw_options *given, const qw_names *arguments, qw_error *err) {
     sigset_t stop_signals = qw_block_stop_signals();
-    const char *model = arguments->count ? arguments->items[0] : NULL;
-    if (!model) QW_TRY(recommend_model(given, err));
+    if (arguments->count == 0) QW_TRY(recommend_model(given, err));
     device_loss loss = {0};
     qw_options options = *given;
     options.runtime.on_device_lost = on_device_lost;
     options.runtime.device_lost_context = &loss;
     qw_server server;
-    qw_status st = qw_server_start(&server, model, &options, err);
+    qw_status st = qw_server_start(&server, arguments, &options, err);
     if (st == QW_OK) {
         qw_log("listening on %s", server.listener.url);
         int signal_number = 0;

@@ -14,7 +14,7 @@ static qw_status check_prefix(const char *prefix, qw_error *err) {
                    prefix);
 }
 
-qw_status qw_server_start(qw_server *server, const char *model, const qw_options *options,
+qw_status qw_server_start(qw_server *server, const qw_names *models, const qw_options *options,
                           qw_error *err) {
     *server = (qw_server){.service = {.access = options->access,
                                       .metrics = qw_metrics_create(),
@@ -29,17 +29,17 @@ qw_status qw_server_start(qw_server *server, const char *model, const qw_options
         qw_warn("anyone who can reach %s can use this server; set --api-key", server->listener.url);
     qw_meter meter = {0};
     qw_status st =
-        qw_runtime_open(&server->runtime, model, &options->runtime,
-                        qw_metrics_observer(service->metrics), qw_meter_progress(&meter), err);
+        qw_model_set_open(&server->models, models, &options->runtime,
+                          qw_metrics_observer(service->metrics), qw_meter_progress(&meter), err);
     qw_meter_clear(&meter);
-    if (st == QW_OK) atomic_store(&service->runtime, &server->runtime);
+    if (st == QW_OK) atomic_store(&service->models, &server->models);
     return st;
 }
 
 void qw_server_stop(qw_server *server) {
-    qw_runtime_stop(&server->runtime);
+    qw_model_set_stop(&server->models);
     qw_http_stop(server->http);
-    qw_runtime_close(&server->runtime);
+    qw_model_set_close(&server->models);
     qw_recorder_close(server->service.recorder);
     qw_metrics_free(server->service.metrics);
 }

@@ -10,7 +10,7 @@ qw_status qw_route_cancel(qw_http_call *call, qw_error *err) {
     char id[QW_ID_SIZE];
     snprintf(id, sizeof id, "%.*s", (int)qw_min(call->argument.size, sizeof id),
              call->argument.data);
-    if (!*id || !qw_engine_cancel(call->runtime->engine, id))
+    if (!*id || !qw_model_set_cancel(call->models, id))
         return QW_FAIL(err, QW_NOT_FOUND, "no request with the id '%s' is running or waiting", id);
     qw_json_begin_object(&call->out, NULL);
     qw_json_put_bool(&call->out, "cancelled", true);
@@ -20,7 +20,7 @@ qw_status qw_route_cancel(qw_http_call *call, qw_error *err) {
 }
 
 static qw_status find_store(const qw_http_call *call, qw_store **out, qw_error *err) {
-    *out = call->runtime->store;
+    *out = call->models->store;
     return *out ? QW_OK
                 : QW_FAIL(err, QW_INVALID, "the server was started with --disable-prefix-cache");
 }
@@ -28,10 +28,7 @@ static qw_status find_store(const qw_http_call *call, qw_store **out, qw_error *
 qw_status qw_route_cache_clear(qw_http_call *call, qw_error *err) {
     qw_store *store = NULL;
     QW_TRY(find_store(call, &store, err));
-    qw_engine_forget(call->runtime->engine);
-    qw_status st = qw_store_clear(store, err);
-    /* What is in memory is dropped even if some file could not be removed. */
-    qw_chat_forget(call->runtime->chat);
+    qw_status st = qw_model_set_clear(call->models, err);
     qw_metrics_erase_excerpts(call->service->metrics, qw_store_epoch(store));
     QW_TRY(st);
     qw_log("cache: cleared");

@@ -18,10 +18,8 @@ qw_status qw_route_health(qw_http_call *call, qw_error *err) {
 
 /* Has both OpenAI's and Anthropic's fields, and the context under each name that agents look for.
  */
-qw_status qw_route_model(qw_http_call *call, qw_error *err) {
-    const qw_runtime *runtime = call->runtime;
+static void put_model(qw_buf *out, const qw_runtime *runtime) {
     size_t context = qw_engine_budget(runtime->engine)->context;
-    qw_buf *out = &call->out;
     qw_json_begin_object(out, NULL);
     qw_json_put_string(out, "id", runtime->model_name);
     qw_json_put_string(out, "display_name", runtime->model_name);
@@ -32,6 +30,10 @@ qw_status qw_route_model(qw_http_call *call, qw_error *err) {
     qw_json_put_size(out, "context_length", context);
     qw_json_put_size(out, "max_model_len", context);
     qw_json_end_object(out);
+}
+
+qw_status qw_route_model(qw_http_call *call, qw_error *err) {
+    put_model(&call->out, qw_model_set_choose(call->models, call->argument));
     return QW_OK;
 }
 
@@ -41,7 +43,7 @@ qw_status qw_route_models(qw_http_call *call, qw_error *err) {
     qw_json_put_string(out, "object", "list");
     qw_json_put_bool(out, "has_more", false);
     qw_json_begin_array(out, "data");
-    QW_TRY(qw_route_model(call, err));
+    for (size_t i = 0; i < call->models->count; i++) put_model(out, &call->models->items[i]);
     qw_json_end_array(out);
     qw_json_end_object(out);
     return QW_OK;
