@@ -45,6 +45,7 @@ qw_chat *qw_chat_create(const qw_chat_config *config) {
         .end_of_turn = qw_tokenizer_control(config->tokenizer, "<|im_end|>"),
         .end_of_text = qw_tokenizer_control(config->tokenizer, "<|endoftext|>"),
         .end_of_thought = qw_tokenizer_control(config->tokenizer, "</think>"),
+        .fim = qw_fim_tokens_of(config->tokenizer),
     };
     chat->token_cache = qw_token_cache_create(config->tokenizer, TOKEN_CACHE_BYTES);
     qw_reply_cache_init(&chat->replies, config->store, config->namespace_id);
@@ -228,6 +229,7 @@ qw_status qw_chat_render(qw_chat *chat, qw_conversation *c, qw_prepared *out, qw
 void qw_chat_prepare_raw(qw_chat *chat, const qw_tokens *tokens, qw_prepared *out) {
     *out = begin_request(chat);
     qw_prompt_set_tokens(&out->prompt, tokens);
+    out->is_fim = qw_fim_place_save_points(&chat->controls.fim, &out->prompt);
 }
 
 void qw_prepared_free(qw_prepared *prepared) {
@@ -268,12 +270,13 @@ void qw_chat_report(qw_chat *chat, const qw_conversation *c, const qw_prepared *
     const qw_prompt *prompt = &prepared->prompt;
     const qw_conversation none = {0};
     if (!c) c = &none;
-    qw_explanation why =
-        qw_explain(c, prompt, outcome, prepared->context.first_proven, chat->watch);
+    qw_explanation why = {0};
+    if (!prepared->is_fim)
+        why = qw_explain(c, prompt, outcome, prepared->context.first_proven, chat->watch);
     qw_change_watch_add_prompt(chat->watch, c, prompt);
     qw_report report = {outcome, .epoch = prompt->epoch, .id = id, .ending = ending, .why = &why};
     for (size_t i = 0; i < prompt->save_points.count; i++)
-        if (prompt->save_points.items[i].kind == QW_SAVE_UNDO)
+        if (prompt->save_points.items[i].kind == QW_SAVE_UNDO && !prepared->is_fim)
             report.repeated = outcome->cached_tokens >= prompt->save_points.items[i].place.token;
     qw_report_publish(&report, chat->config.observer);
     qw_explanation_free(&why);

@@ -5,6 +5,7 @@
 #include "chat/reply_cache.h"
 #include "chat/report.h"
 #include "grammar/token_index.h"
+#include "prompt/fim.h"
 #include "prompt/kept_reasoning.h"
 #include "prompt/normalize.h"
 
@@ -27,6 +28,7 @@ typedef struct {
 typedef struct {
     qw_token end_of_turn;
     qw_token end_of_text, end_of_thought; /* Or QW_NO_TOKEN. */
+    qw_fim_tokens fim;
 } qw_control_tokens;
 
 typedef struct qw_chat qw_chat;
@@ -62,6 +64,7 @@ typedef struct {
     /* Random, and for this client alone: unlike the request's id it is in no log or list. A client
      * that sends it back in qw_message.reply_id proves that the reply is its own. */
     char reply_id[17];
+    bool is_fim; /* An editor's autocomplete, whose prompt changes with every keystroke. */
 
     /* Private to chat.c. */
     bool uses_reply_cache;

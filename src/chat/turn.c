@@ -74,10 +74,11 @@ static void parse_token(qw_turn *turn, qw_token token) {
     turn->reasoning_tokens += qw_parser_is_in_reasoning(parser);
     /* A constraint takes the first </think> for the end, and the budget's must count too. */
     bool binding = turn->constrained || (!is_forced(turn) && turn->scripted > 0);
+    qw_str piece = qw_vocab_piece(&qw_chat_tokenizer(turn->chat)->vocab, token);
     if (token == qw_chat_controls(turn->chat)->end_of_thought)
         qw_parser_feed_think_end(parser, binding);
     else
-        qw_parser_feed(parser, qw_vocab_piece(&qw_chat_tokenizer(turn->chat)->vocab, token));
+        qw_parser_feed(parser, qw_line_limit_take(&turn->line_limit, piece, qw_now()));
     turn->doubtful_tokens =
         qw_parser_doubts_reasoning(parser) ? turn->doubtful_tokens + was_doubtful : 0;
 }
@@ -87,7 +88,8 @@ static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     const qw_control_tokens *controls = qw_chat_controls(turn->chat);
     qw_token token = sample->chosen.token;
     bool script_ended = is_forced(turn) && turn->scripted == turn->script.count;
-    bool ends_turn = token == controls->end_of_turn || token == controls->end_of_text;
+    bool ends_turn = token == controls->end_of_turn || token == controls->end_of_text ||
+                     (turn->prepared.is_fim && qw_fim_ends_at(&controls->fim, token));
     if (turn->constrained) follow_constraint(turn, token, ends_turn);
     bool stops = ends_turn && (!turn->generation->ignore_eos || script_ended || turn->is_stuck);
     qw_turn_lock(turn);
@@ -99,7 +101,8 @@ static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     qw_verdict verdict = {.may_match = next_prompt_keeps_reply(turn, offers_calls(turn))};
     if (!stops && !is_forced(turn) && !turn->generation->ignore_eos)
         turn->loop_period = qw_loop_watch_step(&turn->loop_watch, &turn->generated);
-    bool is_cut = last || script_ended || turn->is_stuck || turn->loop_period > 0;
+    bool is_cut =
+        last || script_ended || turn->is_stuck || turn->loop_period > 0 || turn->line_limit.reached;
     if (stops || is_cut || qw_parser_stopped(&turn->parser))
         verdict = end_reply(turn, stops && !turn->is_stuck);
     turn->has_news = true;
@@ -142,6 +145,7 @@ static qw_turn *create(qw_chat *chat, const qw_generation *generation, const cha
     qw_turn *turn = qw_alloc(1, sizeof *turn);
     turn->chat = chat;
     turn->generation = generation;
+    turn->line_limit.rules = generation->line_rules;
     snprintf(turn->id, sizeof turn->id, "%s", id);
     pthread_mutex_init(&turn->lock, NULL);
     pthread_cond_init(&turn->changed, NULL);

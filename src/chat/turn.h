@@ -4,6 +4,7 @@
 #pragma once
 #include "chat/chat.h"
 #include "reply/constraint.h"
+#include "reply/line_limit.h"
 #include "reply/loop.h"
 #include "reply/token_bans.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     size_t top_logprobs;
     bool score_prompt;
     QW_ARRAY(qw_str) stops; /* None is empty. */
+    qw_line_rules line_rules;
     bool ignore_eos;
     qw_str forced_text;      /* Replaces sampling, unless its data is NULL. */
     qw_str forced_reasoning; /* Likewise, before the text, if the reply starts by thinking. */
@@ -54,6 +56,7 @@ typedef struct {
     qw_constraint *constraint; /* Or NULL. */
     bool constrained;          /* It is still in force. */
     bool is_stuck;             /* It allowed no next token. */
+    qw_line_limit line_limit;
     qw_loop_watch loop_watch;
     size_t loop_period; /* Of the loop that ended the reply, or 0. */
     qw_tokens sequence; /* A copy of outcome.sequence, if the chat has an observer. */

@@ -168,7 +168,7 @@ qw_token qw_tokenizer_control(const qw_tokenizer *tokenizer, const char *text) {
 
 qw_digest qw_tokenizer_digest(const qw_tokenizer *tokenizer) {
     qw_checksummer *sum = qw_checksummer_begin();
-    for (size_t id = 0; id < tokenizer->vocab.size; id++) {
+    for (size_t id = 0; id < tokenizer->vocab.size - tokenizer->unhashed_tokens; id++) {
         const qw_piece *piece = &tokenizer->vocab.pieces[id];
         uint32_t head[] = {piece->size, piece->control};
         qw_checksummer_add(sum, head, sizeof head);

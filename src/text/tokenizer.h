@@ -11,6 +11,7 @@ typedef struct {
     /* Pre-tokenizer patterns, applied in order. Each splits at both ends of every match. */
     struct pcre2_real_code_8 *splitters[QW_MAX_SPLITTERS];
     size_t splitter_count;
+    size_t unhashed_tokens; /* The last tokens, which qw_tokenizer_digest leaves out. */
 } qw_tokenizer;
 
 /* Reads dir/tokenizer.json. */

@@ -9,6 +9,11 @@ static const char *const CONTROLS[] = {
     "<tool_response>", "</tool_response>", "<think>",    "</think>",
 };
 
+/* The namespace leaves these out. They take ids that no checkpoint without them can hold, so such
+ * checkpoints are valid with them too. */
+static const char *const FIM_CONTROLS[] = {"<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>",
+                                           "<|fim_pad|>",    "<|repo_name|>",  "<|file_sep|>"};
+
 /* Each is built up from the left, one byte at a time. */
 static const char *const WORDS[] = {
     "\n\n", "        ", " the",  " and",  " that", " with",    " for",      " this",  " you",
@@ -45,6 +50,9 @@ qw_status qw_tokenizer_random(qw_tokenizer **out, qw_error *err) {
                    (qw_str){(char[]){(char)('a' + pair / 26), (char)('a' + pair % 26)}, 2});
     for (size_t i = 0; i < QW_COUNT(CONTROLS); i++)
         qw_vocab_add_control(vocab, (qw_token)size++, qw_str_of(CONTROLS[i]));
+    for (size_t i = 0; i < QW_COUNT(FIM_CONTROLS); i++)
+        qw_vocab_add_control(vocab, (qw_token)size++, qw_str_of(FIM_CONTROLS[i]));
+    tokenizer->unhashed_tokens = QW_COUNT(FIM_CONTROLS);
     vocab->size = size;
     qw_status st = qw_tokenizer_add_splitter(tokenizer, QW_STR(QW_QWEN_PATTERN), err);
     if (st == QW_OK)
