@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -8,13 +9,23 @@ from pathlib import Path
 import pytest
 
 from harness.models import VARIANTS, write_hybrid
-from harness.server import ROOT, SMOLLM, Server, reserved_port, run
+from harness.server import PATIENCE, ROOT, SMOLLM, Server, reserved_port, run
 
 DOWNLOADS = ROOT / "build" / "downloads"
 
 # A server whose model has no template would otherwise ask the hub for Qwen's.
 USERS_HUB_SETTING = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "")}
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def deadline(request):
+    """Fails a test that hangs, and then each step of its clean-up that does. A module whose tests
+    are meant to run for long says so in SECONDS."""
+    signal.signal(signal.SIGALRM, lambda *_: pytest.fail("the test is past its deadline"))
+    signal.setitimer(signal.ITIMER_REAL, PATIENCE + getattr(request.module, "SECONDS", 0), 5)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def unavailable(why):

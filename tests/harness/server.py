@@ -127,7 +127,10 @@ class Server:
     def stop(self, how: int = signal.SIGTERM) -> None:
         if self.process.poll() is None:
             self.process.send_signal(how)
-        status = self.process.wait(PATIENCE)
+        try:
+            status = self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()  # If it hangs, or the test's deadline cuts the wait short.
         self.reader.join()
         assert status == (-how if how == signal.SIGKILL else 0), self.log
 

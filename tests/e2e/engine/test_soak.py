@@ -136,7 +136,7 @@ def test_soak(tmp_path):
         Server("random:tiny", tmp_path / "none", *cold) as oracle,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
-        soak, samples = Soak(server, oracle), []
+        soak, samples, (_, threads, descriptors) = Soak(server, oracle), [], resources(server)
         clients = [pool.submit(soak.client, seed) for seed in range(CLIENTS)]
         soak.going.set()
         try:
@@ -154,8 +154,7 @@ def test_soak(tmp_path):
             client.result()
         status = server.get("/v1/status")
         server.await_idle()
-        # The main thread, HTTP's, the engine and the writer; the listener, its pipe and the lock.
-        await_true(lambda: resources(server)[1] <= 4 and resources(server)[2] <= 7)
+        await_true(lambda: resources(server)[1] <= threads and resources(server)[2] <= descriptors)
     middle, last = (
         [statistics.median(x) for x in zip(*samples[i : i + 30], strict=True)] for i in (30, 60)
     )
