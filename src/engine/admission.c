@@ -50,8 +50,7 @@ static bool is_waiting(const qw_job *job) {
 void qw_admission_add(qw_admission *a, qw_job *arrival) {
     for (size_t i = 0; i < a->job_count; i++) {
         qw_job *job = a->jobs[i];
-        if (job->request.ahead &&
-            qw_key_agreement(&job->key, 0, &arrival->key) == job->key.bytes.size)
+        if (job->request.ahead && qw_key_starts_with(&arrival->key, &job->key))
             qw_job_overtake(job);
         if (job->slot) qw_job_share_opening(job, arrival, min_gain(a));
     }
@@ -73,6 +72,25 @@ void qw_admission_remove(qw_admission *a, qw_job *job) {
     if (status == QW_OK || job->overtaken) return;
     if (job->outcome.generated_tokens > 0) qw_sequence_set_tip_may_match(&slot->sequence, false);
     qw_slots_retire(a->slots, slot, QW_SAVE_PROGRESS, min_gain(a));
+}
+
+bool qw_admission_forget(qw_admission *a, const qw_key *opening, size_t shared_bytes) {
+    for (size_t i = 0; i < a->job_count; i++) {
+        qw_job *job = a->jobs[i];
+        if (!qw_key_starts_with(&job->key, opening)) continue;
+        qw_job_forget(job);
+        if (job->slot) qw_slots_discard(a->slots, job->slot);
+    }
+    bool is_saving = false;
+    for (size_t i = 0; i < a->slots->count; i++) {
+        qw_seq_slot *slot = a->slots->items[i];
+        const qw_key *key = &slot->sequence.key;
+        bool is_cut_short = key->bytes.size > shared_bytes && qw_key_starts_with(opening, key);
+        if (!slot->in_use && !slot->discarded && (is_cut_short || qw_key_starts_with(key, opening)))
+            qw_slots_discard(a->slots, slot);
+        is_saving |= slot->discarded && slot->save_task;
+    }
+    return !is_saving;
 }
 
 /* Sends a running job back to wait. Its slot is the next to be closed, once it has been saved. */
@@ -137,6 +155,11 @@ static double switch_cost(const qw_admission *a, const qw_seq_slot *slot) {
     return SWITCH_OVERHEAD_SECONDS + (double)bytes / a->read_rate;
 }
 
+/* Whether it competes for the slots that `max_sequences` limits. */
+static bool is_queued(const qw_job *job) {
+    return is_waiting(job) && !job->request.ahead && !job->request.transient;
+}
+
 /* The requests that want a slot now. */
 typedef struct {
     qw_candidate items[QW_MAX_JOBS];
@@ -148,7 +171,7 @@ static qw_candidates list_candidates(const qw_admission *a, queue *q) {
     q->count = 0;
     for (size_t i = 0; i < a->job_count; i++) {
         qw_job *job = a->jobs[i];
-        if (!is_waiting(job) || job->request.ahead || job->awaits_opening) continue;
+        if (!is_queued(job) || job->awaits_opening) continue;
         qw_origin origin = job->estimate.origin;
         q->jobs[q->count] = job;
         q->items[q->count++] = (qw_candidate){job->waiting_since, seconds_left(a, job),
@@ -268,13 +291,13 @@ static bool does_any_job_want_memory(const qw_admission *a) {
 
 /* Whether the job goes on with the source's conversation, so that nothing of value is cut off. An
  * agent that waits for a tool is spared, as another one may have begun with the same prompt. */
-static bool continues_source(const qw_admission *a, const qw_resume_plan *plan) {
+static bool continues_source(const qw_resume_plan *plan, bool has_free_slot) {
     const qw_seq_slot *source = plan->source;
     const qw_sequence *s = &source->sequence;
     if (plan->origin == QW_FROM_DISK) return !s->has_state && s->snapshots.count == 0;
-    if (plan->origin == QW_FROM_TIP) return true;
+    if (plan->origin == QW_FROM_TIP || s->transient) return true;
     return (qw_sequence_find_snapshot(s, plan->rows)->roles & QW_ROLE_UNDO) &&
-           !(source->expects_follow_up && a->slots->count < a->slots->max_count);
+           !(source->expects_follow_up && has_free_slot);
 }
 
 /* Retires the victim, unless its tool is about to answer. Returns whether its slot is free. */
@@ -297,8 +320,13 @@ static bool displace(qw_admission *a, qw_seq_slot *victim) {
 static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resume_plan *plan,
                               size_t bytes, qw_seq_slot **out) {
     qw_slots *slots = a->slots;
-    qw_seq_slot *source = plan->source && !plan->source->in_use ? plan->source : NULL;
-    if (source && continues_source(a, plan)) {
+    qw_slot_usage usage = qw_slots_usage(slots, job->request.transient);
+    if (usage.in_use == usage.limit) return FULL;
+    bool is_free = usage.count < usage.limit;
+    qw_seq_slot *source = plan->source;
+    if (source && (source->in_use || source->sequence.transient != job->request.transient))
+        source = NULL;
+    if (source && continues_source(plan, is_free)) {
         *out = source;
         bool is_ready =
             plan->origin == QW_FROM_DISK
@@ -308,18 +336,20 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
     }
     bool both_fit =
         !source || qw_slots_could_fit(slots, bytes + qw_sequence_bytes(&source->sequence));
-    bool is_free = slots->count < slots->max_count;
     if (!is_free || !both_fit) {
         /* Work ahead is not worth another conversation's slot. */
         bool takes_source = source && (!both_fit || job->request.ahead);
-        qw_seq_slot *victim = takes_source ? source : qw_slots_victim(slots, NULL);
-        if (!victim) return FULL;
-        if (!displace(a, victim)) return SOON;
-        if (victim == source) {
+        qw_seq_slot *victim = takes_source ? source : usage.victim;
+        if (!displace(a, victim)) {
+            /* The job need not wait for the victim's save if it can have a slot meanwhile. */
+            if (!victim->leaving || takes_source || usage.count == usage.limit + QW_LEAVING_SLOTS)
+                return SOON;
+        } else if (victim == source) {
             *out = source;
             return STARTED;
+        } else {
+            qw_slots_close(slots, victim);
         }
-        qw_slots_close(slots, victim);
     }
     /* A copy must know the checkpoints of its rows, or it would write them again. */
     bool awaits_path = plan->source && plan->origin != QW_FROM_DISK &&
@@ -328,9 +358,10 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
 }
 
 /* Opens a slot unless *slot is one, and reserves its rows. A failure leaves no new slot behind. */
-static qw_status reserve_slot(qw_slots *slots, qw_seq_slot **slot, size_t length, qw_error *err) {
+static qw_status reserve_slot(qw_slots *slots, qw_seq_slot **slot, bool transient, size_t length,
+                              qw_error *err) {
     qw_seq_slot *opened = NULL;
-    if (!*slot) QW_TRY(qw_slots_open(slots, &opened, err));
+    if (!*slot) QW_TRY(qw_slots_open(slots, transient, &opened, err));
     qw_seq_slot *target = opened ? opened : *slot;
     qw_status st = qw_device_reserve(&slots->device, target->sequence.handle, length, err);
     if (st == QW_OK)
@@ -356,7 +387,7 @@ static start_result start_by_plan(qw_admission *a, qw_job *job, qw_resume_plan p
     qw_error err;
     qw_status st;
     qw_room_answer room = QW_ROOM_MADE;
-    while ((st = reserve_slot(slots, &slot, length, &err)) != QW_OK) {
+    while ((st = reserve_slot(slots, &slot, job->request.transient, length, &err)) != QW_OK) {
         room = qw_is_out_of_memory(st) ? qw_slots_free_memory(slots, plan.source) : QW_ROOM_NONE;
         if (room != QW_ROOM_MADE) break;
     }
@@ -414,9 +445,7 @@ static void start_follow_ups(qw_admission *a) {
     if (qw_now() >= a->next->waiting_since + a->schedule.deadline) return;
     for (size_t i = 0; i < a->job_count; i++) {
         qw_job *job = a->jobs[i];
-        if (job == a->next || !is_waiting(job) || job->request.ahead ||
-            job->estimate.origin != QW_FROM_TIP)
-            continue;
+        if (job == a->next || !is_queued(job) || job->estimate.origin != QW_FROM_TIP) continue;
         qw_path path = {0};
         qw_resume_plan plan = plan_resume(a, job, &path);
         free(path.items);
@@ -461,6 +490,8 @@ double qw_admit_jobs(qw_admission *a) {
         if (is_waiting(a->jobs[i])) plan_resume(a, a->jobs[i], &path);
     free(path.items);
     pin_estimates(a);
+    for (size_t i = 0; i < a->job_count && !a->slots->device.is_lost; i++)
+        if (is_waiting(a->jobs[i]) && a->jobs[i]->request.transient) try_to_start(a, a->jobs[i]);
     while (!a->slots->device.is_lost && start_next(a)) continue;
     unpark_unwanted(a);
     return a->retry_at;
@@ -470,7 +501,8 @@ double qw_admit_jobs(qw_admission *a) {
 
 /* Otherwise it would have to compute its tokens again. */
 static bool can_park(const qw_admission *a, const qw_job *job) {
-    return qw_slot_can_match(job->slot) && qw_store_is_healthy(a->config->store);
+    return !job->request.transient && qw_slot_can_match(job->slot) &&
+           qw_store_is_healthy(a->config->store);
 }
 
 qw_room_answer qw_make_room_for(qw_admission *a, qw_job *job) {
@@ -506,6 +538,7 @@ void qw_admission_note_batch(qw_admission *a, double seconds) {
             park(a, job);
             continue;
         }
+        if (job->request.transient) continue; /* Its slot is of no use to those that wait. */
         double left = job->ended ? 0 : seconds_left(a, job);
         soonest = fmin(soonest, left);
         if (!longest || left > seconds_left(a, longest)) longest = job;

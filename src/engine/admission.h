@@ -37,6 +37,10 @@ void qw_admission_add(qw_admission *a, qw_job *job);
 /* Takes a job that has ended off the list, and frees its slot. */
 void qw_admission_remove(qw_admission *a, qw_job *job);
 
+/* Keeps every job and slot of the conversation with this opening from being matched or saved again.
+ * Returns false while one of them is still being saved. */
+bool qw_admission_forget(qw_admission *a, const qw_key *opening, size_t shared_bytes);
+
 /* Ends restores, and starts the jobs that can start. Returns when it is next needed, if nothing
  * happens before. */
 double qw_admit_jobs(qw_admission *a);

@@ -37,7 +37,8 @@ void qw_batcher_follow_backend(qw_batcher *b) {
     if (!backend) return;
     b->limits = (qw_batch_limits){backend->min_prefill, backend->best_prefill, backend->max_draft,
                                   backend->max_decode_tokens};
-    size_t rows = b->slots->max_count + (backend->has_topk ? 0 : backend->max_decode_tokens);
+    size_t rows = b->slots->max_count + QW_TRANSIENT_SLOTS +
+                  (backend->has_topk ? 0 : backend->max_decode_tokens);
     b->logits = qw_alloc(rows * b->row.size, sizeof *b->logits);
     b->lists = qw_alloc(backend->has_topk ? backend->max_decode_tokens : 0, sizeof *b->lists);
     qw_drafting drafting = b->config->drafting;
@@ -53,7 +54,8 @@ static qw_sequence *sequence_of(const qw_job *job) {
 
 static qw_status take_due_snapshot(qw_slots *slots, qw_job *job, size_t tokens, qw_error *err) {
     if (job->slot->discarded) return QW_OK;
-    qw_save_place place = {tokens, qw_job_prompt_left(job) == 0, qw_slots_may_queue(slots)};
+    qw_save_place place = {tokens, qw_job_prompt_left(job) == 0,
+                           qw_slots_may_queue(slots, job->slot)};
     return qw_take_due_snapshot(&slots->rules, sequence_of(job), &job->marks, place, err);
 }
 
@@ -134,10 +136,28 @@ static void add_reply(qw_batcher *b, qw_batch_entry *e, size_t most, size_t repl
         qw_match_guess(job->lookup.match, text->items, text->count, e->tokens + 1, e->draft.tokens);
 }
 
-static qw_batch_timing choose_entries(qw_batcher *b, qw_job *const *jobs, size_t count,
+/* The jobs that must run alone get every other batch, in turn. */
+static size_t choose_jobs(qw_batcher *b, qw_job *const *ready, size_t count, qw_job **out) {
+    qw_job *loner = NULL;
+    size_t chosen = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!ready[i]->runs_alone)
+            out[chosen++] = ready[i];
+        else if (!loner || ready[i]->served_at < loner->served_at)
+            loner = ready[i];
+    }
+    b->ran_alone = loner && (chosen == 0 || !b->ran_alone);
+    if (b->ran_alone) out[0] = loner;
+    return b->ran_alone ? 1 : chosen;
+}
+
+static qw_batch_timing choose_entries(qw_batcher *b, qw_job *const *ready, size_t ready_count,
                                       bool hurried) {
-    qw_runnable runnable[QW_MAX_SEQUENCES];
-    size_t tokens[QW_MAX_SEQUENCES];
+    qw_job *jobs[QW_MAX_RUNNING];
+    qw_runnable runnable[QW_MAX_RUNNING];
+    size_t tokens[QW_MAX_RUNNING];
+    size_t count = choose_jobs(b, ready, ready_count, jobs);
+    hurried |= count < ready_count;
     for (size_t i = 0; i < count; i++) runnable[i] = describe(b, jobs[i]);
     qw_plan_batch(runnable, count, b->limits, b->costs, hurried, qw_now(), tokens);
     qw_batch_timing timing = {0};
@@ -159,7 +179,7 @@ static qw_batch_timing choose_entries(qw_batcher *b, qw_job *const *jobs, size_t
 }
 
 static qw_status guess_drafts(qw_batcher *b, qw_decode_timing *timing, qw_error *err) {
-    qw_guess guesses[QW_MAX_SEQUENCES];
+    qw_guess guesses[QW_MAX_RUNNING];
     size_t count = 0;
     for (qw_batch_entry *e = b->entries; e < b->entries + b->entry_count; e++) {
         timing->drafted += e->draft.tokens;

@@ -33,8 +33,9 @@ typedef struct {
     float *logits;
     qw_topk *lists;
 
-    qw_batch_entry entries[QW_MAX_SEQUENCES];
+    qw_batch_entry entries[QW_MAX_RUNNING];
     size_t entry_count;
+    bool ran_alone; /* The last batch was of a job that must run alone. */
     QW_ARRAY(qw_span) spans;
 } qw_batcher;
 

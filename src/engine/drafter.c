@@ -38,6 +38,10 @@ qw_lookup_state qw_lookup_state_make(void) {
     return lookup;
 }
 
+void qw_lookup_state_free(qw_lookup_state *lookup) {
+    qw_ngram_index_free(&lookup->index);
+}
+
 void qw_lookup_note_token(qw_lookup_state *lookup, const qw_token *tokens, size_t count) {
     qw_match match = lookup->match;
     if (match.length == 0) return;
@@ -94,7 +98,7 @@ static void weigh(const qw_drafter *d, const qw_lookup_state *lookup, double cos
 qw_draft_plan qw_drafter_plan(const qw_drafter *d, qw_lookup_state *lookup, const qw_tokens *text,
                               size_t replies, size_t most) {
     if (d->settings.lookup && most > 0)
-        lookup->match = qw_find_match(text->items, text->count, lookup->match);
+        lookup->match = qw_find_match(&lookup->index, text->items, text->count, lookup->match);
     size_t fixed = qw_min(d->settings.fixed_tokens, most);
     if (fixed && lookup->match.length) return (qw_draft_plan){QW_BY_LOOKUP, fixed};
     if (fixed && d->settings.mtp)

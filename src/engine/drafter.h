@@ -13,6 +13,7 @@ typedef struct {
 
 /* One reply's. */
 typedef struct {
+    qw_ngram_index index;
     qw_match match;
     /* By the length of the match: how often the guess after it was right. */
     double acceptance[QW_MATCH_CLASSES];
@@ -33,6 +34,7 @@ typedef struct {
 } qw_drafter;
 
 qw_lookup_state qw_lookup_state_make(void);
+void qw_lookup_state_free(qw_lookup_state *lookup);
 /* Call with each token that is added to the text, drafted or not, so that the acceptance rate of
  * lookup is known without trying it. */
 void qw_lookup_note_token(qw_lookup_state *lookup, const qw_token *tokens, size_t count);

@@ -17,6 +17,12 @@ typedef struct {
     qw_job_view view;
 } listed_job;
 
+/* A call of qw_engine_forget_conversation. */
+typedef struct {
+    qw_key opening;
+    size_t shared_bytes;
+} forgetting;
+
 struct qw_engine {
     qw_engine_config config;
     qw_inbox *inbox;
@@ -24,7 +30,7 @@ struct qw_engine {
 
     /* Guarded by `lock`. */
     pthread_mutex_t lock;
-    pthread_cond_t drained;
+    pthread_cond_t changed;       /* The engine has drained, or is done with `forgetting`. */
     listed_job jobs[QW_MAX_JOBS]; /* Those that have not ended, in the order of arrival. */
     size_t job_count;
     size_t arrivals;   /* The last jobs of that list, which the thread has not seen yet. */
@@ -32,7 +38,8 @@ struct qw_engine {
     /* Where the idle sequences end, and where their snapshots are. */
     QW_ARRAY(qw_point) known_points;
     size_t held_tokens; /* Rows that sequences have reserved. */
-    bool is_saving, unloaded, forget, stopped;
+    const forgetting *forgetting;
+    bool is_saving, unloaded, forget, stopped, has_exited;
     qw_status refusal; /* For every later request, unless it is QW_OK. */
     qw_error refusal_error;
 
@@ -67,7 +74,7 @@ static void publish(qw_engine *engine) {
     publish_slots(engine);
     for (size_t i = 0; i + engine->arrivals < engine->job_count; i++)
         engine->jobs[i].view = qw_job_describe(engine->jobs[i].job);
-    if (engine->unreported == 0 && !engine->is_saving) pthread_cond_broadcast(&engine->drained);
+    if (engine->unreported == 0 && !engine->is_saving) pthread_cond_broadcast(&engine->changed);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -108,6 +115,14 @@ static void end_jobs(qw_engine *engine, qw_status status, const qw_error *why) {
     }
 }
 
+static void forget_conversation(qw_engine *engine, const forgetting *f) {
+    if (!qw_admission_forget(&engine->admission, &f->opening, f->shared_bytes)) return;
+    pthread_mutex_lock(&engine->lock);
+    engine->forgetting = NULL;
+    pthread_cond_broadcast(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+}
+
 /* Takes what other threads have left, and returns why every job must end, or QW_OK. */
 static qw_status take_arrivals(qw_engine *engine, qw_error *why) {
     qw_slots *slots = &engine->slots;
@@ -117,6 +132,7 @@ static qw_status take_arrivals(qw_engine *engine, qw_error *why) {
     for (size_t i = 0; i < count; i++)
         arrivals[i] = engine->jobs[engine->job_count - count + i].job;
     bool forget = engine->forget;
+    const forgetting *conversation = engine->forgetting;
     engine->arrivals = 0;
     engine->forget = false;
     if (slots->device.is_lost && engine->refusal != QW_DEVICE_LOST) {
@@ -128,6 +144,7 @@ static qw_status take_arrivals(qw_engine *engine, qw_error *why) {
     pthread_mutex_unlock(&engine->lock);
     for (size_t i = 0; forget && i < slots->count; i++) qw_slots_discard(slots, slots->items[i]);
     for (size_t i = 0; i < count; i++) qw_admission_add(&engine->admission, arrivals[i]);
+    if (conversation) forget_conversation(engine, conversation);
     return refusal;
 }
 
@@ -163,7 +180,7 @@ static bool run_batch(qw_engine *engine) {
         qw_job_set_obstacle(job, obstacle);
     }
     /* Preparing one job may have parked another, so they are only listed now. */
-    qw_job *jobs[QW_MAX_SEQUENCES];
+    qw_job *jobs[QW_MAX_RUNNING];
     size_t count = 0;
     for (size_t i = 0; i < a->job_count; i++)
         if (qw_job_is_running(a->jobs[i]) && !a->jobs[i]->ended && !a->jobs[i]->obstacle)
@@ -171,7 +188,8 @@ static bool run_batch(qw_engine *engine) {
     if (count == 0 || engine->slots.device.is_lost) return false;
     /* A restore that ends during a batch waits for it, and so does each copy that is relayed. */
     bool relays = !engine->slots.device.backend->concurrent_copies;
-    bool hurried = a->restores.count > 0 || (relays && a->next);
+    bool hurried =
+        a->restores.count > 0 || (relays && a->next) || qw_slots_expect_transient(&engine->slots);
     publish(engine);
     engine->last_batch_seconds = qw_run_batch(&engine->batcher, jobs, count, hurried);
     qw_admission_note_batch(a, engine->last_batch_seconds);
@@ -227,7 +245,7 @@ static bool run_once(qw_engine *engine) {
         wake_at = fmin(wake_at, qw_slots_maintain(slots));
     }
     wake_at = fmin(wake_at, unload_if_idle(engine));
-    publish(engine);
+    if (!has_run) publish(engine);
     bool must_refuse = slots->device.is_lost && refusal != QW_DEVICE_LOST;
     if (!has_run && changes == slots->changes && !must_refuse)
         qw_inbox_wait(engine->inbox, fmin(wake_at, qw_now() + LONGEST_WAIT_SECONDS));
@@ -240,6 +258,9 @@ static void *run(void *argument) {
     const qw_device *device = &engine->slots.device;
     while (run_once(engine)) continue;
     if (device->backend) qw_slots_detach(&engine->slots);
+    pthread_mutex_lock(&engine->lock);
+    engine->has_exited = true;
+    pthread_mutex_unlock(&engine->lock);
     publish(engine);
     if (device->is_lost && engine->config.on_device_lost)
         engine->config.on_device_lost(engine->config.context, &device->lost_error);
@@ -268,7 +289,7 @@ qw_status qw_engine_open(const qw_engine_config *config, qw_engine **out, qw_err
     engine->inbox = qw_inbox_create();
     engine->last_work = qw_now();
     pthread_mutex_init(&engine->lock, NULL);
-    pthread_cond_init(&engine->drained, NULL);
+    pthread_cond_init(&engine->changed, NULL);
     qw_status st = start_threads(engine, err);
     if (st != QW_OK) {
         engine->stopped = true;
@@ -298,7 +319,7 @@ void qw_engine_close(qw_engine *engine) {
     qw_slots_free(&engine->slots);
     qw_inbox_free(engine->inbox);
     free(engine->known_points.items);
-    pthread_cond_destroy(&engine->drained);
+    pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
@@ -309,9 +330,7 @@ static size_t bytes_in_memory(qw_engine *engine, const qw_key *prompt) {
     pthread_mutex_lock(&engine->lock);
     for (size_t i = 0; i < engine->known_points.count; i++) {
         qw_point point = engine->known_points.items[i];
-        if (point.offset > known && point.offset <= prompt->bytes.size &&
-            qw_key_point_at(prompt, point.offset).hash == point.hash)
-            known = point.offset;
+        if (point.offset > known && qw_key_passes(prompt, point)) known = point.offset;
     }
     pthread_mutex_unlock(&engine->lock);
     return known;
@@ -384,7 +403,7 @@ bool qw_engine_cancel(qw_engine *engine, const char *id) {
 void qw_engine_drain(qw_engine *engine) {
     pthread_mutex_lock(&engine->lock);
     while (engine->unreported > 0 || engine->is_saving)
-        pthread_cond_wait(&engine->drained, &engine->lock);
+        pthread_cond_wait(&engine->changed, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -393,6 +412,27 @@ void qw_engine_forget(qw_engine *engine) {
     engine->forget = true;
     pthread_mutex_unlock(&engine->lock);
     qw_inbox_wake(engine->inbox);
+}
+
+qw_status qw_engine_forget_conversation(qw_engine *engine, const qw_token *opening, size_t count,
+                                        size_t keep, qw_error *err) {
+    const qw_engine_config *config = &engine->config;
+    if (!config->store || count <= keep) return QW_OK;
+    forgetting f = {qw_key_make(config->spelling, config->key_seed)};
+    qw_key_append(&f.opening, opening, count);
+    f.shared_bytes = qw_offset_of(&f.opening, keep);
+    pthread_mutex_lock(&engine->lock);
+    while (engine->forgetting && !engine->has_exited)
+        pthread_cond_wait(&engine->changed, &engine->lock);
+    engine->forgetting = &f;
+    qw_inbox_wake(engine->inbox);
+    while (engine->forgetting == &f && !engine->has_exited)
+        pthread_cond_wait(&engine->changed, &engine->lock);
+    if (engine->has_exited) engine->forgetting = NULL;
+    pthread_mutex_unlock(&engine->lock);
+    qw_status st = qw_store_forget(config->store, &f.opening, f.shared_bytes, err);
+    qw_key_free(&f.opening);
+    return st;
 }
 
 const qw_budget *qw_engine_budget(const qw_engine *engine) {

@@ -141,6 +141,9 @@ typedef struct {
     /* Work ahead: a prompt that no client has sent yet. It runs only while nothing else would, and
      * is cancelled when a request that starts with it arrives. */
     bool ahead;
+    /* For autocomplete. Nothing of it is ever saved. It keeps a snapshot in memory at each mark of
+     * any kind, and has sequences of its own beyond `max_sequences`, so it waits for no reply. */
+    bool transient;
 
     /* Called on the engine's thread, so they must be quick and must not call the engine.
      * on_end comes exactly once, and nothing comes after it. */
@@ -162,7 +165,7 @@ typedef struct {
     size_t token_bytes;
     size_t context;       /* The longest sequence that is served. */
     bool memory_bound;    /* Memory set `context`, not the model or the user. */
-    size_t max_sequences; /* In memory at once, as far as the limit allows. 0 counts as 1. */
+    size_t max_sequences; /* That run at once and stay in memory, if they fit. 0 counts as 1. */
     /* See qw_machine_memory_now. NULL if KV is not in the host's memory. */
     const char *system_root;
 } qw_budget;
@@ -252,6 +255,12 @@ void qw_engine_drain(qw_engine *engine);
 
 /* Drops every sequence without saving it: an idle one now, and another when its request ends. */
 void qw_engine_forget(qw_engine *engine);
+
+/* Removes the conversation that starts with the `count` tokens of `opening` from memory and from
+ * the store, and waits until that is done. Its requests run on, and are never saved. Checkpoints
+ * within the first `keep` tokens stay, as do those that other conversations build on. */
+QW_MUST_USE qw_status qw_engine_forget_conversation(qw_engine *engine, const qw_token *opening,
+                                                    size_t count, size_t keep, qw_error *err);
 
 const qw_budget *qw_engine_budget(const qw_engine *engine);
 

@@ -1,7 +1,5 @@
 #include "engine/goal.h"
 
-#include <stdlib.h>
-
 size_t qw_goal_covered(qw_goal goal, const qw_key *known, size_t length, size_t agreement) {
     const qw_key *prompt = goal.key;
     size_t offset = qw_offset_of(known, length);
@@ -27,25 +25,14 @@ qw_divergence qw_find_divergence(const qw_key *prompt, size_t start, const qw_ke
     return d;
 }
 
-bool qw_read_tokens(qw_store *store, const qw_checkpoint *checkpoint, qw_key *key) {
-    qw_tokens tokens = {0};
-    qw_error ignored; /* The store has logged it. */
-    bool valid = qw_store_read_tokens(store, checkpoint->id, &tokens, &ignored) == QW_OK &&
-                 tokens.count == checkpoint->end_token - checkpoint->first_token;
-    for (size_t i = 0; i < tokens.count; i++)
-        valid &= tokens.items[i] >= 0 && (size_t)tokens.items[i] < key->spelling.vocab;
-    if (valid) qw_key_append(key, tokens.items, tokens.count);
-    free(tokens.items);
-    return valid;
-}
-
 qw_divergence qw_find_stored_divergence(qw_store *store, const qw_key *prompt, size_t known_bytes) {
     qw_divergence d = {0};
     qw_checkpoint nearest;
     if (!qw_store_find_nearest(store, prompt, &nearest) || nearest.end_byte <= known_bytes)
         return d;
     qw_key known = qw_key_make(prompt->spelling, 0);
-    if (qw_read_tokens(store, &nearest, &known))
+    qw_error ignored; /* The store has logged it. */
+    if (qw_store_read_key(store, &nearest, &known, &ignored) == QW_OK)
         d = qw_find_divergence(prompt, nearest.first_byte, &known);
     qw_key_free(&known);
     return d;

@@ -21,7 +21,5 @@ size_t qw_goal_covered(qw_goal goal, const qw_key *known, size_t length, size_t 
 /* `known` starts at byte `start` of the prompt, and all before that agrees. */
 qw_divergence qw_find_divergence(const qw_key *prompt, size_t start, const qw_key *known);
 
-/* These two wait for the disk. The first appends a checkpoint's tokens to a key. The second ignores
- * checkpoints that end within `known_bytes`. */
-QW_MUST_USE bool qw_read_tokens(qw_store *store, const qw_checkpoint *checkpoint, qw_key *key);
+/* Waits for the disk. It ignores checkpoints that end within `known_bytes`. */
 qw_divergence qw_find_stored_divergence(qw_store *store, const qw_key *prompt, size_t known_bytes);

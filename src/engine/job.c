@@ -9,8 +9,6 @@ enum { TYPICAL_REPLY_TOKENS = 32 };
 /* Restores that may fail before each further try must be shallower than the last. A refresh of the
  * store can offer a bad file again, so they might otherwise never end. */
 enum { SIBLING_TRIES = 4 };
-/* A failed batch does not say whose span was at fault, so each of its jobs gets more tries. */
-enum { BATCH_TRIES = 3 };
 
 qw_job *qw_job_create(const qw_request *request, const qw_engine_config *config) {
     qw_job *job = qw_alloc(1, sizeof *job);
@@ -25,6 +23,9 @@ qw_job *qw_job_create(const qw_request *request, const qw_engine_config *config)
                                 .logprobs = request->logprobs,
                                 .top_logprobs = request->top_logprobs};
     job->lookup = qw_lookup_state_make();
+    /* Here, so that the other replies do not wait for it. */
+    if (config->drafting.lookup && request->max_tokens > 2)
+        qw_ngram_index_update(&job->lookup.index, request->prompt, request->prompt_count);
     job->outcome.prompt_tokens = request->prompt_count;
     job->deepest = SIZE_MAX;
     return job;
@@ -32,6 +33,7 @@ qw_job *qw_job_create(const qw_request *request, const qw_engine_config *config)
 
 void qw_job_free(qw_job *job) {
     qw_sampler_free(&job->sampler);
+    qw_lookup_state_free(&job->lookup);
     qw_key_free(&job->key);
     free(job->byte_marks.items);
     free(job->marks.items);
@@ -45,6 +47,10 @@ void qw_job_cancel(qw_job *job) {
 void qw_job_overtake(qw_job *job) {
     job->overtaken = true;
     qw_job_cancel(job);
+}
+
+void qw_job_forget(qw_job *job) {
+    job->request.epoch = 0;
 }
 
 void qw_job_fail(qw_job *job, qw_status status, const char *why) {
@@ -233,12 +239,13 @@ void qw_job_leave_slot(qw_job *job) {
     free(tokens.items);
     job->fed = qw_sequence_length(s);
     job->parked_bytes = s->key.bytes.size;
+    qw_lookup_state_free(&job->lookup);
     job->lookup = qw_lookup_state_make();
     job->request.exact = true;
 }
 
 void qw_job_share_opening(qw_job *job, const qw_job *other, size_t min_gain) {
-    if (job->outcome.generated_tokens > 0) return;
+    if (job->outcome.generated_tokens > 0 || other->request.transient) return;
     size_t agreement = qw_key_agreement(&job->key, 0, &other->key);
     if (agreement == qw_min(job->key.bytes.size, other->key.bytes.size)) return;
     bool is_there = !job->slot->restoring;
@@ -269,9 +276,8 @@ void qw_job_set_obstacle(qw_job *job, qw_obstacle obstacle) {
 }
 
 void qw_job_note_failed_batch(qw_job *job, bool alone, qw_status status, const qw_error *why) {
-    job->lost_sequence = true;
-    if (alone || status == QW_DEVICE_LOST || ++job->failed_batches == BATCH_TRIES)
-        qw_job_fail(job, status, why->message);
+    job->lost_sequence = job->runs_alone = true;
+    if (alone || status == QW_DEVICE_LOST) qw_job_fail(job, status, why->message);
 }
 
 void qw_job_advance(qw_job *job, size_t count, qw_phase phase) {

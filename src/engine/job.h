@@ -45,13 +45,15 @@ typedef struct {
     double served_at;
     qw_obstacle obstacle;
     bool lost_sequence; /* Its batch failed, and it must resume again. */
-    size_t failed_batches;
+    bool runs_alone;    /* From then on, as the batch does not say whose span was at fault. */
 } qw_job;
 
 qw_job *qw_job_create(const qw_request *request, const qw_engine_config *config);
 void qw_job_free(qw_job *job);
 void qw_job_cancel(qw_job *job);
 void qw_job_overtake(qw_job *job);
+/* Treats it as if it had arrived before a clear: it is never saved, and work ahead is dropped. */
+void qw_job_forget(qw_job *job);
 void qw_job_fail(qw_job *job, qw_status status, const char *why);
 /* Ends a reply as its token limit would. */
 void qw_job_cut_short(qw_job *job);

@@ -1,14 +1,40 @@
-/* It scans instead of keeping an index: that needs no memory, and no time before the first token.
- */
 #include "engine/lookup.h"
 
-enum { BLOCK = 64 };
+#include <stdlib.h>
 
-/* Whether `a` and then `b` start in the block. It has no branch, so compilers vectorise it. */
-static bool holds_pair(const qw_token *block, qw_token a, qw_token b) {
-    int found = 0;
-    for (size_t i = 0; i < BLOCK; i++) found |= (block[i] == a) & (block[i + 1] == b);
-    return found;
+enum { HASH_BITS = 15, MAX_TRIES = 24 };
+
+/* The longer n-grams find a copy far back although its last pair of tokens is common. */
+static const size_t NGRAM_SIZES[QW_NGRAM_SIZES] = {6, 2};
+
+/* The head of the chain for the n-gram that ends before `source`. */
+static uint32_t *chain_of(const qw_ngram_index *index, size_t which, const qw_token *tokens,
+                          size_t source) {
+    static const uint32_t FACTORS[] = {0x9e3779b1, 0x85ebca77, 0xc2b2ae3d,
+                                       0x27d4eb2f, 0x165667b1, 0xd3a2646d};
+    uint32_t hash = 0;
+    for (size_t i = 0; i < NGRAM_SIZES[which]; i++)
+        hash += (uint32_t)tokens[source - 1 - i] * FACTORS[i];
+    return &index->latest[which << HASH_BITS | hash >> (32 - HASH_BITS)];
+}
+
+void qw_ngram_index_update(qw_ngram_index *index, const qw_token *tokens, size_t count) {
+    if (!index->latest) index->latest = qw_alloc(QW_NGRAM_SIZES << HASH_BITS, sizeof(uint32_t));
+    uint32_t *earlier = QW_RESERVE(&index->earlier, count * QW_NGRAM_SIZES);
+    for (size_t which = 0; which < QW_NGRAM_SIZES; which++)
+        for (size_t source = qw_max(index->earlier.count / QW_NGRAM_SIZES, NGRAM_SIZES[which]);
+             source < count; source++) {
+            uint32_t *head = chain_of(index, which, tokens, source);
+            earlier[source * QW_NGRAM_SIZES + which] = *head;
+            *head = (uint32_t)source;
+        }
+    index->earlier.count = count * QW_NGRAM_SIZES;
+}
+
+void qw_ngram_index_free(qw_ngram_index *index) {
+    free(index->latest);
+    free(index->earlier.items);
+    *index = (qw_ngram_index){0};
 }
 
 static size_t common_ending(const qw_token *tokens, size_t source, size_t count) {
@@ -19,17 +45,19 @@ static size_t common_ending(const qw_token *tokens, size_t source, size_t count)
     return length;
 }
 
-qw_match qw_find_match(const qw_token *tokens, size_t count, qw_match known) {
-    /* Sources from `end` on were looked at. */
-    for (size_t end = count; end > 2 && known.length < QW_LONGEST_MATCH;) {
-        size_t first = end - qw_min(BLOCK, end - 2);
-        bool worth_it = end - first < BLOCK ||
-                        holds_pair(tokens + first - 2, tokens[count - 2], tokens[count - 1]);
-        for (size_t source = end; worth_it && source-- > first;) {
+qw_match qw_find_match(qw_ngram_index *index, const qw_token *tokens, size_t count,
+                       qw_match known) {
+    qw_ngram_index_update(index, tokens, count);
+    size_t enough = QW_LONGEST_MATCH;
+    for (size_t which = 0; which < QW_NGRAM_SIZES; which++) {
+        size_t source = count < NGRAM_SIZES[which] ? 0 : *chain_of(index, which, tokens, count);
+        for (size_t tries = 0; source && tries < MAX_TRIES && known.length < enough; tries++) {
             size_t length = common_ending(tokens, source, count);
-            if (length > qw_max(known.length, 1)) known = (qw_match){source, length};
+            if (length >= NGRAM_SIZES[which] && length > known.length)
+                known = (qw_match){source, length};
+            source = index->earlier.items[source * QW_NGRAM_SIZES + which];
         }
-        end = first;
+        enough = NGRAM_SIZES[which];
     }
     return known;
 }

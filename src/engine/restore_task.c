@@ -17,8 +17,9 @@ static bool read_key(qw_restore_task *t) {
     const qw_path *path = &t->restored.path;
     qw_key *key = &t->restored.key;
     qw_store_expect(t->store, path->items + t->shared, path->count - t->shared);
+    qw_error ignored; /* The store has logged it. */
     for (size_t i = t->shared; i < path->count; i++)
-        if (!qw_read_tokens(t->store, &path->items[i], key)) return false;
+        if (qw_store_read_key(t->store, &path->items[i], key, &ignored) != QW_OK) return false;
     return key->bytes.size == path->items[path->count - 1].end_byte &&
            key->tokens.count == qw_path_end(path) &&
            qw_goal_covered(t->goal, key, key->tokens.count, qw_key_agreement(t->goal.key, 0, key));

@@ -55,7 +55,8 @@ static bool can_afford(const qw_sequence *s, size_t tokens, size_t more) {
 
 /* Rounded rows whose checkpoints are gone can never be written again. */
 static bool can_save(const qw_save_rules *rules, const qw_sequence *s) {
-    return s->quality.lossy_end <= qw_path_end(&s->path) && qw_store_accepts(rules->store);
+    return !s->transient && s->quality.lossy_end <= qw_path_end(&s->path) &&
+           qw_store_accepts(rules->store);
 }
 
 /* Where the next interval ends. If a checkpoint there would leave a marked place too little to
@@ -85,11 +86,11 @@ static qw_save_kind kind_of(const qw_snapshot *held) {
 size_t qw_next_save_point(const qw_save_rules *rules, const qw_sequence *s, const qw_marks *marks,
                           size_t after) {
     if (!rules->store) return SIZE_MAX;
-    size_t due = interval_end(rules, s, marks);
+    size_t due = s->transient ? 0 : interval_end(rules, s, marks);
     size_t next = due > after ? due : SIZE_MAX;
     for (const qw_mark *mark = marks->items; mark < marks->items + marks->count; mark++)
         if (mark->token > after && mark->token < next &&
-            (role_of(mark->kind) ||
+            (s->transient || role_of(mark->kind) ||
              gains_enough(s, mark->token, mark->kind, rules->policy.min_gain)))
             next = mark->token;
     return next;
@@ -111,7 +112,7 @@ static void checkpoint_held(const qw_save_rules *rules, qw_sequence *s, unsigned
 
 typedef struct {
     unsigned roles;     /* To hold here. */
-    unsigned old_roles; /* Whose earlier snapshots have had their day. */
+    unsigned old_roles; /* To take from the earlier snapshots. */
     bool saves;
     qw_save_kind kind;
 } decision;
@@ -146,8 +147,11 @@ qw_status qw_take_due_snapshot(const qw_save_rules *rules, qw_sequence *s, const
                                qw_save_place place, qw_error *err) {
     if (!rules->store || place.tokens == 0) return QW_OK;
     decision d = {0};
-    for (size_t i = 0; i < marks->count; i++)
-        if (marks->items[i].token == place.tokens) consider_mark(rules, s, marks->items[i], &d);
+    for (size_t i = 0; i < marks->count; i++) {
+        if (marks->items[i].token != place.tokens) continue;
+        if (s->transient) return qw_sequence_keep_mark(s, place.tokens, err);
+        consider_mark(rules, s, marks->items[i], &d);
+    }
     if (d.old_roles) {
         /* First, so that the new snapshot can have the old one's memory. */
         qw_sequence_move_roles(s, d.roles, place.tokens);
@@ -193,7 +197,7 @@ qw_status qw_plan_retirement(const qw_save_rules *rules, qw_sequence *s, qw_reti
     return QW_OK;
 }
 
-bool qw_give_up_human_snapshots(const qw_save_rules *rules, qw_sequence *s) {
+bool qw_give_up_extra_snapshots(const qw_save_rules *rules, qw_sequence *s) {
     bool has_any = false;
     for (size_t i = 0; i < s->snapshots.count; i++) {
         unsigned roles = s->snapshots.items[i].roles;
@@ -201,6 +205,6 @@ bool qw_give_up_human_snapshots(const qw_save_rules *rules, qw_sequence *s) {
     }
     if (!has_any) return false;
     if (can_save(rules, s)) save_held(s, HUMAN_ROLES, rules->policy.min_gain);
-    qw_sequence_move_roles(s, HUMAN_ROLES, 0);
+    qw_sequence_move_roles(s, QW_ALL_ROLES & ~QW_ROLE_UNDO, 0);
     return true;
 }

@@ -47,6 +47,6 @@ typedef struct {
 QW_MUST_USE qw_status qw_plan_retirement(const qw_save_rules *rules, qw_sequence *s,
                                          qw_retirement how, qw_error *err);
 
-/* Sends the snapshots at human messages to the disk, to free their memory. Returns whether there
- * were any. */
-bool qw_give_up_human_snapshots(const qw_save_rules *rules, qw_sequence *s);
+/* Frees every held snapshot but the undo snapshot, after saving those at human messages. Returns
+ * whether there were any. */
+bool qw_give_up_extra_snapshots(const qw_save_rules *rules, qw_sequence *s);

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-qw_status qw_sequence_open(qw_sequence *s, qw_device *device, qw_spelling spelling,
-                           uint64_t key_seed, qw_error *err) {
-    *s = (qw_sequence){.device = device, .quality = {.draft_start = 1}};
+qw_status qw_sequence_open(qw_sequence *s, qw_device *device, const qw_engine_config *config,
+                           bool transient, qw_error *err) {
+    *s = (qw_sequence){.device = device, .transient = transient, .quality = {.draft_start = 1}};
     QW_TRY(qw_device_take(device, false, &s->handle, err));
-    s->key = qw_key_make(spelling, key_seed);
+    s->key = qw_key_make(config->spelling, config->key_seed);
     return QW_OK;
 }
 
@@ -105,6 +105,18 @@ void qw_sequence_move_roles(qw_sequence *s, unsigned roles, size_t tokens) {
         snapshot->roles = (snapshot->roles & ~roles) | (snapshot->tokens == tokens ? roles : 0);
     }
     drop_unused_snapshots(s);
+}
+
+qw_status qw_sequence_keep_mark(qw_sequence *s, size_t tokens, qw_error *err) {
+    enum { MAX_KEPT_MARKS = 4 };
+    if (qw_sequence_find_snapshot(s, tokens)) return QW_OK;
+    if (s->snapshots.count == MAX_KEPT_MARKS) {
+        s->snapshots.items[1].roles = 0;
+        drop_unused_snapshots(s);
+    }
+    QW_TRY(qw_sequence_add_snapshot(s, tokens, false, err));
+    s->snapshots.items[s->snapshots.count - 1].roles = QW_ROLE_MARK;
+    return QW_OK;
 }
 
 /* --- Saving --- */

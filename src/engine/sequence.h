@@ -6,12 +6,14 @@
 #pragma once
 #include "engine/device.h"
 
-/* Why a snapshot stays in memory. Each role belongs to at most one snapshot of a sequence. */
+/* Why a snapshot stays in memory. Each of the first three belongs to at most one snapshot of a
+ * sequence. */
 enum {
     QW_ROLE_UNDO = 1,         /* It ends the last message. */
     QW_ROLE_HUMAN = 2,        /* It ends the newest human message. */
     QW_ROLE_BEFORE_HUMAN = 4, /* The request with that message resumed here. */
-    QW_ALL_ROLES = 7,
+    QW_ROLE_MARK = 8,         /* It is at a mark of a transient request. */
+    QW_ALL_ROLES = 15,
 };
 
 /* The state after `tokens` tokens. It lasts while it has a role or is on its way to the store. */
@@ -36,6 +38,7 @@ typedef struct {
     qw_device *device;
     qw_seq *handle;
     qw_key key;
+    bool transient; /* It serves only such requests, and is never saved. */
     bool has_state; /* The handle's state is the one after all of `key`. */
     qw_path path;
     qw_row_quality quality;
@@ -54,8 +57,9 @@ static inline size_t qw_sequence_length(const qw_sequence *s) {
 }
 
 /* An empty sequence, without a state until it is reset, resumed or restored. */
-QW_MUST_USE qw_status qw_sequence_open(qw_sequence *s, qw_device *device, qw_spelling spelling,
-                                       uint64_t key_seed, qw_error *err);
+QW_MUST_USE qw_status qw_sequence_open(qw_sequence *s, qw_device *device,
+                                       const qw_engine_config *config, bool transient,
+                                       qw_error *err);
 void qw_sequence_close(qw_sequence *s); /* It must have no save task. */
 size_t qw_sequence_bytes(const qw_sequence *s);
 
@@ -104,6 +108,8 @@ QW_MUST_USE qw_status qw_sequence_add_snapshot(qw_sequence *s, size_t tokens, bo
 /* Takes the roles from whichever snapshots have them, and gives them to the one at `tokens`, if
  * there is one. */
 void qw_sequence_move_roles(qw_sequence *s, unsigned roles, size_t tokens);
+/* Keeps a snapshot with QW_ROLE_MARK at `tokens`, besides the first such one and the latest few. */
+QW_MUST_USE qw_status qw_sequence_keep_mark(qw_sequence *s, size_t tokens, qw_error *err);
 
 /* --- Saving --- */
 

@@ -8,6 +8,8 @@
 /* When a victim is chosen, a conversation that goes on counts as this much more recent than a
  * prompt that may have been a one-off. */
 #define CONVERSATION_BONUS_SECONDS 60.0
+/* Someone who asked for a completion this recently is taken to be typing. */
+#define TYPING_SECONDS 30.0
 enum { MAX_QUEUED_SNAPSHOTS = 8 };
 
 qw_status qw_slots_init(qw_slots *slots, const qw_engine_config *config, qw_inbox *inbox,
@@ -37,7 +39,7 @@ void qw_slots_note_change(qw_slots *slots) {
 
 /* Eviction must spare what a sequence's next checkpoint will build on. */
 static void pin_paths(qw_slots *slots) {
-    qw_digest ids[QW_MAX_SEQUENCES];
+    qw_digest ids[QW_MAX_SLOTS];
     size_t count = 0;
     for (size_t i = 0; i < slots->count; i++) {
         const qw_path *path = &slots->items[i]->sequence.path;
@@ -48,11 +50,10 @@ static void pin_paths(qw_slots *slots) {
 
 /* --- One slot --- */
 
-qw_status qw_slots_open(qw_slots *slots, qw_seq_slot **out, qw_error *err) {
-    assert(slots->count < slots->max_count);
+qw_status qw_slots_open(qw_slots *slots, bool transient, qw_seq_slot **out, qw_error *err) {
+    assert(slots->count < QW_MAX_SLOTS);
     qw_sequence sequence;
-    QW_TRY(qw_sequence_open(&sequence, &slots->device, slots->config->spelling,
-                            slots->config->key_seed, err));
+    QW_TRY(qw_sequence_open(&sequence, &slots->device, slots->config, transient, err));
     *out = slots->items[slots->count++] = qw_alloc(1, sizeof **out);
     **out = (qw_seq_slot){sequence, qw_store_known_epoch(slots->rules.store), .rest_at = INFINITY};
     return QW_OK;
@@ -136,6 +137,55 @@ void qw_slots_displace(qw_slots *slots, qw_seq_slot *slot, qw_save_kind tip_kind
     slot->leaving = true;
 }
 
+/* --- Choosing a victim --- */
+
+static double worth(const qw_seq_slot *slot) {
+    const qw_sequence *s = &slot->sequence;
+    if (slot->leaving || !qw_slot_can_match(slot) || (!s->has_state && s->snapshots.count == 0))
+        return -INFINITY;
+    bool goes_on = s->continued || slot->expects_follow_up;
+    return slot->used_at + (goes_on ? CONVERSATION_BONUS_SECONDS : 0);
+}
+
+static qw_seq_slot *less_worth(qw_seq_slot *victim, qw_seq_slot *slot) {
+    return !slot->in_use && (!victim || worth(slot) < worth(victim)) ? slot : victim;
+}
+
+/* The idle slot that is least worth keeping, other than `spared`; or NULL. */
+static qw_seq_slot *find_victim(const qw_slots *slots, const qw_seq_slot *spared) {
+    qw_seq_slot *victim = NULL;
+    for (size_t i = 0; i < slots->count; i++)
+        if (slots->items[i] != spared) victim = less_worth(victim, slots->items[i]);
+    return victim;
+}
+
+qw_slot_usage qw_slots_usage(const qw_slots *slots, bool transient) {
+    qw_slot_usage usage = {.limit = transient ? QW_TRANSIENT_SLOTS : slots->max_count};
+    for (size_t i = 0; i < slots->count; i++) {
+        qw_seq_slot *slot = slots->items[i];
+        if (slot->sequence.transient != transient) continue;
+        usage.count++;
+        usage.in_use += slot->in_use;
+        usage.victim = less_worth(usage.victim, slot);
+    }
+    return usage;
+}
+
+/* Returns false if the slot is still being saved. */
+static bool save_and_close(qw_slots *slots, qw_seq_slot *slot) {
+    qw_slots_displace(slots, slot, QW_SAVE_TIP, slots->rules.policy.min_gain);
+    if (!qw_slot_is_settled(slot)) return false;
+    qw_slots_close(slots, slot);
+    return true;
+}
+
+static void close_surplus(qw_slots *slots) {
+    while (slots->count > slots->max_count) {
+        qw_slot_usage usage = qw_slots_usage(slots, false);
+        if (usage.count <= usage.limit || !save_and_close(slots, usage.victim)) return;
+    }
+}
+
 /* --- Between batches --- */
 
 static void end_save(qw_slots *slots, qw_seq_slot *slot) {
@@ -189,6 +239,7 @@ static void begin_save(qw_slots *slots, qw_seq_slot *slot) {
 double qw_slots_maintain(qw_slots *slots) {
     double now = qw_now();
     double next = INFINITY;
+    close_surplus(slots);
     for (size_t i = slots->count; i-- > 0;) {
         qw_seq_slot *slot = slots->items[i];
         if (slot->discarded) {
@@ -217,12 +268,26 @@ void qw_slots_unpark(qw_slots *slots, size_t index) {
     pin_paths(slots);
 }
 
-bool qw_slots_may_queue(const qw_slots *slots) {
+bool qw_slots_expect_transient(const qw_slots *slots) {
+    for (size_t i = 0; i < slots->count; i++)
+        if (slots->items[i]->sequence.transient && !slots->items[i]->in_use &&
+            qw_now() < slots->items[i]->used_at + TYPING_SECONDS)
+            return true;
+    return false;
+}
+
+static size_t queued_snapshots(const qw_sequence *s) {
     size_t queued = 0;
-    for (size_t i = 0; i < slots->count; i++) {
-        const qw_sequence *s = &slots->items[i]->sequence;
-        for (size_t j = 0; j < s->snapshots.count; j++) queued += s->snapshots.items[j].roles == 0;
-    }
+    for (size_t i = 0; i < s->snapshots.count; i++) queued += s->snapshots.items[i].roles == 0;
+    return queued;
+}
+
+bool qw_slots_may_queue(const qw_slots *slots, const qw_seq_slot *slot) {
+    /* A long prompt that outruns the disk must not hold up the replies. */
+    if (queued_snapshots(&slot->sequence) == 0) return true;
+    size_t queued = 0;
+    for (size_t i = 0; i < slots->count; i++)
+        queued += queued_snapshots(&slots->items[i]->sequence);
     return queued < qw_min(slots->max_count + 2, MAX_QUEUED_SNAPSHOTS);
 }
 
@@ -245,11 +310,12 @@ void qw_slots_detach(qw_slots *slots) {
         qw_slots_collect(slots);
     }
     double latest = 0;
-    for (size_t i = 0; i < slots->count; i++) latest = fmax(latest, slots->items[i]->used_at);
+    for (size_t i = 0; i < slots->count; i++)
+        if (!slots->items[i]->sequence.transient) latest = fmax(latest, slots->items[i]->used_at);
     while (slots->count > 0) {
         /* The latest prompt may be the start of a conversation. Older ones that never went on are
          * only worth what they would be worth when displaced. */
-        qw_seq_slot *slot = qw_slots_victim(slots, NULL);
+        qw_seq_slot *slot = find_victim(slots, NULL);
         bool matters =
             slot->used_at == latest || slot->sequence.continued || slot->expects_follow_up;
         slot->rest_at = INFINITY;
@@ -265,24 +331,6 @@ void qw_slots_detach(qw_slots *slots) {
 
 /* --- Making room --- */
 
-static double worth(const qw_seq_slot *slot) {
-    const qw_sequence *s = &slot->sequence;
-    if (slot->leaving || !qw_slot_can_match(slot) || (!s->has_state && s->snapshots.count == 0))
-        return -INFINITY;
-    bool goes_on = s->continued || slot->expects_follow_up;
-    return slot->used_at + (goes_on ? CONVERSATION_BONUS_SECONDS : 0);
-}
-
-qw_seq_slot *qw_slots_victim(const qw_slots *slots, const qw_seq_slot *spared) {
-    qw_seq_slot *victim = NULL;
-    for (size_t i = 0; i < slots->count; i++) {
-        qw_seq_slot *slot = slots->items[i];
-        if (!slot->in_use && slot != spared && (!victim || worth(slot) < worth(victim)))
-            victim = slot;
-    }
-    return victim;
-}
-
 bool qw_slots_could_fit(const qw_slots *slots, size_t bytes) {
     for (size_t i = 0; i < slots->count; i++)
         if (slots->items[i]->in_use) bytes += qw_sequence_bytes(&slots->items[i]->sequence);
@@ -295,18 +343,13 @@ qw_room_answer qw_slots_free_memory(qw_slots *slots, const qw_seq_slot *spared) 
         if (!slots->items[i]->in_use)
             freed |= qw_device_shrink(&slots->device, slots->items[i]->sequence.handle, 0);
     if (freed) return QW_ROOM_MADE;
-    qw_seq_slot *victim = qw_slots_victim(slots, spared);
-    if (victim) {
-        qw_slots_displace(slots, victim, QW_SAVE_TIP, slots->rules.policy.min_gain);
-        if (!qw_slot_is_settled(victim)) return QW_ROOM_LATER;
-        qw_slots_close(slots, victim);
-        return QW_ROOM_MADE;
-    }
+    qw_seq_slot *victim = find_victim(slots, spared);
+    if (victim) return save_and_close(slots, victim) ? QW_ROOM_MADE : QW_ROOM_LATER;
     if (qw_slots_are_saving(slots)) return QW_ROOM_LATER;
     for (size_t i = 0; i < slots->count; i++) {
         qw_seq_slot *slot = slots->items[i];
         if (slot != spared && qw_slot_can_match(slot) &&
-            qw_give_up_human_snapshots(&slots->rules, &slot->sequence))
+            qw_give_up_extra_snapshots(&slots->rules, &slot->sequence))
             return QW_ROOM_MADE;
     }
     return QW_ROOM_NONE;

@@ -3,6 +3,13 @@
 #pragma once
 #include "engine/save_task.h"
 
+enum {
+    QW_TRANSIENT_SLOTS = 2, /* One for a request, and one for the next before that is cancelled. */
+    QW_LEAVING_SLOTS = 2,   /* Beyond max_count while they are saved, so that no request waits. */
+    QW_MAX_RUNNING = QW_MAX_SEQUENCES + QW_TRANSIENT_SLOTS,
+    QW_MAX_SLOTS = QW_MAX_RUNNING + QW_LEAVING_SLOTS,
+};
+
 typedef struct {
     qw_sequence sequence;
     qw_epoch epoch;
@@ -25,13 +32,20 @@ typedef struct {
     qw_save_rules rules;
     qw_inbox *inbox;
     qw_workers *saver;
-    qw_seq_slot *items[QW_MAX_SEQUENCES];
-    size_t count, max_count;
-    qw_path parked; /* Checkpoints of kind QW_SAVE_PARKED that this process wrote. */
-    size_t changes; /* Counts the events after which a waiting job may be able to start. */
+    qw_seq_slot *items[QW_MAX_SLOTS];
+    size_t count;
+    size_t max_count; /* Of those that are not transient. */
+    qw_path parked;   /* Checkpoints of kind QW_SAVE_PARKED that this process wrote. */
+    size_t changes;   /* Counts the events after which a waiting job may be able to start. */
 } qw_slots;
 
-/* The answer to a wish for memory. */
+/* Of the slots that are transient, or of the others. */
+typedef struct {
+    size_t count, in_use, limit;
+    qw_seq_slot *victim; /* The idle one that is least worth keeping, or NULL. */
+} qw_slot_usage;
+
+/* The outcome of an attempt to free memory. */
 typedef enum {
     QW_ROOM_MADE,  /* Some was freed, so try again. */
     QW_ROOM_LATER, /* Try again once a worker has ended its task, or a job has ended. */
@@ -49,19 +63,24 @@ void qw_slots_detach(qw_slots *slots);
 
 /* Takes the results of saves, and discards the slots from before a clear. */
 void qw_slots_collect(qw_slots *slots);
-/* Starts the saves that are due, and closes discarded slots. Returns when it is next needed. */
+/* Starts the saves that are due, and closes the slots that are discarded or beyond the limit.
+ * Returns when it is next needed. */
 double qw_slots_maintain(qw_slots *slots);
 void qw_slots_note_change(qw_slots *slots);
 void qw_slots_update_paths(qw_slots *slots);
 void qw_slots_unpark(qw_slots *slots, size_t index);
 bool qw_slots_are_saving(const qw_slots *slots);
-/* Whether one more snapshot may wait in memory for the store's queue. */
-bool qw_slots_may_queue(const qw_slots *slots);
+/* Whether one more snapshot of this slot may wait in memory for the store's queue. */
+bool qw_slots_may_queue(const qw_slots *slots, const qw_seq_slot *slot);
+/* Whether a transient request has run lately, so that the next may come at any moment. */
+bool qw_slots_expect_transient(const qw_slots *slots);
+qw_slot_usage qw_slots_usage(const qw_slots *slots, bool transient);
 
 /* --- One slot --- */
 
-/* An idle slot with an empty sequence. There must be fewer than `max_count`. */
-QW_MUST_USE qw_status qw_slots_open(qw_slots *slots, qw_seq_slot **out, qw_error *err);
+/* An idle slot with an empty sequence. */
+QW_MUST_USE qw_status qw_slots_open(qw_slots *slots, bool transient, qw_seq_slot **out,
+                                    qw_error *err);
 /* It must be idle and settled. */
 void qw_slots_close(qw_slots *slots, qw_seq_slot *slot);
 /* Whether no save of it is wanted, planned or running. */
@@ -79,8 +98,6 @@ void qw_slots_displace(qw_slots *slots, qw_seq_slot *slot, qw_save_kind tip_kind
 
 /* --- Making room --- */
 
-/* The idle slot that is least worth keeping, other than `spared`; or NULL. */
-qw_seq_slot *qw_slots_victim(const qw_slots *slots, const qw_seq_slot *spared);
 /* Whether this many bytes would be free without the idle slots. */
 bool qw_slots_could_fit(const qw_slots *slots, size_t bytes);
 /* Frees some memory without stopping a job, and without closing `spared`. */

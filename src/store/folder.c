@@ -38,10 +38,7 @@ qw_store_stats qw_folder_stats(qw_folder *folder) {
 }
 
 bool qw_folder_may_change(qw_folder *folder) {
-    pthread_mutex_lock(&folder->lock);
-    bool may_change = folder->may_change;
-    pthread_mutex_unlock(&folder->lock);
-    return may_change;
+    return atomic_load(&folder->may_change);
 }
 
 void qw_folder_set_may_change(qw_folder *folder, bool may_change) {

@@ -28,7 +28,7 @@ typedef struct {
     uint64_t refreshes;     /* From 1. */
     uint64_t last_timestamp_ns;
     uint64_t hidden_until_ns; /* A peer's files from before our last clear are ignored. */
-    bool may_change;          /* We hold the lock file, or maintain the folder. */
+    atomic_bool may_change;   /* We hold the lock file, or maintain the folder. Needs no lock. */
     bool needs_scan;          /* The index may differ from the files. */
     qw_error last_warning;
 } qw_folder;

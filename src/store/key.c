@@ -78,6 +78,10 @@ qw_point qw_key_point_at(const qw_key *key, size_t offset) {
     return advance(key, key->points.items[qw_key_tokens_within(key, offset)], offset);
 }
 
+bool qw_key_passes(const qw_key *key, qw_point point) {
+    return point.offset <= key->bytes.size && qw_key_point_at(key, point.offset).hash == point.hash;
+}
+
 size_t qw_key_agreement(const qw_key *key, size_t offset, const qw_key *other) {
     enum { STRIDE = 256 };
     const char *a = key->bytes.data + offset;
@@ -87,6 +91,10 @@ size_t qw_key_agreement(const qw_key *key, size_t offset, const qw_key *other) {
     while (same + STRIDE <= limit && memcmp(a + same, b + same, STRIDE) == 0) same += STRIDE;
     while (same < limit && a[same] == b[same]) same++;
     return same;
+}
+
+bool qw_key_starts_with(const qw_key *key, const qw_key *prefix) {
+    return qw_key_agreement(key, 0, prefix) == prefix->bytes.size;
 }
 
 /* 32, 64, ... 1,024, and then every 1,024. */

@@ -34,9 +34,12 @@ void qw_key_truncate(qw_key *key, size_t tokens);
 /* The number of whole tokens in the first `offset` bytes. */
 size_t qw_key_tokens_within(const qw_key *key, size_t offset);
 qw_point qw_key_point_at(const qw_key *key, size_t offset);
+/* Whether the key starts with the bytes before the point, as far as their hash tells. */
+bool qw_key_passes(const qw_key *key, qw_point point);
 
 /* How many bytes agree between `other` and the key from `offset` on. */
 size_t qw_key_agreement(const qw_key *key, size_t offset, const qw_key *other);
+bool qw_key_starts_with(const qw_key *key, const qw_key *prefix);
 
 /* Anchors are fixed offsets at which every checkpoint records its hash, so that the text nearest to
  * a prompt can be found without reading any. This gives the first one after `offset`. */

@@ -1,7 +1,7 @@
 /* private.h: the store's struct, and the calls between its files.
  *
  * A file only calls those before it: format, key, index, files, pending, folder, read, scan, clear,
- * lock, new_file, records, evict, peers, queue, writer, find, restore, store. */
+ * lock, new_file, records, evict, forget, peers, queue, writer, find, restore, store. */
 #pragma once
 #include "store/folder.h"
 
@@ -48,7 +48,8 @@ typedef struct {
     qw_chores chores;
     size_t used_bytes; /* Of payloads: reserved, queued or being written. */
     bool busy;         /* The writer has taken work and not finished it. */
-    bool closing, write_failed;
+    bool closing;
+    atomic_bool write_failed; /* May be read without the lock. */
     double next_try;
     qw_buffer_pool pool;
 } qw_write_queue;

@@ -63,13 +63,12 @@ static void release_files(qw_store *store, qw_pending *const files[2]) {
 /* --- Writing --- */
 
 bool qw_store_is_healthy(qw_store *store) {
-    const qw_write_queue *queue = lock_queue(store);
-    bool healthy = store->has_writer && store->own->may_change && !queue->write_failed;
-    unlock_queue(store);
-    return healthy;
+    return store->has_writer && qw_folder_may_change(store->own) &&
+           !atomic_load(&store->queue.write_failed);
 }
 
 bool qw_store_accepts(qw_store *store) {
+    if (qw_store_is_healthy(store)) return true;
     qw_write_queue *queue = lock_queue(store);
     bool may_change = store->own->may_change;
     bool accepts =

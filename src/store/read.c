@@ -1,5 +1,6 @@
 /* Reads and verifies one file of a checkpoint. */
 #include <errno.h>
+#include <stdlib.h>
 
 #include "store/private.h"
 
@@ -190,7 +191,17 @@ static void keep_tokens(void *tokens, const qw_slice *slice) {
         qw_tokens_append(tokens, slice->data, slice->size / sizeof(qw_token));
 }
 
-qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out, qw_error *err) {
-    return qw_store_stream(store, id, QW_SEGMENT, 0, QW_FIRST_PAYLOAD,
-                           &(qw_slice_sink){.filled = keep_tokens, .context = out}, err);
+qw_status qw_store_read_key(qw_store *store, const qw_checkpoint *checkpoint, qw_key *key,
+                            qw_error *err) {
+    qw_tokens tokens = {0};
+    qw_status st =
+        qw_store_stream(store, checkpoint->id, QW_SEGMENT, 0, QW_FIRST_PAYLOAD,
+                        &(qw_slice_sink){.filled = keep_tokens, .context = &tokens}, err);
+    bool valid = tokens.count == checkpoint->end_token - checkpoint->first_token;
+    for (size_t i = 0; i < tokens.count; i++)
+        valid &= tokens.items[i] >= 0 && (size_t)tokens.items[i] < key->spelling.vocab;
+    if (st == QW_OK && !valid) st = QW_FAIL(err, QW_CORRUPT, "its tokens are not this model's");
+    if (st == QW_OK) qw_key_append(key, tokens.items, tokens.count);
+    free(tokens.items);
+    return st;
 }

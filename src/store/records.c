@@ -74,6 +74,12 @@ void qw_store_put_record(qw_store *store, qw_epoch epoch, qw_digest key, qw_str 
     if (over) qw_store_trim_records(store, share - share / 4);
 }
 
+/* Its bytes are still counted until the next trim. */
+void qw_store_remove_record(qw_store *store, qw_digest key) {
+    if (qw_folder_may_change(store->own))
+        qw_remove_record_file(store->own->dir, qw_record_file(key).name);
+}
+
 typedef struct {
     uint64_t used_ns;
     qw_stored_file file;

@@ -64,6 +64,11 @@ qw_epoch qw_store_known_epoch(qw_store *store);
  * files, and nothing else. This store's epoch advances even if that fails. */
 QW_MUST_USE qw_status qw_store_clear(qw_store *store, qw_error *err);
 
+/* Removes the checkpoints that contain or follow the whole opening, and those within it that end
+ * beyond `shared_bytes` and lead nowhere else. No write of that text may be under way. */
+QW_MUST_USE qw_status qw_store_forget(qw_store *store, const qw_key *opening, size_t shared_bytes,
+                                      qw_error *err);
+
 /* --- Finding. It covers the write queue and the peers too. --- */
 
 /* Indexes what the peers have written since the last scan. */
@@ -108,9 +113,9 @@ void qw_store_set_pins(qw_store *store, const void *owner, const qw_digest *ids,
 /* A hint that these segments will be read. It prefetches their headers and tokens together. */
 void qw_store_expect(qw_store *store, const qw_checkpoint *segments, size_t count);
 
-/* Appends a checkpoint's own tokens. They are checked against the checksum, not the vocabulary. */
-QW_MUST_USE qw_status qw_store_read_tokens(qw_store *store, qw_digest id, qw_tokens *out,
-                                           qw_error *err);
+/* Appends a checkpoint's own tokens to the key, or nothing after a failure. */
+QW_MUST_USE qw_status qw_store_read_key(qw_store *store, const qw_checkpoint *checkpoint,
+                                        qw_key *key, qw_error *err);
 
 /* Part of a payload section: a multiple of its unit, unless the section ends with it. */
 typedef struct {
@@ -161,7 +166,7 @@ typedef struct {
     bool omit_snapshot;
 } qw_checkpoint_write;
 
-/* Whether this process may write, and its last write worked. No I/O. */
+/* Whether this process may write, and its last write worked. It takes no lock. */
 bool qw_store_is_healthy(qw_store *store);
 /* Whether a write is worth making: the store is healthy, or a retry is due. No I/O. */
 bool qw_store_accepts(qw_store *store);
@@ -191,6 +196,8 @@ void qw_store_unpark(qw_store *store, qw_digest id);
 /* Does nothing if the epoch is over. */
 void qw_store_put_record(qw_store *store, qw_epoch epoch, qw_digest key, qw_str bytes);
 QW_MUST_USE bool qw_store_get_record(qw_store *store, qw_digest key, qw_buf *out);
+/* From our own folder. */
+void qw_store_remove_record(qw_store *store, qw_digest key);
 
 /* --- Maintenance --- */
 
@@ -198,9 +205,7 @@ typedef struct {
     qw_store_limits limits;
     size_t checkpoints;
     size_t held_bytes; /* Without the reply records. */
-    union {
-        size_t record_bytes, note_bytes;
-    };
+    size_t record_bytes;
     size_t junk_files; /* Quarantined, or snapshots without a segment. Part of held_bytes. */
     size_t written_bytes, evicted_bytes, quarantined_bytes; /* Since the store was opened. */
     size_t damaged_files, unreadable_files;                 /* Likewise. */
@@ -226,5 +231,3 @@ typedef struct {
 
 /* Every checkpoint, in no order. The caller frees the array. */
 qw_listing *qw_store_list(qw_store *store, size_t *count);
-
-#include "store/old_calls.h"

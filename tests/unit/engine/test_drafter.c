@@ -18,16 +18,41 @@ static qw_match search_plainly(const qw_token *tokens, size_t count) {
     return best;
 }
 
+static size_t count_last_pair(const qw_token *tokens, size_t count) {
+    size_t found = 0;
+    for (size_t i = 2; i < count; i++)
+        found += tokens[i - 2] == tokens[count - 2] && tokens[i - 1] == tokens[count - 1];
+    return found;
+}
+
+static void lookup_finds_a_copy_far_back_among_common_pairs(void **state) {
+    enum { DEPTH = 200000, ORIGIN = 1000 };
+    uint64_t seed = 1;
+    qw_token *tokens = qw_alloc(DEPTH, sizeof *tokens);
+    for (size_t i = 0; i < DEPTH; i++) tokens[i] = (qw_token)random_below(&seed, 20);
+    memcpy(tokens + DEPTH - 10, tokens + ORIGIN - 10, 10 * sizeof *tokens);
+    qw_ngram_index index = {0};
+    qw_match match = qw_find_match(&index, tokens, DEPTH, (qw_match){0});
+    CHECK(count_last_pair(tokens, DEPTH) > 100 && match.source == ORIGIN && match.length >= 10);
+    qw_ngram_index_free(&index);
+    free(tokens);
+}
+
 static void lookup_finds_the_latest_longest_match(void **state) {
     for (uint64_t seed = 0; seed < 40; seed++) {
         uint64_t random = seed;
         qw_token tokens[400];
+        qw_ngram_index index = {0};
         for (size_t count = 0; count < QW_COUNT(tokens); count++) {
             qw_match want = search_plainly(tokens, count);
-            qw_match got = qw_find_match(tokens, count, (qw_match){0});
-            CHECK(got.length == want.length && got.source == want.source);
+            qw_match got = qw_find_match(&index, tokens, count, (qw_match){0});
+            CHECK((got.length == want.length && got.source == want.source) ||
+                  (count_last_pair(tokens, count) > 20 && got.length >= 2));
+            CHECK(!memcmp(tokens + got.source - got.length, tokens + count - got.length,
+                          got.length * sizeof *tokens));
             tokens[count] = (qw_token)random_below(&random, 1 + seed);
         }
+        qw_ngram_index_free(&index);
     }
     qw_token guess[5];
     qw_match_guess((qw_match){2, 2}, (qw_token[]){1, 2, 1, 2}, 4, guess, 5);
@@ -63,6 +88,7 @@ static double speed_of(qw_drafter *d, qw_token *text, machine m) {
             d, (qw_decode_timing){1, plan.tokens, mtp ? plan.tokens : 0, guessing, pass});
         seconds += guessing + pass;
     }
+    qw_lookup_state_free(&lookup);
     return TEXT / 2.0 / seconds;
 }
 
@@ -98,6 +124,7 @@ static void mtp_gains_while_it_is_right(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lookup_finds_the_latest_longest_match),
+        cmocka_unit_test(lookup_finds_a_copy_far_back_among_common_pairs),
         cmocka_unit_test(lookup_gains_on_copies_and_backs_off_elsewhere),
         cmocka_unit_test(mtp_gains_while_it_is_right),
     };
