@@ -1,7 +1,8 @@
 # The CPU back end. Each instruction set has a file with its own flags.
 include(CheckCCompilerFlag)
 
-foreach(name attention cpu delta_net experts feed_forward kernels kv mtp pass project run seq)
+foreach(name attention cpu delta_net experts feed_forward kernels kv mtp pass project run seq
+    tower tower_matrix tower_pass)
   target_sources(qwarm_core PRIVATE src/backend/cpu/${name}.c)
 endforeach()
 
@@ -37,6 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   instruction_set(avx2 -mavx2 -mfma -mf16c)
   instruction_set(avx512bw ${AVX512_FLAGS})
   instruction_set(avx512 ${AVX512_FLAGS} -mavx512vnni)
+  instruction_set(avx512_bf16 ${AVX512_FLAGS} -mavx512bf16)
   check_c_compiler_flag(-mamx-int8 COMPILER_HAS_AMX)
   if(COMPILER_HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL Linux)
     instruction_set(amx ${AVX512_FLAGS} -mamx-tile -mamx-int8)

@@ -6,6 +6,7 @@
  * which have one layout on every back end: after they are loaded, it continues bit for bit. */
 #pragma once
 #include "base/pool.h"
+#include "model/tower.h"
 #include "model/weights.h"
 
 enum {
@@ -84,6 +85,28 @@ static inline size_t qw_window_start(qw_window window, size_t index) {
     return window.recent && index >= window.recent ? index + 1 - window.recent : 0;
 }
 
+/* Consecutive tokens of one image. An image enters the model as its tokens' embeddings. */
+typedef struct {
+    const float *embeddings; /* [token][hidden], from the first of these tokens on. */
+    size_t first;            /* That token's number in the image, counted by rows. */
+    size_t cols;             /* Of the image's grid. */
+} qw_image_span;
+
+/* Without its first `count` tokens. A zeroed span stays so. */
+static inline qw_image_span qw_image_span_from(qw_image_span image, size_t count, size_t hidden) {
+    if (!image.embeddings) return image;
+    image.embeddings += count * hidden;
+    image.first += count;
+    return image;
+}
+
+/* How far past the position of its image's start rotary pair `pair` of token number `token` is.
+ * The pairs take turns to follow time, which stands still in an image, the row and the column. */
+QW_INLINE size_t qw_image_position(size_t token, size_t cols, size_t pair) {
+    if (pair >= 32 || pair % 3 == 0) return 0;
+    return pair % 3 == 1 ? token / cols : token % cols;
+}
+
 /* Tokens that continue a sequence, which must have room for them. */
 typedef struct {
     qw_seq *seq;
@@ -104,6 +127,11 @@ typedef struct {
     /* NULL, or for a prefill span on a back end that `chains_spans`: a handle that is in no span of
      * the call. It gets the state after this span, as from `copy_state`. */
     qw_seq *snapshot;
+
+    /* Zero, or for a prefill span on a back end that `takes_images`: all its tokens lie in this
+     * image. `tokens` is then not read, and `position` is that of the image's start. The MTP layer
+     * gets the same embeddings and positions as the model. */
+    qw_image_span image;
 } qw_span;
 
 /* Asks the MTP layer for the tokens that follow `token`, which is the next to be fed. The sequence
@@ -117,6 +145,23 @@ typedef struct {
     qw_token *out; /* [count] */
     float *logits; /* [count][vocab], or NULL. */
 } qw_guess;
+
+/* --- The vision tower --- */
+
+/* Turns pixels into embeddings, one image at a time, on the thread that owns the back end. The work
+ * comes in stages, so that replies can go on between them. The result depends on the pixels alone.
+ */
+typedef struct qw_tower qw_tower;
+struct qw_tower {
+    /* Call it for each stage in order, with the same arguments. Stage 0 drops any unfinished image.
+     * The last fills embeddings[token][hidden]; the others may return before their work is done. */
+    qw_status (*run)(qw_tower *tower, qw_pixels pixels, size_t stage, float *embeddings,
+                     qw_error *err);
+    void (*close)(qw_tower *tower); /* Before its back end. */
+    const char *name;
+    size_t stages;
+    size_t bytes; /* Of its weights. An image's activations are held only while it runs. */
+};
 
 /* --- Operations --- */
 
@@ -162,6 +207,12 @@ typedef struct {
     qw_status (*load)(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
                       const void *bytes, qw_error *err);
 
+    /* Loads a tower onto the device, and does not use `weights` afterwards. It is NULL on a back
+     * end without a tower of its own; qw_cpu_tower_open then serves. QW_NO_MEMORY changes nothing.
+     */
+    qw_status (*open_tower)(qw_backend *backend, const qw_tower_weights *weights, qw_tower **out,
+                            qw_error *err);
+
     void (*close)(qw_backend *backend); /* After all its sequences. */
 } qw_backend_ops;
 
@@ -176,10 +227,11 @@ struct qw_backend {
 
     bool has_mtp;  /* The weights have that layer, and the back end runs it. */
     bool has_topk; /* It picks the best logits on its device. */
+    bool takes_images;
     /* A token's bits are the same in prefill and in decode. */
     bool phases_round_alike;
-    /* One `run` may hold several prefill spans of a sequence, in order, each with a snapshot. That
-     * costs far less than a call for each. */
+    /* One `run` may hold several prefill spans of a sequence, in order, and any may have a
+     * snapshot. That costs far less than a call for each. */
     bool chains_spans;
     /* Other threads may call `save` and `load` while the owning thread uses the back end:
      *   - `save` on rows in use, whatever else is done to their sequence meanwhile;
@@ -209,12 +261,22 @@ struct qw_backend {
 
 /* Plain f32 loops on one thread: the oracle for every other back end. */
 QW_MUST_USE qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_error *err);
+/* Its `open_tower`, which ignores the back end. */
+QW_MUST_USE qw_status qw_reference_open_tower(qw_backend *backend, const qw_tower_weights *weights,
+                                              qw_tower **out, qw_error *err);
 
 /* `kernels` names an instruction set of cpu/kernels.h, or is NULL for the best one here.
  * A token's bits depend on nothing but its own sequence: not on the number of threads, the phase,
  * the other spans, or how tokens are split over calls. */
 QW_MUST_USE qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                                   qw_backend **out, qw_error *err);
+
+/* The vision tower on the CPU, whose embeddings any back end can take. Its weights and an image's
+ * keys and values have 16 bits. `may_round` allows the same for the inputs of its products, where
+ * that is faster. Its bits do not depend on the number of threads. */
+QW_MUST_USE qw_status qw_cpu_tower_open(const qw_tower_weights *weights, qw_pool *pool,
+                                        const char *kernels, bool may_round, qw_tower **out,
+                                        qw_error *err);
 
 extern const bool qw_cuda_is_built;
 

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     size_t row, position;
     qw_window window;
+    qw_image_span image; /* From this token on, if it lies in an image. */
 } place;
 
 /* One layer's keys and values: row t starts at first_row + t * stride. */
@@ -67,10 +68,12 @@ static float silu(float x) {
     return x * sigmoid(x);
 }
 
-static void norm_and_rotate(const qw_shape *s, float *head, const float *norm, size_t position) {
+static void norm_and_rotate(const qw_shape *s, float *head, const float *norm, place at) {
     if (norm) rms_norm(head, head, norm, s->head_dim, s->norm_eps);
     size_t half = s->rotary_dim / 2;
     for (size_t j = 0; j < half; j++) {
+        size_t position = at.position;
+        if (at.image.embeddings) position += qw_image_position(at.image.first, at.image.cols, j);
         double angle = (double)position * pow((double)s->rope_theta, -(double)j / (double)half);
         double a = (double)head[j];
         double b = (double)head[j + half];
@@ -113,7 +116,7 @@ static void attention(const qw_shape *s, const qw_attention_weights *w, layer_kv
     float *keys = times(&w->key, x);
     float *values = times(&w->value, x);
     for (size_t h = 0; h < s->kv_heads; h++)
-        norm_and_rotate(s, keys + h * s->head_dim, w->key_norm, at.position);
+        norm_and_rotate(s, keys + h * s->head_dim, w->key_norm, at);
     for (size_t i = 0; i < width; i++) {
         row[i] = qw_half_from_float(keys[i]);
         row[width + i] = qw_half_from_float(values[i]);
@@ -123,7 +126,7 @@ static void attention(const qw_shape *s, const qw_attention_weights *w, layer_kv
         float *query = queries + h * qw_shape_query_stride(s);
         float *out = mixed + h * s->head_dim;
         size_t kv_head = h * s->kv_heads / s->heads;
-        norm_and_rotate(s, query, w->query_norm, at.position);
+        norm_and_rotate(s, query, w->query_norm, at);
         attend(s, query, kv, kv_head, at, out);
         if (s->family != QW_FAMILY_QWEN) continue;
         for (size_t i = 0; i < s->head_dim; i++) out[i] *= sigmoid(query[s->head_dim + i]);
@@ -235,6 +238,13 @@ static void feed_forward(const qw_shape *s, const qw_layer *layer, const float *
     add_ffn(&layer->gate, &layer->up, &layer->down, x, share, residual);
 }
 
+static void embed(const qw_weights *w, qw_token token, place at, float *out) {
+    if (at.image.embeddings)
+        memcpy(out, at.image.embeddings, w->shape.hidden * sizeof *out);
+    else
+        qw_matrix_row(&w->embedding, (size_t)token, out);
+}
+
 /* Runs the MTP layer on a token and on the model's output before it. `output` is replaced by the
  * layer's own. */
 static void mtp_layer(const qw_weights *w, sequence *seq, qw_token token, place at, float *output) {
@@ -242,7 +252,7 @@ static void mtp_layer(const qw_weights *w, sequence *seq, qw_token token, place 
     const qw_layer *layer = &w->mtp.layer;
     layer_kv kv = {seq->planes[QW_PLANE_MTP_KV], qw_shape_mtp_row_bytes(s) / sizeof(qw_half)};
     float *x = vector(2 * s->hidden);
-    qw_matrix_row(&w->embedding, (size_t)token, x);
+    embed(w, token, at, x);
     rms_norm(x, x, w->mtp.embedding_norm, s->hidden, s->norm_eps);
     rms_norm(x + s->hidden, output, w->mtp.hidden_norm, s->hidden, s->norm_eps);
     float *residual = times(&w->mtp.join, x);
@@ -269,7 +279,7 @@ static void append_token(const reference *ref, sequence *seq, qw_token token, pl
     float *state = seq->planes[QW_PLANE_DELTA];
     float *residual = vector(s->hidden);
     float *x = vector(s->hidden);
-    qw_matrix_row(&w->embedding, (size_t)token, residual);
+    embed(w, token, at, residual);
     for (size_t i = 0; i < s->layers; i++) {
         const qw_layer *layer = &w->layers[i];
         rms_norm(x, residual, layer->mixer_norm, s->hidden, s->norm_eps);
@@ -304,8 +314,11 @@ static qw_status run(qw_backend *backend, const qw_span *spans, size_t count, qw
             if (span->want == QW_LOGITS_LAST && t + 1 == span->count) logits = span->logits;
             if (span->want == QW_LOGITS_ALL && span->logits)
                 logits = span->logits + t * backend->shape->vocab;
-            append_token((reference *)backend, (sequence *)span->seq, span->tokens[t],
-                         (place){span->seq->length, span->position + t, span->window}, logits);
+            bool in_image = span->image.embeddings != NULL;
+            place at = {span->seq->length, span->position + (in_image ? 0 : t), span->window,
+                        qw_image_span_from(span->image, t, backend->shape->hidden)};
+            append_token((reference *)backend, (sequence *)span->seq,
+                         in_image ? QW_NO_TOKEN : span->tokens[t], at, logits);
         }
     }
     return QW_OK;
@@ -429,6 +442,7 @@ qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_erro
         .guess = guess,
         .save = save,
         .load = load,
+        .open_tower = qw_reference_open_tower,
         .close = close_reference,
     };
     reference *ref = qw_alloc(1, sizeof *ref);
@@ -437,6 +451,7 @@ qw_status qw_reference_open(const qw_weights *weights, qw_backend **out, qw_erro
                       .name = "reference",
                       .shape = &weights->shape,
                       .has_mtp = weights->has_mtp,
+                      .takes_images = true,
                       .phases_round_alike = true,
                       .min_prefill = 1,
                       .best_prefill = 1,

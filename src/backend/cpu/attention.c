@@ -60,11 +60,18 @@ static void rotation_of_token(void *context, size_t token, size_t thread) {
     size_t half = cpu->base.shape->rotary_dim / 2;
     float *row = qw_row(cpu->rotation, token);
     double ratio = pow((double)cpu->base.shape->rope_theta, -1.0 / (double)qw_max(half, 1));
-    double angle = (double)(segment->position + token - segment->first_token);
+    const qw_image_span *image = &segment->image;
+    size_t index = token - segment->first_token;
+    /* A token of an image has a position for each pair, so for it this is only the frequency. */
+    double turn = image->embeddings ? 1 : (double)(segment->position + index);
     for (size_t j = 0; j < half; j++) {
+        double angle = turn;
+        if (image->embeddings)
+            angle *= (double)(segment->position +
+                              qw_image_position(image->first + index, image->cols, j));
         row[j] = (float)cos(angle);
         row[half + j] = (float)sin(angle);
-        angle *= ratio;
+        turn *= ratio;
     }
 }
 

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "backend/cpu/carver.h"
+
 static qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err) {
     qw_cpu_seq_copy_state(((qw_cpu *)backend)->pool, (qw_cpu_seq *)to, (qw_cpu_seq *)from);
     return QW_OK;
@@ -20,23 +22,6 @@ static void close_cpu(qw_backend *backend) {
     qw_cpu *cpu = (qw_cpu *)backend;
     qw_pages_free(&cpu->scratch);
     free(cpu);
-}
-
-/* Hands out parts of a block; without a block, it only adds up their sizes. */
-typedef struct {
-    char *block;
-    size_t used;
-} carver;
-
-static void *carve(carver *c, size_t count, size_t size) {
-    void *part = c->block ? c->block + c->used : NULL;
-    c->used += qw_round_up(count * size, 64);
-    return part;
-}
-
-static qw_rows carve_rows(carver *c, size_t rows, size_t width) {
-    size_t stride = qw_round_up(width, QW_PAD_FLOATS) + QW_PAD_FLOATS;
-    return (qw_rows){carve(c, rows * stride, sizeof(float)), stride};
 }
 
 static qw_inputs carve_inputs(carver *c, size_t rows, size_t width, bool floats, bool integers) {
@@ -115,19 +100,24 @@ static const qw_backend_ops OPS = {
     .close = close_cpu,
 };
 
+qw_status qw_cpu_find_kernels(const char *name, const qw_kernels **out, qw_error *err) {
+    for (size_t i = 0; (*out = qw_kernels_available(i)); i++)
+        if (!name || strcmp((*out)->name, name) == 0) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "this processor has no '%s' kernels", name);
+}
+
 qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                       qw_backend **out, qw_error *err) {
     *out = NULL;
-    const qw_kernels *set = qw_kernels_available(0);
-    for (size_t i = 1; set && kernels && strcmp(set->name, kernels) != 0; i++)
-        set = qw_kernels_available(i);
-    if (!set) return QW_FAIL(err, QW_UNSUPPORTED, "this processor has no '%s' kernels", kernels);
+    const qw_kernels *set = NULL;
+    QW_TRY(qw_cpu_find_kernels(kernels, &set, err));
     qw_cpu *cpu = qw_alloc(1, sizeof *cpu);
     *cpu = (qw_cpu){
         .base = {.ops = &OPS,
                  .name = set->name,
                  .shape = &weights->shape,
                  .has_mtp = weights->has_mtp,
+                 .takes_images = true,
                  .phases_round_alike = true,
                  .chains_spans = true,
                  .concurrent_copies = true,

@@ -53,6 +53,7 @@ typedef struct {
     const qw_token *tokens;
     size_t count;
     size_t kv_row, position; /* Of the first token. */
+    qw_image_span image;     /* As in qw_span, which says what it makes of the fields above. */
     qw_window window;
     const float *previous_output; /* For the MTP layer: the output before the first token. */
     size_t chain_index;           /* How many segments of its sequence precede it in the pass. */
@@ -191,3 +192,8 @@ void qw_cpu_guess_tokens(qw_cpu *cpu, const qw_guess *guesses, size_t count);
 qw_status qw_cpu_run(qw_backend *backend, const qw_span *spans, size_t count, qw_error *err);
 qw_status qw_cpu_commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err);
 qw_status qw_cpu_guess(qw_backend *backend, const qw_guess *guesses, size_t count, qw_error *err);
+
+/* --- cpu.c --- */
+
+/* NULL names the best set here. */
+QW_MUST_USE qw_status qw_cpu_find_kernels(const char *name, const qw_kernels **out, qw_error *err);

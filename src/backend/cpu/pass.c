@@ -17,8 +17,12 @@ void qw_cpu_add_segment(qw_cpu *cpu, qw_segment segment) {
 
 void qw_cpu_embed_token(const qw_cpu *cpu, size_t token, float *out) {
     const qw_segment *segment = qw_cpu_segment_of(cpu, token);
-    qw_matrix_row(&cpu->weights->embedding, (size_t)segment->tokens[token - segment->first_token],
-                  out);
+    size_t index = token - segment->first_token;
+    size_t hidden = cpu->base.shape->hidden;
+    if (segment->image.embeddings)
+        memcpy(out, segment->image.embeddings + index * hidden, hidden * sizeof *out);
+    else
+        qw_matrix_row(&cpu->weights->embedding, (size_t)segment->tokens[index], out);
 }
 
 void qw_cpu_normalize_row(const qw_cpu *cpu, float *out, const float *x, const float *norm) {

@@ -76,11 +76,13 @@ static void run_pass(qw_cpu *cpu) {
 /* `count` of the span's tokens, after the `done` that earlier passes have run. */
 static qw_segment segment_of(const qw_cpu *cpu, const qw_span *span, size_t done, size_t count) {
     qw_cpu_seq *seq = (qw_cpu_seq *)span->seq;
+    bool in_image = span->image.embeddings != NULL;
     qw_segment segment = {.seq = seq,
-                          .tokens = span->tokens + done,
+                          .tokens = in_image ? NULL : span->tokens + done,
                           .count = count,
                           .kv_row = seq->base.length,
-                          .position = span->position + done,
+                          .position = span->position + (in_image ? 0 : done),
+                          .image = qw_image_span_from(span->image, done, cpu->base.shape->hidden),
                           .window = span->window,
                           .previous_output = qw_cpu_last_output(cpu->base.shape, seq),
                           .logits = span->logits};

@@ -1,6 +1,7 @@
 /* The conformance suite of backend.h. It compares each back end with the f32 reference, and with
  * itself under other batching. */
 #include "batch_tests.h"
+#include "image_tests.h"
 #include "sequence_tests.h"
 
 /* Unloads the model. `only` is a set of kernels, or NULL for each of the CPU's here. */
@@ -246,6 +247,7 @@ static int run_on(const char *kernels) {
         cmocka_unit_test_prestate(decode_batches_of_any_size_equal_solo_runs, name),
         cmocka_unit_test_prestate(positions_apart_from_rows_agree_with_the_reference, name),
         cmocka_unit_test_prestate(guesses_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(towers_agree_with_the_reference, name),
         cmocka_unit_test_prestate(planes_move_between_handles, name),
         cmocka_unit_test_prestate(a_snapshot_of_the_state_undoes_later_tokens, name),
         cmocka_unit_test_prestate(copied_rows_fork_a_sequence, name),
@@ -263,6 +265,8 @@ static int run_briefly_on(const char *kernels) {
     void *name = (void *)kernels;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(cycled_key_heads_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(a_narrow_tower_agrees_with_the_reference, name),
+        cmocka_unit_test_prestate(images_agree_with_the_reference_however_they_are_cut, name),
         cmocka_unit_test_prestate(mixed_layouts_agree_and_ignore_batching, name),
         cmocka_unit_test_prestate(a_restore_of_mixed_layouts_changes_no_bit, name),
     };
