@@ -7,7 +7,7 @@ import pytest
 
 from agent import MESSAGES, RESPONSES, call_text, force, message_of
 from harness.server import ROOT
-from replies import assert_reply_everywhere
+from replies import assert_parsed
 
 LINES = (ROOT / "tests" / "data" / "cases.jsonl").read_text().splitlines()
 CASES = {case["id"]: case for case in map(json.loads, LINES)}
@@ -19,14 +19,7 @@ def of_kind(kind):
 
 @pytest.mark.parametrize("name", of_kind("parse"))
 def test_output_is_parsed(tiny, name):
-    case, want = CASES[name], CASES[name]["expect"]
-    body = {
-        "enable_thinking": case["thinking"],
-        "qwarm_force": {"text": case["output"], "finish": case["ended"]},
-    }
-    calls = [(call["name"], call["arguments"]) for call in want["tool_calls"]]
-    reply = (want["reasoning"], want["content"], calls, want["finish_reason"])
-    assert_reply_everywhere(tiny, case.get("tools") or [], body, reply)
+    assert_parsed(tiny, CASES[name])
 
 
 def send(server, name):
