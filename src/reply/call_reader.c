@@ -206,7 +206,7 @@ static void begin_json(qw_call_reader *r, size_t at) {
 }
 
 static bool read_function(qw_call_reader *r, const qw_output *output, qw_item *call) {
-    qw_match function = qw_match_function(output, r->at);
+    qw_match function = qw_match_wrapped_function(output, r->at);
     if (function.answer != QW_YES) {
         begin_json(r, qw_match_json_body(output, r->at).end);
         return true;

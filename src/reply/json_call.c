@@ -51,12 +51,20 @@ static bool read_bare_arguments(const qw_json *arguments, qw_item *call) {
     return true;
 }
 
+/* The member that names the tool. */
+static const char *name_key(const qw_json *body) {
+    static const char *const KEYS[] = {"function", "tool", "tool_name"};
+    for (size_t i = 0; i < QW_COUNT(KEYS) && !qw_json_get(body, "name"); i++)
+        if (qw_json_get(body, KEYS[i])) return KEYS[i];
+    return "name";
+}
+
 /* Finds the arguments. False if the body has a member that could be a misplaced argument. */
 static bool find_arguments(const qw_json *body, const qw_json **out) {
     *out = NULL;
     for (qw_json_member m = qw_json_first(body); m.key; m = qw_json_next(m)) {
         qw_str key = qw_str_of(m.key);
-        if (qw_str_is(key, "name") || qw_str_is(key, "id") || qw_str_is(key, "type")) continue;
+        if (qw_str_is(key, name_key(body)) || qw_str_is(key, "id") || qw_str_is(key, "type")) continue;
         bool is_arguments = qw_str_is(key, "arguments") || qw_str_is(key, "parameters") ||
                             qw_str_is(key, "args") || qw_str_is(key, "input");
         if (!is_arguments || *out) return false;
@@ -68,7 +76,7 @@ static bool find_arguments(const qw_json *body, const qw_json **out) {
 static bool read_named_call(const qw_json *body, const qw_tools *tools, qw_item *call) {
     if (qw_json_is_object(qw_json_get(body, "function"))) body = qw_json_get(body, "function");
     const qw_json *arguments = NULL;
-    qw_call_set_name(call, qw_json_get_text(body, "name"), tools);
+    qw_call_set_name(call, qw_json_get_text(body, name_key(body)), tools);
     if (call->name.size == 0 || !call->tool || !find_arguments(body, &arguments)) return false;
     qw_json *decoded = NULL;
     if (qw_json_is_string(arguments)) {

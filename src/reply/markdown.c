@@ -2,7 +2,9 @@
  * line, as models write it. */
 #include "reply/markdown.h"
 
-enum { SHORTEST_FENCE = 3, CODE_INDENT = 4 };
+#include <ctype.h>
+
+enum { SHORTEST_FENCE = 3, LIST_INDENT = 2, CODE_INDENT = 4 };
 
 static void open_code(qw_markdown *m, bool fenced) {
     m->code_marks = m->run;
@@ -60,6 +62,7 @@ static void add_visible(qw_markdown *m, char c) {
         m->code_has_text |= !m->opened_fence;
     }
     m->has_inner_space |= m->last == ' ';
+    m->has_nested_fence |= m->closes_fence && isalpha((unsigned char)c);
     m->closes_fence = false;
     m->is_quote |= c == '>' && !m->past_markers;
     m->past_markers |= !c || !strchr(m->is_fenced ? ">" : ">-+*.)0123456789", c);
@@ -84,13 +87,14 @@ void qw_markdown_add(qw_markdown *markdown, qw_str text) {
 qw_markdown_place qw_markdown_next_place(const qw_markdown *markdown) {
     qw_markdown m = *markdown;
     if (m.run > 0) end_run(&m);
-    qw_markdown_place place = {QW_IN_PROSE, m.is_fenced && !m.opened_mid_line, !m.has_text, m.last};
+    qw_markdown_place place = {QW_IN_PROSE, m.is_fenced && !m.opened_mid_line, !m.has_text, m.last,
+        !m.has_text && m.has_paragraph && m.indent >= LIST_INDENT};
     bool in_code = m.code_marks > 0 && !m.closes_fence;
     bool opened_for_tag = in_code && (!m.code_has_text || m.code_is_example);
     add_byte(&m, '<');
     if (opened_for_tag || m.is_quote || m.in_indented_code)
         place.context = QW_IN_QUOTATION;
-    else if (in_code)
+    else if (in_code || m.has_nested_fence)
         place.context = QW_IN_OPEN_CODE;
     return place;
 }

@@ -17,6 +17,9 @@ typedef struct {
 
     bool has_paragraph, follows_blank_line;
     bool in_indented_code;
+    /* A fence has held the opening line of another. Models nest fences of equal length, so it is no
+     * longer known which lines are code. */
+    bool has_nested_fence;
 
     /* The open fenced block or code span. */
     size_t code_marks; /* How many backticks or tildes opened it; 0 if none is open. */
@@ -41,6 +44,7 @@ typedef struct {
     bool in_fence; /* In one that was opened at the start of a line. */
     bool starts_line;
     char previous; /* The byte before it, or NUL. */
+    bool is_indented; /* It starts an indented line below other text, as in a list item. */
 } qw_markdown_place;
 
 void qw_markdown_add(qw_markdown *markdown, qw_str text);

@@ -209,7 +209,7 @@ static bool read_call(qw_parser *p) {
 /* Drops a closing tag after a call, however often the model repeats it. */
 static bool read_closing_tag(qw_parser *p, const qw_output *output, qw_match tag) {
     qw_str text = qw_utf8_trim(qw_str_slice(output->text, p->at, tag.end));
-    bool closes_wrapper = qw_str_starts(text, "</tool_call");
+    bool closes_wrapper = qw_closes_wrapper(text);
     if (closes_wrapper && p->run.evidence == QW_NEEDS_CLOSING_LINE) {
         qw_answer ends_line = qw_match_pattern(output, tag.end, " \n").answer;
         if (ends_line == QW_MAYBE) return false;
@@ -306,7 +306,7 @@ static bool read_tag_in_prose(qw_parser *p) {
         return true;
     }
     if (p->in_quoted_wrapper) {
-        qw_answer closes = qw_match_pattern(&output, p->at, "</tool_call>").answer;
+        qw_answer closes = QW_MATCH_FIRST(&output, p->at, "</tool_call", "</function_call").answer;
         if (closes == QW_MAYBE) return false;
         p->in_quoted_wrapper = closes == QW_NO;
     }

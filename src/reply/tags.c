@@ -54,10 +54,11 @@ qw_match qw_match_first(const qw_output *output, size_t at, const char *const *p
     return NO_MATCH;
 }
 
-static qw_str unquoted(qw_str name) {
-    bool quoted = name.size >= 2 && (name.data[0] == '"' || name.data[0] == '\'') &&
-                  name.data[name.size - 1] == name.data[0];
-    return quoted ? qw_str_slice(name, 1, name.size - 1) : name;
+/* The name within "f", f(), f/ or functions.f. */
+static qw_str bare_name(qw_str name) {
+    name = qw_str_from(name, span(name, 0, "\"'", true, name.size));
+    while (name.size > 0 && strchr("\"'()/ ", name.data[name.size - 1])) name.size--;
+    return qw_str_starts(name, "functions.") ? qw_str_from(name, strlen("functions.")) : name;
 }
 
 static bool is_declared_tool(const qw_output *output, qw_str name) {
@@ -68,13 +69,21 @@ qw_match qw_match_function(const qw_output *output, size_t at) {
     qw_match match = qw_match_pattern(output, at, "~<function=*>");
     bool is_exact = match.answer != QW_NO;
     if (!is_exact)
-        match = QW_MATCH_FIRST(output, at, "~<function=*|\n", "~<function=*|<",
-                               "~<function name=*>", "~<function>*</function>", "~<function>*|\n");
+        match = QW_MATCH_FIRST(output, at, "~<function=*|\n", "~<function=*|<", "~function=*>",
+                               "~<function =*>", "~<function:*>", "~<function name=*>",
+                               "~<invoke name=*>", "~<function>*</function>", "~<function>*|\n");
     if (match.answer != QW_YES || is_declared_tool(output, match.name)) return match;
-    if (!is_declared_tool(output, unquoted(match.name)))
+    if (!is_declared_tool(output, bare_name(match.name)))
         return is_exact && match.name.size > 0 ? match : NO_MATCH;
-    match.name = unquoted(match.name);
+    match.name = bare_name(match.name);
     return match;
+}
+
+qw_match qw_match_wrapped_function(const qw_output *output, size_t at) {
+    qw_match match = qw_match_function(output, at);
+    if (match.answer != QW_NO) return match;
+    match = QW_MATCH_FIRST(output, at, " \n<*>|~<parameter", " \n*|\n<parameter");
+    return match.answer == QW_YES && !is_declared_tool(output, match.name) ? NO_MATCH : match;
 }
 
 bool qw_is_declared_parameter(const qw_json *parameters, qw_str name) {
@@ -88,11 +97,12 @@ qw_match qw_match_parameter(const qw_output *output, size_t at, const qw_json *p
     bool is_exact = match.answer != QW_NO;
     if (!is_exact)
         match = QW_MATCH_FIRST(output, at, "~<parameter=*|\n", "~<parameter name=*>",
-                               "~parameter=*>", "~<parameter>*|\n");
+                               "~parameter=*>", "~<parameter =*>", "~<parameter:*>", "~<param=*>",
+                               "~<param name=*>", "~<parameter>*|\n");
     if (match.answer != QW_YES || qw_is_declared_parameter(parameters, match.name)) return match;
-    if (!qw_is_declared_parameter(parameters, unquoted(match.name)))
+    if (!qw_is_declared_parameter(parameters, bare_name(match.name)))
         return is_exact ? match : NO_MATCH;
-    match.name = unquoted(match.name);
+    match.name = bare_name(match.name);
     return match;
 }
 
@@ -102,28 +112,42 @@ qw_match qw_match_json_body(const qw_output *output, size_t at) {
 
 qw_match qw_match_call_start(const qw_output *output, size_t at) {
     for (size_t i = 0; i < MAX_TAGS_IN_A_ROW; i++) {
-        qw_match wrapper = qw_match_pattern(output, at, "~<tool_call>");
+        qw_match wrapper = QW_MATCH_FIRST(output, at, "~<tool_call>", "~<tool_calls>",
+                                          "~<function_call>", "~<function_calls>");
         if (wrapper.answer != QW_YES) return wrapper;
         at = wrapper.end;
-        qw_match body = qw_match_function(output, at);
+        qw_match body = qw_match_wrapped_function(output, at);
         if (body.answer == QW_NO) body = qw_match_json_body(output, at);
         if (body.answer != QW_NO) return (qw_match){body.answer, at};
     }
     return NO_MATCH;
 }
 
+bool qw_is_quoting_element(qw_str name) {
+    static const char *const NAMES[] = {"pre", "code", "samp", "blockquote", "example", "examples"};
+    for (size_t i = 0; i < QW_COUNT(NAMES); i++)
+        if (qw_str_is(name, NAMES[i])) return true;
+    return false;
+}
+
 qw_match qw_match_closing_tag(const qw_output *output, size_t at) {
-    return QW_MATCH_FIRST(output, at, "~</*>", "~</function| \n", "~</parameter| \n",
-                          "~</tool_call| \n", "~</function~$", "~</tool_call~$");
+    qw_match match = QW_MATCH_FIRST(output, at, "~</*>", "~</function| \n", "~</parameter| \n",
+                                    "~</tool_call| \n", "~</function~$", "~</tool_call~$",
+                                    "~<function>|~</tool_call>");
+    return match.answer == QW_YES && qw_is_quoting_element(match.name) ? NO_MATCH : match;
+}
+
+bool qw_closes_wrapper(qw_str tag) {
+    return qw_str_starts(tag, "</tool_call") || qw_str_starts(tag, "</function_call");
 }
 
 /* Records the closing tag that lies between `at` and match.end. */
 static void add_closing_tag(qw_call_end *end, const qw_output *output, size_t at, qw_match match) {
     qw_str tag = qw_utf8_trim(qw_str_slice(output->text, at, match.end));
-    if (qw_str_starts(tag, "</function"))
-        end->has_function = true;
-    else if (qw_str_starts(tag, "</tool_call"))
+    if (qw_closes_wrapper(tag))
         end->has_wrapper = true;
+    else if (qw_str_starts(tag, "</function") || qw_str_is(tag, "</invoke>"))
+        end->has_function = true;
     else if (qw_str_starts(tag, "</parameter"))
         end->has_parameter = true;
     else if (!qw_str_is(tag, "</think>"))

@@ -36,6 +36,10 @@ qw_match qw_match_first(const qw_output *output, size_t at, const char *const *p
 /* <function=NAME>, or a misspelling of it that names a declared tool. */
 qw_match qw_match_function(const qw_output *output, size_t at);
 
+/* The same right after <tool_call>, where a line of just NAME or <NAME> before a parameter will do
+ * too. */
+qw_match qw_match_wrapped_function(const qw_output *output, size_t at);
+
 /* <parameter=KEY>, or a misspelling of it that names a parameter in the schema `parameters`. */
 qw_match qw_match_parameter(const qw_output *output, size_t at, const qw_json *parameters);
 
@@ -44,12 +48,18 @@ bool qw_is_declared_parameter(const qw_json *parameters, qw_str name);
 /* Ends before the '{' of a call's JSON body, which may be in a list or a code fence. */
 qw_match qw_match_json_body(const qw_output *output, size_t at);
 
-/* <tool_call>, which may be repeated, where a function tag or a JSON object follows. The match ends
- * before that. */
+/* The wrapper: <tool_call> or a variant such as <function_calls>, which may be repeated, where a
+ * function tag or a JSON object follows. The match ends before that. */
 qw_match qw_match_call_start(const qw_output *output, size_t at);
 
-/* Any closing tag, whose '>' may be missing at the end of a line. */
+/* Whether an HTML or XML element of this name, such as `pre`, shows its content as an example. */
+bool qw_is_quoting_element(qw_str name);
+
+/* Any closing tag but that of a quoting element. Its '>' may be missing at the end of a line. */
 qw_match qw_match_closing_tag(const qw_output *output, size_t at);
+
+/* Whether this closing tag is the wrapper's. */
+bool qw_closes_wrapper(qw_str tag);
 
 /* The closing tags that end a call, and what follows them. */
 typedef struct {

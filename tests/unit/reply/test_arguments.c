@@ -23,6 +23,7 @@ static void values_take_the_schemas_types(void **state) {
     expect_argument("either", "[\"two\nlines\"]", "[\"two\\nlines\"]");
     expect_argument("linked", "None", "null");
     expect_argument("linked", "True", "true");
+    expect_argument("linked", "FALSE", "false");
     expect_argument("loop", "[1]", "[1]");
     expect_argument("unknown", "x y", "\"x y\"");
 }

@@ -57,12 +57,21 @@ static void misspelled_tags_are_repaired(void **state) {
                 CALL("<parameter=path>\na.c\n</parameter\n" COUNT),
                 "<tool_call>\n<function=f\n" PATH COUNT CLOSE,
                 "<tool_call>\n<function name=\"f\">\n" PATH COUNT CLOSE,
+                "<tool_call>\nfunction=f>\n" PATH COUNT CLOSE, "<tool_call>\nf\n" PATH COUNT CLOSE,
+                "<tool_call>\n<f>\n" PATH COUNT "</f>\n</tool_call>", CALL_OF("f()", PATH COUNT),
+                CALL_OF("functions.f", ARG("path\"", "a.c") COUNT),
+                "<tool_call>\n<function = f>\n<parameter:path>\na.c\n</parameter>\n" COUNT CLOSE,
+                CALL("<param=path>\na.c\n</param>\n" COUNT),
+                OPEN("f") PATH COUNT "<function>\n</tool_call>",
+                "<tool_calls>\n" CALL(PATH COUNT) "\n</tool_calls>",
+                "<function_calls>\n<invoke name=\"f\">\n" PATH COUNT "</invoke>\n</function_calls>",
                 "<tool_call>\r\n<function=f>\r\n<parameter=path>\r\na.c\r\n</parameter>\r\n"
                 "<parameter=count>\r\n3\r\n</parameter>\r\n</function>\r\n</tool_call>\r\n",
                 "<tool_call>\n  <function=f>\n    <parameter=path>\n      a.c\n    </parameter>\n"
                 "    <parameter=count>3</parameter>\n  </function>\n</tool_call>");
     EXPECT_TEXT(CALL(PATH "<parameter=other\n3\n</parameter>\n"),
-                "<tool_call>\n<function=made_up\n" PATH CLOSE, CALL_OF("", PATH));
+                "<tool_call>\n<function=made_up\n" PATH CLOSE, CALL_OF("", PATH),
+                "<tool_call>\nmade_up\n" PATH CLOSE, "<f>\n" PATH "</f>");
 }
 
 static void the_next_parameter_ends_an_unclosed_value(void **state) {
@@ -132,6 +141,7 @@ static void a_json_body_is_a_call(void **state) {
                 "<tool_call>\n{\"arguments\": \"{\\\"path\\\": \\\"a.c\\\"}\", \"name\": \"f\"}",
                 "<tool_call>\n{'name': 'f', 'parameters': {'path': 'a.c'}}\n</tool_call>",
                 "<tool_call>\n{\"type\": \"function\", \"function\": " JSON "}\n</tool_call>",
+                "<tool_call>\n{\"function\": \"f\", \"args\": {\"path\": \"a.c\"}}\n</tool_call>",
                 "<tool_call>\n```json\n" JSON "\n```\n</tool_call>", CALL("{\"path\": \"a.c\"}\n"),
                 "<tool_call>\n<function>f</function>\n{\"path\": \"a.c\"}\n</tool_call>");
     expect_reply("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"count\": 8.0, \"text\": "
@@ -155,6 +165,11 @@ static void examples_are_not_calls(void **state) {
                 "Send \"" A "\"", "So: <tool_call><function=f></function></tool_call>\nNot yet.",
                 "So:\n" BARE "\nis the inner part.", "Use <function=f></function>",
                 "<function=made_up>\n" PATH CLOSE);
+    EXPECT_TEXT("<pre>\n" A "\n" A "\n</pre>", "<pre><code class=\"xml\">" A "</code></pre>",
+                "<example>\n" A "\n</example>", "<!--\n" A "\n-->", "\"\"\"\n" A "\n\"\"\"",
+                "**" A "**", "For Example:\n\n" A "\n\nI have not run it.",
+                "I would send:\n" A "\nShall I?", "So:\n" INDENTED "is the form.",
+                "```md\n# A\n```c\nx;\n```\n" A "\n```");
     expect((parse_options){.continued = "So:\n```xml\n"}, A, "T[" A "]stop");
 }
 
@@ -166,6 +181,7 @@ static void calls_near_code_are_real(void **state) {
         "Press the ` key",   "Fences start with ```",
         "> A quote",         "So:\n\n    indented",
         "```\n" A "\n```",   "About ~~~ or ~/x",
+        "See the example:", "<pre>x</pre>", "\"\"\"x\"\"\"", "```md\n```c\nx;\n```",
         "Use `<tool_call>`", "```\nx\n" OPEN("f") "<parameter=path>\n```",
     };
     for (size_t i = 0; i < QW_COUNT(TEXTS) * 2; i++) {
