@@ -129,11 +129,24 @@ qw_status qw_probe_speeds(qw_probe *probe, size_t size, size_t reply_tokens, qw_
     return QW_OK;
 }
 
+/* A server may keep a conversation that goes on in preference to any one-off prompt, so this one
+ * has a follow-up. */
+static qw_status hold_other_conversation(qw_probe *probe, qw_error *err) {
+    qw_buf messages = {0};
+    qw_status st = QW_OK;
+    for (size_t turn = 0; turn < 2 && st == QW_OK; turn++) {
+        qw_answer ignored;
+        add_prose(&messages, words_for(probe, turn ? FOLLOW_UP_TOKENS : OTHER_TOKENS));
+        st = ask(probe, &messages, 1, &ignored, err);
+    }
+    qw_buf_free(&messages);
+    return st;
+}
+
 /* Starts as many other conversations as the server keeps in memory. */
 static qw_status displace(qw_probe *probe, qw_error *err) {
-    qw_answer ignored;
     for (size_t i = 0; i < qw_max(probe->client.max_num_seqs, 1); i++)
-        QW_TRY(ask_in_new_chat(probe, words_for(probe, OTHER_TOKENS), 1, &ignored, err));
+        QW_TRY(hold_other_conversation(probe, err));
     return QW_OK;
 }
 

@@ -100,7 +100,7 @@ def test_files_saved_on_windows_load_like_clean_ones(hybrid, templates, tmp_path
         (["random:tiny", "--cache-max-bytes", "lots"], "'lots' is no size"),
         (["random:tiny", "--ctx"], "there is no flag --ctx"),
         (["random:tiny", "--host"], "--host needs a value"),
-        (["random:tiny", "--drop-line", "("], "--drop-line: '(' is no regular expression"),
+        (["random:tiny", "--drop-line", "("], "--drop-line: '(' is not a valid regular expression"),
         (["random:27B", "--memory-limit", "1G"], "GiB of memory, and the limit is 1.0 GiB"),
     ],
 )
@@ -136,6 +136,7 @@ def test_health_while_loading_and_a_stop_before_the_end(tmp_path, port):
         probe = Server.__new__(Server)
         probe.port = port
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        env["HF_HUB_OFFLINE"] = "0"
         process = subprocess.Popen(
             [BINARY, "serve", "a/b", "--port", str(port)], env=os.environ | env
         )

@@ -51,8 +51,10 @@ def test_warm_resumes_live_and_then_from_disk(fresh, tmp_path):
     assert [any(row["reused_tokens"].values()) for row in uncached["results"]] == [False, False]
     origins = [request["from"] for request in fresh.get("/v1/requests")["data"]]
     last_follow_up, *others = origins
-    assert last_follow_up == "disk" and others[0] == "nothing"
-    assert next(origin for origin in others if origin != "nothing") in ("live", "undo")
+    assert last_follow_up == "disk" and others[1] == "nothing"
+    # Each other conversation has two requests, and the first follow-up comes before them.
+    slots = fresh.get("/v1/models")["data"][0]["max_num_seqs"]
+    assert set(others[: 2 * slots + 1 : 2]) <= {"live", "undo"}
     chart = ElementTree.parse(tmp_path / "warm.svg")
     assert len(chart.findall(f"{SVG}circle")) == 12
     assert "<a> & b: random:tiny" in [text.text for text in chart.findall(f"{SVG}text")]
