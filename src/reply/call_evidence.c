@@ -27,7 +27,7 @@ static bool opens_quotation(qw_str line) {
 }
 
 static bool announces_example(qw_str line) {
-    static const char *const CUES[] = {"example", "for instance", "e.g.",     "like this",
+    static const char *const CUES[] = {"example", "for instance", "e.g.",       "like this",
                                        "like so", "look like",    "looks like", "would",
                                        "syntax",  "例如",         "示例"};
     if (!qw_str_ends(line, ":") && !qw_str_ends(line, "：")) return false;

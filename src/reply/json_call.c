@@ -64,7 +64,8 @@ static bool find_arguments(const qw_json *body, const qw_json **out) {
     *out = NULL;
     for (qw_json_member m = qw_json_first(body); m.key; m = qw_json_next(m)) {
         qw_str key = qw_str_of(m.key);
-        if (qw_str_is(key, name_key(body)) || qw_str_is(key, "id") || qw_str_is(key, "type")) continue;
+        if (qw_str_is(key, name_key(body)) || qw_str_is(key, "id") || qw_str_is(key, "type"))
+            continue;
         bool is_arguments = qw_str_is(key, "arguments") || qw_str_is(key, "parameters") ||
                             qw_str_is(key, "args") || qw_str_is(key, "input");
         if (!is_arguments || *out) return false;

@@ -88,7 +88,7 @@ qw_markdown_place qw_markdown_next_place(const qw_markdown *markdown) {
     qw_markdown m = *markdown;
     if (m.run > 0) end_run(&m);
     qw_markdown_place place = {QW_IN_PROSE, m.is_fenced && !m.opened_mid_line, !m.has_text, m.last,
-        !m.has_text && m.has_paragraph && m.indent >= LIST_INDENT};
+                               !m.has_text && m.has_paragraph && m.indent >= LIST_INDENT};
     bool in_code = m.code_marks > 0 && !m.closes_fence;
     bool opened_for_tag = in_code && (!m.code_has_text || m.code_is_example);
     add_byte(&m, '<');

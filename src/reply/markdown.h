@@ -43,7 +43,7 @@ typedef struct {
     qw_markdown_context context;
     bool in_fence; /* In one that was opened at the start of a line. */
     bool starts_line;
-    char previous; /* The byte before it, or NUL. */
+    char previous;    /* The byte before it, or NUL. */
     bool is_indented; /* It starts an indented line below other text, as in a list item. */
 } qw_markdown_place;
 

@@ -105,8 +105,8 @@ static void put_number(rewriter *r, qw_str word) {
 /* A number, a constant, an unquoted key, or the prefix of a string. */
 static bool rewrite_word(rewriter *r) {
     static const char *const CONSTANTS[][2] = {
-        {"True", "true"}, {"False", "false"}, {"None", "null"},
-        {"TRUE", "true"}, {"FALSE", "false"}, {"NULL", "null"}, {"Null", "null"}};
+        {"True", "true"},   {"False", "false"}, {"None", "null"}, {"TRUE", "true"},
+        {"FALSE", "false"}, {"NULL", "null"},   {"Null", "null"}};
     size_t begin = r->at;
     while (is_word_byte(peek(r, 0))) r->at++;
     qw_str word = qw_str_slice(r->text, begin, r->at);

@@ -56,16 +56,18 @@ static qw_status check_not_empty(const qw_grammar *g, qw_rule_id rule, const cha
     return QW_INVALID;
 }
 
-static qw_status check_tool(const qw_grammar *g, qw_str name, qw_rule_id rule, qw_error *err) {
-    if (!qw_name_fits_tag(name))
+static qw_status check_tool(const qw_grammar *g, const qw_tool *tool, qw_rule_id rule,
+                            qw_error *err) {
+    if (!qw_name_fits_tag(tool->name))
         return QW_FAIL(
             err, QW_INVALID,
             "a name has at most %d bytes, and no '<', '>', line break or space around it",
             QW_MAX_NAME_BYTES);
-    return check_not_empty(g, rule, "call",
-                           "; or it is not of an object, or requires a parameter whose name or "
-                           "value a tag cannot hold",
-                           err);
+    bool is_object = qw_schema_types_at(tool->parameters, NULL, 0) & QW_TYPE_OBJECT;
+    if (!is_object && g->rules.items[rule].height == QW_EMPTY)
+        return QW_FAIL(err, QW_INVALID, "no call fits the schema, since its type is not 'object'");
+    return check_not_empty(
+        g, rule, "call", "; or it requires a parameter whose name or value a tag cannot hold", err);
 }
 
 static qw_status add_tool(setup *s, const qw_tool *tool, qw_error *err) {
@@ -77,7 +79,7 @@ static qw_status add_tool(setup *s, const qw_tool *tool, qw_error *err) {
     if (is_checked)
         QW_TRY(qw_compile_arguments(&m->grammar, tool->parameters, enforcement_for(s, tool->strict),
                                     &rule, err));
-    qw_status st = check_tool(&m->grammar, tool->name, rule, err);
+    qw_status st = check_tool(&m->grammar, tool, rule, err);
     if (st == QW_OK)
         QW_PUSH(&m->names, (qw_entry){qw_str_of(qw_format("%s>", tool->name.data)), .rule = rule});
     /* A tool that cannot be called even by its basic keywords is left out, unless it is strict or

@@ -16,7 +16,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from harness.server import Server
 
-SAMPLING = {"seed": 1, "thinking_budget": 4}
+SAMPLING = {"seed": 1, "enable_thinking": False}
 
 
 class Booking(pydantic.BaseModel):

@@ -29,6 +29,7 @@ static void put_model(qw_buf *out, const qw_runtime *runtime) {
     qw_json_put_size(out, "created", runtime->loaded_at);
     qw_json_put_size(out, "context_length", context);
     qw_json_put_size(out, "max_model_len", context);
+    qw_json_put_size(out, "max_num_seqs", qw_engine_budget(runtime->engine)->max_sequences);
     qw_json_end_object(out);
 }
 

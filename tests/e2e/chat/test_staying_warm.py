@@ -169,6 +169,14 @@ def test_a_short_loop_is_computed_without_its_reasoning_while_the_user_reads(fre
     assert computed(step(fresh, messages, 9)) < NEW
 
 
+def test_a_short_prompt_resumes_at_its_human_message_when_reasoning_is_dropped(fresh):
+    """The prompt is too short for a checkpoint, so only a snapshot in memory can spare it."""
+    messages = [user("Go.")]
+    first = step(fresh, messages, 0)["usage"]["prompt_tokens"]
+    conclude(fresh, messages)
+    assert first - NEW < int(fresh.await_log(r"AHEAD cached=(\d+)")[1]) < 512
+
+
 def test_a_long_loop_keeps_its_reasoning_so_a_quick_follow_up_is_warm(fresh):
     messages = [user("Go.")]
     for number in range(3):

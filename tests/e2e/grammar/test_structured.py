@@ -444,6 +444,7 @@ def test_limits(tiny):
             assert cause in refusal(tiny, route, schema, strict=False)
     assert "the tool 'a>b'" in refusal(tiny, CHAT, None, {"a>b": {}}, "a>b")
     assert "no call fits" in refusal(tiny, CHAT, None, {"f": record(**{"<": WORD})}, "required")
+    assert "its type is not 'object'" in refusal(tiny, CHAT, None, {"f": WORD}, "required")
     assert "json_object or" in refusal(tiny, CHAT, response_format={"type": "yaml"})
 
 

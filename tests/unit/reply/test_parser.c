@@ -181,7 +181,8 @@ static void calls_near_code_are_real(void **state) {
         "Press the ` key",   "Fences start with ```",
         "> A quote",         "So:\n\n    indented",
         "```\n" A "\n```",   "About ~~~ or ~/x",
-        "See the example:", "<pre>x</pre>", "\"\"\"x\"\"\"", "```md\n```c\nx;\n```",
+        "See the example:",  "<pre>x</pre>",
+        "\"\"\"x\"\"\"",     "```md\n```c\nx;\n```",
         "Use `<tool_call>`", "```\nx\n" OPEN("f") "<parameter=path>\n```",
     };
     for (size_t i = 0; i < QW_COUNT(TEXTS) * 2; i++) {
