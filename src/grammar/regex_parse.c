@@ -197,12 +197,24 @@ static uint32_t parse_character(parser *p, bool wide, qw_charset *set) {
                                               : "it has an unknown escape");
 }
 
+/* Rust and PCRE read [:alpha:] within a class as a set; JavaScript and Python as its characters. */
+static bool starts_posix_class(qw_str text) {
+    if (!qw_str_starts(text, "[:")) return false;
+    size_t end = strlen("[:");
+    while (end < text.size && text.data[end] >= 'a' && text.data[end] <= 'z') end++;
+    return end > strlen("[:") && qw_str_starts(qw_str_from(text, end), ":]");
+}
+
 /* After the '['. */
 static uint32_t parse_class(parser *p) {
     bool negated = accept(p, "^");
     bool wide = p->mode.wide != negated;
     qw_charset set = {0};
     while (p->rest.size > 0 && peek(p) != ']' && qw_work_spend(p->budget, 4)) {
+        if (starts_posix_class(p->rest)) {
+            fail(p, "engines disagree on classes such as [:alpha:]; write [A-Za-z]");
+            break;
+        }
         uint32_t low = parse_character(p, wide, &set);
         uint32_t high = low;
         if (p->rest.size > 1 && p->rest.data[1] != ']' && low != CLASS_ESCAPE && accept(p, "-"))

@@ -64,7 +64,7 @@ def test_langchain_tool_loop(url, responses):
     result = weekday.invoke(reply.tool_calls[0])
     assert result.content.endswith("day")
     usage = model.invoke([question, reply, result]).usage_metadata
-    assert usage["input_token_details"]["cache_read"] >= reply.usage_metadata["total_tokens"] - 2
+    assert usage["input_tokens"] - usage["input_token_details"]["cache_read"] < 30  # The result.
 
 
 @pytest.mark.parametrize("api", [OpenAIChatModel, OpenAIResponsesModel])

@@ -348,6 +348,7 @@ def test_reasoning_stays_free_and_the_call_follows_it(tiny):
     [
         ("pattern", {**WORD, "pattern": r"(a)\1"}),
         ("pattern", {**WORD, "pattern": "[a"}),
+        ("pattern", {**WORD, "pattern": "[[:alpha:]]"}),
         ("patternProperties", {"enum": [{}], "patternProperties": {"(?<=a)": {}}}),
         ("multipleOf", {"type": "integer", "multipleOf": 0}),
         ("unevaluatedProperties", {**WORD, "unevaluatedProperties": False}),
