@@ -78,7 +78,7 @@ def qwarm_flags(args: argparse.Namespace) -> list[str]:
 def run_llama(
     args: argparse.Namespace, row: Row, flash: str, repacks: list[int]
 ) -> Iterator[tuple[Setting, dict[str, float]]]:
-    """The speeds at each repack setting. llama-bench is stopped while the caller has its turn.
+    """The speeds at each repack setting. llama-bench is suspended while the caller times qwarm.
 
     It keeps the KV and state of a depth from one test to the next, even across models. So a thin
     model goes first, and reaches the depth in a fraction of the time."""

@@ -1,4 +1,4 @@
-/* depth.h: long contexts for benchmarks, without the wait. */
+/* depth.h: gives a benchmark a long context without computing it. */
 #pragma once
 #include <stdlib.h>
 

@@ -110,7 +110,7 @@ int main(int argc, char **argv) {
     qw_error err;
     qw_status st =
         qw_runtime_open(&runtime, argv[1], &config, (qw_observer){0}, (qw_progress){0}, &err);
-    qw_runtime_stop(&runtime); /* The back end is ours from here on. */
+    qw_runtime_stop(&runtime); /* From here on only this thread uses the back end. */
     if (st == QW_OK) st = qw_file_read(argv[2], QW_MIB, &text, &err);
     if (st == QW_OK)
         st = qw_tokenizer_encode(runtime.files.tokenizer, qw_buf_str(&text),

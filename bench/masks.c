@@ -15,7 +15,7 @@
 #include "tool.h"
 
 enum { ROUNDS = 5, STEPS = 32, TOPK = 512 };
-#define AHEAD 12.0F /* Over the best of the noise, in nats. */
+#define AHEAD 12.0F /* How far the wanted token leads the largest noise, in nats. */
 
 static const char USAGE[] =
     "Usage: bench_masks MODEL --vocabulary FILE [FLAGS]\n\n"
@@ -210,7 +210,7 @@ static qw_status report(rig *r, bool calls, qw_error *err) {
     return st;
 }
 
-/* The quickest step, which is the hardest on the masks. */
+/* The fastest decode step, beside which the masks cost the largest share. */
 static qw_status time_step(qw_backend *backend, rig *r, qw_error *err) {
     qw_seq *seq = NULL;
     QW_TRY(backend->ops->open_seq(backend, &seq, err));

@@ -19,7 +19,7 @@ from jsonschema import Draft202012Validator, FormatChecker, validators
 
 from harness.server import Json, Server
 
-# An unknown format is only a note, and so are those that qwarm does not list.
+# The formats that qwarm enforces. Any other is an annotation.
 FORMATS = [
     "date-time",
     "date",

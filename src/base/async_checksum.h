@@ -8,8 +8,8 @@ typedef struct qw_async_checksum qw_async_checksum;
 /* Without `threaded`, or if no thread can be had, each piece is hashed as it is added. */
 qw_async_checksum *qw_async_checksum_begin(bool threaded);
 
-/* The piece must stay as it is until a later call has waited for it. This one waits for the pieces
- * before, unless it continues them in memory. */
+/* Queues a piece, which must not change until it is hashed. Waits for the earlier pieces first,
+ * unless this one directly follows them in memory. */
 void qw_async_checksum_add(qw_async_checksum *job, const void *data, size_t size);
 void qw_async_checksum_wait(qw_async_checksum *job);
 

@@ -15,7 +15,7 @@ static inline struct timespec qw_timespec_from_ns(uint64_t ns) {
     return (struct timespec){(time_t)(ns / QW_NS_PER_SECOND), (long)(ns % QW_NS_PER_SECOND)};
 }
 
-/* Seconds on a clock that never steps. */
+/* Seconds on a monotonic clock. */
 double qw_now(void);
 
 /* Nanoseconds since 1970. */

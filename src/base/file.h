@@ -20,7 +20,8 @@ bool qw_is_dir(const char *path);
 /* These return 0 or an errno. A file that ends too soon gives ENODATA. */
 QW_MUST_USE int qw_read_at(int fd, size_t offset, void *data, size_t size);
 QW_MUST_USE int qw_write_all(int fd, const void *data, size_t size);
-QW_MUST_USE int qw_make_dirs(const char *path, unsigned mode); /* mode is for the last one. */
+QW_MUST_USE int qw_make_dirs(const char *path,
+                             unsigned mode); /* `mode` is for the innermost folder. */
 
 /* The variable's value, or NULL if it is unset or empty. */
 const char *qw_env(const char *name);

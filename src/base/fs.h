@@ -45,7 +45,7 @@ struct qw_fs {
     int (*sync)(const qw_fs *fs, int file);
     void (*close)(const qw_fs *fs, int file);
 
-    void *context; /* The implementation's own. */
+    void *context; /* Private to the implementation. */
 };
 
 const qw_fs *qw_fs_posix(void);

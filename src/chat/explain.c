@@ -139,7 +139,8 @@ static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt
     qw_buf_puts(&e->detail, ", got ");
     put_excerpt(&e->detail, qw_buf_str(&e->got));
     qw_buf_printf(&e->detail, ": %s", e->cause);
-    /* Before a call id of ours, the nearest cached text may be another conversation's. */
+    /* Until the history holds a call id that qwarm issued, the nearest cached text may belong to
+     * another conversation. */
     if (region != QW_REGION_TOOLS && region >= first_proven)
         qw_buf_append(&e->had, qw_buf_str(&cached));
     else

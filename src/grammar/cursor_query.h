@@ -11,8 +11,8 @@ static inline qw_string_set qw_frame_strings(const qw_json_matcher *matcher,
     return qw_form_strings(&matcher->grammar->forms.items[frame->strings]);
 }
 
-/* Writes up to 256 bytes that are enough to reach every value that can follow, and returns how many
- * there are. The cursor need not take them all. */
+/* Writes up to 256 candidates for the next byte, and returns how many there are. Every value that
+ * can follow has a spelling that starts with one of them. The cursor may refuse some. */
 size_t qw_cursor_candidates(const qw_json_matcher *matcher, const qw_cursor *cursor, uint8_t *out);
 
 /* A string or a key that has begun, and that the schema does not spell out. */

@@ -5,7 +5,8 @@
 
 #include "grammar/cursor_query.h"
 
-/* Bounds on the search for a way to finish an item or a key that is in doubt. */
+/* Bounds on the search for a way to finish an item or a key that may still repeat an earlier one.
+ */
 enum { MAX_SEARCH_BYTES = 100000, MAX_SEARCH_DEPTH = 512 };
 
 /* --- Frames --- */
@@ -408,9 +409,9 @@ static bool take(qw_json_matcher *m, qw_cursor *c, uint8_t byte) {
 
 /* --- Finishing what is in doubt --- */
 
-/* Whether some bytes lead from the cursor to one that is in no doubt. It only passes through what
- * earlier items had, so it mostly ends at the first byte. The order is fixed: a way that was found
- * within the bounds is found again from each position along it. */
+/* Whether some bytes lead from the cursor to where its item or key is known to be new. The search
+ * only follows the prefixes of earlier items, so it mostly ends at the first byte. The order is
+ * fixed: a way that was found within the bounds is found again from each position along it. */
 static bool can_resolve_doubt(qw_json_matcher *m, const qw_cursor *c, size_t depth, size_t *tried) {
     qw_matcher_mark mark = qw_json_matcher_mark(m);
     uint8_t bytes[256];

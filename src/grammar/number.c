@@ -76,7 +76,8 @@ static uint64_t multiply(uint64_t a, uint64_t b) {
     return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
 }
 
-/* A number with this many decimals is a multiple of the divisor if its mantissa is one of this. */
+/* A number with this many decimals is a multiple of the divisor if its mantissa is a multiple of
+ * the result. */
 static uint64_t mantissa_step(qw_divisor d, unsigned decimals) {
     if (decimals >= d.decimals) return multiply(d.units, power_of_ten(decimals - d.decimals));
     return d.units / gcd(d.units, power_of_ten(d.decimals - decimals));

@@ -77,7 +77,8 @@ static void fill_by_automaton(const qw_trie *trie, const qw_open_string *s, uint
     }
 }
 
-/* Counts the bounds from the current position, and drops one that no token can come up against. */
+/* Counts the bounds from the current position, and drops a bound that no token is long enough to
+ * reach. */
 static qw_open_string cache_key(const qw_plain_masks *m, qw_open_string s) {
     s.set.least = s.set.least > s.length ? s.set.least - s.length : 0;
     if (s.set.most != QW_UNBOUNDED) s.set.most -= s.length;

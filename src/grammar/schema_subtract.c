@@ -50,7 +50,7 @@ static void fail_within_new(failures *f, qw_form other) {
     if (goes_on(f)) fail_within(f, qw_grammar_add(f->grammar, other, NULL));
 }
 
-/* The forms are parts of the one in hand. */
+/* The forms are subsets of the one that is being subtracted from. */
 static void fail_in_parts(failures *f, qw_range forms) {
     for (size_t i = 0; i < forms.count && goes_on(f); i++) {
         qw_form_id id = f->grammar->ids.items[forms.first + i];

@@ -5,7 +5,7 @@
 typedef struct {
     const char *name;
     const char *valid;    /* Every text that this matches, within `max_length`, has the format. */
-    const char *possible; /* No text that this does not match has it. */
+    const char *possible; /* Every text that has the format matches this. */
     uint32_t max_length;  /* 0 for none. */
 } qw_string_format;
 

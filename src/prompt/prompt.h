@@ -63,8 +63,3 @@ size_t qw_prompt_region_of(const qw_prompt *prompt, size_t token);
  * max_tokens. Call it once, after the last text was added. */
 QW_MUST_USE qw_status qw_prompt_tokenize(qw_prompt *prompt, qw_token_cache *cache,
                                          size_t max_tokens, qw_error *err);
-
-/* Until tests/unit/text/test_text.c no longer uses these. */
-#define qw_prompt_memo qw_token_cache
-#define qw_prompt_memo_create() qw_token_cache_create(tokenizer, QW_MIB)
-#define qw_prompt_memo_free qw_token_cache_free

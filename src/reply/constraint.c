@@ -63,7 +63,8 @@ static void clear_bit(qw_constraint *c, qw_token token) {
 }
 
 /* Runs the matcher over a trie, and sets the bits of the tokens that it takes. With `corrects`, the
- * bits already say what the open strings take, so it skips whatever they alone decide. */
+ * bits already hold the tokens that fit the open strings, so it skips the subtrees that stay within
+ * those strings. */
 static void walk(qw_constraint *c, const qw_trie *trie, bool corrects) {
     qw_json_matcher *json = &c->matcher.json;
     bool clears = trie == &c->index->plain && qw_reply_in_doubt(&c->cursor);

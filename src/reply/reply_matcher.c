@@ -27,7 +27,7 @@ enum {
 typedef struct {
     qw_reply_matcher *matcher;
     const qw_conversation *conversation;
-    qw_enforcement not_strict; /* For the schemas that are not. */
+    qw_enforcement not_strict; /* For the schemas that are not strict. */
     bool used_not_strict;
 } setup;
 
@@ -148,7 +148,8 @@ static qw_status set_up(setup *s, qw_reply_layout layout, qw_error *err) {
     return QW_OK;
 }
 
-/* A schema that is not strict must not fail a request over a keyword that it merely hopes for. */
+/* If the schemas that are not strict cannot be compiled in full, they are tried again with only
+ * their basic keywords. */
 qw_status qw_reply_matcher_init(qw_reply_matcher *m, const qw_conversation *c,
                                 qw_reply_layout layout, qw_error *err) {
     setup s = {m, c, QW_ENFORCE_POSSIBLE};

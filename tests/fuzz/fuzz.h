@@ -1,4 +1,4 @@
-/* fuzz.h: the targets of `make fuzz`. Each takes any bytes, and aborts if a promise is broken. */
+/* fuzz.h: the targets of `make fuzz`. Each takes any bytes, and aborts if an invariant fails. */
 #pragma once
 #include "cli/flags.h"
 #include "runtime/runtime.h"

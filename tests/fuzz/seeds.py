@@ -53,7 +53,7 @@ def tokenizer(model: Path) -> Iterator[bytes]:
 
 
 def checkpoint(_: Path) -> Iterator[bytes]:
-    """Changes to make, so none."""
+    """The input lists changes to a checkpoint, and this one makes none."""
     yield from (bytes(1600), bytes(1601))
 
 

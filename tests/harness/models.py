@@ -118,7 +118,7 @@ def text_config(m: Hybrid) -> dict[str, Any]:
 
 def make_tensors(m: Hybrid) -> dict[str, Floats]:
     """Without the prefix. Sharp attention and slow decay make distant tokens count."""
-    rng = np.random.RandomState(m.seed)  # Its stream is frozen for all versions of NumPy.
+    rng = np.random.RandomState(m.seed)  # It draws the same in every version of NumPy.
 
     def normal(*shape: int, mean: float = 0, scale: float = 0) -> Floats:
         values = mean + (scale or shape[-1] ** -0.5) * rng.standard_normal(shape)

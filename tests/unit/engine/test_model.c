@@ -1,6 +1,6 @@
-/* A seeded model test: random appends, forks, edits, cancels, restarts, drafts, faults and
- * evictions, several requests at once. The rig checks each answer against a cold run.
- * QWARM_TEST_SEEDS runs more. */
+/* A seeded property test of the engine and the store: random appends, forks, edits, cancels,
+ * restarts, drafts, faults and evictions, several requests at once. The rig checks each answer
+ * against a cold run. QWARM_TEST_SEEDS runs more. */
 #include <errno.h>
 #include <unistd.h>
 
