@@ -70,6 +70,7 @@ static void open_store(bench *b) {
         &(qw_store_config){.fs = qw_fs_posix(),
                            .dir = b->dir,
                            .limits = {0, 0.8},
+                           .namespace_count = 1,
                            .queue_bytes = qw_queue_bytes(shape, qw_default_interval(shape))});
 }
 

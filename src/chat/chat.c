@@ -274,7 +274,9 @@ void qw_chat_report(qw_chat *chat, const qw_conversation *c, const qw_prepared *
     if (!prepared->is_fim)
         why = qw_explain(c, prompt, outcome, prepared->context.first_proven, chat->watch);
     qw_change_watch_add_prompt(chat->watch, c, prompt);
-    qw_report report = {outcome, .epoch = prompt->epoch, .id = id, .ending = ending, .why = &why};
+    qw_report report = {outcome,          .epoch = prompt->epoch,
+                        .id = id,         .model = chat->config.model,
+                        .ending = ending, .why = &why};
     for (size_t i = 0; i < prompt->save_points.count; i++)
         if (prompt->save_points.items[i].kind == QW_SAVE_UNDO && !prepared->is_fim)
             report.repeated = outcome->cached_tokens >= prompt->save_points.items[i].place.token;

@@ -23,6 +23,7 @@ typedef struct {
     qw_switch preserve_thinking; /* QW_UNSET is auto. */
     bool allow_forced_output;
     qw_observer observer;
+    const char *model; /* For reports. Borrowed; NULL if the server has only one. */
 } qw_chat_config;
 
 typedef struct {

@@ -32,6 +32,7 @@ static void log_request(const qw_report *report) {
     if (o->queue_seconds >= 0.01) qw_buf_printf(&line, " waited=%.2fs", o->queue_seconds);
     if (o->preemptions > 0) qw_buf_printf(&line, " preempted=%zu", o->preemptions);
     qw_buf_printf(&line, " finish=%s id=%s", qw_ending_name(report->ending), report->id);
+    if (report->model) qw_buf_printf(&line, " model=%s", report->model);
     if (report->ending == QW_ENDED_IN_ERROR) qw_buf_printf(&line, "; %s", o->error.message);
     if (report->why->reread_tokens > 0)
         qw_buf_printf(&line, "; re-read %zu tokens of earlier turns: %s",

@@ -18,6 +18,7 @@ typedef struct {
     bool ahead;     /* It prefilled the next prompt, for no client. Nothing below is set then. */
     uint64_t epoch; /* The store's when the request arrived. A clear ends it. */
     const char *id;
+    const char *model; /* NULL if the server has only one. */
     qw_ending ending;
     bool repeated; /* Every message was cached, as in a retry. */
     const qw_explanation *why;

@@ -31,8 +31,9 @@ const qw_flag QW_SERVER_FLAGS[] = {
     {QW_FLAG("api-key", TEXT, access.api_key), "KEY", "require this key, as a Bearer token or in x-api-key"},
     {QW_FLAG("allow-origin", LIST, access.origins), "ORIGIN", "accept requests from this site's pages; repeatable"},
     {QW_FLAG("allow-host", LIST, access.hosts), "NAME", "accept this Host header on loopback; repeatable"},
-    {QW_FLAG("served-model-name", TEXT, runtime.served_name), "NAME", "the model's name in answers"},
-    {QW_FLAG("idle-unload", NUMBER, runtime.idle_unload_seconds), "SECONDS", "unload the model when idle this long (default: never)", 0, 1e9},
+    {QW_FLAG("served-model-name", TEXT, runtime.served_name), "NAME", "the first model's name in requests and answers"},
+    {QW_FLAG("idle-unload", NUMBER, runtime.idle_unload_seconds), "SECONDS", "unload a model when idle this long (default: never)", 0, 1e9},
+    {QW_FLAG("swap", SWITCH, runtime.always_swap), NULL, "keep one model in memory at a time, even if more would fit"},
     {QW_FLAG("metrics-prefix", TEXT, metrics_prefix), "NAME", "qmlx suits qMLX's dashboards (default: qwarm)"},
     {QW_FLAG("record", TEXT, record_path), "FILE", "append requests and replies, for 'qwarm bench replay'"},
     {QW_FLAG("allow-forced-output", SWITCH, runtime.allow_forced_output), NULL, "let a request dictate its reply with qwarm_force, for tests"},
@@ -81,6 +82,7 @@ const qw_flag QW_FOLDER_FLAGS[] = {
 
 const qw_flag QW_CHECKPOINT_FLAGS[] = {
     {QW_FLAG("cache-bits", CHOICE, runtime.cache_bits), "16|8|4", "bits for KV on disk; only 16 restores exactly (default: 16)"},
+    {QW_FLAG("kv-cache-dtype", CHOICE, runtime.cache_bits), "bf16|int8|int4", "qMLX's name for --cache-bits; KV in memory has 16 bits in any case"},
     {QW_FLAG("kv-disk-checkpoint-interval", COUNT, runtime.interval), "N", "tokens between checkpoints, if more than the model's default", 0, 0x1p30},
     {QW_FLAG("cache-read-dir", LIST, runtime.read_dirs), "DIR", "also resume from another server's cache folder; repeatable"},
     {QW_FLAG("disable-prefix-cache", SWITCH, runtime.cache_disabled), NULL, "compute every prompt in full, and write nothing"},
@@ -99,6 +101,7 @@ const qw_flag QW_SAMPLING_FLAGS[] = {
 };
 
 const qw_flag QW_PROMPT_FLAGS[] = {
+    {QW_FLAG("no-thinking", SWITCH, runtime.thinking_disabled), NULL, "answer without reasoning, whatever a request asks for"},
     {QW_FLAG("preserve-thinking", CHOICE, runtime.preserve_thinking), "auto|on|off", "keep earlier turns' reasoning; auto does so in requests with tools: always on Qwen3.6 and later, and for long or interrupted tool loops on Qwen3.5"},
     {QW_FLAG("drop-line", LIST, runtime.drop_lines), "REGEX", "remove matching lines from system and user messages; repeatable"},
     {QW_FLAG("strict-prompt", SWITCH, runtime.strict_prompt), NULL, "render exactly what the client sent, even if less is reused"},

@@ -22,13 +22,14 @@ static qw_status recommend_model(const qw_options *options, qw_error *err) {
 }
 
 typedef struct {
-    bool happened;
+    atomic_bool happened;
     qw_error cause;
 } device_loss;
 
-/* Runs on the engine's thread. The signal wakes the main thread, which stops the server. */
+/* Runs on an engine's thread. The signal wakes the main thread, which stops the server. */
 static void on_device_lost(void *context, const qw_error *cause) {
-    *(device_loss *)context = (device_loss){true, *cause};
+    device_loss *loss = context;
+    if (!atomic_exchange(&loss->happened, true)) loss->cause = *cause;
     kill(getpid(), SIGTERM);
 }
 
@@ -56,15 +57,20 @@ static qw_status run(const qw_options *given, const qw_names *arguments, qw_erro
 
 const qw_command QW_SERVE = {
     .name = "serve",
-    .arguments = "[MODEL]",
-    .max_arguments = 1,
-    .summary = "serve a model over the OpenAI and Anthropic APIs",
-    .about = "MODEL is a hub name (OWNER/NAME, or OWNER/NAME:QUANT for GGUF), a hub URL, a folder, "
-             "a GGUF\n"
-             "file or random:SHAPE[:LAYERS]. The default is Qwen/Qwen3.5-0.8B. Open the server's "
-             "address\n"
-             "in a browser for its dashboard. SIGINT or SIGTERM saves the conversations and exits.",
+    .arguments = "[MODEL...]",
+    .max_arguments = SIZE_MAX,
+    .summary = "serve models over the OpenAI and Anthropic APIs",
+    .about =
+        "MODEL is a hub name (OWNER/NAME, or OWNER/NAME:QUANT for GGUF), a hub URL, a folder, "
+        "a GGUF\n"
+        "file or random:SHAPE[:LAYERS]. The default is Qwen/Qwen3.5-0.8B. Open the server's "
+        "address\n"
+        "in a browser for its dashboard. SIGINT or SIGTERM saves the conversations and exits.\n"
+        "\n"
+        "With several models, a request's model field chooses one, and any other name reaches\n"
+        "the first. They stay loaded together if they fit, and otherwise take turns.",
     .examples = "qwarm serve Qwen/Qwen3.5-4B --port 8080\n"
+                "qwarm serve Qwen/Qwen3.5-9B Qwen/Qwen3.5-0.8B\n"
                 "qwarm serve ./model.gguf --host 0.0.0.0 --api-key SECRET --idle-unload 600\n"
                 "qwarm serve random:tiny --allow-forced-output",
     .groups =

@@ -222,9 +222,9 @@ static void collect_restores(qw_admission *a) {
     for (qw_task *task; (task = qw_workers_take(a->readers));) {
         qw_restore *restore = a->restores.items;
         while (&restore->task->task != task) restore++;
-        qw_restore ended = *restore;
+        qw_job *job = restore->job;
         *restore = a->restores.items[--a->restores.count];
-        end_restore(a, ended.job, ended.task);
+        end_restore(a, job, (qw_restore_task *)task);
     }
 }
 
@@ -503,6 +503,24 @@ double qw_admit_jobs(qw_admission *a) {
 static bool can_park(const qw_admission *a, const qw_job *job) {
     return !job->request.transient && qw_slot_can_match(job->slot) &&
            qw_store_is_healthy(a->config->store);
+}
+
+bool qw_admission_vacate(qw_admission *a) {
+    collect_restores(a);
+    for (size_t i = 0; i < a->job_count; i++) {
+        qw_job *job = a->jobs[i];
+        if (qw_job_is_running(job) && !job->ended && can_park(a, job)) park(a, job);
+    }
+    a->next = NULL;
+    a->is_full = false;
+    return !is_any_slot_in_use(a);
+}
+
+void qw_admission_pin_parked(qw_admission *a) {
+    qw_digest ids[QW_MAX_JOBS];
+    size_t count = qw_min(a->slots->parked.count, QW_MAX_JOBS);
+    for (size_t i = 0; i < count; i++) ids[i] = a->slots->parked.items[i].id;
+    if (a->config->store) qw_store_set_pins(a->config->store, a, ids, count);
 }
 
 qw_room_answer qw_make_room_for(qw_admission *a, qw_job *job) {

@@ -45,6 +45,13 @@ bool qw_admission_forget(qw_admission *a, const qw_key *opening, size_t shared_b
  * happens before. */
 double qw_admit_jobs(qw_admission *a);
 
+/* Takes the place of qw_admit_jobs while the model is about to be unloaded. It starts no job, and
+ * parks those that can be. Returns whether none has a slot any more. */
+bool qw_admission_vacate(qw_admission *a);
+
+/* Keeps the parked checkpoints from eviction until jobs are next admitted. */
+void qw_admission_pin_parked(qw_admission *a);
+
 /* Frees memory for a running job, if need be by parking one that arrived after it. */
 qw_room_answer qw_make_room_for(qw_admission *a, qw_job *job);
 

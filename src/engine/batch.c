@@ -8,7 +8,7 @@
 enum { MAX_SCORED_TOKENS = 32 };
 
 void qw_batcher_init(qw_batcher *b, const qw_engine_config *config, qw_slots *slots) {
-    *b = (qw_batcher){config, slots, .row = {.size = config->backend->shape->vocab}};
+    *b = (qw_batcher){config, slots};
     for (qw_token id = 0; (size_t)id < config->spelling.vocab; id++) {
         bool control = false;
         if (config->spelling.piece(config->spelling.context, id, &control).size == 0) continue;
@@ -39,6 +39,7 @@ void qw_batcher_follow_backend(qw_batcher *b) {
                                   backend->max_decode_tokens};
     size_t rows = b->slots->max_count + QW_TRANSIENT_SLOTS +
                   (backend->has_topk ? 0 : backend->max_decode_tokens);
+    b->row.size = backend->shape->vocab;
     b->logits = qw_alloc(rows * b->row.size, sizeof *b->logits);
     b->lists = qw_alloc(backend->has_topk ? backend->max_decode_tokens : 0, sizeof *b->lists);
     qw_drafting drafting = b->config->drafting;

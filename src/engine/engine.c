@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "engine/admission.h"
 #include "engine/batch.h"
+#include "engine/swap_group.h"
 
 /* Between batches, the copies that workers cannot make themselves get this long, at least. */
 #define MIN_COPY_SECONDS 0.005
@@ -42,6 +43,8 @@ struct qw_engine {
     bool is_saving, unloaded, forget, stopped, has_exited;
     qw_status refusal; /* For every later request, unless it is QW_OK. */
     qw_error refusal_error;
+
+    atomic_bool unload_requested;
 
     /* The thread's own. */
     qw_slots slots;
@@ -192,14 +195,26 @@ static bool run_batch(qw_engine *engine) {
         a->restores.count > 0 || (relays && a->next) || qw_slots_expect_transient(&engine->slots);
     publish(engine);
     engine->last_batch_seconds = qw_run_batch(&engine->batcher, jobs, count, hurried);
+    if (engine->config.unloading.group) qw_swap_group_note_batch(engine->config.unloading.group);
     qw_admission_note_batch(a, engine->last_batch_seconds);
     return true;
 }
 
-static void unload(qw_engine *engine) {
-    qw_slots_detach(&engine->slots);
+/* --- Loading and unloading --- */
+
+static void release_memory(qw_engine *engine) {
+    qw_swap_group *group = engine->config.unloading.group;
+    if (group) qw_swap_group_release(group, engine->inbox);
+}
+
+static void unload(qw_engine *engine, qw_unload_reason reason) {
+    qw_slots_detach(&engine->slots, reason == QW_UNLOAD_SWAP);
+    qw_admission_pin_parked(&engine->admission);
     qw_batcher_follow_backend(&engine->batcher);
-    engine->config.unloading.unload(engine->config.unloading.context);
+    engine->config.unloading.unload(engine->config.unloading.context, reason);
+    publish(engine);
+    if (engine->admission.job_count == 0) atomic_store(&engine->unload_requested, false);
+    release_memory(engine);
 }
 
 /* A failure ends the jobs that wait, and the next one tries again. */
@@ -209,6 +224,7 @@ static void reload(qw_engine *engine) {
     qw_status st =
         engine->config.unloading.reload(engine->config.unloading.context, &backend, &err);
     if (qw_device_check(&engine->slots.device, st, &err) != QW_OK) {
+        release_memory(engine);
         end_jobs(engine, st == QW_DEVICE_LOST ? st : QW_UNAVAILABLE, &err);
         return;
     }
@@ -216,15 +232,59 @@ static void reload(qw_engine *engine) {
     qw_batcher_follow_backend(&engine->batcher);
 }
 
+static bool has_requests(const qw_engine *engine) {
+    for (size_t i = 0; i < engine->admission.job_count; i++)
+        if (!engine->admission.jobs[i]->request.ahead) return true;
+    return false;
+}
+
+/* Work ahead is not worth loading the model for, or keeping another one waiting. */
+static void cancel_work_ahead(qw_engine *engine) {
+    for (size_t i = 0; i < engine->admission.job_count; i++)
+        if (engine->admission.jobs[i]->request.ahead) qw_job_cancel(engine->admission.jobs[i]);
+    end_jobs(engine, QW_OK, NULL);
+}
+
+static void load_if_needed(qw_engine *engine) {
+    qw_swap_group *group = engine->config.unloading.group;
+    cancel_work_ahead(engine);
+    if (engine->admission.job_count == 0)
+        release_memory(engine);
+    else if (!group || qw_swap_group_acquire(group, engine->inbox))
+        reload(engine);
+}
+
+/* When the model must make way for another. */
+static double swap_due(const qw_engine *engine) {
+    if (!engine->config.unloading.group) return INFINITY;
+    qw_swap_holder holder = {has_requests(engine)};
+    for (size_t i = 0; i < engine->slots.count; i++)
+        if (engine->slots.items[i]->expects_follow_up)
+            holder.called_tool_at = fmax(holder.called_tool_at, engine->slots.items[i]->used_at);
+    return qw_swap_group_due(engine->config.unloading.group, holder);
+}
+
+/* Starts jobs, or else makes way for another model. Returns when it is next needed. */
+static double admit_or_swap(qw_engine *engine) {
+    double due = swap_due(engine);
+    if (qw_now() < due) return fmin(due, qw_admit_jobs(&engine->admission));
+    cancel_work_ahead(engine);
+    if (qw_admission_vacate(&engine->admission)) unload(engine, QW_UNLOAD_SWAP);
+    return engine->slots.device.backend ? (double)INFINITY : 0;
+}
+
 /* Unloads the model if that is due, and otherwise returns when it will be. */
 static double unload_if_idle(qw_engine *engine) {
+    if (engine->admission.job_count > 0 || !engine->slots.device.backend) return INFINITY;
     double seconds = engine->config.unloading.seconds;
-    if (seconds <= 0 || engine->admission.job_count > 0 || !engine->slots.device.backend)
-        return INFINITY;
-    if (qw_now() < engine->last_work + seconds) return engine->last_work + seconds;
-    unload(engine);
+    double due = seconds > 0 ? engine->last_work + seconds : (double)INFINITY;
+    bool is_requested = atomic_load(&engine->unload_requested);
+    if (!is_requested && qw_now() < due) return due;
+    unload(engine, is_requested ? QW_UNLOAD_REQUESTED : QW_UNLOAD_IDLE);
     return INFINITY;
 }
+
+/* --- The loop --- */
 
 /* One round of the engine. Returns false once it must stop and no job is left. */
 static bool run_once(qw_engine *engine) {
@@ -235,11 +295,10 @@ static bool run_once(qw_engine *engine) {
     qw_slots_collect(slots);
     end_jobs(engine, refusal, &why);
     if (refusal != QW_OK && engine->admission.job_count == 0) return false;
-    if (!slots->device.backend && engine->admission.job_count > 0) reload(engine);
-    double wake_at = INFINITY;
+    if (!slots->device.backend) load_if_needed(engine);
+    double wake_at = slots->device.backend ? admit_or_swap(engine) : (double)INFINITY;
     bool has_run = false;
     if (slots->device.backend) {
-        wake_at = qw_admit_jobs(&engine->admission);
         has_run = refusal == QW_OK && run_batch(engine);
         end_jobs(engine, refusal, &why);
         wake_at = fmin(wake_at, qw_slots_maintain(slots));
@@ -257,7 +316,7 @@ static void *run(void *argument) {
     qw_engine *engine = argument;
     const qw_device *device = &engine->slots.device;
     while (run_once(engine)) continue;
-    if (device->backend) qw_slots_detach(&engine->slots);
+    if (device->backend) qw_slots_detach(&engine->slots, false);
     pthread_mutex_lock(&engine->lock);
     engine->has_exited = true;
     pthread_mutex_unlock(&engine->lock);
@@ -276,8 +335,13 @@ static qw_status start_threads(qw_engine *engine, qw_error *err) {
         qw_admission_init(&engine->admission, config, &engine->slots, &engine->batcher.costs, err));
     engine->config.budget.max_sequences = engine->slots.max_count;
     qw_batcher_init(&engine->batcher, config, &engine->slots);
-    qw_slots_attach(&engine->slots, config->backend);
-    qw_batcher_follow_backend(&engine->batcher);
+    engine->unloaded = !config->backend;
+    if (config->backend) {
+        qw_slots_attach(&engine->slots, config->backend);
+        qw_batcher_follow_backend(&engine->batcher);
+        if (config->unloading.group)
+            qw_swap_group_set_holder(config->unloading.group, engine->inbox);
+    }
     int failure = pthread_create(&engine->thread, NULL, run, engine);
     return failure ? QW_FAIL(err, QW_NO_MEMORY, "cannot start a thread: %s", strerror(failure))
                    : QW_OK;
@@ -314,6 +378,7 @@ void qw_engine_stop(qw_engine *engine) {
 void qw_engine_close(qw_engine *engine) {
     if (!engine) return;
     qw_engine_stop(engine);
+    release_memory(engine);
     qw_batcher_free(&engine->batcher);
     if (engine->admission.config) qw_admission_free(&engine->admission);
     qw_slots_free(&engine->slots);
@@ -367,7 +432,9 @@ static qw_status check_room(const qw_engine *engine, bool ahead, qw_error *err) 
 qw_status qw_engine_submit(qw_engine *engine, const qw_request *request, qw_error *err) {
     const qw_engine_config *config = &engine->config;
     pthread_mutex_lock(&engine->lock);
-    size_t held_tokens = engine->held_tokens;
+    /* What is free while another model has the memory says nothing about this one's turn. */
+    bool awaits_swap = engine->unloaded && config->unloading.group;
+    size_t held_tokens = awaits_swap ? SIZE_MAX : engine->held_tokens;
     pthread_mutex_unlock(&engine->lock);
     QW_TRY(qw_budget_admit(&config->budget, request->prompt_count, held_tokens, err));
     qw_job *job = qw_job_create(request, config);
@@ -433,6 +500,14 @@ qw_status qw_engine_forget_conversation(qw_engine *engine, const qw_token *openi
     qw_status st = qw_store_forget(config->store, &f.opening, f.shared_bytes, err);
     qw_key_free(&f.opening);
     return st;
+}
+
+void qw_engine_unload(qw_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    if (engine->config.unloading.unload && (!engine->unloaded || engine->job_count > 0))
+        atomic_store(&engine->unload_requested, true);
+    pthread_mutex_unlock(&engine->lock);
+    qw_inbox_wake(engine->inbox);
 }
 
 const qw_budget *qw_engine_budget(const qw_engine *engine) {

@@ -208,18 +208,29 @@ typedef struct {
     size_t fixed_tokens; /* Not 0: always draft this many, whatever it costs. */
 } qw_drafting;
 
-/* Frees the back end after `seconds` without work, and opens one with the same weights for the next
- * request. Both are called on the engine's thread. */
+/* Engines whose models take turns in the same memory. */
+typedef struct qw_swap_group qw_swap_group;
+
+/* `load_seconds` stands for the time of a swap until one was measured. */
+qw_swap_group *qw_swap_group_create(double load_seconds);
+void qw_swap_group_free(qw_swap_group *group); /* After its engines have stopped. Accepts NULL. */
+
+typedef enum { QW_UNLOAD_IDLE, QW_UNLOAD_REQUESTED, QW_UNLOAD_SWAP } qw_unload_reason;
+
+/* Frees the back end after `seconds` without work, on request or for another engine of its group,
+ * and opens one with the same weights for the next request. Both are called on the engine's thread.
+ */
 typedef struct {
     double seconds; /* 0: never. */
-    void (*unload)(void *context);
+    void (*unload)(void *context, qw_unload_reason reason);
     qw_status (*reload)(void *context, qw_backend **out, qw_error *err);
     void *context;
+    qw_swap_group *group; /* Or NULL. */
 } qw_unloading;
 
 typedef struct {
-    qw_backend *backend; /* Both are borrowed until the engine is closed. */
-    qw_store *store;     /* NULL turns all reuse off. */
+    qw_backend *backend; /* Borrowed; NULL to start unloaded. */
+    qw_store *store;     /* Borrowed until the engine is closed. NULL turns all reuse off. */
     qw_spelling spelling;
     uint64_t key_seed; /* From the store's namespace. */
     qw_budget budget;
@@ -261,6 +272,9 @@ void qw_engine_forget(qw_engine *engine);
  * within the first `keep` tokens stay, as do those that other conversations build on. */
 QW_MUST_USE qw_status qw_engine_forget_conversation(qw_engine *engine, const qw_token *opening,
                                                     size_t count, size_t keep, qw_error *err);
+
+/* Saves the sequences and frees the model as soon as no request is left. It does not wait. */
+void qw_engine_unload(qw_engine *engine);
 
 const qw_budget *qw_engine_budget(const qw_engine *engine);
 

@@ -301,7 +301,7 @@ static void await_saves(qw_slots *slots) {
     }
 }
 
-void qw_slots_detach(qw_slots *slots) {
+void qw_slots_detach(qw_slots *slots, bool saves_all) {
     qw_store *store = slots->rules.store;
     await_saves(slots);
     if (store) {
@@ -316,8 +316,8 @@ void qw_slots_detach(qw_slots *slots) {
         /* The latest prompt may be the start of a conversation. Older ones that never went on are
          * only worth what they would be worth when displaced. */
         qw_seq_slot *slot = find_victim(slots, NULL);
-        bool matters =
-            slot->used_at == latest || slot->sequence.continued || slot->expects_follow_up;
+        bool matters = saves_all || slot->used_at == latest || slot->sequence.continued ||
+                       slot->expects_follow_up;
         slot->rest_at = INFINITY;
         if (store) qw_sequence_update_path(&slot->sequence, store, true);
         qw_slots_retire(slots, slot, QW_SAVE_TIP, matters ? 1 : slots->rules.policy.min_gain);

@@ -56,8 +56,9 @@ QW_MUST_USE qw_status qw_slots_init(qw_slots *slots, const qw_engine_config *con
                                     qw_inbox *inbox, qw_error *err);
 void qw_slots_free(qw_slots *slots); /* After qw_slots_detach. */
 void qw_slots_attach(qw_slots *slots, qw_backend *backend);
-/* Saves and closes every slot, none of which may be in use, and waits for the disk. */
-void qw_slots_detach(qw_slots *slots);
+/* Saves and closes every slot, none of which may be in use, and waits for the disk. A few tokens of
+ * a prompt that seems to be a one-off are only saved with `saves_all`. */
+void qw_slots_detach(qw_slots *slots, bool saves_all);
 
 /* --- Between batches --- */
 

@@ -13,7 +13,8 @@ typedef struct {
 } renderer;
 
 static bool wants_thinking(const qw_template *t, const qw_conversation *c) {
-    return t->thinks && (c->thinking == QW_UNSET ? t->thinks_by_default : c->thinking == QW_ON);
+    return t->thinks && !t->thinking_disabled &&
+           (c->thinking == QW_UNSET ? t->thinks_by_default : c->thinking == QW_ON);
 }
 
 bool qw_render_thinks(const qw_template *t, const qw_conversation *c) {

@@ -7,7 +7,8 @@ typedef struct {
     const char *name;
     bool thinks; /* Replies have a <think> block, and message texts are trimmed. */
     bool thinks_by_default;
-    bool can_preserve; /* It has the preserve_thinking switch. */
+    bool thinking_disabled; /* By the server, whatever a request asks for. */
+    bool can_preserve;      /* It has the preserve_thinking switch. */
     bool preserves_by_default;
     bool json_scalars; /* An argument is spelled true, not True. */
     bool has_effort;   /* Qwen3.8: see `effort`. It also leaves <think> in a text alone. */

@@ -17,7 +17,7 @@ enum { QW_CACHE_16_BITS, QW_CACHE_8_BITS, QW_CACHE_4_BITS };
 
 /* A choice among the constants above is a size_t, which is what the flag parser writes. */
 typedef struct {
-    const char *served_name; /* NULL: the name that the model was opened by. */
+    const char *served_name; /* Of the first model. NULL: the name that it was opened by. */
 
     size_t backend;      /* QW_BACKEND_... */
     const char *kernels; /* The CPU's instruction set; NULL for the best. */
@@ -32,6 +32,7 @@ typedef struct {
     size_t window;       /* Recent tokens that attention sees; 0 for all. */
 
     double idle_unload_seconds; /* 0: never. */
+    bool always_swap;           /* Load one model at a time, even if more would fit. */
 
     bool cache_disabled;
     const char *cache_dir; /* NULL: the default; see qw_runtime_config_cache_dir. */
@@ -45,12 +46,12 @@ typedef struct {
     double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
     size_t top_k;
 
-    bool strict_prompt, allow_forced_output;
+    bool strict_prompt, allow_forced_output, thinking_disabled;
     size_t preserve_thinking; /* QW_PRESERVE_... */
     qw_names drop_lines;
 
-    /* Called once, on the engine's thread, when the GPU has failed for good. The owner should then
-     * stop the runtime, which writes the queued checkpoints. May be NULL. */
+    /* Called once by each engine, on its thread, when the GPU has failed for good. The owner should
+     * then stop the runtime, which writes the queued checkpoints. May be NULL. */
     void (*on_device_lost)(void *context, const qw_error *cause);
     void *device_lost_context;
 } qw_runtime_config;

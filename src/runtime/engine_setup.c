@@ -32,7 +32,9 @@ static qw_status open_backend(qw_engine_setup *s, qw_error *err) {
     switch (choice) {
     case QW_BACKEND_REFERENCE: return qw_reference_open(s->weights, &s->backend, err);
     case QW_BACKEND_CUDA:
-        return qw_cuda_open(s->weights, s->pool, s->config->memory_limit, &s->backend, err);
+        return qw_cuda_open(s->weights, s->pool,
+                            s->gpu_share_bytes ? s->gpu_share_bytes : s->config->memory_limit,
+                            &s->backend, err);
     case QW_BACKEND_MLX:
     case QW_BACKEND_MLX_CPU:
         return qw_mlx_open(s->weights, s->pool, choice == QW_BACKEND_MLX ? QW_MLX_GPU : QW_MLX_CPU,
@@ -60,7 +62,7 @@ static qw_status plan_model(qw_engine_setup *s, const qw_model_files *files, qw_
     return check_abilities(s->backend, s->config, err);
 }
 
-static void free_model(qw_engine_setup *s) {
+void qw_engine_setup_unload(qw_engine_setup *s) {
     if (s->backend) s->backend->ops->close(s->backend);
     qw_weights_free(s->weights);
     s->backend = NULL;
@@ -70,12 +72,12 @@ static void free_model(qw_engine_setup *s) {
 
 static qw_memory_inputs memory_inputs(const qw_engine_setup *s) {
     size_t interval = qw_max(qw_default_interval(&s->files->shape), s->config->interval);
-    return (qw_memory_inputs){s->config, s->host, s->weights, s->backend, interval};
+    return (qw_memory_inputs){s->config, s->host, s->weights, s->backend, interval, s->share_bytes};
 }
 
 qw_status qw_engine_setup_plan(qw_engine_setup *s, qw_placement placement, qw_fit *fit,
                                qw_error *err) {
-    free_model(s);
+    qw_engine_setup_unload(s);
     s->placement = placement;
     qw_status st = plan_model(s, s->files, err);
     *fit = (qw_fit){0};
@@ -84,7 +86,16 @@ qw_status qw_engine_setup_plan(qw_engine_setup *s, qw_placement placement, qw_fi
     qw_memory_inputs inputs = memory_inputs(s);
     fit->context = qw_context_that_fits(&inputs);
     fit->room = qw_room_of(&inputs);
+    fit->demand = qw_demand_of(&inputs);
     return QW_OK;
+}
+
+qw_status qw_engine_setup_plan_share(qw_engine_setup *s, qw_memory_demand demand,
+                                     qw_memory_share share, qw_error *err) {
+    s->share_bytes = qw_max(share.limit_bytes, 1);
+    s->gpu_share_bytes = demand.dedicated ? s->share_bytes : 0;
+    qw_fit fit;
+    return qw_engine_setup_plan(s, s->placement, &fit, err);
 }
 
 static qw_digest namespace_of(const qw_engine_setup *s, qw_source *source) {
@@ -92,7 +103,12 @@ static qw_digest namespace_of(const qw_engine_setup *s, qw_source *source) {
                            s->policy.kv_bits, s->config->window);
 }
 
-static void log_loading(const qw_engine_setup *s, double seconds) {
+static qw_footprint footprint_of(const qw_weights *w, const qw_backend *b) {
+    size_t bytes = w->bytes + b->scratch_bytes;
+    return (qw_footprint){w->parameters, w->bytes, b->arena ? bytes : 0, b->arena ? 0 : bytes};
+}
+
+static void log_loading(const qw_engine_setup *s) {
     const qw_weights *w = s->weights;
     const qw_backend *b = s->backend;
     if (w->prequantized && s->config->quantize > QW_QUANTIZE_NONE)
@@ -102,7 +118,7 @@ static void log_loading(const qw_engine_setup *s, double seconds) {
             ? qw_format("%s on the %s", strcmp(b->name, "mlx") ? "CUDA" : "MLX", b->device_name)
             : qw_format("%s kernels on %zu threads", b->name, qw_pool_threads(s->pool));
     qw_log("loaded %s in %.1f s: %s of weights %s%s, %s, a context of %zu tokens", s->files->name,
-           seconds, qw_format_bytes(w->bytes).text,
+           s->load_seconds, qw_format_bytes(w->bytes).text,
            w->prequantized ? "as stored" : "at --quantize ",
            w->prequantized ? "" : qw_quantize_name(w->quantize), where, s->budget.context);
     if (b->has_mtp) qw_log("drafting with the model's MTP layer");
@@ -129,21 +145,29 @@ qw_status qw_engine_setup_load(qw_engine_setup *s, qw_progress progress, qw_erro
                "and a conversation is saved anyway when it leaves memory",
                inputs.interval, config->interval);
     s->backend_name = s->backend->name;
+    s->quantize_name = qw_quantize_name(s->weights->quantize);
+    s->footprint = footprint_of(s->weights, s->backend);
     s->policy = (qw_save_policy){inputs.interval, QW_MIN_GAIN, 16U >> config->cache_bits};
     s->write_queue_bytes = qw_write_queue_bytes(&s->files->shape, inputs.interval);
     QW_TRY(describe_window(s, err));
     QW_TRY(qw_plan_memory(&inputs, s->files->name, &s->budget, err));
     QW_TRY(
         qw_weights_load(s->weights, s->files->source, s->backend->arena, s->pool, progress, err));
-    log_loading(s, qw_now() - start);
+    s->load_seconds = qw_now() - start;
+    log_loading(s);
     s->namespace_id = namespace_of(s, s->files->source);
     return QW_OK;
 }
 
-static void unload(void *context) {
+static void unload(void *context, qw_unload_reason reason) {
     qw_engine_setup *s = context;
-    free_model(s);
-    qw_log("unloaded %s after %g s without work", s->files->name, s->config->idle_unload_seconds);
+    qw_engine_setup_unload(s);
+    if (reason == QW_UNLOAD_IDLE)
+        qw_log("unloaded %s after %g s without work", s->files->name,
+               s->config->idle_unload_seconds);
+    else
+        qw_log("unloaded %s %s", s->files->name,
+               reason == QW_UNLOAD_SWAP ? "to make room for another model" : "on request");
 }
 
 static bool is_wanted(void *context, const char *label, size_t done_bytes, size_t total_bytes) {
@@ -157,8 +181,7 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
     qw_progress progress = {is_wanted, s};
     qw_model_files files;
     double start = qw_now();
-    qw_status st =
-        qw_model_files_open(s->files->path ? s->files->path : name, progress, &files, err);
+    qw_status st = qw_model_files_reopen(s->files, &files, err);
     if (st == QW_OK) st = plan_model(s, &files, err);
     if (st == QW_OK)
         st = qw_weights_load(s->weights, files.source, s->backend->arena, s->pool, progress, err);
@@ -170,15 +193,15 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
     if (st == QW_OK) {
         qw_log("loaded %s again in %.1f s", name, qw_now() - start);
     } else {
-        free_model(s);
+        qw_engine_setup_unload(s);
         qw_error_prefix(err, "cannot load %s again", name);
     }
     *out = s->backend;
     return st;
 }
 
-qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_engine **out,
-                                qw_error *err) {
+qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_swap_group *group,
+                                qw_engine **out, qw_error *err) {
     size_t draft = s->config->draft;
     qw_engine_config engine = {
         .backend = s->backend,
@@ -192,7 +215,7 @@ qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_engine *
                      draft == QW_DRAFT_AUTO || draft == QW_DRAFT_MTP, s->config->draft_tokens},
         .deadline_seconds = DEADLINE_SECONDS,
         .idle_seconds = IDLE_SECONDS,
-        .unloading = {s->config->idle_unload_seconds, unload, reload, s},
+        .unloading = {s->config->idle_unload_seconds, unload, reload, s, group},
         .on_device_lost = s->config->on_device_lost,
         .context = s->config->device_lost_context,
     };
@@ -204,7 +227,7 @@ void qw_engine_setup_cancel(qw_engine_setup *s) {
 }
 
 void qw_engine_setup_close(qw_engine_setup *s) {
-    free_model(s);
+    qw_engine_setup_unload(s);
     qw_pool_destroy(s->pool);
     free(s->window.system_start.items);
 }

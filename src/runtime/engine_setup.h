@@ -16,21 +16,31 @@ typedef struct {
     qw_quantize quantize; /* What the weights come to: QW_QUANTIZE_NONE if they stay as stored. */
     size_t context;       /* See qw_context_that_fits. */
     qw_room room;
+    qw_memory_demand demand;
 } qw_fit;
+
+/* What a loaded model holds, besides its sequences. */
+typedef struct {
+    size_t parameters, weight_bytes;
+    size_t gpu_bytes, host_bytes; /* The weights and the back end's buffers. */
+} qw_footprint;
 
 typedef struct {
     const qw_runtime_config *config;
     const qw_model_files *files;
     qw_machine_memory host;
-    qw_placement placement; /* A reload after an idle unload uses it again. */
-    qw_error mtp_problem;   /* Why the file's MTP layer is not used, or empty. */
+    qw_placement placement;              /* A reload uses it again. */
+    size_t share_bytes, gpu_share_bytes; /* Of the memory, beside other models; or 0. */
+    qw_error mtp_problem;                /* Why the file's MTP layer is not used, or empty. */
     qw_pool *pool;
     /* Once the engine runs, these two belong to its thread, which frees them when idle. */
     qw_weights *weights;
     qw_backend *backend;
 
     /* Set by load. */
-    const char *backend_name;
+    const char *backend_name, *quantize_name;
+    qw_footprint footprint;
+    double load_seconds;
     qw_window_rule window;
     qw_save_policy policy;
     qw_budget budget;
@@ -49,13 +59,20 @@ void qw_engine_setup_init(qw_engine_setup *setup, const qw_runtime_config *confi
 QW_MUST_USE qw_status qw_engine_setup_plan(qw_engine_setup *setup, qw_placement placement,
                                            qw_fit *fit, qw_error *err);
 
+/* Plans the same placement again, within a share of the memory that `demand` was for. */
+QW_MUST_USE qw_status qw_engine_setup_plan_share(qw_engine_setup *setup, qw_memory_demand demand,
+                                                 qw_memory_share share, qw_error *err);
+
+/* Frees the weights and the back end. After a load, the engine then starts without them. */
+void qw_engine_setup_unload(qw_engine_setup *setup);
+
 /* Checks that the plan fits and reads the weights. The files' source is not used afterwards. */
 QW_MUST_USE qw_status qw_engine_setup_load(qw_engine_setup *setup, qw_progress progress,
                                            qw_error *err);
 
-/* `store` may be NULL. Close the engine before the setup. */
+/* `store` and `group` may be NULL. Close the engine before the setup. */
 QW_MUST_USE qw_status qw_engine_setup_start(qw_engine_setup *setup, qw_store *store,
-                                            qw_engine **out, qw_error *err);
+                                            qw_swap_group *group, qw_engine **out, qw_error *err);
 
 /* Makes a reload give up, now or later. Any thread may call it. */
 void qw_engine_setup_cancel(qw_engine_setup *setup);

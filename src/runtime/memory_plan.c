@@ -10,7 +10,7 @@ enum { BYTES_PER_ID = 96 };
 /* Per token, besides its KV: the lookup keys of a sequence and of a request. */
 enum { KEY_BYTES_PER_TOKEN = 64 };
 /* The default --max-num-seqs. Other programs want the host's memory too. */
-enum { GPU_SEQUENCES = 16, HOST_SEQUENCES = 4 };
+enum { GPU_SEQUENCES = 16, HOST_SEQUENCES = 8 };
 
 qw_machine_memory qw_host_memory(const qw_runtime_config *config) {
     qw_machine_memory host = qw_machine_memory_now("");
@@ -88,7 +88,25 @@ static qw_budget tighter_budget(const qw_memory_inputs *in, const char **advice)
     bool is_host =
         !b->arena || (b->shares_memory && tokens_within(&host) <= tokens_within(&device));
     *advice = is_host ? NULL : b->limit_advice;
-    return is_host ? host : device;
+    qw_budget budget = is_host ? host : device;
+    if (in->share_bytes) budget.limit_bytes = qw_min(budget.limit_bytes, in->share_bytes);
+    return budget;
+}
+
+qw_memory_demand qw_demand_of(const qw_memory_inputs *in) {
+    const char *advice = NULL;
+    qw_budget budget = tighter_budget(in, &advice);
+    size_t context = wanted_context(in);
+    /* A context that the user asked for is not shortened to keep models together. */
+    size_t least = in->config->context ? context : qw_min(context, QW_LONG_CONTEXT);
+    bool dedicated = qw_room_of(in).dedicated;
+    return (qw_memory_demand){
+        .limit_bytes = budget.limit_bytes,
+        .least_bytes = budget.fixed_bytes + least * budget.token_bytes,
+        .full_bytes = budget.fixed_bytes + context * budget.token_bytes,
+        .kept_bytes = dedicated ? 0 : in->weights->shape.vocab * BYTES_PER_ID,
+        .dedicated = dedicated,
+    };
 }
 
 size_t qw_context_that_fits(const qw_memory_inputs *in) {
@@ -118,8 +136,9 @@ qw_status qw_plan_memory(const qw_memory_inputs *in, const char *name, qw_budget
         qw_error_prefix(err, "%s does not fit%s", name,
                         could_shrink ? " (--quantize 4 takes less)" : "");
     else if (budget->memory_bound)
-        qw_warn("the context is %zu tokens and not %zu, because the memory limit is %s",
-                budget->context, wanted, qw_format_bytes(budget->limit_bytes).text);
+        qw_warn("the context is %zu tokens and not %zu, because %s %s", budget->context, wanted,
+                in->share_bytes ? "its share of the memory is" : "the memory limit is",
+                qw_format_bytes(budget->limit_bytes).text);
     if (advice && (st != QW_OK || budget->memory_bound)) qw_warn("%s", advice);
     return st;
 }

@@ -30,6 +30,7 @@ static qw_status load_sampling(const char *dir, qw_sampling *sampling, qw_error 
 }
 
 static qw_status open_safetensors(const char *dir, qw_model_files *f, qw_error *err) {
+    f->weights_path = qw_strdup(dir);
     QW_TRY(qw_config_read(dir, &f->shape, err));
     QW_TRY(qw_safetensors_open(dir, &f->source, err));
     QW_TRY(qw_tokenizer_load(dir, &f->tokenizer, err));
@@ -67,6 +68,8 @@ static qw_status read_gguf_header(const qw_gguf_header *header, qw_model_files *
 
 static qw_status open_gguf(const char *path, qw_model_files *f, qw_error *err) {
     qw_gguf_header header;
+    f->weights_path = qw_strdup(path);
+    f->is_gguf = true;
     QW_TRY(qw_gguf_open(path, &f->shape, &f->source, &header, err));
     if (strcmp(path, f->name) != 0) qw_log("using %s", path);
     qw_status st = read_gguf_header(&header, f, err);
@@ -128,6 +131,21 @@ qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_f
     return open_path(out->path, out, err);
 }
 
+qw_status qw_model_files_reopen(const qw_model_files *files, qw_model_files *out, qw_error *err) {
+    *out = (qw_model_files){.name = files->name, .is_random = files->is_random};
+    const char *path = files->weights_path;
+    if (files->is_random)
+        return qw_random_model(files->name + strlen(RANDOM_PREFIX), &out->shape, &out->source, err);
+    if (!files->is_gguf) {
+        QW_TRY(qw_config_read(path, &out->shape, err));
+        return qw_safetensors_open(path, &out->source, err);
+    }
+    qw_gguf_header header;
+    QW_TRY(qw_gguf_open(path, &out->shape, &out->source, &header, err));
+    qw_gguf_header_free(&header);
+    return QW_OK;
+}
+
 static qw_str spell_token(const void *tokenizer, qw_token token, bool *control) {
     const qw_vocab *vocab = &((const qw_tokenizer *)tokenizer)->vocab;
     *control = vocab->pieces[token].control;
@@ -147,6 +165,7 @@ void qw_model_files_close_weights(qw_model_files *files) {
 void qw_model_files_close(qw_model_files *files) {
     qw_model_files_close_weights(files);
     free(files->path);
+    free(files->weights_path);
     free(files->hub_name);
     qw_tokenizer_free(files->tokenizer);
     qw_template_free(&files->template);

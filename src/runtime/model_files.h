@@ -10,7 +10,8 @@ typedef struct {
     const char *name; /* As it was given, or `hub_name`. */
     /* For a model from the hub, its short name and its place in the cache. Otherwise NULL. */
     char *hub_name, *path;
-    bool is_random;
+    char *weights_path; /* The folder or GGUF file that was opened. */
+    bool is_random, is_gguf;
     qw_shape shape;
     qw_source *source;
     qw_tokenizer *tokenizer;
@@ -22,6 +23,11 @@ typedef struct {
  * It is borrowed. Close `out` even after a failure. */
 QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
                                           qw_model_files *out, qw_error *err);
+
+/* Opens only the shape and the source of a model that was opened before. Close `out` even after a
+ * failure. */
+QW_MUST_USE qw_status qw_model_files_reopen(const qw_model_files *files, qw_model_files *out,
+                                            qw_error *err);
 
 /* The bytes of each token, which the store matches prompts by. */
 qw_spelling qw_model_files_spelling(const qw_model_files *files);

@@ -6,13 +6,17 @@
 #pragma once
 #include "runtime/runtime.h"
 
-enum { QW_MAX_MODELS = 8 };
+enum { QW_MAX_MODELS = QW_MAX_NAMESPACES };
 
 typedef struct {
     const qw_runtime_config *config;
     qw_runtime items[QW_MAX_MODELS]; /* In the order in which they were named. */
     size_t count;
-    qw_store *store; /* For what covers all models; NULL with --disable-prefix-cache. */
+    qw_store *store;           /* For what covers all models; NULL with --disable-prefix-cache. */
+    bool swaps[QW_MAX_MODELS]; /* It takes turns in memory with another. */
+
+    /* Private. */
+    qw_swap_group *groups[2]; /* In the host's memory, and in a GPU's own. */
     struct qw_unknown_names *unknown_names;
 } qw_model_set;
 

@@ -2,9 +2,6 @@
 #pragma once
 #include "runtime/engine_setup.h"
 
-/* The context that `--quantize auto` gives up precision for. */
-enum { QW_LONG_CONTEXT = 65536 };
-
 /* Fails if the configured back end was left out of this build. */
 QW_MUST_USE qw_status qw_check_backend_is_built(const qw_runtime_config *config, qw_error *err);
 

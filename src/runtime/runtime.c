@@ -24,35 +24,65 @@ static qw_status compile_noise(const qw_runtime_config *config, qw_noise *noise,
     return st;
 }
 
-static qw_status load_model(qw_runtime *rt, qw_progress progress, qw_error *err) {
-    qw_engine_setup_init(&rt->setup, rt->config, &rt->files, qw_host_memory(rt->config));
+qw_status qw_runtime_open_files(qw_runtime *rt, const char *model, const qw_runtime_config *config,
+                                qw_progress progress, qw_error *err) {
+    *rt = (qw_runtime){.config = config};
+    /* Mistakes in the flags are reported before a download that may take hours. */
+    QW_TRY(qw_check_backend_is_built(config, err));
+    QW_TRY(compile_noise(config, &rt->noise, err));
+    QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
+    qw_find_tool_instructions(&rt->files, progress);
+    rt->files.template.thinking_disabled = config->thinking_disabled;
+    rt->model_name = rt->files.name;
+    rt->tokenizer = rt->files.tokenizer;
+    rt->template = &rt->files.template;
+    return QW_OK;
+}
+
+qw_status qw_runtime_plan(qw_runtime *rt, qw_machine_memory host, qw_memory_demand *demand,
+                          qw_error *err) {
+    qw_engine_setup_init(&rt->setup, rt->config, &rt->files, host);
     qw_fit fit;
     QW_TRY(qw_choose_placement(&rt->setup, &fit, err));
     if (rt->config->quantize == QW_QUANTIZE_AUTO && fit.quantize == QW_QUANTIZE_4 && fit.context)
         qw_warn("rounding the weights to 4 bits, which lowers quality: 8 bits leave too little of "
                 "the %s of memory for the context. --quantize 8 or a smaller --ctx-size avoids it",
                 qw_format_bytes(fit.room.bytes).text);
-    QW_TRY(qw_engine_setup_load(&rt->setup, progress, err));
-    qw_model_files_close_weights(&rt->files);
+    *demand = fit.demand;
     return QW_OK;
 }
 
-static void open_store(qw_runtime *rt) {
-    const qw_runtime_config *config = rt->config;
+qw_status qw_runtime_load(qw_runtime *rt, qw_progress progress, qw_error *err) {
+    QW_TRY(qw_engine_setup_load(&rt->setup, progress, err));
+    qw_model_files_close_weights(&rt->files);
+    rt->backend_name = rt->setup.backend_name;
+    rt->quantize_name = rt->setup.quantize_name;
+    rt->memory = rt->setup.footprint;
+    rt->namespace_id = rt->setup.namespace_id;
+    rt->loaded_at = (uint64_t)time(NULL);
+    return QW_OK;
+}
+
+qw_store *qw_runtime_open_store(const qw_runtime *runtimes, size_t count) {
+    const qw_runtime_config *config = runtimes[0].config;
+    if (config->cache_disabled) return NULL;
     char *dir = qw_runtime_config_cache_dir(config);
-    rt->store = qw_store_open(&(qw_store_config){
+    qw_store_config settings = {
         .fs = qw_fs_posix(),
         .dir = dir,
         .mode = QW_STORE_SERVE,
         .limits = {config->cache_max_bytes, config->cache_low_water},
-        .namespace_id = rt->setup.namespace_id,
-        .model = rt->files.name,
+        .namespace_count = count,
         .read_dirs = config->read_dirs.items,
         .read_dir_count = config->read_dirs.count,
-        .queue_bytes = rt->setup.write_queue_bytes,
         .retry_seconds = RETRY_SECONDS,
-    });
-    qw_store_stats stats = qw_store_get_stats(rt->store);
+    };
+    for (size_t i = 0; i < count; i++) {
+        settings.namespaces[i] = (qw_namespace){runtimes[i].namespace_id, runtimes[i].files.name};
+        settings.queue_bytes = qw_max(settings.queue_bytes, runtimes[i].setup.write_queue_bytes);
+    }
+    qw_store *store = qw_store_open(&settings);
+    qw_store_stats stats = qw_store_get_stats(store);
     qw_log("cache: %zu checkpoints, %s, in %s", stats.checkpoints,
            qw_format_bytes(stats.held_bytes).text, dir);
     for (size_t i = 0; i < config->read_dirs.count; i++)
@@ -60,6 +90,7 @@ static void open_store(qw_runtime *rt) {
             qw_warn("cache: cannot read %s (%s); trying again later", config->read_dirs.items[i],
                     strerror(errno));
     free(dir);
+    return store;
 }
 
 static qw_sampling_defaults sampling_defaults(const qw_runtime *rt) {
@@ -76,7 +107,7 @@ static qw_sampling_defaults sampling_defaults(const qw_runtime *rt) {
     return qw_sampling_defaults_of(&rt->files.shape, rt->files.sampling, flags);
 }
 
-static qw_chat *create_chat(qw_runtime *rt, qw_observer observer) {
+static qw_chat *create_chat(qw_runtime *rt, qw_runtime_links links) {
     static const qw_switch PRESERVE[] = {
         [QW_PRESERVE_AUTO] = QW_UNSET, [QW_PRESERVE_ON] = QW_ON, [QW_PRESERVE_OFF] = QW_OFF};
     return qw_chat_create(&(qw_chat_config){
@@ -85,34 +116,33 @@ static qw_chat *create_chat(qw_runtime *rt, qw_observer observer) {
         .noise = &rt->noise,
         .engine = rt->engine,
         .store = rt->store,
-        .namespace_id = rt->setup.namespace_id,
+        .namespace_id = rt->namespace_id,
         .spelling = qw_model_files_spelling(&rt->files),
         .strict = rt->config->strict_prompt,
         .preserve_thinking = PRESERVE[rt->config->preserve_thinking],
         .allow_forced_output = rt->config->allow_forced_output,
-        .observer = observer,
+        .observer = links.observer,
+        .model = links.names_model ? rt->model_name : NULL,
     });
+}
+
+qw_status qw_runtime_start(qw_runtime *rt, qw_runtime_links links, qw_error *err) {
+    rt->store = links.store;
+    rt->sampling = sampling_defaults(rt);
+    QW_TRY(qw_engine_setup_start(&rt->setup, links.store, links.group, &rt->engine, err));
+    rt->chat = create_chat(rt, links);
+    return QW_OK;
 }
 
 qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_runtime_config *config,
                           qw_observer observer, qw_progress progress, qw_error *err) {
-    *rt = (qw_runtime){.config = config};
-    /* Mistakes in the flags are reported before a download that may take hours. */
-    QW_TRY(qw_check_backend_is_built(config, err));
-    QW_TRY(compile_noise(config, &rt->noise, err));
-    QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
-    qw_find_tool_instructions(&rt->files, progress);
-    QW_TRY(load_model(rt, progress, err));
-    rt->model_name = config->served_name ? config->served_name : rt->files.name;
-    rt->backend_name = rt->setup.backend_name;
-    rt->loaded_at = (uint64_t)time(NULL);
-    rt->tokenizer = rt->files.tokenizer;
-    rt->template = &rt->files.template;
-    rt->sampling = sampling_defaults(rt);
-    if (!config->cache_disabled) open_store(rt);
-    QW_TRY(qw_engine_setup_start(&rt->setup, rt->store, &rt->engine, err));
-    rt->chat = create_chat(rt, observer);
-    return QW_OK;
+    qw_memory_demand demand;
+    QW_TRY(qw_runtime_open_files(rt, model, config, progress, err));
+    QW_TRY(qw_runtime_plan(rt, qw_host_memory(config), &demand, err));
+    QW_TRY(qw_runtime_load(rt, progress, err));
+    rt->owns_store = true;
+    return qw_runtime_start(rt, (qw_runtime_links){qw_runtime_open_store(rt, 1), NULL, observer},
+                            err);
 }
 
 qw_sampling qw_runtime_sampling(const qw_runtime *rt, const qw_conversation *conversation) {
@@ -129,7 +159,7 @@ void qw_runtime_stop(qw_runtime *rt) {
 void qw_runtime_close(qw_runtime *rt) {
     qw_engine_close(rt->engine);
     qw_chat_free(rt->chat);
-    qw_store_close(rt->store);
+    if (rt->owns_store) qw_store_close(rt->store);
     qw_engine_setup_close(&rt->setup);
     qw_noise_free(&rt->noise);
     qw_model_files_close(&rt->files);

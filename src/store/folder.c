@@ -9,7 +9,6 @@
 void qw_folder_init(qw_folder *folder, const qw_store_config *config) {
     *folder = (qw_folder){
         .dir = {config->fs, config->dir},
-        .namespace_id = config->namespace_id,
         .mode = config->mode,
         .stats.limits = config->limits,
         .refreshes = 1,
@@ -182,8 +181,7 @@ void qw_folder_listing_failed(qw_folder *folder, int failure) {
 
 bool qw_folder_can_read(const qw_folder *folder, const qw_node *node, qw_part part) {
     return (node->state.pending[part] || node->state.unreadable_in[part] != folder->refreshes) &&
-           node->about.created_ns >= folder->hidden_until_ns &&
-           qw_digest_equal(node->about.namespace_id, folder->namespace_id);
+           node->about.created_ns >= folder->hidden_until_ns;
 }
 
 qw_node *qw_folder_add(qw_folder *folder, const qw_header *segment, const uint64_t *anchors,

@@ -11,8 +11,7 @@ typedef struct {
 } qw_pin;
 
 typedef struct {
-    qw_dir dir; /* Constant, as are the next two. */
-    qw_digest namespace_id;
+    qw_dir dir; /* Constant, as is the next. */
     qw_store_mode mode;
 
     /* Held while checkpoints are written, evicted or scanned. Taken before `lock`. */

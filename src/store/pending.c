@@ -119,12 +119,12 @@ static void add_payloads(qw_pending *file, const qw_payloads *payloads) {
     }
 }
 
-static qw_description describe(const qw_checkpoint_write *write, const qw_store_config *config,
+static qw_description describe(const qw_checkpoint_write *write, const qw_namespace *space,
                                uint64_t created_ns) {
     size_t first_token = write->parent ? write->parent->end_token : 0;
     qw_description about = {
-        .namespace_id = config->namespace_id,
-        .parent = write->parent ? write->parent->id : config->namespace_id,
+        .namespace_id = space->id,
+        .parent = write->parent ? write->parent->id : space->id,
         .first_token = first_token,
         .end_token = write->end_token,
         .start = write->key->points.items[first_token],
@@ -133,12 +133,12 @@ static qw_description describe(const qw_checkpoint_write *write, const qw_store_
         .kind = write->kind,
         .flags = write->continued ? QW_FLAG_CONTINUED : 0,
     };
-    snprintf(about.model, sizeof about.model, "%s", config->model);
+    snprintf(about.model, sizeof about.model, "%s", space->model ? space->model : "");
     return about;
 }
 
-void qw_pending_create(qw_checkpoint_write *write, const qw_store_config *config,
-                       uint64_t created_ns, qw_buffer_pool *pool, qw_pending *files[2]) {
+void qw_pending_create(qw_checkpoint_write *write, const qw_namespace *space, uint64_t created_ns,
+                       qw_buffer_pool *pool, qw_pending *files[2]) {
     /* All checksums start before the first is awaited. */
     for (qw_part part = QW_SEGMENT; part <= QW_SNAPSHOT; part++)
         for (size_t i = 0; i < write->payloads[part].count; i++)
@@ -147,7 +147,7 @@ void qw_pending_create(qw_checkpoint_write *write, const qw_store_config *config
     qw_pending *snapshot = files[QW_SNAPSHOT] =
         write->payloads[QW_SNAPSHOT].count ? create_file(QW_SNAPSHOT, pool) : NULL;
     qw_description *about = &segment->header.about;
-    *about = describe(write, config, created_ns);
+    *about = describe(write, space, created_ns);
     add_key_sections(segment, write->key, about);
     add_payloads(segment, &write->payloads[QW_SEGMENT]);
     if (snapshot) {

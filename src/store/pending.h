@@ -33,8 +33,8 @@ typedef struct qw_pending {
 } qw_pending;
 
 /* Takes the write's payloads and gives its files, by qw_part. Without a snapshot that is NULL. */
-void qw_pending_create(qw_checkpoint_write *write, const qw_store_config *config,
-                       uint64_t created_ns, qw_buffer_pool *pool, qw_pending *files[2]);
+void qw_pending_create(qw_checkpoint_write *write, const qw_namespace *space, uint64_t created_ns,
+                       qw_buffer_pool *pool, qw_pending *files[2]);
 
 /* Both accept NULL. */
 qw_pending *qw_pending_retain(qw_pending *pending);

@@ -68,6 +68,13 @@ struct qw_store {
     pthread_t writer;
 };
 
+static inline const qw_namespace *qw_namespace_of_key(const qw_store *store, const qw_key *key) {
+    const qw_namespace *at = store->config.namespaces;
+    const qw_namespace *end = at + store->config.namespace_count;
+    while (at + 1 < end && at->id.words[0] != key->points.items[0].hash) at++;
+    return at;
+}
+
 /* --- read.c --- */
 
 /* The first folder that offers this file, or else our own. */

@@ -132,8 +132,8 @@ static qw_node *enqueue(qw_store *store, const qw_checkpoint_write *write, qw_pe
 
 bool qw_store_commit_write(qw_store *store, qw_checkpoint_write *write, qw_checkpoint *out) {
     qw_pending *files[2];
-    qw_pending_create(write, &store->config, qw_folder_timestamp(store->own), &store->queue.pool,
-                      files);
+    qw_pending_create(write, qw_namespace_of_key(store, write->key),
+                      qw_folder_timestamp(store->own), &store->queue.pool, files);
     lock_queue(store);
     bool current = write->epoch == qw_store_known_epoch(store);
     if (current) *out = qw_node_checkpoint(enqueue(store, write, files));

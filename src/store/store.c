@@ -14,7 +14,6 @@ static void add_folder(qw_store *store, const char *dir, qw_store_mode mode) {
 qw_store *qw_store_open(const qw_store_config *config) {
     qw_store *store = qw_alloc(1, sizeof *store);
     store->config = *config;
-    store->config.model = qw_strdup(config->model ? config->model : "");
     store->own = store->folders = qw_alloc(1 + config->read_dir_count, sizeof *store->folders);
     add_folder(store, config->dir, config->mode);
     store->config.dir = store->own->dir.path;
@@ -49,7 +48,6 @@ void qw_store_close(qw_store *store) {
         qw_folder_free(&store->folders[i]);
     }
     free(store->folders);
-    free((char *)store->config.model);
     free(store);
 }
 
@@ -82,6 +80,20 @@ qw_status qw_store_clear(qw_store *store, qw_error *err) {
         return QW_FAIL(err, QW_IO, "cannot remove files in %s: %s", own->dir.path,
                        strerror(failure));
     return QW_OK;
+}
+
+void qw_store_remove_namespace(qw_store *store, qw_digest id) {
+    qw_folder *own = store->own;
+    qw_stored_files removals = {0};
+    pthread_mutex_lock(&own->disk_lock);
+    pthread_mutex_lock(&own->lock);
+    for (size_t i = own->index.nodes.count; own->may_change && i-- > 0;) {
+        qw_node *node = own->index.nodes.items[i];
+        if (qw_digest_equal(node->about.namespace_id, id)) qw_folder_drop(own, node, &removals);
+    }
+    pthread_mutex_unlock(&own->lock);
+    qw_folder_remove_files(own, &removals);
+    pthread_mutex_unlock(&own->disk_lock);
 }
 
 qw_store_stats qw_store_get_stats(qw_store *store) {

@@ -26,14 +26,22 @@ typedef enum {
     QW_STORE_INSPECT,  /* Changes nothing. */
 } qw_store_mode;
 
+/* The checkpoints of one model. Its keys have the first word of the id as their seed. */
+typedef struct {
+    qw_digest id;
+    const char *model; /* Borrowed until close. Listings show it. */
+} qw_namespace;
+
+enum { QW_MAX_NAMESPACES = 8 };
+
 typedef struct {
     const qw_fs *fs; /* Borrowed until close. */
     const char *dir;
     qw_store_mode mode;
     qw_store_limits limits;
     /* For QW_STORE_SERVE: */
-    qw_digest namespace_id;
-    const char *model;
+    qw_namespace namespaces[QW_MAX_NAMESPACES]; /* Those that are read and written. */
+    size_t namespace_count;
     const char *const *read_dirs; /* The folders of other workers (peers); never changed. */
     size_t read_dir_count;
     size_t queue_bytes;   /* An empty write queue takes one checkpoint of any size. */
@@ -219,6 +227,9 @@ void qw_store_set_limits(qw_store *store, qw_store_limits limits);
 
 /* Removes junk and unreachable checkpoints, and then evicts down to the low-water mark. */
 void qw_store_prune(qw_store *store);
+
+/* Removes every checkpoint of a namespace. */
+void qw_store_remove_namespace(qw_store *store, qw_digest id);
 
 /* Reads every file, and quarantines the bad ones. The findings are in the stats. */
 void qw_store_verify(qw_store *store, qw_progress progress);

@@ -14,8 +14,8 @@ rig rig_make(memory_fs *fs) {
         .store_config = {.fs = &fs->fs,
                          .dir = "/cache",
                          .limits = {0, 0.8},
-                         .namespace_id = {{1, 2}},
-                         .model = "hash",
+                         .namespaces = {{{{1, 2}}, "hash"}},
+                         .namespace_count = 1,
                          .queue_bytes = 100 * QW_KIB},
         .engine_config = {.spelling = hash_spelling(),
                           .budget = {.limit_bytes = QW_GIB,
@@ -37,7 +37,7 @@ void rig_start(rig *r) {
     r->store = qw_store_open(&r->store_config);
     r->engine_config.backend = &r->backend->base;
     r->engine_config.store = r->store;
-    r->engine_config.key_seed = r->store_config.namespace_id.words[0];
+    r->engine_config.key_seed = r->store_config.namespaces[0].id.words[0];
     CHECK_OK(qw_engine_open(&r->engine_config, &r->engine, &err));
 }
 

@@ -312,7 +312,7 @@ static void another_namespace_shares_nothing(void **state) {
     scene *s = *state;
     dialogue_add(&s->a, 300, 1);
     rig_probe(&s->rig, &s->a);
-    s->rig.store_config.namespace_id.words[1]++; /* The seed of the hashes stays the same. */
+    s->rig.store_config.namespaces[0].id.words[1]++; /* The seed of the hashes stays the same. */
     s->rig.backend_options.salt = 1;
     rig_restart(&s->rig);
     CHECK(rig_probe(&s->rig, &s->a).cached_tokens == 0);

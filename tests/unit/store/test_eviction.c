@@ -97,7 +97,7 @@ static void the_cap_spans_namespaces_and_junk_goes_first(void **state) {
     flood(&r, 8, 1, NULL);
     rig_stop(&r);
     fs->inodes.items[memory_fs_file(fs, ".seg", 14)->inode].bytes.data[20] ^= 1;
-    r.store_config.namespace_id.words[0]++;
+    r.store_config.namespaces[0].id.words[0]++;
     r.store_config.limits.max_bytes = QW_MIB;
     rig_start(&r);
     CHECK(memory_fs_count(fs, ".bad") == 1);
