@@ -61,7 +61,8 @@ list(FILTER server_sources EXCLUDE REGEX "/src/(model|backend)/[a-z0-9_/]+\\.c$|
 list(REMOVE_ITEM server_sources ${core_base})
 add_library(qwarm_server STATIC ${server_sources})
 include(cmake/embed.cmake)
-set(dashboard index.html style.css main.js view.js chart.js chat.js)
+set(dashboard index.html style.css main.js dom.js server.js overview.js chart.js requests.js
+  controls.js chat.js markdown.js)
 list(TRANSFORM dashboard PREPEND ${PROJECT_SOURCE_DIR}/src/api/admin/dashboard/)
 embed(qwarm_server ${dashboard})
 target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)

@@ -11,6 +11,7 @@ typedef struct {
     const qw_model_set *models; /* NULL while they load. */
     /* The one that `model` names, in the body or else in the query. By default the first. */
     const qw_runtime *runtime;
+    qw_sender sender;
     qw_str argument; /* The part of the path that matched the route's '*'. */
     qw_json *body;   /* An object, if the route takes one. A handler may free it early. */
     qw_buf trace;    /* The start of the request's --record line, or empty. */

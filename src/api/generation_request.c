@@ -54,6 +54,7 @@ qw_status qw_generation_request_read(qw_http_call *call, const qw_protocol *prot
     request->state = qw_alloc(1, qw_max(protocol->state_bytes, 1));
     request->created = (uint64_t)time(NULL);
     request->http_status = 200;
+    request->stream = protocol->streams_by_default;
     snprintf(request->id, sizeof request->id, "%s%016" PRIx64, protocol->id_prefix, qw_entropy());
     qw_status st = qw_json_read_bool(call->body, "stream", &request->stream, err);
     if (st == QW_OK) st = protocol->read(request, call->body, err);
@@ -86,6 +87,8 @@ qw_status qw_generation_request_start(qw_http_call *call, const qw_protocol *pro
     qw_generation_request *request = NULL;
     qw_status st = qw_generation_request_read(call, protocol, &request, err);
     request->recorder = call->service->recorder;
+    request->history = qw_metrics_history(call->service->metrics);
+    qw_history_open(request->history, request->id, call->runtime->model_name, &call->sender);
     request->trace = call->trace;
     call->trace = (qw_buf){0};
     if (st == QW_OK) st = qw_reservation_resize(call->reservation, held_bytes(request), err);
@@ -96,8 +99,11 @@ qw_status qw_generation_request_start(qw_http_call *call, const qw_protocol *pro
         return st;
     }
     call->generation = request;
-    if (request->stream) protocol->open(request);
-    if (fails_in_stream) fail(request, qw_failure_of(st, err));
+    if (request->stream && protocol->open) protocol->open(request);
+    if (!fails_in_stream) return QW_OK;
+    qw_metrics_add_refusal(call->service->metrics, &call->sender, qw_failure_of(st, err),
+                           qw_store_epoch(call->runtime->store));
+    fail(request, qw_failure_of(st, err));
     return QW_OK;
 }
 
@@ -132,6 +138,11 @@ static qw_status finish_turn(qw_generation_request *request, qw_error *err) {
     return request->done ? QW_OK : start_turn(request, err);
 }
 
+const char *qw_generation_request_content_type(const qw_generation_request *request) {
+    if (!request->stream) return "application/json";
+    return request->protocol->stream_type ? request->protocol->stream_type : "text/event-stream";
+}
+
 void qw_generation_request_poll(qw_generation_request *request, double seconds) {
     qw_turn *turn = request->turn;
     if (request->done || !qw_turn_wait(turn, seconds)) return;
@@ -164,6 +175,7 @@ void qw_generation_request_free(qw_generation_request *request) {
         qw_recorder_write(request->recorder, &request->trace, &turn->reply,
                           turn->outcome.status != QW_OK);
     qw_turn_close(turn);
+    qw_history_close(request->history, request->id);
     if (request->protocol->free_state) request->protocol->free_state(request->state);
     free(request->state);
     qw_conversation_free(&request->conversation);

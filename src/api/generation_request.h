@@ -18,12 +18,14 @@ typedef struct {
      * is taken from it must go through qw_keep_text or qw_keep_json. */
     qw_status (*read)(qw_generation_request *request, const qw_json *body, qw_error *err);
 
-    /* For a protocol with several prompts in one request; otherwise both are NULL, and there is one
-     * turn on `conversation`. */
+    /* If NULL, the turn is on `conversation`. */
     qw_status (*start_turn)(qw_generation_request *request, qw_turn **out, qw_error *err);
+    /* NULL unless a request may have several prompts. */
     bool (*has_next_turn)(const qw_generation_request *request);
 
-    /* For streams. begin_item and end_item may be NULL. */
+    /* For streams. open, begin_item and end_item may be NULL. */
+    bool streams_by_default;
+    const char *stream_type; /* Its Content-Type; NULL for server-sent events. */
     void (*open)(qw_generation_request *request);
     void (*begin_item)(qw_generation_request *request, const qw_item *item);
     void (*add_to_item)(qw_generation_request *request, const qw_item *item, qw_str text);
@@ -55,6 +57,7 @@ struct qw_generation_request {
     /* Private. */
     const qw_protocol *protocol;
     qw_recorder *recorder;
+    qw_history *history;
     qw_buf trace;
     size_t kept_text_bytes, state_heap_bytes;
     struct {
@@ -86,6 +89,8 @@ QW_MUST_USE qw_status qw_generation_request_start(qw_http_call *call, const qw_p
                                                   qw_error *err);
 
 /* --- For whoever sends the answer --- */
+
+const char *qw_generation_request_content_type(const qw_generation_request *request);
 
 /* Waits at most this long for more of the reply, and writes it to `out`. */
 void qw_generation_request_poll(qw_generation_request *request, double seconds);

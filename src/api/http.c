@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <microhttpd.h>
+#include <netdb.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -108,7 +110,11 @@ static enum MHD_Result send_whole(const request *r, unsigned status, const qw_bu
 
 static enum MHD_Result send_failure(request *r, const char *path, qw_failure failure) {
     bool is_probe = r->route && (r->route->flags & QW_ROUTE_NO_KEY);
-    if (!is_probe) qw_log("refused %.100s with %u: %s", path, failure.http_status, failure.message);
+    if (!is_probe) {
+        qw_log("refused %.100s with %u: %s", path, failure.http_status, failure.message);
+        qw_metrics_add_refusal(r->call.service->metrics, &r->call.sender, failure,
+                               qw_store_epoch(r->call.models ? r->call.models->store : NULL));
+    }
     bool is_anthropic = !r->route && header(r, "Anthropic-Version");
     qw_buf_free(&r->call.out);
     qw_failure_write(&r->call.out, is_anthropic ? QW_ANTHROPIC : qw_route_dialect(path), failure);
@@ -151,7 +157,7 @@ static enum MHD_Result send_generated(request *r) {
     if (!generation->stream && !await_output(r, HEADERS_AFTER_SECONDS)) return MHD_NO;
     if (!generation->stream && generation->done)
         return send_whole(r, generation->http_status, &generation->out);
-    return send_response(r, 200, generation->stream ? "text/event-stream" : "application/json",
+    return send_response(r, 200, qw_generation_request_content_type(generation),
                          MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES,
                                                            read_stream, r, NULL));
 }
@@ -282,11 +288,25 @@ static enum MHD_Result answer(request *r, const char *path) {
     return r->call.generation ? send_generated(r) : send_whole(r, 200, &r->call.out);
 }
 
-static request *create_request(qw_http *http, struct MHD_Connection *connection) {
+static qw_sender sender_of(const request *r, const char *path) {
+    qw_sender sender = {0};
+    const char *user_agent = header(r, "User-Agent");
+    snprintf(sender.user_agent, sizeof sender.user_agent, "%s", user_agent ? user_agent : "");
+    snprintf(sender.path, sizeof sender.path, "%s", path);
+    struct sockaddr_storage peer;
+    socklen_t size = sizeof peer;
+    if (getpeername(socket_of(r), (struct sockaddr *)&peer, &size) == 0)
+        getnameinfo((struct sockaddr *)&peer, size, sender.address, sizeof sender.address, NULL, 0,
+                    NI_NUMERICHOST);
+    return sender;
+}
+
+static request *create_request(qw_http *http, struct MHD_Connection *connection, const char *path) {
     request *r = qw_alloc(1, sizeof *r);
     *r = (request){.http = http, .connection = connection, .reservation = {http->memory}};
     r->call = (qw_http_call){.service = http->service,
                              .models = atomic_load(&http->service->models),
+                             .sender = sender_of(r, path),
                              .reservation = &r->reservation};
     atomic_fetch_add(&http->open_requests, 1);
     return r;
@@ -298,7 +318,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                   const char *data, size_t *size, void **state) {
     request *r = *state;
     if (!r) {
-        r = *state = create_request(context, connection);
+        r = *state = create_request(context, connection, path);
         check_headers(r, method, path);
         /* A client that is still sending would miss an early answer, so its body is read first. */
         bool is_too_large = r->refusal == 413 || r->refusal == 429;

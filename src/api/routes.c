@@ -21,6 +21,15 @@ static const qw_route ROUTES[] = {
     {"GET", "/v1/models", qw_route_models, 0},
     {"GET", "/v1/models/*", qw_route_model, 0},
 
+    {"POST", "/api/chat", qw_route_ollama_chat, TRAFFIC},
+    {"POST", "/api/generate", qw_route_ollama_generate, TRAFFIC},
+    {"POST", "/api/show", qw_route_ollama_show, QW_ROUTE_BODY},
+    {"GET", "/api/tags", qw_route_ollama_tags, 0},
+    {"GET", "/api/ps", qw_route_ollama_ps, 0},
+    {"GET", "/api/version", qw_route_ollama_version, QW_ROUTE_WHILE_LOADING},
+
+    {"POST", "/infill", qw_route_infill, TRAFFIC},
+    {"POST", "/completion", qw_route_llama_completion, TRAFFIC},
     {"POST", "/tokenize", qw_route_tokenize, QW_ROUTE_BODY},
     {"POST", "/detokenize", qw_route_detokenize, QW_ROUTE_BODY},
     {"POST", "/apply-template", qw_route_apply_template, QW_ROUTE_BODY},
@@ -39,32 +48,33 @@ static const qw_route ROUTES[] = {
     {"GET", "/v1/requests", qw_route_requests, 0},
     {"POST", "/v1/requests/*/cancel", qw_route_cancel, 0},
     {"DELETE", "/v1/requests/*", qw_route_cancel, 0},
+    {"GET", "/v1/cache/stats", qw_route_cache_stats, 0},
+    {"DELETE", "/v1/cache", qw_route_cache_clear, 0},
+    {"DELETE", "/v1/cache/conversations/*", qw_route_cache_forget, 0},
     {"POST", "/v1/cache/clear", qw_route_cache_clear, 0},
     {"POST", "/v1/cache/limits", qw_route_cache_limits, QW_ROUTE_BODY},
 };
 
 #define USE_CHAT "use /v1/chat/completions, /v1/responses or /v1/messages"
-#define NO_OLLAMA "qwarm does not serve Ollama's API; "
+#define NO_REGISTRY                                                                                \
+    "qwarm does not build or publish models; name a folder or GGUF file in `qwarm serve`"
 
 /* Advice for paths of other servers. The first entry that matches is used. */
 static const struct {
     const char *pattern, *advice;
 } FOREIGN_ROUTES[] = {
-    {"*/embed*", "qwarm only generates text; use a separate server for embeddings, such as "
-                 "llama.cpp's llama-server --embeddings"},
+    {"*/embed*", "embeddings come from another family of models, which qwarm does not run; use a "
+                 "separate server for embeddings, such as llama.cpp's llama-server --embeddings"},
     {"*/rerank*", "qwarm only generates text; use a separate server for reranking"},
-    {"/api/chat",
-     NO_OLLAMA "choose the client's OpenAI-compatible provider, which uses /v1/chat/completions"},
-    {"/api/generate", NO_OLLAMA "use /v1/chat/completions, or /v1/completions for a bare prompt"},
-    {"/api/tags", NO_OLLAMA "use /v1/models"},
-    {"/api/show", NO_OLLAMA "use /v1/models"},
-    {"/api/ps", NO_OLLAMA "use /v1/status"},
-    {"/api/version", NO_OLLAMA "use /v1/status"},
-    {"/api/pull", NO_OLLAMA "download models with `qwarm pull`"},
-    {"/completion", "use /v1/completions"},
+    {"/api/pull", "download a model with `qwarm pull`, and name it in `qwarm serve`"},
+    {"/api/delete", "delete a model with `qwarm rm`"},
+    {"/api/create", NO_REGISTRY},
+    {"/api/copy", NO_REGISTRY},
+    {"/api/push", NO_REGISTRY},
+    {"/api/blobs/*", NO_REGISTRY},
     {"/complete", "use /v1/messages"},
     {"/generate*", "use /v1/completions"},
-    {"/infill", "put the model's fill-in-the-middle tokens in a prompt for /v1/completions"},
+    {"/fim/completions", "use /v1/completions with 'suffix', or /infill"},
     {"/props", "use /v1/models or /v1/status"},
     {"/slots*", "use /v1/status"},
     {"/responses/input_tokens", "count tokens with /v1/messages/count_tokens or /tokenize"},
@@ -120,19 +130,20 @@ static const char *foreign_route_advice(qw_str path) {
     return advice;
 }
 
-/* The route that the path ends in, as it does when the base URL is wrong, or else the one that it
- * is a misspelling of. May be NULL. */
+/* The route that the path is a misspelling of, or else the first that it ends in, as it does when
+ * the base URL is wrong. May be NULL. */
 static const qw_route *likely_route(qw_str path) {
     qw_nearest nearest = {.typed = path};
     const qw_route *misspelled = NULL;
+    const qw_route *ending = NULL;
     for (const qw_route *route = ROUTES; route < ROUTES + QW_COUNT(ROUTES); route++) {
         qw_str name = unversioned(route->path);
         if (name.size == 0 || qw_str_has(name, "*")) continue;
-        if (qw_str_ends(path, name.data)) return route;
+        if (!ending && qw_str_ends(path, name.data)) ending = route;
         qw_nearest_offer(&nearest, name);
         if (nearest.best.data == name.data) misspelled = route;
     }
-    return misspelled;
+    return misspelled ? misspelled : ending;
 }
 
 unsigned qw_route_explain_miss(const char *method, const char *path, qw_error *why) {
@@ -158,5 +169,8 @@ unsigned qw_route_explain_miss(const char *method, const char *path, qw_error *w
 }
 
 qw_dialect qw_route_dialect(const char *path) {
-    return strstr(path, "/messages") ? QW_ANTHROPIC : QW_OPENAI;
+    qw_str bare = unversioned(path);
+    if (strstr(path, "/messages")) return QW_ANTHROPIC;
+    /* /api/v1 is the base URL of some OpenAI-compatible servers. */
+    return qw_str_starts(bare, "/api/") && !qw_str_starts(bare, "/api/v1/") ? QW_OLLAMA : QW_OPENAI;
 }

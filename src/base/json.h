@@ -116,6 +116,9 @@ void qw_json_put_bool(qw_buf *out, const char *key, bool value);
 void qw_json_put_null(qw_buf *out, const char *key);
 void qw_json_put_bytes(qw_buf *out, const char *key, qw_str bytes); /* As a list of numbers. */
 
+/* Nanoseconds since 1970, as RFC 3339 text in UTC, to the microsecond. */
+void qw_json_put_time(qw_buf *out, const char *key, uint64_t wall_ns);
+
 /* Copies text that is already JSON: a value or, with a NULL key, several members or elements. */
 void qw_json_put_raw(qw_buf *out, const char *key, qw_str json);
 

@@ -1,6 +1,8 @@
 /* The JSON writer; json.h describes it. */
 #include <math.h>
+#include <stdio.h>
 
+#include "base/clock.h"
 #include "base/json.h"
 #include "base/utf8.h"
 
@@ -43,6 +45,15 @@ static void begin_value(qw_buf *out, const char *key) {
         qw_json_put_key(out, qw_str_of(key));
     else
         separate(out);
+}
+
+void qw_json_put_time(qw_buf *out, const char *key, uint64_t wall_ns) {
+    struct timespec time = qw_timespec_from_ns(wall_ns);
+    struct tm utc;
+    char text[48];
+    size_t size = strftime(text, sizeof text, "%Y-%m-%dT%H:%M:%S", gmtime_r(&time.tv_sec, &utc));
+    snprintf(text + size, sizeof text - size, ".%06ldZ", time.tv_nsec / 1000);
+    qw_json_put_string(out, key, text);
 }
 
 void qw_json_put_raw(qw_buf *out, const char *key, qw_str json) {

@@ -24,6 +24,7 @@ struct qw_chat {
     qw_token_cache *token_cache;
     qw_reply_cache replies;
     qw_change_watch *watch;
+    qw_conversation_index *conversations;
     atomic_bool warned_of_tools;
     pthread_mutex_t index_lock; /* Guards token_index. */
     qw_token_index *token_index;
@@ -50,6 +51,7 @@ qw_chat *qw_chat_create(const qw_chat_config *config) {
     chat->token_cache = qw_token_cache_create(config->tokenizer, TOKEN_CACHE_BYTES);
     qw_reply_cache_init(&chat->replies, config->store, config->namespace_id);
     chat->watch = qw_change_watch_create();
+    chat->conversations = qw_conversation_index_create();
     pthread_mutex_init(&chat->index_lock, NULL);
     return chat;
 }
@@ -58,6 +60,7 @@ void qw_chat_free(qw_chat *chat) {
     if (!chat) return;
     pthread_mutex_destroy(&chat->index_lock);
     qw_token_index_free(chat->token_index);
+    qw_conversation_index_free(chat->conversations);
     qw_change_watch_free(chat->watch);
     qw_reply_cache_destroy(&chat->replies);
     qw_token_cache_free(chat->token_cache);
@@ -109,11 +112,25 @@ static qw_epoch enter_epoch(qw_chat *chat) {
     qw_epoch epoch = qw_store_epoch(chat->config.store);
     qw_token_cache_advance(chat->token_cache, epoch);
     qw_change_watch_advance(chat->watch, epoch);
+    qw_conversation_index_advance(chat->conversations, epoch);
     return epoch;
 }
 
 void qw_chat_forget(qw_chat *chat) {
     enter_epoch(chat);
+}
+
+qw_status qw_chat_forget_conversation(qw_chat *chat, uint64_t id, qw_error *err) {
+    qw_cached_conversation cached;
+    if (!qw_conversation_index_take(chat->conversations, id, &cached))
+        return QW_FAIL(err, QW_NOT_FOUND,
+                       "no recent conversation has this id; /v1/requests lists them");
+    for (size_t i = 0; i < cached.records.count; i++)
+        qw_store_remove_record(chat->config.store, cached.records.items[i]);
+    qw_status st = qw_engine_forget_conversation(chat->config.engine, cached.opening.items,
+                                                 cached.opening.count, cached.system_tokens, err);
+    qw_cached_conversation_free(&cached);
+    return st;
 }
 
 /* --- Before the reply --- */
@@ -133,6 +150,12 @@ qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, qw_error *err
     qw_status st = qw_prompt_tokenize(prompt, chat->token_cache, qw_chat_token_limit(chat), err);
     if (st != QW_OVERFLOW) return st;
     return qw_budget_admit(qw_engine_budget(chat->config.engine), prompt->tokens.count, 0, err);
+}
+
+void qw_chat_index_conversation(qw_chat *chat, const qw_conversation *c, qw_prepared *prepared) {
+    if (!chat->config.store) return;
+    prepared->conversation =
+        qw_conversation_index_add(chat->conversations, c, &prepared->prompt, &prepared->records);
 }
 
 static qw_reasoning_policy reasoning_policy(const qw_chat_config *config,
@@ -171,9 +194,10 @@ static size_t stored_tokens(const qw_chat *chat, const qw_prompt *prompt) {
     return tokens;
 }
 
-static void restore_v1_replies(qw_chat *chat, qw_conversation *c, qw_epoch epoch) {
+static void restore_v1_replies(qw_chat *chat, qw_conversation *c, qw_epoch epoch,
+                               qw_record_keys *found) {
     qw_v1_trial trial;
-    if (!qw_v1_trial_begin(&chat->replies, c, &trial)) return;
+    if (!qw_v1_trial_begin(&chat->replies, c, &trial, found)) return;
     qw_prompt prompt = {.tokenizer = chat->config.tokenizer, .epoch = epoch};
     qw_error ignored; /* The request itself will meet the same error. */
     choose_reasoning(chat, c, epoch, false);
@@ -217,8 +241,8 @@ qw_status qw_chat_render(qw_chat *chat, qw_conversation *c, qw_prepared *out, qw
     if (!config->strict) qw_drop_noise(config->noise, c);
     out->uses_reply_cache = config->store && !config->strict;
     if (out->uses_reply_cache) {
-        restore_v1_replies(chat, c, out->prompt.epoch);
-        out->context = qw_reply_cache_restore(&chat->replies, c);
+        restore_v1_replies(chat, c, out->prompt.epoch, &out->records);
+        out->context = qw_reply_cache_restore(&chat->replies, c, &out->records);
     }
     out->reasoning_policy = reasoning_policy(config, c);
     out->loop_tokens = choose_reasoning(chat, c, out->prompt.epoch, false);
@@ -234,6 +258,7 @@ void qw_chat_prepare_raw(qw_chat *chat, const qw_tokens *tokens, qw_prepared *ou
 
 void qw_prepared_free(qw_prepared *prepared) {
     qw_prompt_free(&prepared->prompt);
+    free(prepared->records.items);
 }
 
 qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt, qw_request *request,
@@ -280,7 +305,11 @@ void qw_chat_report(qw_chat *chat, const qw_conversation *c, const qw_prepared *
     for (size_t i = 0; i < prompt->save_points.count; i++)
         if (prompt->save_points.items[i].kind == QW_SAVE_UNDO && !prepared->is_fim)
             report.repeated = outcome->cached_tokens >= prompt->save_points.items[i].place.token;
+    report.conversation = prepared->conversation;
+    report.forgotten = !qw_conversation_index_begin_use(chat->conversations, report.conversation);
     qw_report_publish(&report, chat->config.observer);
+    if (!report.forgotten)
+        qw_conversation_index_end_use(chat->conversations, report.conversation, NULL);
     qw_explanation_free(&why);
 }
 
@@ -315,12 +344,17 @@ void qw_chat_remember_reply(qw_chat *chat, qw_conversation *c, const qw_prepared
     qw_epoch epoch = prepared->prompt.epoch;
     if (!prepared->uses_reply_cache || c->continues_last || epoch != enter_epoch(chat)) return;
     qw_json *record = qw_reply_record_create(reply, chat->config.tokenizer, generated);
-    if (!record) return;
-    qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c, prepared->reply_id, record);
+    if (!record || !qw_conversation_index_begin_use(chat->conversations, prepared->conversation)) {
+        qw_json_free(record);
+        return;
+    }
+    qw_digest key = qw_reply_cache_add(&chat->replies, epoch, &prepared->context, c,
+                                       prepared->reply_id, record);
     /* Requests that cannot call tools are mostly titles and summaries, which get no follow-up. */
     bool offers_calls = c->tools.count > 0 && c->call_policy != QW_CALLS_NONE;
     if (offers_calls && qw_reply_complete_calls(reply) == 0 &&
         prepared->reasoning_policy != QW_KEEP_ALL)
         prefill_next_prompt(chat, c, epoch, record);
+    qw_conversation_index_end_use(chat->conversations, prepared->conversation, &key);
     qw_json_free(record);
 }

@@ -2,7 +2,7 @@
  * matches what was computed before as far as it can, and records the reply for the next request.
  * Thread-safe. */
 #pragma once
-#include "chat/reply_cache.h"
+#include "chat/conversation_index.h"
 #include "chat/report.h"
 #include "grammar/token_index.h"
 #include "prompt/fim.h"
@@ -58,6 +58,11 @@ const qw_token_index *qw_chat_token_index(qw_chat *chat);
  * request does this too. */
 void qw_chat_forget(qw_chat *chat);
 
+/* Removes one conversation from memory and from the store: its sequences, its checkpoints beyond
+ * the system turn, and its reply records. `id` is from a qw_report. QW_NOT_FOUND if it is not a
+ * recent conversation of this chat. */
+QW_MUST_USE qw_status qw_chat_forget_conversation(qw_chat *chat, uint64_t id, qw_error *err);
+
 /* --- Before the reply --- */
 
 typedef struct {
@@ -70,6 +75,8 @@ typedef struct {
     /* Private to chat.c. */
     bool uses_reply_cache;
     qw_reply_context context;
+    qw_record_keys records; /* Of the earlier replies. */
+    uint64_t conversation;  /* Its id in the index, or 0. */
     qw_reasoning_policy reasoning_policy;
     size_t loop_tokens; /* See qw_choose_reasoning. */
 } qw_prepared;
@@ -85,6 +92,10 @@ void qw_prepared_free(qw_prepared *prepared);
 
 /* Tokenizes a rendered prompt. QW_OVERFLOW beyond qw_chat_token_limit. */
 QW_MUST_USE qw_status qw_chat_tokenize(const qw_chat *chat, qw_prompt *prompt, qw_error *err);
+
+/* Makes the conversation one that can be forgotten. Call it once the prompt is tokenized. */
+void qw_chat_index_conversation(qw_chat *chat, const qw_conversation *conversation,
+                                qw_prepared *prepared);
 
 /* The most tokens that any text is split into. It is well beyond the context. */
 size_t qw_chat_token_limit(const qw_chat *chat);

@@ -136,7 +136,7 @@ static void consider(search *s, size_t index, qw_json *record) {
     QW_PUSH(&s->candidates, (candidate){index, json_object_get(record), before, after});
 }
 
-static void find_candidates(search *s) {
+static void find_candidates(search *s, qw_record_keys *found) {
     const qw_conversation *c = s->conversation;
     /* A message that the reply continues is the client's own, whatever it equals. */
     for (size_t i = 0; i < qw_conversation_history(c); i++) {
@@ -146,6 +146,7 @@ static void find_candidates(search *s) {
                             ? id_key(s->prefixes[i], m->calls.items[0].id)
                             : text_key(s->prefixes[i], s->preamble.tools, qw_utf8_trim(m->text));
         qw_json *list = qw_record_read(s->cache->store, key);
+        if (list) QW_PUSH(found, key);
         for (size_t j = 0; j < qw_json_length(list); j++) consider(s, i, qw_json_at(list, j));
         qw_json_free(list);
         s->sent_reasoning =
@@ -189,7 +190,8 @@ static qw_digest apply_candidates(search *s) {
     return restored;
 }
 
-qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *c) {
+qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *c,
+                                        qw_record_keys *found) {
     search s = {cache, c, qw_preamble_identify(c), .first_proven = SIZE_MAX};
     qw_digest *prefixes = digest_prefixes(cache, c, s.preamble.system);
     if (c->tools.count == 0) {
@@ -198,7 +200,7 @@ qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *
     }
     s.prefixes = prefixes;
     s.layout = s.preamble.layout;
-    find_candidates(&s);
+    find_candidates(&s, found);
     qw_digest restored = apply_candidates(&s);
     if (!qw_digest_equal(s.layout, s.preamble.layout)) {
         qw_preamble_reorder(c, read_layout(cache, c, s.layout));
@@ -259,8 +261,8 @@ static qw_json *other_replies(const qw_reply_cache *cache, qw_digest key, const 
     return list;
 }
 
-void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
-                        const qw_conversation *c, const char *id, qw_json *record) {
+qw_digest qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
+                             const qw_conversation *c, const char *id, qw_json *record) {
     put_digest(record, "tools", context->tools);
     put_digest(record, "earlier_reasoning", context->reasoning);
     put_digest(record, "layout", context->layout);
@@ -276,4 +278,5 @@ void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_co
     write_json(cache, epoch, key, list);
     pthread_mutex_unlock(&cache->lock);
     qw_json_free(list);
+    return key;
 }

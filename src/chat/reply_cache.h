@@ -18,6 +18,8 @@ typedef struct {
 void qw_reply_cache_init(qw_reply_cache *cache, qw_store *store, qw_digest namespace_id);
 void qw_reply_cache_destroy(qw_reply_cache *cache);
 
+typedef QW_ARRAY(qw_digest) qw_record_keys;
+
 /* What the next reply will be generated from. */
 typedef struct {
     qw_digest messages;  /* The system blocks in any order, then the other messages. */
@@ -29,10 +31,13 @@ typedef struct {
 
 /* Sets `generated` and `reasoning` in the assistant messages that match a record, and puts the
  * preamble in the order that the last of them was generated under. A conversation without tools
- * gets its tools back if it holds an id that was issued to it. */
-qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *conversation);
+ * gets its tools back if it holds an id that was issued to it. The keys of the records of its
+ * replies are appended to `found`. */
+qw_reply_context qw_reply_cache_restore(qw_reply_cache *cache, qw_conversation *conversation,
+                                        qw_record_keys *found);
 
 /* Stores the reply to a conversation that qw_reply_cache_restore returned `context` for. `id` is
- * the reply's. Nothing is written if the store was cleared since `epoch`. */
-void qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
-                        const qw_conversation *conversation, const char *id, qw_json *record);
+ * the reply's. Nothing is written if the store was cleared since `epoch`. Returns the record's key.
+ */
+qw_digest qw_reply_cache_add(qw_reply_cache *cache, qw_epoch epoch, const qw_reply_context *context,
+                             const qw_conversation *conversation, const char *id, qw_json *record);

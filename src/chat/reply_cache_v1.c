@@ -43,7 +43,8 @@ static const qw_json *newest_match(const qw_json *replies, const qw_message *m,
     return NULL;
 }
 
-bool qw_v1_trial_begin(const qw_reply_cache *cache, qw_conversation *c, qw_v1_trial *trial) {
+bool qw_v1_trial_begin(const qw_reply_cache *cache, qw_conversation *c, qw_v1_trial *trial,
+                       qw_record_keys *found) {
     *trial = (qw_v1_trial){0};
     qw_digest key = cache->namespace_id;
     const qw_json *last = NULL;
@@ -52,6 +53,7 @@ bool qw_v1_trial_begin(const qw_reply_cache *cache, qw_conversation *c, qw_v1_tr
         if (m->role == QW_SYSTEM) continue;
         qw_json *stored = m->role == QW_ASSISTANT ? qw_record_read(cache->store, key) : NULL;
         const qw_json *record = newest_match(qw_json_get(stored, "replies"), m, &c->tools);
+        if (record) QW_PUSH(found, key);
         key = extend_key(key, m);
         if (!record) {
             qw_json_free(stored);

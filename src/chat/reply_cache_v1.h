@@ -13,9 +13,10 @@ typedef struct {
     qw_tool *tools;
 } qw_v1_trial;
 
-/* Applies every record that matches. Returns false, with nothing changed, if there is none. */
+/* Applies every record that matches, and appends its key to `found`. Returns false, with nothing
+ * changed, if there is none. */
 bool qw_v1_trial_begin(const qw_reply_cache *cache, qw_conversation *conversation,
-                       qw_v1_trial *trial);
+                       qw_v1_trial *trial, qw_record_keys *found);
 
 /* Keeps the replies that are rendered within the first `stored_tokens` tokens of `prompt`, and
  * frees the trial. */

@@ -18,7 +18,9 @@ typedef struct {
     bool ahead;     /* It prefilled the next prompt, for no client. Nothing below is set then. */
     uint64_t epoch; /* The store's when the request arrived. A clear ends it. */
     const char *id;
-    const char *model; /* NULL if the server has only one. */
+    const char *model;     /* NULL if the server has only one. */
+    uint64_t conversation; /* For qw_chat_forget_conversation; 0 if there is nothing to forget. */
+    bool forgotten;        /* Its conversation was, while it ran. */
     qw_ending ending;
     bool repeated; /* Every message was cached, as in a retry. */
     const qw_explanation *why;

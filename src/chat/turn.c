@@ -247,6 +247,7 @@ static qw_status submit(qw_turn *turn, bool exact, qw_error *err) {
     QW_TRY(write_script(turn, err));
     qw_request request = {
         .exact = exact,
+        .transient = turn->prepared.is_fim,
         .sampling = g->sampling,
         .logprobs = g->logprobs,
         .top_logprobs = g->top_logprobs,
@@ -279,6 +280,7 @@ qw_status qw_turn_start(qw_chat *chat, qw_conversation *c, const qw_generation *
         st = encode_markup(turn, qw_str_of(qw_render_opening(template, turn->thinking)),
                            &turn->generated, err);
     if (st == QW_OK) st = constrain(turn, err);
+    if (st == QW_OK) qw_chat_index_conversation(chat, c, &turn->prepared);
     if (st == QW_OK) st = submit(turn, false, err);
     return keep_if_started(turn, st, out);
 }

@@ -42,15 +42,27 @@ static void check_json(qw_str text) {
 static void check_stream(qw_str text) {
     for (size_t end = 0; (end = qw_str_find(text, QW_STR("\n"))) != QW_NOWHERE;
          text = qw_str_from(text, end + 1))
-        if (qw_str_starts(text, "data: {")) check_json(qw_str_slice(text, strlen("data: "), end));
+        if (qw_str_starts(text, "data: {"))
+            check_json(qw_str_slice(text, strlen("data: "), end));
+        else if (qw_str_starts(text, "{"))
+            check_json(qw_str_slice(text, 0, end));
     assert(text.size == 0);
 }
 
 /* The first byte chooses the route, and the rest is the body. */
 void fuzz_request(qw_str input) {
-    static const char *const PATHS[] = {
-        "/v1/chat/completions",      "/v1/messages", "/v1/responses", "/v1/completions",
-        "/v1/messages/count_tokens", "/tokenize",    "/detokenize",   "/apply-template"};
+    static const char *const PATHS[] = {"/v1/chat/completions",
+                                        "/v1/messages",
+                                        "/v1/responses",
+                                        "/v1/completions",
+                                        "/v1/messages/count_tokens",
+                                        "/tokenize",
+                                        "/detokenize",
+                                        "/apply-template",
+                                        "/api/chat",
+                                        "/api/generate",
+                                        "/infill",
+                                        "/completion"};
     enum { POLLS = 12 };
     qw_http_call call = {.service = &the_server()->service, .runtime = &the_server()->runtime};
     qw_error err;

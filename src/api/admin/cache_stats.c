@@ -2,6 +2,12 @@
 
 #include "base/json.h"
 
+qw_status qw_find_store(const qw_http_call *call, qw_store **out, qw_error *err) {
+    *out = call->models->store;
+    return *out ? QW_OK
+                : QW_FAIL(err, QW_INVALID, "the server was started with --disable-prefix-cache");
+}
+
 void qw_put_cache_stats(qw_buf *out, const char *key, qw_store *store) {
     if (!store) {
         qw_json_put_null(out, key);

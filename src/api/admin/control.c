@@ -1,5 +1,6 @@
 /* The routes that change the server's state. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "api/admin/cache_stats.h"
 #include "api/admin/handlers.h"
@@ -19,26 +20,37 @@ qw_status qw_route_cancel(qw_http_call *call, qw_error *err) {
     return QW_OK;
 }
 
-static qw_status find_store(const qw_http_call *call, qw_store **out, qw_error *err) {
-    *out = call->models->store;
-    return *out ? QW_OK
-                : QW_FAIL(err, QW_INVALID, "the server was started with --disable-prefix-cache");
-}
-
 qw_status qw_route_cache_clear(qw_http_call *call, qw_error *err) {
     qw_store *store = NULL;
-    QW_TRY(find_store(call, &store, err));
+    QW_TRY(qw_find_store(call, &store, err));
     qw_status st = qw_model_set_clear(call->models, err);
-    qw_metrics_erase_excerpts(call->service->metrics, qw_store_epoch(store));
+    qw_history_advance(qw_metrics_history(call->service->metrics), qw_store_epoch(store));
     QW_TRY(st);
     qw_log("cache: cleared");
     qw_put_cache_stats(&call->out, NULL, store);
     return QW_OK;
 }
 
+qw_status qw_route_cache_forget(qw_http_call *call, qw_error *err) {
+    enum { ID_DIGITS = 16 };
+    qw_store *store = NULL;
+    QW_TRY(qw_find_store(call, &store, err));
+    qw_str text = call->argument;
+    bool is_id = text.size == ID_DIGITS && strspn(text.data, "0123456789abcdef") == ID_DIGITS;
+    uint64_t id = is_id ? strtoull(text.data, NULL, 16) : 0;
+    qw_status st = QW_NOT_FOUND;
+    for (size_t i = 0; i < call->models->count && st == QW_NOT_FOUND; i++)
+        st = qw_chat_forget_conversation(call->models->items[i].chat, id, err);
+    if (is_id) qw_history_forget(qw_metrics_history(call->service->metrics), id);
+    QW_TRY(st);
+    qw_log("cache: forgot the conversation %.*s", ID_DIGITS, text.data);
+    qw_put_cache_stats(&call->out, NULL, store);
+    return QW_OK;
+}
+
 qw_status qw_route_cache_limits(qw_http_call *call, qw_error *err) {
     qw_store *store = NULL;
-    QW_TRY(find_store(call, &store, err));
+    QW_TRY(qw_find_store(call, &store, err));
     qw_store_limits limits = qw_store_get_stats(store).limits;
     const qw_json *cap = qw_json_get(call->body, "max_bytes");
     if (!cap && !qw_json_get(call->body, "low_water"))

@@ -9,6 +9,6 @@ qw_handler qw_route_metrics;
 /* dashboard.c */
 qw_handler qw_route_dashboard;
 /* status.c */
-qw_handler qw_route_status, qw_route_requests;
+qw_handler qw_route_status, qw_route_requests, qw_route_cache_stats;
 /* control.c */
-qw_handler qw_route_cancel, qw_route_cache_clear, qw_route_cache_limits;
+qw_handler qw_route_cancel, qw_route_cache_clear, qw_route_cache_forget, qw_route_cache_limits;

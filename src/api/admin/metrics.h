@@ -1,8 +1,8 @@
 /* metrics.h: what the server has done since it started. Thread-safe. */
 #pragma once
-#include "chat/chat.h"
+#include "api/admin/history.h"
 
-enum { QW_BUCKETS = 20, QW_RECENT_REQUESTS = 100, QW_SAVE_KINDS = QW_SAVE_PARKED + 1 };
+enum { QW_BUCKETS = 20, QW_SAVE_KINDS = QW_SAVE_PARKED + 1 };
 
 /* Bucket i counts the values above the bound of bucket i - 1, up to its own bound. */
 typedef struct {
@@ -19,6 +19,7 @@ typedef enum { QW_PREFILL_COLD, QW_PREFILL_EXTEND, QW_PREFILL_EXACT } qw_prefill
 /* A request is counted when it ends. */
 typedef struct {
     size_t requests[QW_ENDINGS];
+    size_t refusals[QW_FAILURE_REASONS]; /* These never ran, and count nowhere else. */
     size_t offered_tokens, computed_tokens, ahead_tokens, generated_tokens;
     size_t reused_from_memory, reused_from_disk;
     size_t prefills[QW_PREFILL_EXACT + 1]; /* Only requests that started to run. */
@@ -41,9 +42,7 @@ qw_observer qw_metrics_observer(qw_metrics *metrics);
 
 qw_totals qw_metrics_totals(qw_metrics *metrics);
 
-/* Erases the prompt excerpts of all requests that began before this epoch, that is, before the
- * cache was last cleared. */
-void qw_metrics_erase_excerpts(qw_metrics *metrics, qw_epoch epoch);
-
-/* Erases likewise, and then writes the latest requests as a JSON array, the newest first. */
-void qw_metrics_put_recent(qw_metrics *metrics, qw_epoch epoch, qw_buf *out, const char *key);
+/* Both accept NULL, for a service that counts nothing. `epoch` is the cache's. */
+void qw_metrics_add_refusal(qw_metrics *metrics, const qw_sender *sender, qw_failure failure,
+                            qw_epoch epoch);
+qw_history *qw_metrics_history(qw_metrics *metrics);

@@ -14,7 +14,12 @@ static void family(page *p, const char *type, const char *name, const char *help
 }
 
 static void labelled(const page *p, const char *label, const char *text, size_t value) {
-    qw_buf_printf(p->out, "%s_%s{%s=\"%s\"} %zu\n", p->prefix, p->name, label, text, value);
+    qw_buf_printf(p->out, "%s_%s{%s=\"", p->prefix, p->name, label);
+    for (const char *c = text; *c; c++) {
+        if (strchr("\\\"\n", *c)) qw_buf_putc(p->out, '\\');
+        qw_buf_putc(p->out, (char)(*c == '\n' ? 'n' : *c));
+    }
+    qw_buf_printf(p->out, "\"} %zu\n", value);
 }
 
 /* Names that end in _total are counters. */
@@ -83,7 +88,21 @@ static void put_speed(page *p, const qw_totals *t) {
               "Per request, from its first token to its last.");
 }
 
-static void put_load(page *p, const qw_totals *t, qw_engine_load load) {
+static void put_load(page *p, const qw_totals *t, const qw_model_set *models) {
+    qw_engine_load load = {0};
+    family(p, "gauge", "model_loaded", "0 while the model's weights are not in memory.");
+    for (size_t i = 0; i < models->count; i++) {
+        qw_engine_load own = qw_engine_get_load(models->items[i].engine);
+        load.running += own.running;
+        load.waiting += own.waiting;
+        if (models->count > 1)
+            labelled(p, "model", models->items[i].model_name, own.loaded);
+        else
+            qw_buf_printf(p->out, "%s_%s %d\n", p->prefix, p->name, own.loaded);
+    }
+    family(p, "counter", "requests_refused_total", "Requests that were refused, by error code.");
+    for (size_t reason = 0; reason < QW_FAILURE_REASONS; reason++)
+        labelled(p, "reason", qw_reason_code(reason), t->refusals[reason]);
     family(p, "counter", "requests_total", "Requests that ended, by finish reason.");
     for (qw_ending ending = 0; ending < QW_ENDINGS; ending++)
         labelled(p, "finish", qw_ending_name(ending), t->requests[ending]);
@@ -92,7 +111,6 @@ static void put_load(page *p, const qw_totals *t, qw_engine_load load) {
     count(p, "requests_waiting", load.waiting,
           "Jobs that are waiting, background prefills included.");
     count(p, "preemptions_total", t->preemptions, "Times that a request was paused for another.");
-    count(p, "model_loaded", load.loaded, "0 while --idle-unload has freed the weights.");
 }
 
 static void put_store(page *p, const qw_totals *t, qw_store_stats s) {
@@ -108,14 +126,13 @@ static void put_store(page *p, const qw_totals *t, qw_store_stats s) {
 
 qw_status qw_route_metrics(qw_http_call *call, qw_error *err) {
     const qw_service *service = call->service;
-    const qw_runtime *runtime = call->runtime;
+    qw_store *store = call->models->store;
     page p = {&call->out, service->metrics_prefix};
     qw_totals totals = qw_metrics_totals(service->metrics);
     put_reuse(&p, &totals);
     put_speed(&p, &totals);
-    put_load(&p, &totals, qw_engine_get_load(runtime->engine));
-    put_store(&p, &totals,
-              runtime->store ? qw_store_get_stats(runtime->store) : (qw_store_stats){0});
+    put_load(&p, &totals, call->models);
+    put_store(&p, &totals, store ? qw_store_get_stats(store) : (qw_store_stats){0});
     call->content_type = "text/plain; version=0.0.4; charset=utf-8";
     return QW_OK;
 }

@@ -1,5 +1,6 @@
 /* The server's state as JSON, for the dashboard and for scripts. */
 #include <math.h>
+#include <unistd.h>
 
 #include "api/admin/cache_stats.h"
 #include "api/admin/handlers.h"
@@ -28,8 +29,11 @@ static void put_hits(qw_buf *out, const qw_totals *t) {
 static void put_totals(qw_buf *out, const qw_totals *t) {
     size_t requests = 0;
     for (size_t i = 0; i < QW_ENDINGS; i++) requests += t->requests[i];
+    size_t refused = 0;
+    for (size_t i = 0; i < QW_FAILURE_REASONS; i++) refused += t->refusals[i];
     qw_json_begin_object(out, "totals");
     qw_json_put_size(out, "requests", requests);
+    qw_json_put_size(out, "refused", refused);
     put_hits(out, t);
     qw_json_put_size(out, "offered_tokens", t->offered_tokens);
     qw_json_put_size(out, "computed_tokens", t->computed_tokens);
@@ -44,10 +48,12 @@ static void put_totals(qw_buf *out, const qw_totals *t) {
     qw_json_end_object(out);
 }
 
-static void put_job(qw_buf *out, const qw_job_view *job) {
+static void put_job(qw_buf *out, const qw_job_view *job, const char *model, qw_history *history) {
     const char *phase = !job->running ? "waiting" : job->generated_tokens ? "decode" : "prefill";
     qw_json_begin_object(out, NULL);
     qw_json_put_string(out, "id", job->id);
+    qw_json_put_string(out, "model", model);
+    qw_history_put_sender(history, job->id, out);
     qw_json_put_string(out, "phase", phase);
     qw_json_put_bool(out, "ahead", job->ahead);
     qw_json_put_decimal(out, "seconds", job->seconds, 3);
@@ -60,35 +66,79 @@ static void put_job(qw_buf *out, const qw_job_view *job) {
     qw_json_end_object(out);
 }
 
-qw_status qw_route_status(qw_http_call *call, qw_error *err) {
-    const qw_runtime *runtime = call->runtime;
-    qw_buf *out = &call->out;
-    qw_job_view jobs[QW_MAX_JOBS];
-    qw_engine_load load = qw_engine_list(runtime->engine, jobs);
-    qw_totals totals = qw_metrics_totals(call->service->metrics);
+static void put_model(qw_buf *out, const qw_runtime *runtime, bool swaps, qw_engine_load load) {
     qw_json_begin_object(out, NULL);
-    qw_json_put_string(out, "status", load.running + load.waiting > 0 ? "generating" : "idle");
-    qw_json_put_size(out, "num_running", load.running);
-    qw_json_put_size(out, "num_waiting", load.waiting);
+    qw_json_put_string(out, "name", runtime->model_name);
+    qw_json_put_string(out, "backend", runtime->backend_name);
     qw_json_put_size(out, "context", qw_engine_budget(runtime->engine)->context);
     qw_json_put_bool(out, "loaded", load.loaded);
-    qw_json_put_string(out, "version", QW_VERSION);
-    qw_json_put_string(out, "model", runtime->model_name);
-    qw_json_put_string(out, "backend", runtime->backend_name);
-    put_totals(out, &totals);
-    qw_json_begin_array(out, "queue");
-    for (size_t i = 0; i < load.running + load.waiting; i++) put_job(out, &jobs[i]);
+    qw_json_put_bool(out, "swaps", swaps);
+    qw_json_put_size(out, "running", load.running);
+    qw_json_put_size(out, "waiting", load.waiting);
+    qw_json_put_size(out, "weight_bytes", runtime->memory.weight_bytes);
+    qw_json_put_size(out, "gpu_bytes", load.loaded ? runtime->memory.gpu_bytes : 0);
+    qw_json_put_size(out, "host_bytes", load.loaded ? runtime->memory.host_bytes : 0);
+    qw_json_end_object(out);
+}
+
+/* Writes "queue", and fills in each model's load as of then. */
+static void put_queue(qw_http_call *call, qw_engine_load loads[QW_MAX_MODELS]) {
+    qw_history *history = qw_metrics_history(call->service->metrics);
+    qw_json_begin_array(&call->out, "queue");
+    for (size_t i = 0; i < call->models->count; i++) {
+        const qw_runtime *runtime = &call->models->items[i];
+        qw_job_view jobs[QW_MAX_JOBS];
+        loads[i] = qw_engine_list(runtime->engine, jobs);
+        for (size_t j = 0; j < loads[i].running + loads[i].waiting; j++)
+            put_job(&call->out, &jobs[j], runtime->model_name, history);
+    }
+    qw_json_end_array(&call->out);
+}
+
+qw_status qw_route_status(qw_http_call *call, qw_error *err) {
+    const qw_model_set *models = call->models;
+    qw_buf *out = &call->out;
+    qw_engine_load loads[QW_MAX_MODELS] = {0};
+    qw_engine_load all = {0};
+    qw_json_begin_object(out, NULL);
+    put_queue(call, loads);
+    qw_json_begin_array(out, "models");
+    for (size_t i = 0; i < models->count; i++) {
+        put_model(out, &models->items[i], models->swaps[i], loads[i]);
+        all.running += loads[i].running;
+        all.waiting += loads[i].waiting;
+    }
     qw_json_end_array(out);
-    qw_put_cache_stats(out, "cache", runtime->store);
+    qw_json_put_string(out, "status", all.running + all.waiting > 0 ? "generating" : "idle");
+    qw_json_put_size(out, "num_running", all.running);
+    qw_json_put_size(out, "num_waiting", all.waiting);
+    qw_json_put_string(out, "model", models->items[0].model_name);
+    qw_json_put_string(out, "backend", models->items[0].backend_name);
+    qw_json_put_size(out, "context", qw_engine_budget(models->items[0].engine)->context);
+    qw_json_put_bool(out, "loaded", loads[0].loaded);
+    qw_json_put_string(out, "version", QW_VERSION);
+    qw_json_put_size(out, "pid", (size_t)getpid());
+    qw_totals totals = qw_metrics_totals(call->service->metrics);
+    put_totals(out, &totals);
+    qw_put_cache_stats(out, "cache", models->store);
     qw_json_end_object(out);
     return QW_OK;
 }
 
 qw_status qw_route_requests(qw_http_call *call, qw_error *err) {
+    qw_history *history = qw_metrics_history(call->service->metrics);
+    qw_history_advance(history, qw_store_epoch(call->models->store));
     qw_json_begin_object(&call->out, NULL);
     qw_json_put_string(&call->out, "object", "list");
-    qw_metrics_put_recent(call->service->metrics, qw_store_epoch(call->runtime->store), &call->out,
-                          "data");
+    qw_history_put_ended(history, &call->out, "data");
+    qw_history_put_refused(history, &call->out, "refused");
     qw_json_end_object(&call->out);
+    return QW_OK;
+}
+
+qw_status qw_route_cache_stats(qw_http_call *call, qw_error *err) {
+    qw_store *store = NULL;
+    QW_TRY(qw_find_store(call, &store, err));
+    qw_put_cache_stats(&call->out, NULL, store);
     return QW_OK;
 }

@@ -1,10 +1,10 @@
 /* OpenAI's Chat Completions, and /apply-template, which takes the same body. */
-#include "api/protocols/content.h"
+#include "api/protocols/chat_messages.h"
 #include "api/protocols/generation_settings.h"
 #include "api/protocols/handlers.h"
+#include "api/protocols/logprobs.h"
 #include "api/protocols/openai.h"
 #include "api/protocols/tools.h"
-#include "base/python_json.h"
 
 #define CHUNK "chat.completion.chunk"
 
@@ -16,119 +16,22 @@ typedef struct {
 
 /* --- Reading the request --- */
 
-/* The template shows the tool's whole object, as the client wrote it. */
-static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_generation_request *request = context;
-    const qw_json *function = qw_json_get(json, "function");
-    qw_str type = qw_json_get_text(json, "type");
-    if (!function && type.size > 0 && !qw_str_is(type, "function")) {
-        qw_add_hosted_tool(request, type);
-        return QW_OK;
-    }
-    if (!function) function = json;
-    qw_tool tool = {.parameters = qw_keep_json(request, qw_json_get(function, "parameters"))};
-    QW_TRY(qw_read_name(request, function, &tool.name, err));
-    QW_TRY(qw_json_read_bool(function, "strict", &tool.strict, err));
-    qw_buf definition = {0};
-    qw_python_dumps(&definition, json);
-    tool.definition = qw_conversation_keep_text(&request->conversation, &definition);
-    QW_PUSH(&request->conversation.tools, tool);
-    return QW_OK;
-}
-
-static qw_status read_function(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_json *tool = json_object_new_object();
-    json_object_object_add(tool, "type", json_object_new_string("function"));
-    json_object_object_add(tool, "function", json_object_get((qw_json *)json));
-    qw_status st = read_tool(context, tool, index, err);
-    qw_json_free(tool);
-    return st;
-}
-
-/* Adds a call to the last message. */
-static qw_status read_call(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_generation_request *request = context;
-    qw_conversation *c = &request->conversation;
-    const qw_json *function = qw_json_get(json, "function") ? qw_json_get(json, "function") : json;
-    return qw_add_call(request, &c->messages.items[c->messages.count - 1],
-                       qw_json_get_text(json, "id"), function, qw_json_get(function, "arguments"),
-                       err);
-}
-
-static qw_status read_assistant_message(qw_generation_request *request, const qw_json *json,
-                                        size_t index, qw_error *err) {
-    /* Clients often fill several of these with the same text, so only the first is used. */
-    static const char *const REASONING_KEYS[] = {"reasoning_content", "reasoning",
-                                                 "reasoning_text",    "thinking",
-                                                 "reasoning_details", "thinking_blocks"};
-    qw_content content = {request, QW_ASSISTANT};
-    qw_status st = qw_content_add(&content, qw_json_get(json, "content"), err);
-    for (size_t i = 0; i < QW_COUNT(REASONING_KEYS) && content.reasoning.size == 0; i++) {
-        const qw_json *reasoning = qw_json_get(json, REASONING_KEYS[i]);
-        if (qw_json_is_string(reasoning) || qw_json_length(reasoning) > 0)
-            qw_content_add_reasoning(&content, reasoning);
-    }
-    qw_content_finish(&content,
-                      qw_conversation_add(&request->conversation, QW_ASSISTANT, index, QW_STR("")));
-    QW_TRY(st);
-    const qw_json *function_call = qw_json_get(json, "function_call");
-    if (qw_field_is_set(function_call) && qw_json_length(qw_json_get(json, "tool_calls")) == 0)
-        return read_call(request, function_call, 0, err);
-    return qw_read_each(json, "tool_calls", read_call, request, err);
-}
-
-static qw_status read_message(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_generation_request *request = context;
-    const qw_json *content = qw_json_get(json, "content");
-    qw_role role = QW_USER;
-    QW_TRY(qw_read_role(json, &role, err));
-    if (role == QW_ASSISTANT) return read_assistant_message(request, json, index, err);
-    if (role == QW_TOOL)
-        return qw_add_tool_result(request, index, json, "tool_call_id", content, err);
-    return qw_add_message(request, role, index, content, err);
-}
-
 static qw_status read_request(qw_generation_request *request, const qw_json *body, qw_error *err) {
     chat_state *state = request->state;
     qw_conversation *c = &request->conversation;
-    qw_generation *g = &request->generation;
     const qw_json *messages = qw_json_get(body, "messages");
-    if (qw_json_length(messages) == 0)
-        return QW_FAIL(err, QW_INVALID, "'messages' must be a list of at least one message");
-    QW_TRY(qw_read_tools(request, body, "tools", read_tool, request, err));
-    if (c->tools.count == 0) {
-        QW_TRY(qw_read_tools(request, body, "functions", read_function, request, err));
-        state->uses_functions = c->tools.count > 0;
-    } else if (qw_field_is_set(qw_json_get(body, "functions"))) {
-        return QW_FAIL(err, QW_INVALID, "send either 'tools' or 'functions', not both");
-    }
-    QW_TRY(qw_read_each(body, "messages", read_message, request, err));
-    QW_TRY(qw_read_tool_choice(request, body, err));
-    c->single_call |= state->uses_functions;
+    QW_TRY(qw_read_chat_messages(request, body, &state->uses_functions, err));
 
     /* DeepSeek's and Alibaba's APIs mark the message that is to be continued. */
     const qw_json *last = qw_json_at(messages, qw_json_length(messages) - 1);
     c->continues_last = qw_ends_with_answer(c) && (qw_json_is_true(qw_json_get(last, "prefix")) ||
                                                    qw_json_is_true(qw_json_get(last, "partial")));
     state->streams_usage = qw_openai_streams_usage(body);
-    QW_TRY(qw_json_read_bool(body, "logprobs", &g->logprobs, err));
-    QW_TRY(qw_json_read_size(body, "top_logprobs", 0, QW_MAX_TOP_LOGPROBS, &g->top_logprobs, err));
-    g->logprobs |= g->top_logprobs > 0;
+    QW_TRY(qw_read_logprobs(request, body, err));
     return qw_read_chat_settings(request, body, err);
 }
 
 /* --- Writing the answer --- */
-
-/* Leaves the token's object open. */
-static void begin_scored_token(qw_generation_request *request, qw_scored scored) {
-    qw_buf *out = &request->out;
-    qw_str piece = qw_vocab_piece(&request->runtime->tokenizer->vocab, scored.token);
-    qw_json_begin_object(out, NULL);
-    qw_json_put_size(out, "id", (size_t)scored.token);
-    qw_json_put_float(out, "logprob", scored.value);
-    qw_json_put_text(out, "token", piece);
-    qw_json_put_bytes(out, "bytes", piece);
-}
 
 /* Writes those that have not been sent yet. */
 static void put_logprobs(qw_generation_request *request) {
@@ -139,19 +42,7 @@ static void put_logprobs(qw_generation_request *request) {
         return;
     }
     qw_json_begin_object(out, "logprobs");
-    qw_json_begin_array(out, "content");
-    for (; state->samples_sent < request->turn->samples.count; state->samples_sent++) {
-        const qw_sample *sample = &request->turn->samples.items[state->samples_sent];
-        begin_scored_token(request, sample->chosen);
-        qw_json_begin_array(out, "top_logprobs");
-        for (size_t i = 0; i < sample->top_count; i++) {
-            begin_scored_token(request, sample->top[i]);
-            qw_json_end_object(out);
-        }
-        qw_json_end_array(out);
-        qw_json_end_object(out);
-    }
-    qw_json_end_array(out);
+    qw_put_logprobs(request, "content", &state->samples_sent);
     qw_json_end_object(out);
 }
 

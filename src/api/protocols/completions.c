@@ -1,7 +1,9 @@
 /* OpenAI's Completions. It takes bare prompts and runs them one after another. With `echo` and
- * `logprobs` it also scores them, as evaluation harnesses need. */
+ * `logprobs` it also scores them, as evaluation harnesses need. With `suffix` it fills in the
+ * middle. */
 #include <stdlib.h>
 
+#include "api/protocols/bare_prompt.h"
 #include "api/protocols/fields.h"
 #include "api/protocols/generation_settings.h"
 #include "api/protocols/handlers.h"
@@ -10,13 +12,10 @@
 
 #define OBJECT "text_completion"
 
-typedef struct {
-    qw_tokens tokens;
-    qw_str text; /* Its data is NULL for a prompt of ids. */
-} prompt;
+enum { DEFAULT_TOKENS = 16 };
 
 typedef struct {
-    QW_ARRAY(prompt) prompts;
+    QW_ARRAY(qw_bare_prompt) prompts;
     bool echo, streams_usage;
     size_t current; /* The prompt that is running; prompts.count once the last has finished. */
     qw_buf choices; /* Those that are finished, for an answer that is not streamed. */
@@ -29,29 +28,18 @@ typedef struct {
 } batch;
 
 /* `tokens_left` is how many tokens the remaining prompts may have together. */
-static qw_status read_prompt(qw_generation_request *request, const qw_json *json,
+static qw_status read_prompt(qw_generation_request *request, const qw_json *json, qw_str suffix,
                              size_t *tokens_left, qw_error *err) {
-    const qw_runtime *runtime = request->runtime;
     batch *b = request->state;
-    QW_PUSH(&b->prompts, (prompt){0});
-    prompt *p = &b->prompts.items[b->prompts.count - 1];
-    qw_status st = qw_read_token_ids(runtime->tokenizer, json, &p->tokens, err);
-    if (qw_json_is_string(json)) {
-        QW_TRY(qw_chat_check_size(runtime->chat, qw_json_text(json).size, err));
-        p->text = qw_keep_text(request, qw_json_text(json));
-        qw_encoding how = {.parse_control = true, .max_tokens = *tokens_left};
-        st = qw_tokenizer_encode(runtime->tokenizer, p->text, how, &p->tokens, err);
-    }
+    QW_PUSH(&b->prompts, (qw_bare_prompt){0});
+    qw_bare_prompt *p = &b->prompts.items[b->prompts.count - 1];
+    if (suffix.size > 0 && !qw_json_is_string(json))
+        return QW_FAIL(err, QW_INVALID, "with 'suffix', 'prompt' must be text");
+    qw_fim_input fim = {qw_json_text(json), suffix};
+    qw_status st = suffix.size > 0 ? qw_read_fim_prompt(request, &fim, *tokens_left, p, err)
+                                   : qw_read_bare_prompt(request, json, *tokens_left, p, err);
     *tokens_left -= qw_min(*tokens_left, p->tokens.count);
-    /* The tokens are held here, by the turn and by the engine. */
-    qw_count_state_bytes(request, sizeof *p + 3 * p->tokens.capacity * sizeof(qw_token));
-    if (st == QW_INVALID) qw_error_prefix(err, "'prompt'");
-    if (st == QW_OK && p->tokens.count == 0)
-        return QW_FAIL(err, QW_INVALID,
-                       "'prompt' must be text or token ids, or a list of either, and not empty");
-    const qw_budget *budget = qw_engine_budget(runtime->engine);
-    return p->tokens.count >= budget->context ? qw_budget_admit(budget, p->tokens.count, 0, err)
-                                              : st;
+    return st;
 }
 
 static qw_status read_logprobs(const qw_json *body, qw_generation *g, qw_error *err) {
@@ -65,32 +53,28 @@ static qw_status read_request(qw_generation_request *request, const qw_json *bod
     batch *b = request->state;
     b->streams_usage = qw_openai_streams_usage(body);
     QW_TRY(qw_json_read_bool(body, "echo", &b->echo, err));
-    QW_TRY(qw_read_completion_settings(request, body, err));
+    QW_TRY(qw_read_completion_settings(request, body, DEFAULT_TOKENS, err));
     QW_TRY(read_logprobs(body, &request->generation, err));
     request->generation.score_prompt = b->echo && request->generation.logprobs;
-    if (qw_json_get_text(body, "suffix").size > 0)
-        return QW_FAIL(err, QW_UNSUPPORTED, "'suffix' is not supported");
-    if (request->conversation.format.wanted)
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "'%s' is not supported for a bare prompt; use /v1/chat/completions",
-                       request->conversation.format.field);
+    qw_str suffix = {0};
+    QW_TRY(qw_json_read_text(body, "suffix", &suffix, err));
+    if (suffix.size > 0 && b->echo)
+        return QW_FAIL(err, QW_UNSUPPORTED, "'echo' is not supported with 'suffix'");
 
     const qw_json *prompts = qw_json_get(body, "prompt");
     size_t tokens_left = qw_chat_token_limit(request->runtime->chat);
     if (!qw_json_is_string(qw_json_at(prompts, 0)) && !qw_json_is_array(qw_json_at(prompts, 0)))
-        return read_prompt(request, prompts, &tokens_left, err);
+        return read_prompt(request, prompts, suffix, &tokens_left, err);
     for (size_t i = 0; i < qw_json_length(prompts); i++)
-        QW_TRY(read_prompt(request, qw_json_at(prompts, i), &tokens_left, err));
+        QW_TRY(read_prompt(request, qw_json_at(prompts, i), suffix, &tokens_left, err));
     return QW_OK;
 }
 
 static qw_status start_turn(qw_generation_request *request, qw_turn **out, qw_error *err) {
     batch *b = request->state;
-    const prompt *p = &b->prompts.items[b->current];
     b->samples_sent = b->text_offset = 0;
     b->echoed = false;
-    return qw_turn_start_raw(request->runtime->chat, &p->tokens, !p->text.data,
-                             &request->generation, request->id, out, err);
+    return qw_start_bare_turn(request, &b->prompts.items[b->current], out, err);
 }
 
 static bool has_next_turn(const qw_generation_request *request) {
@@ -172,7 +156,7 @@ static void begin_choice(const batch *b, qw_buf *out, qw_str text) {
 static void put_choice(qw_generation_request *request, qw_buf *out, qw_str text,
                        const char *finish_reason) {
     batch *b = request->state;
-    const prompt *p = &b->prompts.items[b->current];
+    const qw_bare_prompt *p = &b->prompts.items[b->current];
     bool echoes = b->echo && !b->echoed;
     b->echoed = true;
     qw_buf whole = {0};

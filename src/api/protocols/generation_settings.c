@@ -110,10 +110,13 @@ qw_status qw_read_chat_settings(qw_generation_request *request, const qw_json *b
 }
 
 qw_status qw_read_completion_settings(qw_generation_request *request, const qw_json *body,
-                                      qw_error *err) {
-    enum { DEFAULT_TOKENS = 16 };
+                                      size_t default_tokens, qw_error *err) {
     QW_TRY(qw_read_output_format(request, body, err));
+    if (request->conversation.format.wanted)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "'%s' is not supported for a bare prompt; use /v1/chat/completions",
+                       request->conversation.format.field);
     request->generation.sampling = qw_runtime_sampling(request->runtime, NULL);
-    request->generation.max_tokens = DEFAULT_TOKENS;
+    request->generation.max_tokens = default_tokens;
     return read_generation(request, body, 0, err);
 }

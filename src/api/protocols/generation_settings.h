@@ -8,9 +8,10 @@
 QW_MUST_USE qw_status qw_read_chat_settings(qw_generation_request *request, const qw_json *body,
                                             qw_error *err);
 
-/* For a bare prompt. The output format is stored in the otherwise empty conversation. */
+/* For a bare prompt, whose output cannot be constrained. */
 QW_MUST_USE qw_status qw_read_completion_settings(qw_generation_request *request,
-                                                  const qw_json *body, qw_error *err);
+                                                  const qw_json *body, size_t default_tokens,
+                                                  qw_error *err);
 
 /* Whether the last message is one that a reply can continue. */
 bool qw_ends_with_answer(const qw_conversation *conversation);

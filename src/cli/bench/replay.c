@@ -144,7 +144,7 @@ static qw_status play(qw_replayer *r, const qw_json *entry, qw_error *err) {
         return QW_FAIL(err, QW_INVALID,
                        "expected a 'path' that generates or counts tokens, and a 'body'");
     call.body = json_object_get(qw_json_get(entry, "body"));
-    json_object_object_add(call.body, "stream", NULL);
+    json_object_object_add(call.body, "stream", json_object_new_boolean(false));
     json_object_object_add(call.body, "qwarm_force", force_for(&r->runtime, entry));
     qw_status st = route->handler(&call, err);
     if (st == QW_OK && call.generation) st = run_to_end(r, call.generation, err);

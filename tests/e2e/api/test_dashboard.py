@@ -1,6 +1,8 @@
 """The dashboard in headless Chromium. QWARM_SCREENSHOTS names a folder to leave pictures in."""
 
 import os
+import random
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 
-from agent import CHAT, assistant, system, user
+from agent import CHAT, assistant, cached, system, user
 from harness.server import Server, await_true, reserved_port
 
 HOSTILE = "<img src=x onerror=window.hit=1></pre><script>hit=1</script>‮"
@@ -117,14 +119,107 @@ def test_it_shows_reuse_and_explains_a_miss_as_text(page, tmp_path, port):
     page.await_text("#state", "not answering")
 
 
-def test_it_shows_the_queue(page, fresh):
+def test_it_shows_the_queue_and_cancels(page, fresh):
     page.driver.get(fresh.url)
     page.await_text("#queue", "Nothing is running")
-    with fresh.open("POST", CHAT, {"messages": [user(fresh.filler(200000, 1))], "stream": True}):
+    with fresh.open(
+        "POST",
+        CHAT,
+        {"messages": [user(fresh.filler(200000, 1))], "stream": True},
+        {"User-Agent": "claude-cli/2.1 (external)"},
+    ):
         page.await_text("#queue", "s left")
         page.await_text("#prefill", "tokens/s now")
         assert page.ask("document.querySelector('#queue .computed').offsetWidth") > 0
-    page.await_text("#recent", "cancelled")
+        assert page.text("#queue .client") == "claude-cli"
+        page.find("#queue button").click()
+        page.await_text("#recent", "cancelled")
+        page.await_text("#queue", "Nothing is running")
+
+
+def test_it_manages_the_store_and_shows_refusals(page, fresh):
+    def stats():
+        return fresh.get("/v1/cache/stats")
+
+    def confirm(selector, accept=True):
+        page.find(selector).click()
+        dialog = page.driver.switch_to.alert
+        (dialog.accept if accept else dialog.dismiss)()
+
+    kept, forgotten = fresh.filler(900, 1), fresh.filler(900, 2)
+    fresh.chat(kept)
+    fresh.chat(forgotten)
+    fresh.request("POST", "/<b>x", {}, {"User-Agent": "<img src=x>"})
+    page.driver.get(fresh.url)
+    page.await_text("#refused", "404 /<b>xthere is no route")
+    assert page.text("#refused .client") == "<img"
+    assert page.ask("document.querySelector('img, #refused b')") is None
+    assert "in main memory" in page.text("#models")
+
+    page.find("#recent summary").click()
+    confirm("#recent button")
+    await_true(lambda: page.ask("document.querySelectorAll('#recent button').length") == 1)
+    assert cached(fresh.chat(forgotten)) == 0 and cached(fresh.chat(kept)) > 0
+
+    page.find("#cap").send_keys("lots", Keys.ENTER)
+    page.await_text("#error", "must be a number of bytes or a size")
+    page.find("#cap").clear()
+    page.find("#cap").send_keys("2", Keys.ENTER)
+    page.await_text("#disk", "of 2\xa0GiB")
+    assert stats()["max_bytes"] == 2 << 30 and not page.find("#error").is_displayed()
+
+    epoch = stats()["epoch"]
+    confirm("#clear-store", accept=False)
+    confirm("#clear-store")
+    await_true(lambda: page.ask("document.querySelector('#recent button')") is None)
+    assert fresh.log.count("cache: cleared") == 1 and stats()["epoch"] > epoch
+
+    box = page.find("#chat textarea")
+    for field in ("#base-url", "#launch"):
+        page.find(f"[data-copies='{field}']").click()
+        box.send_keys(Keys.CONTROL, "v")
+    assert box.get_property("value") == f"{fresh.url}/v1qwarm launch claude --url {fresh.url}"
+
+
+MARKDOWN = {
+    "# A *b* **`c`** ~~d~~": "<h3>A <em>b</em> <strong><code>c</code></strong> <del>d</del></h3>",
+    "snake_case_name, 2 * 3 * 4, \\*x\\*": "<p>snake_case_name, 2 * 3 * 4, *x*</p>",
+    "```c\n<b>*p*\n\n```\nend": "<pre><code>&lt;b&gt;*p*\n</code></pre><p>end</p>",
+    "```\nstill open": "<pre><code>still open</code></pre>",
+    "2. a\n   - b\n\n3. c": (
+        '<ol start="2"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>'
+    ),
+    "> a\n> b\n\n---": "<blockquote><p>a\nb</p></blockquote><hr>",
+    "|a|b|\n|-|:-:|\n|1|2|": (
+        "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2</td></tr></table>"
+    ),
+    "[a](javascript:f(1)) <img src=x>": "<p>[a](javascript:f(1)) &lt;img src=x&gt;</p>",
+    "![a](https://b.example/c)": (
+        '<p><a href="https://b.example/c" title="https://b.example/c" target="_blank" '
+        'rel="noopener noreferrer">a</a></p>'
+    ),
+}
+
+
+def test_markdown_becomes_only_harmless_elements(page, tiny):
+    def render(texts):
+        script = """const [texts] = arguments;
+            const { renderMarkdown } = await import("./dashboard/markdown.js");
+            return texts.map((t) => renderMarkdown(t).innerHTML.replaceAll(' class=""', ""));"""
+        return page.driver.execute_script(script, texts)
+
+    page.driver.get(tiny.url)
+    assert render(list(MARKDOWN)) == list(MARKDOWN.values())
+    pieces = [*'*_`~[]()<>|#-\\!" \n\n\rx', "```", "1. ", "- ", "> ", "|-|\n", HOSTILE]
+    pieces += ["[a](", "](", "https://a", "javascript:"]
+    rng = random.Random(1)
+    texts = ["".join(rng.choices(pieces, k=60)) for _ in range(300)]
+    texts += [piece * 5000 for piece in pieces]
+    html = render(texts)
+    tags = set(re.findall(r"<(\w+)", re.sub(r'="[^"]*"', "", "".join(html))))
+    allowed = "p a em strong del code pre ul ol li blockquote hr table tr th td h3 h4 h5 h6"
+    assert {"a", "pre", "li"} <= tags <= set(allowed.split())
+    assert set(re.findall(r'<a href="(.{6})', "".join(html))) == {"https:"}
 
 
 def test_the_chat_box_behind_a_key(page, smollm, tmp_path):
@@ -151,3 +246,13 @@ def test_the_chat_box_behind_a_key(page, smollm, tmp_path):
             page.await_text("#messages", "Stopped.")
         assert "<img src=x>" in page.text("#messages .user")
         assert page.ask("document.querySelector('img')") is None
+        assert "--api-key KEY" in page.text("#launch")
+
+        shown = page.text("#messages")
+        page.driver.refresh()
+        page.await_text("#state", "idle")
+        assert page.text("#messages") == shown
+        page.find("#clear").click()
+        page.driver.refresh()
+        page.await_text("#state", "idle")
+        assert page.text("#messages") == ""

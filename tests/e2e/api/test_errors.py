@@ -193,10 +193,8 @@ def test_a_request_as_people_write_it_works(tiny):
     ("request_line", "status", "advice"),
     [
         ("POST /v1/embeddings", 404, "a separate server for embeddings"),
-        ("POST /api/embed", 404, "a separate server for embeddings"),
-        ("POST /api/chat", 404, "/v1/chat/completions"),
-        ("GET /api/tags", 404, "use /v1/models"),
-        ("POST /completion", 404, "use /v1/completions"),
+        ("POST /api/v1/chat/completions", 404, "did you mean POST /v1/chat/completions?"),
+        ("POST /generate", 404, "use /v1/completions"),
         ("GET /v1/responses/resp_1", 404, "stores no responses"),
         ("POST /v1/chat/completion", 404, "did you mean POST /v1/chat/completions?"),
         ("POST /v1/Message", 404, "did you mean POST /v1/messages?"),

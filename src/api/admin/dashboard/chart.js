@@ -1,5 +1,5 @@
 // A small line chart that starts at zero and stretches to its box.
-import { element } from "./view.js";
+import { element } from "./dom.js";
 
 function shape(tag, attributes) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);

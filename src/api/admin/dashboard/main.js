@@ -1,18 +1,15 @@
 // Polls the server, and handles the API key and the theme.
-import { startChat } from "./chat.js";
-import { $, show } from "./view.js";
+import { showChatModels, startChat } from "./chat.js";
+import { showConnection, showDisk, startControls } from "./controls.js";
+import { $ } from "./dom.js";
+import { showOverview } from "./overview.js";
+import { showHistory, showQueue } from "./requests.js";
+import { call, hasKey } from "./server.js";
 
 const POLL_MS = 1000;
 
-function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  // A header holds bytes, and the key may be any text.
-  const bytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
-  return fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${bytes}` } : {} });
-}
-
 function askForKey() {
-  $("#login-error").textContent = sessionStorage.getItem("key") ? "That is not the key." : "";
+  $("#login-error").textContent = hasKey() ? "That is not the key." : "";
   $("#state").textContent = "locked";
   $("main").hidden = true;
   $("#login").hidden = false;
@@ -20,8 +17,8 @@ function askForKey() {
 }
 
 let ready = false;
-let recent = [];
-let recentVersion = null; // Changes when a request ends or the cache is cleared.
+let history = null;
+let historyVersion = null; // Changes when a request ends or is refused, and when the cache is cleared.
 
 // Returns whether to keep polling.
 async function refresh() {
@@ -38,10 +35,17 @@ async function refresh() {
   if (!response.ok) throw new Error(response.statusText);
   const status = await response.json();
   const version = JSON.stringify([status.totals, status.cache?.epoch]);
-  if (version !== recentVersion) recent = (await (await call("v1/requests")).json()).data;
-  recentVersion = version;
+  if (version !== historyVersion) {
+    history = await (await call("v1/requests")).json();
+    showHistory(history);
+  }
+  historyVersion = version;
   $("main").hidden = false;
-  show(status, recent);
+  showOverview(status, history.data);
+  showQueue(status.queue);
+  showDisk(status.cache);
+  showConnection();
+  showChatModels(status.models);
   return true;
 }
 
@@ -71,5 +75,13 @@ $("#theme").addEventListener("click", () => {
   localStorage.setItem("theme", root.dataset.theme);
 });
 
-startChat(call);
+addEventListener("changed", ({ detail: error }) => {
+  $("#error").textContent = error;
+  historyVersion = null;
+  refresh().catch(console.warn);
+});
+$("#error").addEventListener("click", ({ target }) => (target.textContent = ""));
+
+startControls();
+startChat();
 poll();
