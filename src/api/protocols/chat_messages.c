@@ -1,5 +1,6 @@
 #include "api/protocols/chat_messages.h"
 
+#include "api/protocols/anthropic_blocks.h"
 #include "api/protocols/content.h"
 #include "api/protocols/tools.h"
 #include "base/python_json.h"
@@ -9,6 +10,8 @@ static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_
     qw_generation_request *request = context;
     const qw_json *function = qw_json_get(json, "function");
     qw_str type = qw_json_get_text(json, "type");
+    if (!function && qw_json_get(json, "input_schema"))
+        return qw_read_anthropic_tool(request, json, err);
     if (!function && type.size > 0 && !qw_str_is(type, "function")) {
         qw_add_hosted_tool(request, type);
         return QW_OK;
@@ -87,14 +90,36 @@ qw_status qw_add_chat_message(qw_generation_request *request, qw_role role, size
     return st;
 }
 
+static bool is_part(const qw_json *value) {
+    return qw_json_is_string(value) || qw_json_is_string(qw_json_get(value, "text")) ||
+           qw_json_is_string(qw_json_get(value, "type"));
+}
+
+/* Programs often pass on what their function returned. Unless that is content, the model gets its
+ * JSON. */
+static qw_status read_tool_result(qw_generation_request *request, const qw_json *json, size_t index,
+                                  qw_error *err) {
+    const qw_json *value = qw_json_get(json, "content");
+    bool is_content = !value || is_part(value) || qw_json_is_array(value);
+    for (size_t i = 0; i < qw_json_length(value); i++) is_content &= is_part(qw_json_at(value, i));
+    if (is_content) return qw_add_tool_result(request, index, json, "tool_call_id", value, err);
+    qw_buf text = {0};
+    qw_python_dumps(&text, value);
+    qw_json *string = qw_json_string(qw_buf_str(&text));
+    qw_buf_free(&text);
+    qw_status st = qw_add_tool_result(request, index, json, "tool_call_id", string, err);
+    qw_json_free(string);
+    return st;
+}
+
 static qw_status read_message(void *context, const qw_json *json, size_t index, qw_error *err) {
     qw_generation_request *request = context;
-    const qw_json *content = qw_json_get(json, "content");
     qw_role role = QW_USER;
     QW_TRY(qw_read_role(json, &role, err));
+    if (qw_has_anthropic_tool_blocks(json) && qw_json_length(qw_json_get(json, "tool_calls")) == 0)
+        return qw_read_anthropic_message(request, json, index, err);
     if (role == QW_ASSISTANT) return read_assistant_message(request, json, index, err);
-    if (role == QW_TOOL)
-        return qw_add_tool_result(request, index, json, "tool_call_id", content, err);
+    if (role == QW_TOOL) return read_tool_result(request, json, index, err);
     return qw_add_chat_message(request, role, index, json, "content", err);
 }
 

@@ -1,4 +1,5 @@
 /* Anthropic's Messages, and its count_tokens. */
+#include "api/protocols/anthropic_blocks.h"
 #include "api/protocols/content.h"
 #include "api/protocols/generation_settings.h"
 #include "api/protocols/handlers.h"
@@ -17,17 +18,14 @@ static bool is_hosted_tool(const qw_json *tool) {
 
 static qw_status read_tool(void *context, const qw_json *json, size_t index, qw_error *err) {
     qw_generation_request *request = context;
+    if (qw_str_is(qw_json_get_text(json, "type"), "function") && is_hosted_tool(json))
+        return QW_FAIL(err, QW_INVALID,
+                       "this tool is in OpenAI's form; Messages needs 'name' and 'input_schema'");
     if (is_hosted_tool(json)) {
         qw_add_hosted_tool(request, qw_json_get_text(json, "type"));
         return QW_OK;
     }
-    qw_str name;
-    QW_TRY(qw_read_name(request, json, &name, err));
-    qw_tool *tool =
-        qw_conversation_add_tool(&request->conversation, name, qw_json_get(json, "description"),
-                                 qw_keep_json(request, qw_json_get(json, "input_schema")));
-    QW_TRY(qw_json_read_bool(json, "strict", &tool->strict, err));
-    return qw_json_read_bool(json, "defer_loading", &tool->deferred, err);
+    return qw_read_anthropic_tool(request, json, err);
 }
 
 /* A hosted tool cannot be called here, so a choice that names one becomes "auto". */
@@ -37,41 +35,6 @@ static void ignore_choice_of_hosted_tool(qw_conversation *c, const qw_json *tool
         if (is_hosted_tool(tool) && qw_str_equal(c->required_tool, qw_json_get_text(tool, "name")))
             c->call_policy = QW_CALLS_AUTO;
     }
-}
-
-/* One of the client's messages. Its tool results become messages of their own, before its text. */
-typedef struct {
-    qw_message message;
-    qw_content content;
-    size_t results;
-} message_reader;
-
-static qw_status read_block(void *context, const qw_json *block, size_t index, qw_error *err) {
-    message_reader *reader = context;
-    qw_generation_request *request = reader->content.request;
-    qw_str type = qw_json_get_text(block, "type");
-    if (qw_str_is(type, "tool_use"))
-        return qw_add_call(request, &reader->message, qw_json_get_text(block, "id"), block,
-                           qw_json_get(block, "input"), err);
-    if (!qw_str_is(type, "tool_result")) return qw_content_add_part(&reader->content, block, err);
-    reader->results++;
-    return qw_add_tool_result(request, reader->message.index, block, "tool_use_id",
-                              qw_json_get(block, "content"), err);
-}
-
-static qw_status read_message(void *context, const qw_json *json, size_t index, qw_error *err) {
-    qw_generation_request *request = context;
-    qw_role role = QW_USER;
-    QW_TRY(qw_read_role(json, &role, err));
-    message_reader reader = {{.role = role, .index = index}, {request, role}};
-    const qw_json *content = qw_json_get(json, "content");
-    qw_status st = qw_json_is_array(content)
-                       ? qw_read_each(json, "content", read_block, &reader, err)
-                       : qw_content_add(&reader.content, content, err);
-    qw_content_finish(&reader.content, &reader.message);
-    if (reader.results == 0 || reader.message.text.size > 0 || reader.message.calls.count > 0)
-        QW_PUSH(&request->conversation.messages, reader.message);
-    return st;
 }
 
 static qw_status read_system_block(void *context, const qw_json *block, size_t index,
@@ -97,7 +60,7 @@ static qw_status read_request(qw_generation_request *request, const qw_json *bod
         QW_TRY(qw_read_each(body, "system", read_system_block, request, err));
     else if (qw_json_text(system).size > 0)
         QW_TRY(qw_add_message(request, QW_SYSTEM, 0, system, err));
-    QW_TRY(qw_read_each(body, "messages", read_message, request, err));
+    QW_TRY(qw_read_each(body, "messages", qw_read_anthropic_message, request, err));
     c->continues_last = qw_ends_with_answer(c);
     c->thinking = QW_OFF;
     return qw_read_chat_settings(request, body, err);

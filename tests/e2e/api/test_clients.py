@@ -202,6 +202,26 @@ def test_a_failed_result_is_marked_on_every_protocol(tiny):
     assert marked != fingerprint(tiny, CHAT, body_for(CHAT, [*chat[:2], result("a", "Gone.")]))
 
 
+def test_chat_completions_reads_tools_and_calls_in_anthropics_form(tiny):
+    tools = [{"name": "read", "description": "Reads.", "input_schema": SCHEMA}]
+    use = {"type": "tool_use", "id": "c", "name": "read", "input": {"path": "a"}}
+    output = {"type": "tool_result", "tool_use_id": "c", "content": parts("int x;")}
+    mixed = prompt_of(tiny, [user("Go"), assistant([use]), user([output])], tools=tools)
+    plain = [user("Go"), calling("c", path="a"), result("c", "int x;")]
+    assert mixed == prompt_of(tiny, plain, tools=[tool()])
+    answer = tiny.chat("Go", tools=tools, **force(call_text(path=7, limit=7)))
+    arguments = message_of(answer)["tool_calls"][0]["function"]["arguments"]
+    assert json.loads(arguments) == {"path": "7", "limit": 7}
+    assert "'input_schema'" in refusal(tiny, MESSAGES, body_for(MESSAGES, tools=[tool()]))
+
+
+@pytest.mark.parametrize("value", [{"rows": [1, "é"]}, [{"a": None}, 2], 4.5, False])
+def test_a_result_that_is_not_content_is_shown_as_json(tiny, value):
+    history = [user("Go"), calling("c", path="a")]
+    as_text = result("c", json.dumps(value, ensure_ascii=False))
+    assert prompt_of(tiny, [*history, result("c", value)]) == prompt_of(tiny, [*history, as_text])
+
+
 def test_the_last_message_is_continued_on_request(tiny):
     begun = [user("Pick one."), assistant("I pick")]
     flags = {"continue_final_message": True, "add_generation_prompt": False}
