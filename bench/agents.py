@@ -1,8 +1,9 @@
 """Times an OpenAI-compatible server as its clients see it: one alone, then several agents at once.
 
-python3 bench/agents.py URL [prefill] [alone] [crowd] [gap] [--agents 1 4 8] [--depth 64000]
+python3 bench/agents.py URL [prefill] [alone] [crowd] [gap] [typing] [--agents 1 4 8]
 
-It needs only the standard library, and a server that honours ignore_eos.
+It needs only the standard library, and a server that honours ignore_eos. `typing` also needs
+llama.cpp's /infill.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import random
 import statistics
 import string
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +32,7 @@ class Answer:
 
 class Client:
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/") + "/v1/chat/completions"
+        self.url = url.rstrip("/")
         self.rng = random.Random()  # A second run must not find the first one's prompts cached.
         self.words = ["".join(self.rng.choices(string.ascii_lowercase, k=4)) for _ in range(500)]
         self.tokens_per_word = 1.0
@@ -51,8 +53,11 @@ class Client:
             "top_k": 20,
             "chat_template_kwargs": {"enable_thinking": False},
         }
+        return self.post("/v1/chat/completions", body)
+
+    def post(self, path: str, body: dict[str, Any]) -> HTTPResponse:
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url, json.dumps(body).encode(), headers)
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         response: HTTPResponse = urllib.request.urlopen(request, timeout=600)
         return response
 
@@ -131,15 +136,58 @@ def gap(client: Client, options: argparse.Namespace) -> None:
     )
 
 
+def typing(client: Client, options: argparse.Namespace) -> None:
+    """An editor's completion after each typed character, alone and while an agent decodes."""
+    above = client.say("user", options.file - options.suffix)["content"] + "\n"
+    below = "\n" + client.say("user", options.suffix)["content"]
+    keys = client.say("user", 200)["content"]
+
+    def complete(typed: int) -> tuple[float, int]:
+        body = {"input_prefix": above, "prompt": keys[:typed], "input_suffix": below}
+        start = time.perf_counter()
+        with client.post("/infill", {**body, "n_predict": 1}) as response:
+            computed = json.load(response)["timings"]["prompt_n"]
+        return 1000 * (time.perf_counter() - start), computed
+
+    def report(label: str, typed: range) -> None:
+        times, computed = zip(*map(complete, typed), strict=True)
+        print(
+            f"first token of a completion, {label}: median {statistics.median(times):.1f} ms, "
+            f"longest {max(times):.1f} ms; at most {max(computed)} tokens computed"
+        )
+
+    def read_until(events: HTTPResponse, done: threading.Event) -> None:
+        while not done.is_set():
+            if not events.readline():
+                raise RuntimeError("the agent's reply ended too soon")
+
+    complete(0)
+    report("alone", range(1, 41))
+    done = threading.Event()
+    agent = [client.say("user", SHARED_TOKENS + OWN_TOKENS)]
+    with client.send(agent, 50_000, stream=True) as events, ThreadPoolExecutor(1) as pool:
+        while b'"content":"' not in (line := events.readline()) or b'"content":""' in line:
+            if not line:
+                raise RuntimeError("the agent got no reply")
+        reading = pool.submit(read_until, events, done)
+        try:
+            report("while an agent decodes", range(41, 81))
+        finally:
+            done.set()
+        reading.result()
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (prefill, alone, crowd, gap)}
+    parts = {part.__name__: part for part in (prefill, alone, crowd, gap, typing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("parts", nargs="*", default=["prefill", "alone", "crowd", "gap"])
     parser.add_argument("--agents", type=int, nargs="+", default=[1, 4, 8])
     parser.add_argument("--prompt", type=int, default=8100)
     parser.add_argument("--depth", type=int, default=64_000)
     parser.add_argument("--long-prompt", type=int, default=100_000)
+    parser.add_argument("--file", type=int, default=4000, help="tokens in the edited file")
+    parser.add_argument("--suffix", type=int, default=500, help="of those, after the cursor")
     options = parser.parse_args()
     client = Client(options.url)
     for name in options.parts:
