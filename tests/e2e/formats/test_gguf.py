@@ -95,7 +95,7 @@ def test_variants_of_a_file_load_the_same_tensors(original, tmp_path):
 
 def test_fused_tensors_of_every_type_keep_their_values(tmp_path):
     """Six rows of beta put alpha's first row in the middle of a tile."""
-    model = replace(SMALL, layers=1, hidden=256, key_heads=1, value_heads=6, tied=True)
+    model = replace(SMALL, layers=1, hidden=256, ffn=256, key_heads=1, value_heads=6, tied=True)
     plain = hybrid_gguf(model)
     for kind in ALL_TYPES:
         file = deepcopy(plain).quantize([kind])

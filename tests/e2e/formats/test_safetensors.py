@@ -212,7 +212,7 @@ def test_shards_may_be_in_subfolders_but_not_outside(folders, tmp_path):
     def with_second_shard_at(name, path):
         folder = write_mlx(tmp_path / name / "model", replace(SMALL, shards=2))
         second = "model-00002-of-00002.safetensors"
-        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / "more").mkdir()
         (folder / second).rename(folder / path)
         index = folder / "model.safetensors.index.json"
         shards = json.loads(index.read_text().replace(second, path))["weight_map"]
