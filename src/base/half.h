@@ -56,6 +56,11 @@ static inline float qw_fp8_to_float(uint8_t value) {
     return 256 * qw_half_to_float((qw_half)((value & 0x7f) << 7 | (value & 0x80) << 8));
 }
 
+/* E8M0 is a float's exponent alone, but 0 stands for 2^-127. Its NaN reads as infinity. */
+static inline float qw_e8m0_to_float(uint8_t value) {
+    return qw_float_from_bits(value ? (uint32_t)value << 23 : 1U << 22);
+}
+
 /* Rounds to the nearest integer, for magnitudes below 2^22. */
 static inline float qw_round(float value) {
     return (value + 0x1.8p23F) - 0x1.8p23F;

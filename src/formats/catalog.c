@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -95,6 +96,30 @@ void qw_catalog_free(qw_catalog *catalog) {
     free(catalog->files.items);
     free(catalog->entries.items);
     *catalog = (qw_catalog){0};
+}
+
+static qw_status read_matrix_scales(const qw_catalog *catalog, const qw_entry *entry, float divisor,
+                                    size_t count, qw_matrix_place *out, qw_error *err) {
+    QW_TRY(qw_entry_expect(entry, count, 1, 1, err));
+    if (strcmp(entry->type, "F32") != 0 || entry->bytes != count * sizeof(float))
+        return QW_FAIL(err, QW_UNSUPPORTED, "has type %s and %zu bytes, and must be F32",
+                       entry->type, entry->bytes);
+    for (size_t i = 0; i < count; i++) {
+        float scale = 0;
+        QW_TRY(qw_catalog_read(catalog, entry->place, i * sizeof scale, sizeof scale, &scale, err));
+        if (!isfinite(scale)) return QW_FAIL(err, QW_CORRUPT, "holds NaN or infinity");
+        out[i].matrix_scale = scale / divisor;
+    }
+    return QW_OK;
+}
+
+qw_status qw_catalog_read_matrix_scales(const qw_catalog *catalog, const qw_entry *entry,
+                                        float divisor, size_t count, qw_matrix_place *out,
+                                        qw_error *err) {
+    for (size_t i = 0; i < count; i++) out[i].matrix_scale = 1;
+    if (!entry) return QW_OK;
+    qw_status st = read_matrix_scales(catalog, entry, divisor, count, out, err);
+    return qw_catalog_prefix_error(catalog, entry, st, err);
 }
 
 const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, ...) {

@@ -14,7 +14,8 @@ typedef struct {
     qw_file_place values;
     qw_file_place scales, offsets; /* If it has them apart. The latter may be zero points. */
     qw_coding scale_type;
-    size_t first_row; /* Not 0 if it is fused with a projection that comes before it. */
+    float matrix_scale; /* For NVFP4, and GGUF's FP8: multiplies every weight. */
+    size_t first_row;   /* Not 0 if it is fused with a projection that comes before it. */
 } qw_matrix_place;
 
 typedef struct {
@@ -57,6 +58,12 @@ void qw_catalog_free(qw_catalog *catalog);
 /* Reads bytes from `at` within a tensor. Thread-safe. */
 QW_MUST_USE qw_status qw_catalog_read(const qw_catalog *catalog, qw_file_place place, size_t at,
                                       size_t size, void *out, qw_error *err);
+
+/* Sets the matrix_scale of out[count] to the entry's floats over `divisor`, or to 1 for NULL. */
+QW_MUST_USE qw_status qw_catalog_read_matrix_scales(const qw_catalog *catalog,
+                                                    const qw_entry *entry, float divisor,
+                                                    size_t count, qw_matrix_place *out,
+                                                    qw_error *err);
 
 /* The first file's tensor of that name, or NULL. */
 const qw_entry *qw_catalog_find(const qw_catalog *catalog, const char *format, ...) QW_PRINTF(2);

@@ -7,6 +7,7 @@
 
 #define MTP_LAYER QW_MTP_PREFIX "layers.0."
 #define EXPERTS "mlp.experts."
+#define SCALE ".scale"
 
 typedef struct {
     qw_reader base;
@@ -88,8 +89,28 @@ static const char *split_layer(const char *name, const char *prefix, size_t *lay
     return end + 1;
 }
 
+/* Without the last dot and what follows it. */
+static size_t stem_size(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot ? (size_t)(dot - name) : strlen(name);
+}
+
+/* A matrix "X.weight" may have a scale "X.scale". The other endings are scales for rounding
+ * activations and KV to 8 or 4 bits, which qwarm does not do that way. */
+static bool is_scale_name(const char *name) {
+    static const char *const ENDINGS[] = {SCALE, ".input_scale", ".k_scale", ".v_scale"};
+    for (size_t i = 0; i < QW_COUNT(ENDINGS); i++)
+        if (qw_str_ends(qw_str_of(name), ENDINGS[i])) return true;
+    return false;
+}
+
 bool qw_gguf_name_is_known(const char *name, size_t *layer) {
     name = split_layer(name, "blk.", layer);
+    char matrix[128];
+    if (is_scale_name(name)) {
+        snprintf(matrix, sizeof matrix, "%.*s.weight", (int)qw_min(stem_size(name), 100), name);
+        name = matrix;
+    }
     for (size_t i = 0; i < QW_COUNT(NAMES); i++)
         if (!strcmp(name, NAMES[i].gguf) || (NAMES[i].alias && !strcmp(name, NAMES[i].alias)))
             return true;
@@ -173,18 +194,33 @@ static qw_status find_location(const gguf_reader *reader, const qw_tensor *tenso
     return out->entry ? QW_OK : QW_FAIL_MISSING(catalog, usual, err);
 }
 
-/* Checks an entry that holds `count` of the tensor's matrices, and fills their places. */
-static qw_status locate(const qw_tensor *tensor, location at, size_t count, qw_matrix_place *out,
-                        qw_error *err) {
+static qw_status check_entry(const qw_tensor *tensor, location at, size_t count,
+                             const qw_entry *scales, qw_error *err) {
     QW_TRY(qw_gguf_check_type(at.entry, err));
     QW_TRY(qw_entry_expect(at.entry, count, at.total_rows, tensor->cols, err));
-    if (qw_gguf_type_named(at.entry->type)->repack && !qw_tensor_is_matrix(tensor))
+    qw_scaling scaling = qw_gguf_type_named(at.entry->type)->layout.scaling;
+    if (scaling != QW_UNSCALED && !qw_tensor_is_matrix(tensor))
         return QW_FAIL(err, QW_UNSUPPORTED, "has type %s, and must be F32, F16 or BF16",
                        at.entry->type);
+    if (scales && scaling != QW_SCALED_E4M3_16 && scaling != QW_SCALED_F32)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "has type %s and a '" SCALE
+                       "', which qwarm reads only with NVFP4 and F8_E4M3",
+                       at.entry->type);
+    return QW_OK;
+}
+
+/* Checks an entry that holds `count` of the tensor's matrices, and fills their places. */
+static qw_status locate(const qw_catalog *catalog, const qw_tensor *tensor, location at,
+                        size_t count, qw_matrix_place *out, qw_error *err) {
+    const char *name = at.entry->name;
+    const qw_entry *scales = qw_catalog_find(catalog, "%.*s" SCALE, (int)stem_size(name), name);
+    QW_TRY(qw_catalog_prefix_error(catalog, at.entry, check_entry(tensor, at, count, scales, err),
+                                   err));
     for (size_t i = 0; i < count; i++)
         out[i] = (qw_matrix_place){.values = qw_entry_place(at.entry, i, count),
                                    .first_row = at.first_row};
-    return QW_OK;
+    return qw_catalog_read_matrix_scales(catalog, scales, 1, count, out, err);
 }
 
 /* In Ollama's MTP layer each expert may be a tensor of its own. NULL for any other tensor. */
@@ -204,16 +240,14 @@ static qw_status locate_all(const gguf_reader *reader, const qw_tensor *tensor,
     if (!*first) {
         QW_TRY(find_location(reader, tensor, &at, err));
         *first = at.entry;
-        qw_status st = locate(tensor, at, qw_tensor_matrices(tensor), out, err);
-        return qw_catalog_prefix_error(catalog, at.entry, st, err);
+        return locate(catalog, tensor, at, qw_tensor_matrices(tensor), out, err);
     }
     for (size_t i = 0; i < tensor->experts; i++) {
         at.entry = find_ollama_expert(reader, tensor, i);
         if (!at.entry || strcmp(at.entry->type, (*first)->type) != 0)
             return QW_FAIL(err, QW_CORRUPT, "expert %zu of '%s' is missing or has another type", i,
                            tensor->name);
-        QW_TRY(
-            qw_catalog_prefix_error(catalog, at.entry, locate(tensor, at, 1, out + i, err), err));
+        QW_TRY(locate(catalog, tensor, at, 1, out + i, err));
     }
     return QW_OK;
 }

@@ -1,6 +1,8 @@
 /* The comment on each repack function lists the fields of the file's block, with their bytes. */
 #include "formats/gguf_types.h"
 
+#include "formats/gguf_codebooks.h"
+
 enum { HALF_FIELD = 2 * QW_TILE_ROWS, NESTED_GROUPS = QW_NESTED_COLS / QW_GROUP_COLS };
 
 #define EACH_BYTE 0x01010101U
@@ -217,6 +219,72 @@ static void repack_iq4_xs(qw_byte_rows blocks, uint8_t *out) {
     }
 }
 
+/* exponent 1, nibbles 16 */
+static void repack_mxfp4(qw_byte_rows blocks, uint8_t *out) {
+    qw_byte_rows_field(blocks, 0, 1, out);
+    put_nibbles(blocks, 1, out + qw_header_bytes(QW_SCALED_E8M0));
+}
+
+/* scales 4, nibbles 32. A run of 8 bytes holds a span. A scale has no sign, and 0x7f stands for 0.
+ */
+static void repack_nvfp4(qw_byte_rows blocks, uint8_t *out) {
+    qw_quad words[9];
+    qw_quad quads[2 * QW_GROUP_QUADS];
+    qw_byte_rows_gather(blocks, 0, QW_COUNT(words), words);
+    for (size_t span = 0; span < 4; span++) {
+        for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+            uint8_t scale = byte_of(words, span, r);
+            out[span * QW_TILE_ROWS + r] = scale == 0x7f ? 0 : scale & 0x7f;
+        }
+        set_bits(quads + 4 * span, words + 1 + 2 * span, 2, 0, 4);
+        set_bits(quads + 4 * span + 2, words + 1 + 2 * span, 2, 4, 4);
+    }
+    out += qw_header_bytes(QW_SCALED_E4M3_16);
+    qw_group_put_quads(QW_FP4, quads, out);
+    qw_group_put_quads(QW_FP4, quads + QW_GROUP_QUADS, out + qw_group_bytes(QW_FP4));
+}
+
+/* TQ2_0 and Q2_0 hold scale * (code - 1). The layout's centre is 2, so it holds the equal
+ * -scale * ((3 - code) - 2). */
+static void put_negated_scales(qw_byte_rows blocks, size_t at, uint8_t *header) {
+    qw_byte_rows_field(blocks, at, 2, header);
+    for (size_t r = 0; r < QW_TILE_ROWS; r++) header[2 * r + 1] ^= 0x80;
+}
+
+static void put_reversed_codes(qw_quad *quads, size_t group, uint8_t *block) {
+    for (size_t q = 0; q < QW_GROUP_QUADS; q++)
+        for (size_t r = 0; r < QW_TILE_ROWS; r++) quads[q][r] ^= 3 * EACH_BYTE;
+    qw_group_put_quads(QW_INT2, quads, block + HALF_FIELD + group * qw_group_bytes(QW_INT2));
+}
+
+/* codes 64, scale 2. A run of 32 bytes holds four groups. */
+static void repack_tq2_0(qw_byte_rows blocks, uint8_t *out) {
+    qw_quad words[16];
+    qw_quad quads[QW_GROUP_QUADS];
+    put_negated_scales(blocks, 64, out);
+    qw_byte_rows_gather(blocks, 0, QW_COUNT(words), words);
+    for (size_t g = 0; g < NESTED_GROUPS; g++) {
+        set_bits(quads, words + g / 4 * 8, 8, g % 4 * 2, 2);
+        put_reversed_codes(quads, g, out);
+    }
+}
+
+/* scale 2, codes 16. A byte holds a quad. */
+static void repack_q2_0(qw_byte_rows blocks, uint8_t *out) {
+    qw_quad words[4];
+    qw_quad quads[QW_GROUP_QUADS];
+    put_negated_scales(blocks, 0, out);
+    qw_byte_rows_gather(blocks, 2, QW_COUNT(words), words);
+    for (size_t g = 0; g < 2; g++) {
+        for (size_t q = 0; q < QW_GROUP_QUADS; q++)
+            for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+                uint32_t four = byte_of(words, g * QW_GROUP_QUADS + q, r);
+                quads[q][r] = (four | four << 6 | four << 12 | four << 18) & 3 * EACH_BYTE;
+            }
+        put_reversed_codes(quads, g, out);
+    }
+}
+
 static const qw_gguf_type TYPES[] = {
     [0] = {"F32", 1, 4, {QW_F32, QW_UNSCALED, 32}},
     [1] = {"F16", 1, 2, {QW_F16, QW_UNSCALED, 32}},
@@ -232,28 +300,28 @@ static const qw_gguf_type TYPES[] = {
     [13] = {"Q5_K", 256, 176, {QW_INT5, QW_NESTED_AFFINE_32, 256}, repack_q5_k},
     [14] = {"Q6_K", 256, 210, {QW_INT6, QW_NESTED_CENTRED_16, 256}, repack_q6_k},
     [15] = {"Q8_K"},
-    [16] = {"IQ2_XXS"},
-    [17] = {"IQ2_XS"},
-    [18] = {"IQ3_XXS"},
-    [19] = {"IQ1_S"},
+    [16] = {"IQ2_XXS", 256, 66, {QW_IQ2_XXS, QW_NESTED_ODD_32, 256}, qw_repack_iq2_xxs},
+    [17] = {"IQ2_XS", 256, 74, {QW_IQ2_XS, QW_NESTED_ODD_16, 256}, qw_repack_iq2_xs},
+    [18] = {"IQ3_XXS", 256, 98, {QW_IQ3_XXS, QW_NESTED_ODD_32, 256}, qw_repack_iq3_xxs},
+    [19] = {"IQ1_S", 256, 50, {QW_IQ1, QW_NESTED_ODD_32, 256}, qw_repack_iq1_s},
     [20] = {"IQ4_NL", 32, 18, {QW_TABLE4, QW_CENTRED, 32}, repack_q4_0},
-    [21] = {"IQ3_S"},
-    [22] = {"IQ2_S"},
+    [21] = {"IQ3_S", 256, 110, {QW_IQ3_S, QW_NESTED_ODD_32, 256}, qw_repack_iq3_s},
+    [22] = {"IQ2_S", 256, 82, {QW_IQ2_S, QW_NESTED_ODD_16, 256}, qw_repack_iq2_s},
     [23] = {"IQ4_XS", 256, 136, {QW_TABLE4, QW_NESTED_CENTRED_32, 256}, repack_iq4_xs},
     [24] = {"I8"},
     [25] = {"I16"},
     [26] = {"I32"},
     [27] = {"I64"},
     [28] = {"F64"},
-    [29] = {"IQ1_M"},
+    [29] = {"IQ1_M", 256, 56, {QW_IQ1, QW_NESTED_ODD_16, 256}, qw_repack_iq1_m},
     [30] = {"BF16", 1, 2, {QW_BF16, QW_UNSCALED, 32}},
-    [34] = {"TQ1_0"},
-    [35] = {"TQ2_0"},
-    [39] = {"MXFP4"},
-    [40] = {"NVFP4"},
-    [41] = {"Q1_0"},
-    [42] = {"Q2_0"},
-    [43] = {"F8_E4M3"},
+    [34] = {"TQ1_0", 256, 54, {QW_TRITS, QW_CENTRED, 256}, qw_repack_tq1_0},
+    [35] = {"TQ2_0", 256, 66, {QW_INT2, QW_CENTRED, 256}, repack_tq2_0},
+    [39] = {"MXFP4", 32, 17, {QW_FP4, QW_SCALED_E8M0, 32}, repack_mxfp4},
+    [40] = {"NVFP4", 64, 36, {QW_FP4, QW_SCALED_E4M3_16, 64}, repack_nvfp4},
+    [41] = {"Q1_0", 128, 18, {QW_SIGNS, QW_CENTRED, 128}, qw_repack_q1_0},
+    [42] = {"Q2_0", 64, 18, {QW_INT2, QW_CENTRED, 64}, repack_q2_0},
+    [43] = {"F8_E4M3", 1, 1, {QW_FP8, QW_SCALED_F32, 64}},
 };
 
 const qw_gguf_type *qw_gguf_type_of(uint32_t number) {

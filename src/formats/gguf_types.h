@@ -11,7 +11,7 @@ typedef struct {
 } qw_gguf_type;
 
 #define QW_GGUF_TYPE_NAMES                                                                         \
-    "F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS"
+    "F32, F16, BF16, F8_E4M3, Q1_0 to Q8_0, Q2_K to Q6_K, and the IQ, TQ and FP4 types"
 
 /* NULL if the number has no name. */
 const qw_gguf_type *qw_gguf_type_of(uint32_t number);

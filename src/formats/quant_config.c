@@ -26,10 +26,19 @@ static qw_status check_bits(const qw_json *settings, const char *key, size_t mos
                    most == 8 ? " and 8" : "");
 }
 
+static qw_status check_mlx_mode(const qw_json *settings, qw_error *err) {
+    static const char *const MODES[] = {"", "affine", "mxfp4", "mxfp8", "nvfp4"};
+    for (size_t i = 0; i < QW_COUNT(MODES); i++)
+        if (text_is(settings, "mode", MODES[i])) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED,
+                   "'mode' is '%.64s'; qwarm reads affine, mxfp4, mxfp8 and nvfp4",
+                   qw_json_get_text(settings, "mode").data);
+}
+
 static qw_status check_mlx(const qw_json *settings, qw_error *err) {
     for (qw_json_member m = qw_json_first(settings); m.key; m = qw_json_next(m))
-        QW_TRY(expect_text(m.value, "mode", "affine", NULL, err));
-    return expect_text(settings, "mode", "affine", NULL, err);
+        QW_TRY(check_mlx_mode(m.value, err));
+    return check_mlx_mode(settings, err);
 }
 
 static qw_status check_fp8(const qw_json *settings, qw_error *err) {
@@ -124,7 +133,7 @@ static qw_status parse(const qw_json *config, qw_int_scheme *out, qw_error *err)
         return parse_compressed_tensors(settings, out, err);
     return QW_FAIL(err, QW_UNSUPPORTED,
                    "'quant_method' is '%.64s'; qwarm reads fp8, gptq, awq, auto-round, "
-                   "compressed-tensors and MLX's affine",
+                   "compressed-tensors and MLX's files",
                    method);
 }
 

@@ -120,34 +120,69 @@ static qw_status read_gguf_tile(const row_range *r, uint8_t *scratch, uint8_t *o
     return QW_OK;
 }
 
+/* Of one row of a block. */
+static size_t mlx_scale_bytes(qw_scaling scaling) {
+    if (scaling == QW_SCALED_E8M0) return 1;
+    return scaling == QW_AFFINE_F32 || scaling == QW_SCALED_E4M3_16 ? 4 : 2;
+}
+
 static qw_status read_mlx_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
     qw_layout layout = r->tensor->stored;
     size_t cols = r->tensor->cols;
     size_t code_bytes = cols * qw_coding_bits(layout.coding) / 8;
-    size_t scale_bytes = cols / layout.block_cols * (layout.scaling == QW_AFFINE_F32 ? 4 : 2);
+    size_t scale_bytes = cols / layout.block_cols * mlx_scale_bytes(layout.scaling);
     qw_byte_rows codes;
     qw_byte_rows scales;
-    qw_byte_rows offsets;
+    qw_byte_rows offsets = {0};
     QW_TRY(stage_rows(r, r->matrix->values, code_bytes, &scratch, &codes));
     QW_TRY(stage_rows(r, r->matrix->scales, scale_bytes, &scratch, &scales));
-    QW_TRY(stage_rows(r, r->matrix->offsets, scale_bytes, &scratch, &offsets));
+    if (qw_scaling_is_affine(layout.scaling))
+        QW_TRY(stage_rows(r, r->matrix->offsets, scale_bytes, &scratch, &offsets));
     qw_repack_mlx(layout, codes, scales, offsets, cols, out);
     return QW_OK;
 }
 
+/* Hugging Face's FP8: the tile's rows share out[cols / QW_FP8_BLOCK]. */
+static qw_status read_block_scales(const row_range *r, float *out) {
+    qw_coding type = r->matrix->scale_type;
+    size_t count = qw_div_up(r->tensor->cols, QW_FP8_BLOCK);
+    size_t row_bytes = count * qw_coding_bits(type) / 8;
+    size_t row = (r->matrix->first_row + r->first) / QW_FP8_BLOCK;
+    QW_TRY(read_bytes(r, r->matrix->scales, row * row_bytes, row_bytes,
+                      narrow_start(type, out, count)));
+    widen_in_place(type, out, count);
+    return QW_OK;
+}
+
+/* MLX's mxfp8: fills out[16][cols / 32], and uses the memory after that. */
+static qw_status read_exponent_scales(const row_range *r, float *out) {
+    size_t groups = r->tensor->cols / QW_GROUP_COLS;
+    uint8_t *scratch = (uint8_t *)(out + QW_TILE_ROWS * groups);
+    qw_byte_rows exponents;
+    QW_TRY(stage_rows(r, r->matrix->scales, groups, &scratch, &exponents));
+    for (size_t i = 0; i < QW_TILE_ROWS * groups; i++) out[i] = qw_e8m0_to_float(exponents.data[i]);
+    return QW_OK;
+}
+
 static qw_status read_fp8_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
+    qw_layout layout = r->tensor->stored;
     size_t cols = r->tensor->cols;
     qw_byte_rows codes;
     QW_TRY(stage_rows(r, r->matrix->values, cols, &scratch, &codes));
-    qw_coding type = r->matrix->scale_type;
-    size_t count = qw_div_up(cols, QW_FP8_BLOCK);
-    size_t row_bytes = count * qw_coding_bits(type) / 8;
-    size_t row = (r->matrix->first_row + r->first) / QW_FP8_BLOCK;
-    float *scales = (float *)scratch;
-    QW_TRY(read_bytes(r, r->matrix->scales, row * row_bytes, row_bytes,
-                      narrow_start(type, scales, count)));
-    widen_in_place(type, scales, count);
-    return qw_repack_fp8(r->tensor->stored, codes.data, scales, cols, out) ? QW_OK : not_finite(r);
+    float *values = (float *)scratch;
+    qw_byte_rows scales = {scratch, 0};
+    size_t scale_cols = cols;
+    if (r->tensor->place->gguf_type) {
+        values[0] = r->matrix->matrix_scale;
+    } else if (layout.block_cols == QW_GROUP_COLS) {
+        QW_TRY(read_exponent_scales(r, values));
+        scales.stride = cols / QW_GROUP_COLS * sizeof *values;
+        scale_cols = QW_GROUP_COLS;
+    } else {
+        QW_TRY(read_block_scales(r, values));
+        scale_cols = QW_FP8_BLOCK;
+    }
+    return qw_repack_fp8(layout, codes.data, scales, scale_cols, cols, out) ? QW_OK : not_finite(r);
 }
 
 static void free_buffered(qw_reader *reader) {
@@ -189,14 +224,16 @@ static qw_status reader_read_tile(qw_source *source, const qw_tensor *tensor, si
                                   uint8_t *out, void *scratch, qw_error *err) {
     size_t first = tile * QW_TILE_ROWS;
     row_range r = range_of(source, tensor, first, qw_min(QW_TILE_ROWS, tensor->rows - first), err);
-    if (tensor->place->gguf_type)
+    if (tensor->stored.coding == QW_FP8)
+        QW_TRY(read_fp8_tile(&r, scratch, out));
+    else if (tensor->place->gguf_type)
         QW_TRY(read_gguf_tile(&r, scratch, out));
     else if (tensor->place->int_scheme.packing != QW_PACKING_NONE)
         QW_TRY(read_int_tile(&r, scratch, out));
-    else if (tensor->stored.coding == QW_FP8)
-        QW_TRY(read_fp8_tile(&r, scratch, out));
     else
         QW_TRY(read_mlx_tile(&r, scratch, out));
+    if (tensor->stored.scaling == QW_SCALED_E4M3_16)
+        qw_tile_put_matrix_scale(tensor->stored, tensor->cols, r.matrix->matrix_scale, out);
     if (!qw_tile_is_finite(tensor->stored, tensor->cols, out)) return not_finite(&r);
     add_to_digest(&r, tile, 1, out, qw_tile_bytes(tensor->stored, tensor->cols));
     return QW_OK;

@@ -44,6 +44,11 @@ static void mlx_header(qw_scaling scaling, qw_byte_rows scales, qw_byte_rows off
     uint8_t *second = header + qw_header_bytes(scaling) / 2;
     if (scaling == QW_CENTRED) {
         qw_byte_rows_field(scales, block * 2, 2, header);
+    } else if (scaling == QW_SCALED_E8M0) {
+        qw_byte_rows_field(scales, block, 1, header);
+    } else if (scaling == QW_SCALED_E4M3_16) {
+        for (size_t span = 0; span < 4; span++)
+            qw_byte_rows_field(scales, block * 4 + span, 1, header + span * QW_TILE_ROWS);
     } else if (scaling == QW_AFFINE_F32) {
         qw_byte_rows_field(scales, block * 4, 4, header);
         qw_byte_rows_field(offsets, block * 4, 4, second);
@@ -63,6 +68,7 @@ void qw_repack_mlx(qw_layout layout, qw_byte_rows codes, qw_byte_rows scales, qw
             switch (layout.coding) {
             case QW_INT2: mlx_group(2, QW_INT2, codes, g, tile); break;
             case QW_INT3: mlx_group(3, QW_INT3, codes, g, tile); break;
+            case QW_FP4:
             case QW_INT4: mlx_nibbles(codes, g, tile); break;
             case QW_INT5: mlx_group(5, QW_INT5, codes, g, tile); break;
             case QW_INT6: mlx_group(6, QW_INT6, codes, g, tile); break;
@@ -81,12 +87,13 @@ static void fp8_group(qw_byte_rows rows, size_t col, uint8_t *restrict out) {
             out[c * QW_TILE_ROWS + r] = (uint8_t)(quads[c / 4][r] >> c % 4 * 8);
 }
 
-bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, const float *scales, size_t cols,
-                   uint8_t *tile) {
+bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, qw_byte_rows scales, size_t scale_cols,
+                   size_t cols, uint8_t *tile) {
     for (size_t col = 0; col < cols; col += QW_GROUP_COLS) {
-        if (col % layout.block_cols == 0)
-            for (size_t r = 0; r < QW_TILE_ROWS; r++, tile += sizeof *scales)
-                memcpy(tile, &scales[col / QW_FP8_BLOCK], sizeof *scales);
+        if (col % layout.block_cols == 0) {
+            qw_byte_rows_field(scales, col / scale_cols * sizeof(float), sizeof(float), tile);
+            tile += qw_header_bytes(QW_SCALED_F32);
+        }
         fp8_group((qw_byte_rows){rows, cols}, col, tile);
         tile += qw_group_bytes(QW_FP8);
     }
@@ -98,7 +105,28 @@ bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, const float *scales, s
     return greatest != 0x7f;
 }
 
+void qw_tile_put_matrix_scale(qw_layout layout, size_t cols, float scale, uint8_t *tile) {
+    const float padded[4] = {scale};
+    for (size_t col = 0; col < cols; col += layout.block_cols, tile += qw_block_bytes(layout))
+        memcpy(tile + QW_MATRIX_SCALE_OFFSET, padded, sizeof padded);
+}
+
+static bool byte_scales_are_finite(qw_layout layout, size_t cols, const uint8_t *tile) {
+    enum { E4M3_NAN = 0x7f, E8M0_OVERFLOW = 253 }; /* FP4's greatest value is 6. */
+    bool exponents = layout.scaling == QW_SCALED_E8M0;
+    size_t count = exponents ? QW_TILE_ROWS : QW_MATRIX_SCALE_OFFSET;
+    uint8_t mask = exponents ? 0xff : 0x7f;
+    uint8_t greatest = 0;
+    for (size_t col = 0; col < cols; col += layout.block_cols, tile += qw_block_bytes(layout))
+        for (size_t i = 0; i < count; i++) {
+            uint8_t magnitude = tile[i] & mask;
+            greatest = magnitude > greatest ? magnitude : greatest;
+        }
+    return greatest < (exponents ? E8M0_OVERFLOW : E4M3_NAN);
+}
+
 bool qw_tile_is_finite(qw_layout layout, size_t cols, const uint8_t *tile) {
+    if (layout.coding == QW_FP4) return byte_scales_are_finite(layout, cols, tile);
     qw_scaling scaling = layout.scaling;
     bool centred = qw_scaling_is_centred(scaling);
     size_t float_bytes = centred ? 32 : scaling == QW_AFFINE_F32 ? 128 : 64;

@@ -8,18 +8,22 @@ typedef struct {
     size_t stride;
 } qw_byte_rows;
 
-/* MLX's affine layout: each row is one stream of bits, with a scale and an offset per block.
- * A centred layout ignores the offsets. */
+/* MLX's layout: each row is one stream of bits, and has a scale per block or span. An affine layout
+ * takes as many offsets. */
 void qw_repack_mlx(qw_layout layout, qw_byte_rows codes, qw_byte_rows scales, qw_byte_rows offsets,
                    size_t cols, uint8_t *tile);
 
 enum { QW_FP8_BLOCK = 128 }; /* The rows and the columns that share a scale. */
 
-/* `rows` is [16][cols], and there is a scale per QW_FP8_BLOCK columns. False if a code is NaN. */
-QW_MUST_USE bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, const float *scales,
-                               size_t cols, uint8_t *tile);
+/* `rows` is [16][cols]. A row has a float in `scales` per `scale_cols` columns. False if a code is
+ * NaN. */
+QW_MUST_USE bool qw_repack_fp8(qw_layout layout, const uint8_t *rows, qw_byte_rows scales,
+                               size_t scale_cols, size_t cols, uint8_t *tile);
 
-/* Whether all scales and offsets of a tile are finite. */
+/* Completes a tile of QW_SCALED_E4M3_16, whose repacking leaves this out. */
+void qw_tile_put_matrix_scale(qw_layout layout, size_t cols, float scale, uint8_t *tile);
+
+/* Whether all scales and offsets of a tile give finite weights. */
 bool qw_tile_is_finite(qw_layout layout, size_t cols, const uint8_t *tile);
 
 /* Transposes `count` 32-bit words of each row, from byte `at` on, into out[word][row]. Loops over

@@ -45,7 +45,7 @@ typedef struct {
 
     qw_layout layout;
     qw_int_scheme scheme;
-    const qw_entry *scales, *offsets;
+    const qw_entry *scales, *offsets, *matrix_scales;
     qw_coding scale_type;
 } lookup;
 
@@ -93,15 +93,32 @@ static qw_status inspect_fp8(lookup *l) {
                          qw_div_up(l->cols, QW_FP8_BLOCK), &l->scale_type);
 }
 
-/* A module's bits and group size follow from the shapes of its codes and scales, so the overrides
+/* MLX's modes whose scales are bytes: mxfp4, mxfp8 and nvfp4. */
+static qw_status inspect_mlx_floats(lookup *l, size_t bits, size_t group) {
+    if (!(group == 32 && (bits == 4 || bits == 8)) && !(group == 16 && bits == 4))
+        return in_entry(l, l->scales,
+                        QW_FAIL(l->err, QW_UNSUPPORTED,
+                                "has a byte per %zu columns of %zu bits; qwarm reads mxfp4, mxfp8 "
+                                "and nvfp4",
+                                group, bits));
+    l->layout = bits == 8     ? (qw_layout){QW_FP8, QW_SCALED_F32, 32}
+                : group == 32 ? (qw_layout){QW_FP4, QW_SCALED_E8M0, 32}
+                              : (qw_layout){QW_FP4, QW_SCALED_E4M3_16, 64};
+    if (group == 16) (void)find_companion(l, ".weight", ".global_scale", &l->matrix_scales);
+    QW_TRY(expect(l, l->entry, l->rows, l->cols * bits / 32, 4));
+    return expect(l, l->scales, l->rows, l->cols / group, 1);
+}
+
+/* A module's mode, bits and group size follow from its codes and scales, so the overrides
  * per module in config.json are not needed. */
 static qw_status inspect_mlx(lookup *l) {
     QW_TRY(find_companion(l, ".weight", ".scales", &l->scales));
-    QW_TRY(find_companion(l, ".weight", ".biases", &l->offsets));
     size_t words = qw_entry_last_dim(l->entry);
     size_t blocks = qw_entry_last_dim(l->scales);
     size_t bits = words * 32 % l->cols ? 0 : words * 32 / l->cols;
     size_t group = blocks == 0 || l->cols % blocks ? 0 : l->cols / blocks;
+    if (strcmp(l->scales->type, "U8") == 0) return inspect_mlx_floats(l, bits, group);
+    QW_TRY(find_companion(l, ".weight", ".biases", &l->offsets));
     if (bits < 2 || bits == 7 || bits > 8)
         return in_entry(
             l, l->entry,
@@ -226,7 +243,9 @@ static qw_status locate(lookup *l, const qw_tensor *tensor, size_t first_row,
         if (l->scales) out[i].scales = qw_entry_place(l->scales, i, l->matrices);
         if (l->offsets) out[i].offsets = qw_entry_place(l->offsets, i, l->matrices);
     }
-    return QW_OK;
+    /* MLX stores the greatest weight, which the greatest E4M3 scale and FP4 code stand for. */
+    return qw_catalog_read_matrix_scales(l->catalog, l->matrix_scales, 448 * 6, l->matrices, out,
+                                         l->err);
 }
 
 /* For "layers.0.mlp.experts.up_proj.weight", the entry "layers.0.mlp" + middle + ending. */
@@ -317,6 +336,7 @@ static bool mtp_norms_are_shifted(qw_source *source) {
     qw_tensor norm = {QW_MTP_PREFIX "pre_fc_norm_embedding.weight", QW_TENSOR_NORM, .rows = 1};
     const qw_entry *entry = find_entry(&((qw_reader *)source)->catalog, norm.name);
     norm.cols = entry ? qw_min(qw_entry_last_dim(entry), QW_MAX_WIDTH) : 0;
+    if (norm.cols == 0) return false;
     float *values = qw_alloc(norm.cols, sizeof *values);
     float sum = 0;
     qw_error ignored; /* Planning the layer reports it. */

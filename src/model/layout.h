@@ -34,6 +34,17 @@ typedef enum {
     QW_INT6,
     QW_INT8,
     QW_TABLE4, /* 4 bits, which index QW_CODE_TABLE for a code of 8. */
+    QW_BYTE6,  /* 6 bits in a plane of 8. No matrix is held in it; the CPU expands others to it. */
+    /* codebook.h describes the rest. Digests depend on these numbers, so new ones go last. */
+    QW_FP4,   /* E2M1 */
+    QW_SIGNS, /* 1 or -1 */
+    QW_TRITS, /* 1, 0 or -1 */
+    QW_IQ1,
+    QW_IQ2_XXS,
+    QW_IQ2_XS,
+    QW_IQ2_S,
+    QW_IQ3_XXS,
+    QW_IQ3_S,
 } qw_coding;
 
 /* The levels of GGUF's IQ4 types, plus 128. */
@@ -54,7 +65,17 @@ typedef enum {
     QW_NESTED_CENTRED_16, /* Scales; per span, int8 factors. With 3 or 6 bits. */
     QW_NESTED_AFFINE_16,  /* Scales, offsets; per span, both factors as low and high nibbles. With 2
                            * bits. */
+    /* The rest are centred. */
+    QW_NESTED_ODD_32,  /* Scales; per two spans, nibbles n for factors of 2 n + 1, the low first. */
+    QW_NESTED_ODD_16,  /* Likewise. */
+    QW_SCALED_E8M0,    /* Powers of two, as exponents with a bias of 127. Blocks of 32 columns. */
+    QW_SCALED_E4M3_16, /* Per span, FP8 scales; then one float that multiplies all rows, padded to
+                        * 16 bytes. Blocks of 64 columns. */
+    QW_CENTRED_F32,    /* Float scales. Only for what the CPU expands, like the next. */
+    QW_CENTRED_F32_16, /* Per span, float scales. */
 } qw_scaling;
+
+enum { QW_MATRIX_SCALE_OFFSET = 64 }; /* Of that float in a header of QW_SCALED_E4M3_16. */
 
 typedef struct {
     qw_coding coding;
@@ -66,12 +87,19 @@ QW_INLINE bool qw_coding_is_integer(qw_coding coding) {
     return coding >= QW_INT2;
 }
 
-QW_INLINE unsigned qw_coding_bits(qw_coding coding) {
+QW_CONSTEXPR bool qw_coding_has_levels(qw_coding coding) {
+    return coding >= QW_FP4;
+}
+
+/* Of a code in memory; for a coding with levels, of the nibble that it unpacks to. */
+QW_CONSTEXPR unsigned qw_coding_bits(qw_coding coding) {
+    if (qw_coding_has_levels(coding)) return 4;
     switch (coding) {
     case QW_F32: return 32;
     case QW_F16:
     case QW_BF16: return 16;
     case QW_FP8:
+    case QW_BYTE6:
     case QW_INT8: return 8;
     case QW_TABLE4: return 4;
     default: return 2 + (unsigned)(coding - QW_INT2);
@@ -85,17 +113,45 @@ QW_INLINE unsigned qw_coding_low_bits(qw_coding coding) {
 }
 
 /* The code that stands for 0 under a centred scaling. */
-QW_INLINE int qw_coding_centre(qw_coding coding) {
-    return coding == QW_TABLE4 ? 128 : 1 << (qw_coding_bits(coding) - 1);
+QW_CONSTEXPR int qw_coding_centre(qw_coding coding) {
+    if (coding == QW_TABLE4 || (coding >= QW_IQ2_XXS && coding <= QW_IQ2_S)) return 128;
+    return coding >= QW_BYTE6 ? 32 : 1 << (qw_coding_bits(coding) - 1);
 }
 
-QW_INLINE size_t qw_group_bytes(qw_coding coding) {
-    return (size_t)QW_TILE_ROWS * QW_GROUP_COLS / 8 * qw_coding_bits(coding);
+/* Of a coding after QW_FP4: its plane of signs, its runs of indices, and the words of each run. */
+typedef struct {
+    unsigned sign_bytes, runs, words;
+} qw_group_parts;
+
+QW_CONSTEXPR qw_group_parts qw_group_parts_of(qw_coding coding) {
+    qw_group_parts parts = {QW_QUAD_BYTES, 2, 0};
+    if (coding == QW_TRITS || coding == QW_IQ1) parts.sign_bytes = 0;
+    if (coding <= QW_SIGNS) parts.runs = 0;
+    if (coding >= QW_IQ3_XXS) parts.runs = 4;
+    if (coding == QW_IQ2_XS || coding == QW_IQ3_S) parts.words = 1;
+    if (coding == QW_IQ2_S) parts.words = 2;
+    if (coding == QW_IQ1) parts.words = 4;
+    if (coding == QW_TRITS) parts.words = 5;
+    return parts;
+}
+
+QW_CONSTEXPR size_t qw_group_bytes(qw_coding coding) {
+    if (coding <= QW_FP4) return (size_t)QW_TILE_ROWS * QW_GROUP_COLS / 8 * qw_coding_bits(coding);
+    qw_group_parts parts = qw_group_parts_of(coding);
+    return parts.sign_bytes + parts.runs * (2 * QW_TILE_ROWS + 4 * parts.words);
 }
 
 QW_CONSTEXPR bool qw_scaling_is_centred(qw_scaling scaling) {
     return scaling == QW_CENTRED || scaling == QW_NESTED_CENTRED_32 ||
-           scaling == QW_NESTED_CENTRED_16;
+           scaling == QW_NESTED_CENTRED_16 || scaling >= QW_NESTED_ODD_32;
+}
+
+QW_CONSTEXPR bool qw_scaling_is_nested(qw_scaling scaling) {
+    return scaling >= QW_NESTED_CENTRED_32 && scaling <= QW_NESTED_ODD_16;
+}
+
+QW_CONSTEXPR bool qw_scaling_is_odd(qw_scaling scaling) {
+    return scaling == QW_NESTED_ODD_32 || scaling == QW_NESTED_ODD_16;
 }
 
 QW_CONSTEXPR bool qw_scaling_is_affine(qw_scaling scaling) {
@@ -103,18 +159,26 @@ QW_CONSTEXPR bool qw_scaling_is_affine(qw_scaling scaling) {
 }
 
 /* Whether each half of a group has a scale of its own. */
-QW_INLINE bool qw_scaling_splits_groups(qw_scaling scaling) {
-    return scaling >= QW_NESTED_CENTRED_16;
+QW_CONSTEXPR bool qw_scaling_splits_groups(qw_scaling scaling) {
+    return scaling == QW_NESTED_CENTRED_16 || scaling == QW_NESTED_AFFINE_16 ||
+           scaling == QW_NESTED_ODD_16 || scaling == QW_SCALED_E4M3_16 ||
+           scaling == QW_CENTRED_F32_16;
 }
 
 QW_INLINE size_t qw_header_bytes(qw_scaling scaling) {
     switch (scaling) {
     case QW_UNSCALED: return 0;
+    case QW_SCALED_E8M0: return 16;
     case QW_CENTRED: return 32;
+    case QW_CENTRED_F32:
     case QW_SCALED_F32:
     case QW_AFFINE_F16:
     case QW_AFFINE_BF16: return 64;
+    case QW_SCALED_E4M3_16: return QW_MATRIX_SCALE_OFFSET + 16;
+    case QW_CENTRED_F32_16:
     case QW_AFFINE_F32: return 128;
+    case QW_NESTED_ODD_32: return 32 + 64;
+    case QW_NESTED_ODD_16:
     case QW_NESTED_CENTRED_32: return 32 + 128;
     case QW_NESTED_CENTRED_16: return 32 + 256;
     default: return 64 + 256;
@@ -124,11 +188,18 @@ QW_INLINE size_t qw_header_bytes(qw_scaling scaling) {
 /* Under a nested scaling: where in the header the factors of a column's span start. */
 QW_INLINE size_t qw_factors_offset(qw_scaling scaling, size_t col) {
     switch (scaling) {
+    case QW_NESTED_ODD_32: return 32 + col / 64 * 16;
+    case QW_NESTED_ODD_16:
     case QW_NESTED_CENTRED_32: return 32 + col / 32 * 16;
     case QW_NESTED_AFFINE_32: return 64 + col / 32 * 32;
     case QW_NESTED_CENTRED_16: return 32 + col / 16 * 16;
     default: return 64 + col / 16 * 16;
     }
+}
+
+/* Under an odd scaling: where in those bytes the span's nibbles start. */
+QW_INLINE unsigned qw_factor_shift(qw_scaling scaling, size_t col) {
+    return col & (scaling == QW_NESTED_ODD_32 ? 32 : 16) ? 4 : 0;
 }
 
 QW_INLINE size_t qw_block_bytes(qw_layout layout) {

@@ -1,9 +1,12 @@
 #include "model/matrix.h"
 
-void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint8_t *codes) {
+#include "model/codebook.h"
+
+static void get_planes(qw_coding coding, const uint8_t *group, size_t row, uint8_t *codes) {
     static const uint8_t TABLE[] = {QW_CODE_TABLE};
     size_t low = qw_coding_low_bits(coding);
     size_t high = qw_coding_bits(coding) - low;
+    assert(high <= 2);
     for (size_t col = 0; col < QW_GROUP_COLS; col++) {
         const uint8_t *at = group + row * 4 + col % 4;
         size_t q = col / 4;
@@ -15,6 +18,15 @@ void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint
                     << low;
         codes[col] = coding == QW_TABLE4 ? TABLE[code] : (uint8_t)code;
     }
+}
+
+void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint8_t *codes) {
+    (coding > QW_FP4 ? qw_codebook_get_nibbles : get_planes)(coding, group, row, codes);
+    if (!qw_coding_has_levels(coding)) return;
+    uint8_t table[16];
+    for (unsigned i = 0; i < sizeof table; i++)
+        table[i] = (uint8_t)(qw_coding_centre(coding) + qw_codebook_level(coding, i));
+    for (size_t col = 0; col < QW_GROUP_COLS; col++) codes[col] = table[codes[col]];
 }
 
 /* Writes `bits` bits of each code, from bit `first` on. */
@@ -51,7 +63,23 @@ static qw_span_scale affine_span(qw_coding type, const uint8_t *header, size_t r
                            0};
 }
 
+static float level_scale(qw_scaling scaling, const uint8_t *header, size_t row, size_t col) {
+    if (scaling == QW_SCALED_E8M0) return qw_e8m0_to_float(header[row]);
+    if (scaling == QW_SCALED_E4M3_16)
+        return qw_fp8_to_float(header[col / 16 * QW_TILE_ROWS + row]) *
+               float_at(QW_F32, header + QW_MATRIX_SCALE_OFFSET, 0);
+    float scale = float_at(QW_F16, header, row);
+    if (scaling == QW_CENTRED) return scale;
+    int nibble =
+        header[qw_factors_offset(scaling, col) + row] >> qw_factor_shift(scaling, col) & 15;
+    return scale * (float)(2 * nibble + 1);
+}
+
 qw_span_scale qw_block_span(qw_layout layout, const uint8_t *header, size_t row, size_t col) {
+    if (qw_coding_has_levels(layout.coding))
+        return (qw_span_scale){level_scale(layout.scaling, header, row, col) *
+                                   qw_codebook_of(layout.coding).unit,
+                               0, qw_coding_centre(layout.coding)};
     switch (layout.scaling) {
     case QW_UNSCALED: return (qw_span_scale){1, 0, 0};
     case QW_SCALED_F32: return (qw_span_scale){float_at(QW_F32, header, row), 0, 0};

@@ -41,11 +41,11 @@ typedef struct {
 /* What a block's header says of one row, at one of the block's columns. */
 qw_span_scale qw_block_span(qw_layout layout, const uint8_t *header, size_t row, size_t col);
 
-/* The 32 codes of one row of an integer group, after the table if there is one. */
+/* The 32 codes of one row of an integer group, after any table or codebook. */
 void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint8_t *codes);
 
 /* A quad as 16 words, each with a row's four codes. */
 typedef uint32_t qw_quad[QW_TILE_ROWS];
 
-/* Writes an integer group from its 8 quads. */
+/* Writes an integer group from its 8 quads, in a coding up to QW_FP4. */
 void qw_group_put_quads(qw_coding coding, qw_quad *quads, uint8_t *group);

@@ -105,10 +105,42 @@ static void put_float(qw_coding type, uint8_t *field, size_t index, float value)
             type == QW_F16 ? qw_half_from_float(value) : qw_bf16_from_float(value);
 }
 
+/* About `step`, of either sign. */
+static float spread_scale(float step, uint64_t bits, size_t row) {
+    uint32_t nibble = bits >> row * 4 & 15;
+    return step * (0.8F + 0.03F * (float)nibble) * (nibble % 2 ? -1.0F : 1.0F);
+}
+
+/* Scales that give random indices and signs about this deviation. */
+static void draw_level_header(qw_layout layout, float deviation, uint64_t bits, uint8_t *header) {
+    /* The root mean square of a weight under a scale of 1. */
+    static const float SIZES[] = {[QW_FP4] = 2.9F,   [QW_SIGNS] = 1,      [QW_TRITS] = 0.8F,
+                                  [QW_IQ1] = 0.8F,   [QW_IQ2_XXS] = 2.7F, [QW_IQ2_XS] = 2.7F,
+                                  [QW_IQ2_S] = 2.7F, [QW_IQ3_XXS] = 7.6F, [QW_IQ3_S] = 7.5F};
+    float step = deviation / SIZES[layout.coding];
+    size_t bytes = qw_header_bytes(layout.scaling);
+    for (size_t at = 0; at < bytes; at += sizeof bits) {
+        uint64_t draw = qw_random_next(&bits);
+        memcpy(header + at, &draw, sizeof draw);
+    }
+    if (layout.scaling == QW_SCALED_E8M0) {
+        for (size_t r = 0; r < QW_TILE_ROWS; r++)
+            header[r] = (uint8_t)((qw_float_bits(step) >> 23) + header[r] % 2);
+    } else if (layout.scaling == QW_SCALED_E4M3_16) {
+        /* From 1/2 to 2, of either sign. */
+        for (size_t i = 0; i < QW_MATRIX_SCALE_OFFSET; i++) header[i] = (header[i] & 0x8f) | 0x30;
+        put_float(QW_F32, header + QW_MATRIX_SCALE_OFFSET, 0, step);
+    } else {
+        if (qw_scaling_is_odd(layout.scaling)) step /= 18;
+        for (size_t r = 0; r < QW_TILE_ROWS; r++)
+            put_float(QW_F16, header, r, spread_scale(step, bits, r));
+    }
+}
+
 /* Scales that give uniform codes about this deviation and no mean. Half of them are negative. */
 static void draw_header(qw_layout layout, float deviation, uint64_t bits, uint8_t *header) {
     qw_scaling scaling = layout.scaling;
-    bool nested = scaling >= QW_NESTED_CENTRED_32;
+    bool nested = qw_scaling_is_nested(scaling);
     bool affine = qw_scaling_is_affine(scaling);
     qw_coding type = scaling == QW_AFFINE_BF16                              ? QW_BF16
                      : scaling == QW_SCALED_F32 || scaling == QW_AFFINE_F32 ? QW_F32
@@ -116,8 +148,7 @@ static void draw_header(qw_layout layout, float deviation, uint64_t bits, uint8_
     float levels = layout.coding == QW_FP8 ? 280 : 2 * (float)qw_coding_centre(layout.coding);
     float step = deviation * 3.46F / levels / (nested ? 10.0F : 1.0F);
     for (size_t r = 0; r < QW_TILE_ROWS; r++) {
-        uint32_t nibble = bits >> r * 4 & 15;
-        float scale = step * (0.8F + 0.03F * (float)nibble) * (nibble % 2 ? -1.0F : 1.0F);
+        float scale = spread_scale(step, bits, r);
         put_float(type, header, r, scale);
         if (affine) put_float(type, header, QW_TILE_ROWS + r, scale * (1 - levels) / 2);
     }
@@ -145,7 +176,8 @@ static qw_status random_read_tile(qw_source *source, const qw_tensor *tensor, si
     uint64_t mask = layout.coding == QW_FP8 ? 0xfefefefefefefefe : UINT64_MAX;
     float deviation = spread_of(tensor).deviation;
     for (size_t col = 0; col < tensor->cols; col += layout.block_cols, out += block_bytes) {
-        draw_header(layout, deviation, qw_random_next(&state), out);
+        (qw_coding_has_levels(layout.coding) ? draw_level_header : draw_header)(
+            layout, deviation, qw_random_next(&state), out);
         for (size_t at = header_bytes; at < block_bytes; at += sizeof mask) {
             uint64_t codes = qw_random_next(&state) & mask;
             memcpy(out + at, &codes, sizeof codes);

@@ -4,7 +4,8 @@
 #include "model/tower.h"
 
 /* The model called SHAPE or SHAPE:LAYERS, such as "0.8B", "tiny-moe" or "35B-A3B:8", in any case.
- * The released MoE shapes come in MLX's 4-bit layout, and the others as bf16. */
+ * The released MoE shapes come in MLX's 4-bit layout, and the others as bf16. An ending such as
+ * "@IQ3_XXS" gives every matrix that type instead. */
 QW_MUST_USE qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
                                       qw_error *err);
 

@@ -25,6 +25,42 @@ static const named_shape SHAPES[] = {
     {"2.4T-A95B", 92, 8192, 64, 4, 16, 128, 2048, 512, 10, 248320, false, true},
 };
 
+/* The types whose speed differs most from that of the usual ones. */
+static const struct {
+    const char *name;
+    qw_layout layout;
+} TYPES[] = {
+    {"Q1_0", {QW_SIGNS, QW_CENTRED, 128}},
+    {"TQ1_0", {QW_TRITS, QW_CENTRED, 256}},
+    {"Q2_0", {QW_INT2, QW_CENTRED, 64}},
+    {"IQ1_S", {QW_IQ1, QW_NESTED_ODD_32, 256}},
+    {"IQ1_M", {QW_IQ1, QW_NESTED_ODD_16, 256}},
+    {"IQ2_XXS", {QW_IQ2_XXS, QW_NESTED_ODD_32, 256}},
+    {"IQ2_XS", {QW_IQ2_XS, QW_NESTED_ODD_16, 256}},
+    {"IQ2_S", {QW_IQ2_S, QW_NESTED_ODD_16, 256}},
+    {"IQ3_XXS", {QW_IQ3_XXS, QW_NESTED_ODD_32, 256}},
+    {"IQ3_S", {QW_IQ3_S, QW_NESTED_ODD_32, 256}},
+    {"IQ4_XS", {QW_TABLE4, QW_NESTED_CENTRED_32, 256}},
+    {"Q4_K", {QW_INT4, QW_NESTED_AFFINE_32, 256}},
+    {"MXFP4", {QW_FP4, QW_SCALED_E8M0, 32}},
+    {"NVFP4", {QW_FP4, QW_SCALED_E4M3_16, 64}},
+    {"MXFP8", {QW_FP8, QW_SCALED_F32, 32}},
+};
+
+static qw_status find_type(const char *name, qw_layout *out, qw_error *err) {
+    for (size_t i = 0; i < QW_COUNT(TYPES); i++)
+        if (strcasecmp(name, TYPES[i].name) == 0) {
+            *out = TYPES[i].layout;
+            return QW_OK;
+        }
+    qw_buf names = {0};
+    for (size_t i = 0; i < QW_COUNT(TYPES); i++)
+        qw_buf_printf(&names, "%s%s", i ? ", " : "", TYPES[i].name);
+    qw_error_set(err, "there is no random type '%.64s'; choose from %s", name, names.data);
+    qw_buf_free(&names);
+    return QW_NOT_FOUND;
+}
+
 static qw_status find_shape(qw_str name, const named_shape **out, qw_error *err) {
     for (*out = SHAPES; *out < SHAPES + QW_COUNT(SHAPES); ++*out)
         if (strlen((*out)->name) == name.size && !strncasecmp(name.data, (*out)->name, name.size))
@@ -39,14 +75,16 @@ static qw_status find_shape(qw_str name, const named_shape **out, qw_error *err)
 }
 
 qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source, qw_error *err) {
-    static const qw_layout MLX_4_BITS = {QW_INT4, QW_AFFINE_BF16, 64};
     *source = NULL;
     const named_shape *s = NULL;
-    const char *cut = name + strcspn(name, ":");
+    const char *cut = name + strcspn(name, ":@");
+    const char *type = name + strcspn(name, "@");
+    qw_layout layout = {QW_INT4, QW_AFFINE_BF16, 64}; /* MLX's 4 bits. */
+    if (*type) QW_TRY(find_type(type + 1, &layout, err));
     QW_TRY(find_shape((qw_str){name, (size_t)(cut - name)}, &s, err));
     char *end = NULL;
-    size_t layers = *cut ? strtoul(cut + 1, &end, 10) : s->layers;
-    if (layers == 0 || layers > s->layers || (end && *end))
+    size_t layers = *cut == ':' ? strtoul(cut + 1, &end, 10) : s->layers;
+    if (layers == 0 || layers > s->layers || (end && end != type))
         return QW_FAIL(err, QW_INVALID, "%s can be cut to between 1 and %zu layers, not '%.32s'",
                        s->name, s->layers, cut + 1);
     *shape = (qw_shape){
@@ -70,6 +108,6 @@ qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
         .tied = s->tied,
     };
     qw_shape_set_period(shape, qw_min(layers, 4)); /* At least one attention layer. */
-    *source = qw_random_packed_source(0, &MLX_4_BITS, s->packed);
+    *source = qw_random_packed_source(0, &layout, s->packed || *type);
     return QW_OK;
 }

@@ -3,6 +3,8 @@
 const char *qw_untile_obstacle(qw_layout layout) {
     if (layout.coding == QW_FP8) return "is FP8";
     if (layout.coding == QW_TABLE4) return "has the uneven levels of IQ4";
+    if (layout.coding == QW_FP4) return "is FP4";
+    if (qw_coding_has_levels(layout.coding)) return "is IQ1, IQ2, IQ3, TQ1_0 or Q1_0";
     if (qw_scaling_splits_groups(layout.scaling))
         return "has a scale per 16 columns (Q2_K, Q3_K or Q6_K)";
     return NULL;
@@ -18,7 +20,7 @@ qw_coding qw_untile_float_type(qw_layout layout) {
 }
 
 size_t qw_untile_group_cols(qw_layout layout) {
-    return layout.scaling >= QW_NESTED_CENTRED_32 ? QW_GROUP_COLS : layout.block_cols;
+    return qw_scaling_is_nested(layout.scaling) ? QW_GROUP_COLS : qw_min(layout.block_cols, 128);
 }
 
 /* A plane's share of a row's four codes, a byte each. */

@@ -23,6 +23,12 @@ SCALES_AT: dict[Type, tuple[int, ...]] = {
     **{Type.Q2_K: (80, 82), Type.Q3_K: (108,), Type.Q6_K: (208,)},
 }
 ALL_TYPES = [*SCALES_AT, Type.F32, Type.F16, Type.BF16]
+# The golden scores of a mixed file depend on ALL_TYPES, so these have a list of their own.
+LOW_BIT_TYPES = [
+    *(Type.IQ1_S, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S),
+    *(Type.TQ1_0, Type.TQ2_0, Type.IQ1_M, Type.MXFP4, Type.NVFP4),
+]
+SCALES_AT |= dict.fromkeys(LOW_BIT_TYPES[:6], (0,)) | {Type.TQ1_0: (52,), Type.TQ2_0: (64,)}
 
 NAMES = {
     **{"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"},
@@ -66,11 +72,24 @@ def cycle_value_heads(m: Hybrid, name: str, tensor: Floats) -> Floats:
     return tensor.take(np.concatenate([np.arange(first), order.ravel()]), axis)
 
 
+def with_small_scales(blocks: NDArray[np.uint8], kind: Type) -> NDArray[np.uint8]:
+    """For the types that have no plain binary16 scale."""
+    if kind == Type.MXFP4:
+        blocks[:, 0] = 120 + blocks[:, 0] % 4
+    elif kind == Type.NVFP4:
+        blocks[:, :4] %= 24
+    else:  # IQ1_M has the top of its scale, with the sign, in its last nibble.
+        blocks[:, -1] = blocks[:, -1] & 0x8F | 0x10
+    return blocks
+
+
 def random_blocks(shape: tuple[int, ...], kind: Type, seed: int) -> NDArray[np.uint8]:
     """Random bytes, but for scales that give values without a mean and of the usual size."""
     rng = np.random.RandomState(seed)
     cols, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.randint(0, 256, (int(np.prod(shape)) // cols, size), "u1")
+    if kind not in SCALES_AT:
+        return with_small_scales(blocks, kind).reshape(*shape[:-1], -1)
 
     def with_scales(rows: NDArray[np.uint8], *scales: Any) -> NDArray[np.uint8]:
         for at, scale in zip(SCALES_AT[kind], scales, strict=False):
@@ -147,7 +166,7 @@ class Gguf:
                 kind = self.types[name] = next(turns)
                 self.tensors[name] = (
                     random_blocks(tensor.shape, kind, seed)
-                    if kind in SCALES_AT
+                    if gguf.GGML_QUANT_SIZES[kind][0] > 1
                     else gguf.quantize(tensor, kind)
                 )
         return self

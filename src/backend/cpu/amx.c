@@ -6,8 +6,8 @@
  * registers alternate: while one group is scaled, the next is stored and a third multiplied. */
 #include "backend/cpu/vec_avx512.h"
 
+#include "backend/cpu/expand.h"
 #include "backend/cpu/float_kernels.h"
-#include "backend/cpu/integer_kernels.h"
 #include "backend/cpu/quads.h"
 
 enum {
@@ -123,6 +123,7 @@ static void unpack(group_cursor *c, size_t groups, panel_group *panel) {
     case QW_INT5: unpack_as(c, groups, panel, QW_INT5); break;
     case QW_INT6: unpack_as(c, groups, panel, QW_INT6); break;
     case QW_INT8: unpack_as(c, groups, panel, QW_INT8); break;
+    case QW_BYTE6: unpack_as(c, groups, panel, QW_BYTE6); break;
     default: unpack_as(c, groups, panel, QW_TABLE4);
     }
     KEEP_IN_MEMORY(panel); /* GCC's tile loads do not say that they read memory. */
@@ -151,6 +152,10 @@ static void tile_product(const qw_product *p, size_t tokens) {
 static void integer_product(const qw_product *p) {
     /* With a scale per 16 columns, a tile product saves too little to pay for storing its sums. */
     bool pays = p->tokens >= BLOCK_TOKENS && !qw_scaling_splits_groups(p->layout.scaling);
+    if (pays && qw_coding_has_levels(p->layout.coding)) {
+        expanded_product(p, integer_product);
+        return;
+    }
     size_t tail = p->tokens % BLOCK_TOKENS;
     size_t tiled = !pays ? 0 : tail < MIN_TAIL_TOKENS ? p->tokens - tail : p->tokens;
     if (tiled > 0) tile_product(p, tiled);

@@ -1,8 +1,8 @@
 /* Kernels for AVX-512 with VNNI. One vpdpbusd takes a whole quad: 16 rows by 4 columns. */
 #include "backend/cpu/vec_avx512.h"
 
+#include "backend/cpu/expand.h"
 #include "backend/cpu/float_kernels.h"
-#include "backend/cpu/integer_kernels.h"
 #include "backend/cpu/quads.h"
 
 /* With the group's 8 quads, their sums and totals fill the 32 registers. */

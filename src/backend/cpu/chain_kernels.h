@@ -9,7 +9,7 @@
  *
  * The including file defines BLOCK_TOKENS, which share a panel's weights, and signed_products. */
 #pragma once
-#include "backend/cpu/integer_kernels.h"
+#include "backend/cpu/expand.h"
 #include "backend/cpu/quads.h"
 
 enum {
@@ -26,6 +26,7 @@ typedef struct {
 } method;
 
 VEC_INLINE method method_of(qw_coding coding, size_t spans) {
+    if (coding == QW_BYTE6) return (method){32, 2, false};
     if (coding == QW_INT6) return (method){32, 2, spans == 1};
     return (method){coding >= QW_INT5 ? qw_coding_centre(coding) : 0, spans, true};
 }

@@ -1,6 +1,5 @@
 /* integer_kernels.h: what every instruction set's integer product shares: the walk over a tile's
- * groups, their scales as 16-float vectors, and the choice among codings. Include it after a
- * vec_*.h.
+ * groups, and their scales as 16-float vectors. Include it after a vec_*.h.
  *
  * Here a span is the columns of a group that share one scale, not a span of backend.h.
  * A kernel is specialised for the coding and for the spans in a group, 1 or 2. The scaling stays a
@@ -51,6 +50,11 @@ VEC_INLINE span_scales load_scales(const group_cursor *c, qw_coding coding, size
     if (spans == 2) scaling = coding == QW_INT2 ? QW_NESTED_AFFINE_16 : QW_NESTED_CENTRED_16;
     size_t col = c->col + span * QW_GROUP_COLS / 2;
     span_scales s;
+    if (coding == QW_BYTE6 || (coding == QW_INT8 && (spans == 2 || scaling == QW_CENTRED_F32))) {
+        s.scale = vec_load(wide + (spans == 2 ? span : 0) * QW_TILE_ROWS);
+        s.offset = vec_mul(s.scale, vec_splat((float)(bias - qw_coding_centre(coding))));
+        return s;
+    }
     if (scaling == QW_AFFINE_BF16) {
         s = (span_scales){vec_load_bf16(narrow), vec_load_bf16(narrow + QW_TILE_ROWS)};
     } else if (scaling == QW_NESTED_AFFINE_32) {
@@ -87,18 +91,3 @@ VEC_INLINE vec add_span(vec total, vec dots, span_scales s, const qw_input_group
     if (!offsets) return total;
     return vec_fma(s.offset, vec_splat(spans == 2 ? x->half_sums[span] : x->sum), total);
 }
-
-/* Defines integer_product from `kernel(product, coding, spans)`, inlined with constants. */
-#define DEFINE_INTEGER_PRODUCT(kernel)                                                             \
-    static void integer_product(const qw_product *p) {                                             \
-        bool split = qw_scaling_splits_groups(p->layout.scaling);                                  \
-        switch (p->layout.coding) {                                                                \
-        case QW_INT2: split ? kernel(p, QW_INT2, 2) : kernel(p, QW_INT2, 1); break;                \
-        case QW_INT3: split ? kernel(p, QW_INT3, 2) : kernel(p, QW_INT3, 1); break;                \
-        case QW_INT4: kernel(p, QW_INT4, 1); break;                                                \
-        case QW_INT5: kernel(p, QW_INT5, 1); break;                                                \
-        case QW_INT6: split ? kernel(p, QW_INT6, 2) : kernel(p, QW_INT6, 1); break;                \
-        case QW_INT8: kernel(p, QW_INT8, 1); break;                                                \
-        default: kernel(p, QW_TABLE4, 1);                                                          \
-        }                                                                                          \
-    }

@@ -9,8 +9,8 @@
  *   add_quad        sums[row] += codes[row][4] . x[4 * lane, 4 * lane + 4);
  *   NEON_MATRICES   and add_octet, if it has an instruction for 2 rows by 8 columns by 2 tokens. */
 #pragma once
+#include "backend/cpu/expand.h"
 #include "backend/cpu/float_kernels.h"
-#include "backend/cpu/integer_kernels.h"
 
 enum {
     PARTS = 4,      /* Registers per quad. */
@@ -20,7 +20,7 @@ enum {
 };
 
 VEC_INLINE int bias_of(qw_coding coding) {
-    return coding >= QW_INT8 ? NEON_WIDE_BIAS : 0;
+    return coding == QW_INT8 || coding == QW_TABLE4 ? NEON_WIDE_BIAS : 0;
 }
 
 /* A quad's bits of one plane, moved to bit `to`. Other bits may lie above and below them. */

@@ -4,6 +4,16 @@
 #include "backend/cpu/float_kernels.h"
 #include "backend/cpu/integer_kernels.h"
 
+static span_scales level_scales(const group_cursor *c, size_t span) {
+    span_scales out;
+    for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+        qw_span_scale s = qw_block_span(c->layout, c->header, r, c->col + span * QW_GROUP_COLS / 2);
+        out.scale.lane[r] = s.scale;
+        out.offset.lane[r] = s.scale * (float)-s.centre;
+    }
+    return out;
+}
+
 static void add_group(const qw_product *p, const group_cursor *c, size_t group) {
     qw_coding coding = p->layout.coding;
     size_t spans = qw_scaling_splits_groups(p->layout.scaling) ? 2 : 1;
@@ -11,7 +21,8 @@ static void add_group(const qw_product *p, const group_cursor *c, size_t group) 
     uint8_t codes[QW_TILE_ROWS][QW_GROUP_COLS];
     for (size_t r = 0; r < QW_TILE_ROWS; r++) qw_group_get_codes(coding, c->codes, r, codes[r]);
     for (size_t span = 0; span < spans; span++) {
-        span_scales scales = load_scales(c, coding, spans, span, 0);
+        span_scales scales = qw_coding_has_levels(coding) ? level_scales(c, span)
+                                                          : load_scales(c, coding, spans, span, 0);
         for (size_t t = 0; t < p->tokens; t++) {
             const qw_input_group *x =
                 (const qw_input_group *)p->input + t * p->input_stride + group;

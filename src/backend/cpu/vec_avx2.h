@@ -10,12 +10,18 @@ typedef struct {
 
 /* A register of integers, and the intrinsics of its width. */
 typedef __m256i ints;
+typedef uint32_t uints __attribute__((vector_size(32)));
 #define INTS(name) _mm256_##name
 
 #define VEC_PRODUCT_TOKENS 6
 
 VEC_INLINE vec vec_from_ints(const ints parts[2]) {
     return (vec){_mm256_cvtepi32_ps(parts[0]), _mm256_cvtepi32_ps(parts[1])};
+}
+
+/* Each byte of `nibbles` picks one of the 16 bytes that `table` repeats. */
+VEC_INLINE uints look_up_bytes(uints table, uints nibbles) {
+    return (uints)_mm256_shuffle_epi8((ints)table, (ints)nibbles);
 }
 
 VEC_INLINE vec vec_splat(float x) {

@@ -8,6 +8,7 @@ typedef __m512 vec;
 
 /* A register of integers, and the intrinsics of its width. */
 typedef __m512i ints;
+typedef uint32_t uints __attribute__((vector_size(64)));
 #define INTS(name) _mm512_##name
 
 #define VEC_PRODUCT_TOKENS 12
@@ -27,6 +28,41 @@ typedef __m512i ints;
 
 VEC_INLINE vec vec_from_ints(const ints parts[1]) {
     return _mm512_cvtepi32_ps(parts[0]);
+}
+
+/* Each byte of `nibbles` picks one of the 16 bytes that `table` repeats. */
+VEC_INLINE uints look_up_bytes(uints table, uints nibbles) {
+    return (uints)_mm512_shuffle_epi8((ints)table, (ints)nibbles);
+}
+
+#define VEC_LOOKS_UP_ENTRIES
+
+/* Looks up a run of codebook.h: 32 indices of `bits` bits, as their low bytes and a word for each
+ * further bit. A permutation covers 64 entries, which beats gathers even for 2,048. */
+VEC_INLINE void look_up_entries(const uint16_t *table, unsigned bits, const uint8_t *low,
+                                const uint32_t *high, uint16_t *out) {
+    ints indices = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)low));
+    uint32_t bit_6 = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+    uint32_t bit_7 = _mm512_movepi16_mask(indices);
+    ints found = indices;
+    UNROLLED
+    for (unsigned page = 0; page < 1U << (bits - 8); page++) {
+        ints quarters[4];
+        UNROLLED
+        for (size_t i = 0; i < 4; i++, table += 64)
+            quarters[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table), indices,
+                                                    _mm512_loadu_si512(table + 32));
+        ints entries =
+            _mm512_mask_blend_epi16(bit_7, _mm512_mask_blend_epi16(bit_6, quarters[0], quarters[1]),
+                                    _mm512_mask_blend_epi16(bit_6, quarters[2], quarters[3]));
+        /* An index's own page is the last of those whose bits it has. */
+        uint32_t chosen = UINT32_MAX;
+        UNROLLED
+        for (unsigned bit = 0; bit < bits - 8; bit++)
+            if (page >> bit & 1) chosen &= high[bit];
+        found = page ? _mm512_mask_blend_epi16(chosen, found, entries) : entries;
+    }
+    _mm512_storeu_si512(out, found);
 }
 
 VEC_INLINE vec vec_load_f16(const uint16_t *x) {

@@ -8,7 +8,14 @@ typedef struct {
     float32x4_t a, b, c, d;
 } vec;
 
+typedef uint32_t uints __attribute__((vector_size(16)));
+
 #define VEC_PRODUCT_TOKENS 5
+
+/* Each byte of `nibbles` picks one of the 16 bytes that `table` repeats. */
+VEC_INLINE uints look_up_bytes(uints table, uints nibbles) {
+    return (uints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
+}
 
 VEC_INLINE vec vec_splat(float x) {
     float32x4_t all = vdupq_n_f32(x);

@@ -25,9 +25,11 @@ struct Half {
     int first_tile; /* Of an item's. */
     int out_col;
     int offset;
+    int group_bytes;
 
+    /* In a slot: whole lines, because `spread` moves bytes within a line. */
     __host__ DEVICE int code_bytes() const {
-        return 2 * int(qw_group_bytes(matrix.coding));
+        return (2 * group_bytes + 127) & ~127;
     }
 
     __host__ DEVICE int header_bytes() const {
@@ -69,6 +71,7 @@ template <qw_coding CODING, qw_scaling SCALING, int BLOCK_SHIFT> struct KnownLay
         h.matrix.block_shift = BLOCK_SHIFT;
         h.matrix.header_bytes = qw_header_bytes(SCALING);
         h.matrix.block_bytes = qw_block_bytes({CODING, SCALING, 1U << BLOCK_SHIFT});
+        h.group_bytes = Coding<CODING>::GROUP_BYTES;
         h.offset = TOKENS * 128 + index * CONSUMER_WARPS * h.stride();
         return h;
     }
@@ -97,14 +100,15 @@ template <class Body> DEVICE void for_each_item(const Plan &plan, Body body) {
 DEVICE void copy_unit(const Half &half, const uint8_t *tile, int unit, unsigned to) {
     const Tiles &m = half.matrix;
     int block = unit * UNIT_COLS >> m.block_shift;
-    unsigned group_bytes = half.code_bytes() / 2;
+    unsigned group_bytes = half.group_bytes;
     unsigned between = m.block_shift == 5 ? m.header_bytes : 0; /* Each group is a block. */
-    const uint8_t *codes = tile + ((block + 1) * m.header_bytes + unit * half.code_bytes());
+    const uint8_t *codes = tile + ((block + 1) * m.header_bytes + unit * 2 * group_bytes);
     const uint8_t *header = tile + block * m.block_bytes;
 #pragma unroll 4
     for (unsigned line = 0; line < half.code_bytes(); line += 128) {
         unsigned at = line + threadIdx.x % 8 * 16;
-        copy_async(to + spread(at), codes + (at + (at >= group_bytes ? between : 0)));
+        if (group_bytes % 64 == 0 || at < 2 * group_bytes)
+            copy_async(to + spread(at), codes + (at + (at >= group_bytes ? between : 0)));
     }
     for (unsigned line = 0; line < half.header_bytes(); line += 128) {
         unsigned at = line + threadIdx.x % 8 * 16;
@@ -269,12 +273,14 @@ __global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS,
         await_previous_kernel();
     } else {
         become_consumer();
-        for_each_item(plan, [&](const Item &item) {
-            if (TOKEN_PANELS == 1 || __any_sync(ALL_LANES, item.run.count > 64))
-                consume<Layout, TOKEN_PANELS>(plan, ring, item);
-            else
-                consume<Layout, 1>(plan, ring, item);
-        });
+        /* A call would make the tensor cores wait for each product. */
+        for_each_item(
+            plan, [&](const Item &item) __attribute__((always_inline)) {
+                if (TOKEN_PANELS == 1 || __any_sync(ALL_LANES, item.run.count > 64))
+                    consume<Layout, TOKEN_PANELS>(plan, ring, item);
+                else
+                    consume<Layout, 1>(plan, ring, item);
+            });
     }
 }
 
@@ -295,17 +301,18 @@ void launch_gemm(const Launch &launch, const Gemm &g) {
         const Tiles &m = paired && h ? g.second : g.first;
         int first_tile = paired ? 0 : h * CONSUMER_WARPS;
         int out_col = paired ? h * g.first.tiles * QW_TILE_ROWS : first_tile * QW_TILE_ROWS;
-        plan.halves[h] = {m, first_tile, out_col, offset};
+        plan.halves[h] = {m, first_tile, out_col, offset, int(qw_group_bytes(m.coding))};
         offset += CONSUMER_WARPS * plan.halves[h].stride();
     }
     plan.row_blocks = div_up(g.first.tiles, plan.item_tiles);
     plan.slot_bytes = div_up(offset, 1024) * 1024;
     plan.slots = std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / plan.slot_bytes);
     int items = plan.row_blocks * (g.runs ? g.rows : div_up(g.rows, tokens));
-    auto kernel =
-        choose_kernel<KnownLayout<QW_INT4, QW_AFFINE_BF16, 6>, KnownLayout<QW_INT4, QW_CENTRED, 5>,
-                      KnownLayout<QW_INT4, QW_NESTED_AFFINE_32, 8>,
-                      KnownLayout<QW_INT8, QW_CENTRED, 5>>(plan);
+    auto kernel = choose_kernel<
+        KnownLayout<QW_INT4, QW_AFFINE_BF16, 6>, KnownLayout<QW_INT4, QW_CENTRED, 5>,
+        KnownLayout<QW_INT4, QW_NESTED_AFFINE_32, 8>, KnownLayout<QW_INT8, QW_CENTRED, 5>,
+        KnownLayout<QW_IQ3_XXS, QW_NESTED_ODD_32, 8>, KnownLayout<QW_IQ3_S, QW_NESTED_ODD_32, 8>>(
+        plan);
     start(launch, kernel, std::min(items, launch.device->multiprocessors),
           32 * CONSUMER_WARPS + PRODUCERS, launch.device->shared_bytes, plan);
 }

@@ -95,14 +95,21 @@ struct SlabRing {
  * of the input, as narrow as the coding's scales can be. The codes go in unscaled, and each lane
  * ends up with the sums of two pieces, so a round costs it only two scales. */
 template <class C, class S> struct Round {
+    static constexpr bool BY_GROUPS = C::BITS == 4 || C::BITS == 5 || C::ID == QW_INT8 ||
+                                      C::INDEXED || (C::ID == QW_INT2 && S::CENTRED);
     static constexpr int PIECES =
-        C::BITS == 4 || C::BITS == 5 || C::ID == QW_INT8 ? 2 : 4; /* Per unit. */
+        BY_GROUPS && !qw_scaling_splits_groups(S::ID) ? 2 : 4; /* Per unit. */
     static constexpr int UNITS = C::INTEGER ? 8 / PIECES : 1;
     static constexpr int TOGETHER = C::INTEGER && C::BITS <= 4 ? 2 : 1;
     static constexpr int SLAB_UNITS = slab_units(C::ID);
     /* A lane takes a line of each group and not a span of the unit, which spreads 4-bit codes over
      * the banks. With spans, a column has zeros in the lanes that lie outside its piece. */
-    static constexpr bool BY_LINES = C::BITS == 4;
+    static constexpr bool BY_LINES = C::BITS == 4 && PIECES == 2;
+    /* 0 where it varies. */
+    static constexpr int BLOCK_SHIFT = qw_scaling_is_nested(S::ID)                            ? 8
+                                       : S::ID == QW_SCALED_E4M3_16                           ? 6
+                                       : S::ID == QW_UNSCALED || (S::CENTRED && C::BITS >= 4) ? 5
+                                                                                              : 0;
 
     Tiles m;
     const uint4 *input;
@@ -112,9 +119,7 @@ template <class C, class S> struct Round {
     /* The more of the layout is a constant here, the shorter a round gets. */
     DEVICE Round(const Tiles &matrix, int block_shift, const qw_half *row, int lane)
         : m(matrix), span(lane % 4), pair(lane / 4) {
-        m.block_shift = S::ID >= QW_NESTED_CENTRED_32                 ? 8
-                        : S::ID == QW_CENTRED || S::ID == QW_UNSCALED ? 5
-                                                                      : block_shift;
+        m.block_shift = BLOCK_SHIFT ? BLOCK_SHIFT : block_shift;
         m.header_bytes = qw_header_bytes(S::ID);
         m.block_bytes = m.header_bytes + (C::GROUP_BYTES << (m.block_shift - 5));
         input =
@@ -135,7 +140,7 @@ template <class C, class S> struct Round {
             codes = {
                 {at(2 * unit).template get<uint2>(0), at(2 * unit + 1).template get<uint2>(0)}};
         else
-            codes.load(at(2 * unit), span % 2);
+            codes.load(at(2 * unit), span % 2, pair);
         return codes;
     }
 
@@ -179,7 +184,7 @@ template <class C, class S> struct Round {
             spans[j] =
                 j && m.block_shift > 5 && S::ID < QW_NESTED_CENTRED_32
                     ? spans[0]
-                    : load_span<S::ID>(SharedBytes<false>{slab, header_offset(m, col)}, col, pair);
+                    : load_span<S>(SharedBytes<false>{slab, header_offset(m, col)}, col, pair);
     }
 
     static DEVICE void sum_pieces(float (&sums)[4], const uint4 (&inputs)[2]) {

@@ -83,6 +83,7 @@ inline int atomicAdd(int *at, int value) {
 /* --- Loads and stores with hints for the caches --- */
 
 #define __ldca(at) (*(at))
+#define __ldg(at) (*(at))
 #define __ldcg(at) (*(at))
 #define __ldcs(at) (*(at))
 #define __stcg(at, value) (*(at) = (value))

@@ -13,7 +13,14 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from agent import force, logprobs, message_of, user
-from harness.gguf_files import ALL_TYPES, SCALES_AT, gguf_name, hybrid_gguf, llama_gguf
+from harness.gguf_files import (
+    ALL_TYPES,
+    LOW_BIT_TYPES,
+    SCALES_AT,
+    gguf_name,
+    hybrid_gguf,
+    llama_gguf,
+)
 from harness.models import MOE, Hybrid
 from harness.server import Server, run
 from loading import assert_same, digests, outcomes, tensors_of
@@ -32,12 +39,13 @@ def file(original):
     return deepcopy(original)
 
 
-def test_every_type_keeps_its_values(tmp_path):
+@pytest.mark.parametrize("kinds", [ALL_TYPES, LOW_BIT_TYPES], ids=["usual", "low_bit"])
+def test_every_type_keeps_its_values(kinds, tmp_path):
     # Two blocks to a row, and matrices whose last tile is not full.
     model = replace(MOE, hidden=512, heads=1, key_heads=1, value_heads=2, experts=2)
-    path = hybrid_gguf(model).quantize(ALL_TYPES).write(tmp_path / "model.gguf")
+    path = hybrid_gguf(model).quantize(kinds).write(tmp_path / "model.gguf")
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    assert {tensor.tensor_type for tensor in stored.values()} == set(ALL_TYPES)
+    assert {tensor.tensor_type for tensor in stored.values()} == {*kinds, Type.F32}
     for name, got in tensors_of(path).items():
         tensor = stored.pop(gguf_name(name))
         want = gguf.dequantize(tensor.data, tensor.tensor_type)
@@ -60,8 +68,8 @@ def fused(file):
 
 def with_mtp_layer(file):
     file.set(block_count=5, nextn_predict_layers=1)
-    file.tensors["blk.4.nextn.eh_proj.weight"] = np.zeros((2, 66), "u1")
-    file.types["blk.4.nextn.eh_proj.weight"] = Type.IQ2_XXS
+    file.tensors["blk.4.nextn.eh_proj.weight"] = np.zeros((2, 292), "u1")
+    file.types["blk.4.nextn.eh_proj.weight"] = Type.Q8_K
 
 
 def from_ollama(file):
@@ -97,7 +105,7 @@ def test_fused_tensors_of_every_type_keep_their_values(tmp_path):
     """Six rows of beta put alpha's first row in the middle of a tile."""
     model = replace(SMALL, layers=1, hidden=256, ffn=256, key_heads=1, value_heads=6, tied=True)
     plain = hybrid_gguf(model)
-    for kind in ALL_TYPES:
+    for kind in ALL_TYPES + LOW_BIT_TYPES:
         file = deepcopy(plain).quantize([kind])
         apart = file.write(tmp_path / f"{kind.name}-apart")
         fused(file)
@@ -195,7 +203,8 @@ def token(index, text):
 
 UP = "blk.3.ffn_up_exps.weight"
 WRONG_CONTENTS = [
-    (tensor(UP, np.zeros((4, 32, 66), "u1"), Type.IQ2_XXS), f"'{UP}': has type IQ2_XXS"),
+    (tensor(UP, np.zeros((4, 32, 292), "u1"), Type.Q8_K), f"'{UP}': has type Q8_K"),
+    (tensor(UP.replace("weight", "scale"), np.ones(4, "f4")), "has type Q4_0 and a '.scale'"),
     (tensor(UP, np.zeros((4, 64, 128), "f4")), "shape [4,64,128], and the model's settings imply"),
     (tensor("output_norm.weight", np.zeros(68, "u1"), Type.Q8_0), "must be F32, F16 or BF16"),
     (tensor("output_norm.weight", np.full(64, np.inf, "f4")), "holds NaN or infinity"),

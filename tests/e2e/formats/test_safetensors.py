@@ -11,10 +11,13 @@ import pytest
 from harness.models import (
     VARIANTS,
     Hybrid,
+    Packed,
     fuse_experts,
     make_tensors,
+    root_config,
     rounded,
     separate_experts,
+    write_folder,
     write_hybrid,
 )
 from harness.packed_ints import SCHEMES, quantization_config, write_packed
@@ -75,6 +78,49 @@ def test_mlx_keeps_its_values(dtype, tmp_path):
     assert len(seen) == 18
 
 
+MLX_FLOATS = ("mxfp4", "mxfp8", "nvfp4")
+
+
+def write_mlx_floats(folder, mode):
+    """Quantises every matrix with MLX, and returns what MLX decodes. In nvfp4 each expert has a
+    scale of its own, as with mlx-lm's `global_scale`."""
+    tensors, values = {}, {}
+    for name, tensor in make_tensors(SMALL).items():
+        module = mlx_name(name).removesuffix(".weight")
+        if tensor.ndim == 1 or "conv" in name:
+            tensors[mlx_name(name)] = tensor
+            continue
+        scaled = mode == "nvfp4" and tensor.ndim == 3
+        matrices = mx.array(tensor.reshape(-1, *tensor.shape[-2:]))
+        tops = [mx.abs(matrix).max() if scaled else None for matrix in matrices]
+        parts = []
+        for matrix, top in zip(matrices, tops, strict=True):
+            pair = mx.quantize(matrix, mode=mode, global_scale=top)
+            parts.append(
+                (*pair, mx.dequantize(*pair, mode=mode, global_scale=top, dtype=mx.float32))
+            )
+        codes, scales, values[name] = (np.stack(part) for part in zip(*parts, strict=True))
+        tensors[f"{module}.weight"] = Packed("U32", codes.reshape(*tensor.shape[:-1], -1))
+        tensors[f"{module}.scales"] = Packed("U8", scales.reshape(*tensor.shape[:-1], -1))
+        if scaled:
+            tensors[f"{module}.global_scale"] = Packed("F32", np.array(mx.stack(tops)))
+    write_folder(folder, SMALL, tensors, root_config(SMALL) | {"quantization": {"mode": mode}})
+    return values
+
+
+@pytest.mark.parametrize("mode", MLX_FLOATS)
+def test_mlx_floats_keep_their_values(mode, tmp_path):
+    want = write_mlx_floats(tmp_path, mode)
+    got = tensors_of(tmp_path)
+    assert len(want) > 40
+    for name, values in want.items():
+        # A product of three floats depends on their order.
+        tolerance = 3e-7 if mode == "nvfp4" and ".experts." in name else 0
+        np.testing.assert_allclose(
+            got[name], values.reshape(got[name].shape), tolerance, equal_nan=False
+        )
+
+
 PACKED = replace(SMALL, layers=1, ffn=128, expert_ffn=128)
 
 
@@ -94,6 +140,8 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("quantised")
     write_fp8(root / "fp8", SMALL)
     write_mlx(root / "mlx", SMALL)
+    for mode in MLX_FLOATS:
+        write_mlx_floats(root / mode, mode)
     for name in ("gptq", "awq", "compressed_asymmetric"):
         write_packed(root / name.split("_")[0], PACKED, SCHEMES[name])
     return root
@@ -155,8 +203,15 @@ DAMAGE = [
     ("fp8", config(num_experts=None), "'num_experts' is missing"),
     ("fp8", config(num_experts=4), "mlp.gate.weight': has shape [3,128]"),
     ("fp8", config(mlp_only_layers=[0]), "'mlp_only_layers' must be empty"),
-    ("mlx", config(quantization={"bits": 4, "mode": "mxfp4"}), "'mode' is 'mxfp4'"),
-    ("mlx", config(quantization={"lm_head": {"mode": "nvfp4"}}), "'mode' is 'nvfp4'"),
+    ("mlx", config(quantization={"bits": 4, "mode": "mxfp6"}), "'mode' is 'mxfp6'"),
+    ("mlx", config(quantization={"lm_head": {"mode": "nf4"}}), "'mode' is 'nf4'"),
+    ("mxfp4", edit("lm_head.scales", b"\xff"), "lm_head.weight' holds NaN"),
+    ("mxfp8", edit("lm_head.scales", b"\xff"), "lm_head.weight' holds NaN"),
+    ("mxfp8", edit("lm_head.weight", b"\x7f"), "lm_head.weight' holds NaN"),
+    ("nvfp4", edit("lm_head.scales", b"\xff"), "lm_head.weight' holds NaN"),
+    ("nvfp4", edit("up_proj.global_scale", b"\x80\x7f"), "global_scale': holds NaN"),
+    ("nvfp4", edit("up_proj.global_scale", shape=[1]), "global_scale': has shape [1]"),
+    ("mxfp4", edit("lm_head.scales", shape=[1040, 2]), "has a byte per 64 columns of 4 bits"),
     ("mlx", edit("lm_head.scales", b"\xc0\x7f"), "lm_head.weight' holds NaN"),
     ("mlx", edit("lm_head.biases", b"\x80\xff"), "lm_head.weight' holds NaN"),
     ("mlx", edit("lm_head.biases", rename="x"), "lm_head.biases' is missing"),

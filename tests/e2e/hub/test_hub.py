@@ -262,9 +262,9 @@ def test_a_gguf_is_judged_by_its_header_before_the_rest_is_fetched(hub, tmp_path
 
     file = llama_gguf()
     file.tensors["v.large"] = np.zeros(5_000_000, "f4")
-    file.tensors["output.weight"] = np.zeros((1, 66), "u1")
-    file.types["output.weight"] = Type.IQ2_XXS
-    assert "m.gguf: tensor 'output.weight': has type IQ2_XXS" in pull(file).stderr
+    file.tensors["output.weight"] = np.zeros((1, 292), "u1")
+    file.types["output.weight"] = Type.Q8_K
+    assert "m.gguf: tensor 'output.weight': has type Q8_K" in pull(file).stderr
     assert ranges() == [None]
     assert not list(tmp_path.glob("hf/hub/*/blobs/*"))
     del file.tensors["output.weight"]
