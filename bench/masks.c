@@ -154,8 +154,7 @@ static qw_status sample(rig *r, qw_sampler *sampler, qw_constraint *constraint, 
     list.best[at] = (qw_scored){wanted, r->logits[wanted]};
 
     double start = cpu_seconds();
-    qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN,
-                            constraint ? qw_constraint_mask(constraint) : NULL};
+    qw_steering steering = {QW_NO_TOKEN, constraint ? qw_constraint_mask(constraint) : NULL};
     qw_sample drawn;
     bool settled = how.topks && qw_sampler_next_among(sampler, &row, &list, steering, &drawn);
     if (!settled) QW_TRY(qw_sampler_next(sampler, &row, steering, &drawn, err));

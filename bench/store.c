@@ -120,7 +120,7 @@ typedef struct {
 } client;
 
 static qw_steering steer(void *context) {
-    return (qw_steering){QW_NO_TOKEN, QW_NO_TOKEN};
+    return (qw_steering){QW_NO_TOKEN};
 }
 
 static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {

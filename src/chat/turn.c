@@ -1,5 +1,6 @@
 #include "chat/turn.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,6 +9,9 @@
 #include "base/utf8.h"
 
 #define END_OF_REASONING "\n</think>\n\n"
+/* Tokens that come faster are delivered together. The owner then wakes by its own timer, which
+ * spares the engine's thread a system call for each token. */
+#define DELIVERY_SECONDS 0.01
 
 /* --- On the engine's thread --- */
 
@@ -29,7 +33,7 @@ static bool has_spent_budget(const qw_turn *turn) {
 
 static qw_steering steer(void *context) {
     qw_turn *turn = context;
-    qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN};
+    qw_steering steering = {QW_NO_TOKEN};
     qw_token_bans_apply(&turn->bans, &turn->parser, &steering);
     bool script_is_due = is_forced(turn) || turn->scripted > 0 || has_spent_budget(turn);
     if (script_is_due && turn->scripted < turn->script.count)
@@ -106,7 +110,7 @@ static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
     if (stops || is_cut || qw_parser_stopped(&turn->parser))
         verdict = end_reply(turn, stops && !turn->is_stuck);
     turn->has_news = true;
-    pthread_cond_signal(&turn->changed);
+    if (turn->awaits_token) pthread_cond_signal(&turn->changed);
     qw_turn_unlock(turn);
     return verdict;
 }
@@ -311,8 +315,13 @@ static void report(qw_turn *turn) {
 bool qw_turn_wait(qw_turn *turn, double seconds) {
     if (turn->ended) return false;
     qw_turn_lock(turn);
-    if (!turn->has_news) qw_cond_wait_for(&turn->changed, &turn->lock, seconds);
+    double pause = fmin(turn->delivered_at + DELIVERY_SECONDS - qw_now(), seconds);
+    if (pause > 0 && !turn->has_outcome) qw_cond_wait_for(&turn->changed, &turn->lock, pause);
+    turn->awaits_token = true;
+    if (!turn->has_news) qw_cond_wait_for(&turn->changed, &turn->lock, seconds - fmax(pause, 0));
+    turn->awaits_token = false;
     bool has_news = turn->has_news;
+    if (has_news) turn->delivered_at = qw_now();
     turn->has_news = false;
     turn->ended = turn->has_outcome;
     qw_turn_unlock(turn);

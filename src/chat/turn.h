@@ -46,6 +46,8 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool has_news, has_outcome, parsed_all;
+    bool awaits_token; /* The owner wants to be woken for the next one. */
+    double delivered_at;
     bool is_cacheable; /* The reply may go into the reply cache. */
     qw_parser parser;
     qw_token_bans bans;

@@ -119,7 +119,7 @@ static void unpark_unwanted(qw_admission *a) {
 static qw_resume_plan plan_resume(qw_admission *a, qw_job *job, qw_path *path) {
     qw_goal goal = goal_of(a, job);
     qw_resume_plan plan = qw_plan_resume(a->slots, goal, path);
-    bool waits = plan.awaits_save;
+    bool waits = false;
     for (size_t i = 0; i < a->job_count && !waits; i++)
         waits =
             a->jobs[i]->slot && qw_job_will_cover(a->jobs[i], goal) >= plan.covered + min_gain(a);
@@ -342,8 +342,8 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
         qw_seq_slot *victim = takes_source ? source : usage.victim;
         if (!displace(a, victim)) {
             /* The job need not wait for the victim's save if it can have a slot meanwhile. */
-            if (!victim->leaving || takes_source || usage.count == usage.limit + QW_LEAVING_SLOTS)
-                return SOON;
+            size_t most = usage.limit + qw_min(usage.limit, QW_LEAVING_SLOTS);
+            if (!victim->leaving || takes_source || usage.count >= most) return SOON;
         } else if (victim == source) {
             *out = source;
             return STARTED;
@@ -351,23 +351,20 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
             qw_slots_close(slots, victim);
         }
     }
-    /* A copy must know the checkpoints of its rows, or it would write them again. */
-    bool awaits_path = plan->source && plan->origin != QW_FROM_DISK &&
-                       qw_sequence_is_saving(&plan->source->sequence, plan->rows);
-    return awaits_path ? SOON : STARTED;
+    return STARTED;
 }
 
 /* Opens a slot unless *slot is one, and reserves its rows. A failure leaves no new slot behind. */
 static qw_status reserve_slot(qw_slots *slots, qw_seq_slot **slot, bool transient, size_t length,
                               qw_error *err) {
-    qw_seq_slot *opened = NULL;
-    if (!*slot) QW_TRY(qw_slots_open(slots, transient, &opened, err));
-    qw_seq_slot *target = opened ? opened : *slot;
-    qw_status st = qw_device_reserve(&slots->device, target->sequence.handle, length, err);
-    if (st == QW_OK)
-        *slot = target;
-    else if (opened)
-        qw_slots_close(slots, opened);
+    bool is_new = !*slot;
+    if (is_new) QW_TRY(qw_slots_open(slots, transient, slot, err));
+    assert(*slot);
+    qw_status st = qw_device_reserve(&slots->device, (*slot)->sequence.handle, length, err);
+    if (st != QW_OK && is_new) {
+        qw_slots_close(slots, *slot);
+        *slot = NULL;
+    }
     return st;
 }
 

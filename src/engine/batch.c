@@ -94,7 +94,8 @@ static qw_runnable describe(const qw_batcher *b, const qw_job *job) {
     size_t most = qw_job_is_scoring(job) ? qw_min(left, MAX_SCORED_TOKENS) : left;
     if (left > 0 && !chains_spans(b, job))
         most = qw_min(most, next_save_point(b, job, length) - length);
-    return (qw_runnable){left, most, length, job->served_at, job->request.ahead};
+    return (qw_runnable){
+        left, most, length, job->served_at, job->request.ahead, job->outcome.generated_tokens == 1};
 }
 
 static void add_prompt(qw_batcher *b, qw_batch_entry *e, size_t count) {
@@ -288,7 +289,13 @@ static qw_status finish_prompt(qw_batcher *b, qw_batch_entry *e, qw_error *err) 
     for (size_t i = 0; i < job->marks.count; i++) /* Waiting jobs may want a snapshot there. */
         if (job->marks.items[i].token >= before && job->marks.items[i].token <= before + e->count)
             qw_slots_note_change(b->slots);
-    if (!e->samples) return QW_OK;
+    if (!e->samples) {
+        /* Now, so that a job that copies the sequence knows of the save. A failure comes again
+         * when the job is prepared. */
+        qw_error ignored;
+        if (!job->ended) take_due_snapshot(b->slots, job, before + e->count, &ignored);
+        return QW_OK;
+    }
     qw_drafter_forget_times(&b->drafter);
     return qw_job_sample(job, logits_after(b, e, 0, before + e->count), err);
 }

@@ -93,8 +93,11 @@ qw_status qw_device_reserve(qw_device *device, qw_seq *handle, size_t length, qw
     QW_TRY(check_budget(device, growth, false, err));
     while (device->used_bytes + growth + device->spares.count * b->seq_bytes > device->total_bytes)
         close_spare(device);
-    QW_TRY(qw_budget_admit(&device->budget, length, before, err));
-    qw_status st = qw_device_check(device, b->ops->reserve(b, handle, length, err), err);
+    qw_status st;
+    do {
+        st = qw_budget_admit(&device->budget, length, before, err);
+        if (st == QW_OK) st = qw_device_check(device, b->ops->reserve(b, handle, length, err), err);
+    } while (qw_is_out_of_memory(st) && qw_device_close_spares(device));
     device->used_bytes += (handle->capacity - before) * device->row_bytes;
     return st;
 }

@@ -52,7 +52,6 @@ typedef struct {
  * and not to a forced token. */
 typedef struct {
     qw_token forced;     /* Or QW_NO_TOKEN. */
-    qw_token banned;     /* Or QW_NO_TOKEN. */
     const qw_mask *mask; /* Or NULL. */
     qw_token bans[QW_MAX_BANS];
     size_t ban_count;

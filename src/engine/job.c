@@ -158,15 +158,25 @@ static void place_marks(qw_job *job) {
     }
 }
 
-/* Asks for a checkpoint at the last line break before `token`, if that is far enough on. */
+/* Whether a checkpoint of this kind is there for other conversations to start from. */
+static bool is_shared(qw_save_kind kind) {
+    return kind == QW_SAVE_TOOLS || kind == QW_SAVE_SYSTEM || kind == QW_SAVE_DIVERGENCE;
+}
+
+static bool has_shared_mark(const qw_job *job, size_t offset) {
+    for (size_t i = 0; i < job->byte_marks.count; i++)
+        if (job->byte_marks.items[i].offset == offset && is_shared(job->byte_marks.items[i].kind))
+            return true;
+    return false;
+}
+
+/* Asks for a checkpoint at the last line break before `token`, unless that is before `least` or a
+ * mark is nearer. */
 static void mark_divergence(qw_job *job, size_t token, size_t least) {
     for (; token >= least; token--) {
         size_t offset = qw_offset_of(&job->key, token);
+        if (has_shared_mark(job, offset)) return;
         if (job->key.bytes.data[offset - 1] != '\n') continue;
-        for (size_t i = 0; i < job->byte_marks.count; i++)
-            if (job->byte_marks.items[i].offset == offset &&
-                job->byte_marks.items[i].kind == QW_SAVE_DIVERGENCE)
-                return;
         QW_PUSH(&job->byte_marks, (qw_byte_mark){offset, QW_SAVE_DIVERGENCE});
         return;
     }
@@ -174,14 +184,9 @@ static void mark_divergence(qw_job *job, size_t token, size_t least) {
 
 /* Whether the request goes on with a conversation, rather than sharing another one's opening. */
 static bool is_continuation(const qw_resume_plan *plan) {
-    if (plan->origin != QW_FROM_DISK) return plan->origin != QW_FROM_NOTHING;
-    switch (plan->checkpoint.kind) {
-    case QW_SAVE_TOOLS:
-    case QW_SAVE_SYSTEM:
-    case QW_SAVE_DIVERGENCE: return false;
-    case QW_SAVE_INTERVAL: return plan->checkpoint.continued;
-    default: return true;
-    }
+    if (plan->origin != QW_FROM_DISK) return plan->ends_request;
+    qw_save_kind kind = plan->checkpoint.kind;
+    return kind == QW_SAVE_INTERVAL ? plan->checkpoint.continued : !is_shared(kind);
 }
 
 static void begin(qw_job *job, const qw_resume_plan *plan, size_t min_gain) {

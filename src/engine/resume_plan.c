@@ -4,29 +4,24 @@
 
 /* Of two equally deep points, one in an idle slot is better, as it needs no copy. */
 static void offer(qw_resume_plan *best, qw_origin origin, qw_seq_slot *slot, size_t length,
-                  size_t covered) {
+                  size_t covered, bool ends_request) {
     bool ties = best->source && covered == best->covered && best->source->in_use && !slot->in_use;
     if (covered > best->covered || ties)
-        *best = (qw_resume_plan){origin, covered, length, slot, length};
+        *best = (qw_resume_plan){origin, covered, length, slot, length, ends_request};
 }
 
-/* Returns how much of the goal the slot's queued checkpoints will cover. */
-static size_t search_slot(qw_seq_slot *slot, qw_goal goal, qw_resume_plan *best) {
+static void search_slot(qw_seq_slot *slot, qw_goal goal, qw_resume_plan *best) {
     const qw_sequence *s = &slot->sequence;
     size_t agreement = qw_key_agreement(goal.key, 0, &s->key);
     size_t length = qw_sequence_length(s);
     if (s->has_state)
-        offer(best, QW_FROM_TIP, slot, length, qw_goal_covered(goal, &s->key, length, agreement));
-    size_t queued = 0;
+        offer(best, QW_FROM_TIP, slot, length, qw_goal_covered(goal, &s->key, length, agreement),
+              !slot->in_use);
     for (size_t i = 0; i < s->snapshots.count; i++) {
         const qw_snapshot *snapshot = &s->snapshots.items[i];
-        size_t covered = qw_goal_covered(goal, &s->key, snapshot->tokens, agreement);
-        if (snapshot->roles)
-            offer(best, QW_FROM_UNDO, slot, snapshot->tokens, covered);
-        else if (!snapshot->rows_only)
-            queued = qw_max(queued, covered);
+        offer(best, QW_FROM_UNDO, slot, snapshot->tokens,
+              qw_goal_covered(goal, &s->key, snapshot->tokens, agreement), snapshot->roles != 0);
     }
-    return queued;
 }
 
 /* Finds a path that is deeper than `least`, and whose tokens leave the goal within the context. */
@@ -62,14 +57,10 @@ static qw_resume_plan plan_restore(const qw_slots *slots, const qw_path *path, s
 qw_resume_plan qw_plan_resume(const qw_slots *slots, qw_goal goal, qw_path *path) {
     qw_resume_plan plan = {QW_FROM_NOTHING};
     if (!slots->rules.store) return plan;
-    size_t queued = 0;
     for (size_t i = 0; i < slots->count; i++)
-        if (qw_slot_can_match(slots->items[i]))
-            queued = qw_max(queued, search_slot(slots->items[i], goal, &plan));
+        if (qw_slot_can_match(slots->items[i])) search_slot(slots->items[i], goal, &plan);
     size_t stored = search_store(slots->rules.store, goal, plan.covered, path);
-    if (stored > 0) plan = plan_restore(slots, path, stored);
-    plan.awaits_save = queued > plan.covered;
-    return plan;
+    return stored > 0 ? plan_restore(slots, path, stored) : plan;
 }
 
 qw_divergence qw_find_slot_divergence(const qw_slots *slots, const qw_key *prompt) {

@@ -11,10 +11,10 @@ typedef struct {
     /* Has the first `rows` of those, and their state unless the origin is the disk. Or NULL. */
     qw_seq_slot *source;
     size_t rows;
+    bool ends_request; /* The point is in memory, and an earlier prompt or reply ended there. */
     /* For QW_FROM_DISK: */
     qw_checkpoint checkpoint;
     size_t read_bytes;
-    bool awaits_save; /* A deeper checkpoint is on its way to the store. */
 } qw_resume_plan;
 
 /* `path` is only filled for QW_FROM_DISK. */

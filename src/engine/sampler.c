@@ -232,7 +232,6 @@ qw_status qw_sampler_next(qw_sampler *sampler, const qw_logit_row *row, qw_steer
     penalize(sampler, row->values);
     qw_token token = steering.forced;
     if (token == QW_NO_TOKEN) {
-        if (steering.banned != QW_NO_TOKEN) row->values[steering.banned] = -INFINITY;
         for (size_t i = 0; i < steering.ban_count; i++) row->values[steering.bans[i]] = -INFINITY;
         token = draw(sampler, weigh(sampler, row, steering.mask));
     }
@@ -255,7 +254,6 @@ static bool has_token(const qw_logit_row *row, qw_token id) {
 static bool is_allowed(const qw_steering *steering, qw_token token) {
     for (size_t i = 0; i < steering->ban_count; i++)
         if (token == steering->bans[i]) return false;
-    if (token == steering->banned) return false;
     return !steering->mask || steering->mask->allows(steering->mask->context, token);
 }
 

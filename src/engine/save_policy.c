@@ -21,6 +21,7 @@ static size_t saved_within(const qw_sequence *s, size_t tokens, bool with_progre
             (with_progress || c->kind != QW_SAVE_PROGRESS))
             deepest = c->end_token;
     }
+    if (s->awaited.saved_tokens <= tokens) deepest = qw_max(deepest, s->awaited.saved_tokens);
     for (size_t i = 0; i < s->snapshots.count; i++) {
         const qw_snapshot *snapshot = &s->snapshots.items[i];
         if (snapshot->tokens <= tokens && is_queued(snapshot) &&
@@ -118,13 +119,13 @@ typedef struct {
 } decision;
 
 static void consider_mark(const qw_save_rules *rules, const qw_sequence *s, qw_mark mark,
-                          decision *d) {
+                          bool may_queue, decision *d) {
     unsigned role = role_of(mark.kind);
     qw_save_kind kind = role & HUMAN_ROLES ? QW_SAVE_HUMAN : mark.kind;
     d->old_roles |= role;
     if (role != QW_ROLE_UNDO && !d->saves &&
         gains_enough(s, mark.token, kind, rules->policy.min_gain) &&
-        (!role || can_afford(s, mark.token, 1)) && can_save(rules, s)) {
+        (!role || (may_queue && can_afford(s, mark.token, 1))) && can_save(rules, s)) {
         d->saves = true;
         d->kind = kind;
     }
@@ -150,7 +151,7 @@ qw_status qw_take_due_snapshot(const qw_save_rules *rules, qw_sequence *s, const
     for (size_t i = 0; i < marks->count; i++) {
         if (marks->items[i].token != place.tokens) continue;
         if (s->transient) return qw_sequence_keep_mark(s, place.tokens, err);
-        consider_mark(rules, s, marks->items[i], &d);
+        consider_mark(rules, s, marks->items[i], place.may_queue, &d);
     }
     if (d.old_roles) {
         /* First, so that the new snapshot can have the old one's memory. */

@@ -6,6 +6,7 @@
 
 /* The gap between a reply's tokens while prompts are read. */
 #define GAP_SECONDS 0.08
+#define QUICK_SECONDS (0.75 * GAP_SECONDS)
 /* Without replies, a batch only delays a cancel or a new request. */
 #define LONGEST_BATCH_SECONDS 0.5
 /* While prompts are read, replies get this share of the time, and at least a token per batch. */
@@ -69,16 +70,27 @@ static size_t plan_replies(const qw_runnable *jobs, size_t count, qw_batch_limit
     return replies;
 }
 
+/* Agents that answer together stay together: one pass ends all their prompts, rather than several
+ * short ones for the sake of replies that nobody has seen flow yet. */
+static bool ends_all_prompts(const qw_runnable *jobs, size_t count, size_t room) {
+    size_t left = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (jobs[i].prompt_left == 0 && !jobs[i].has_just_begun) return false;
+        left += jobs[i].prompt_left;
+    }
+    return left <= room;
+}
+
 void qw_plan_batch(const qw_runnable *jobs, size_t count, qw_batch_limits limits,
                    qw_batch_costs costs, bool hurried, double now, size_t *tokens) {
     size_t replies = plan_replies(jobs, count, limits, tokens);
     size_t first = next_prompt(jobs, count, tokens, now);
     if (first == count || (jobs[first].ahead && replies > 0)) return;
     double decode = replies > 0 ? costs.decode_seconds : 0;
-    double seconds = replies > 0 || hurried || jobs[first].ahead
-                         ? fmax(GAP_SECONDS - decode, PREFILL_PER_DECODE * decode)
-                         : LONGEST_BATCH_SECONDS;
-    size_t room = chunk_size(limits, costs, jobs[first].depth, seconds);
+    size_t room = chunk_size(limits, costs, jobs[first].depth, LONGEST_BATCH_SECONDS);
+    if (hurried || jobs[first].ahead || (replies > 0 && !ends_all_prompts(jobs, count, room)))
+        room = chunk_size(limits, costs, jobs[first].depth,
+                          fmax(GAP_SECONDS - decode, PREFILL_PER_DECODE * decode));
     bool is_owed = replies > 0 && decode > 0 && costs.owed_seconds >= decode;
     if (is_owed && jobs[first].prompt_left > room) return;
     /* Equal chunks leave no short and slow one at the end. */
@@ -108,11 +120,14 @@ qw_batch_costs qw_update_batch_costs(qw_batch_costs costs, qw_batch_limits limit
     double decode = t.replies > 0 ? fmin(costs.decode_seconds, t.seconds / 2) : 0;
     costs.owed_seconds =
         t.replies > 0 ? fmax(costs.owed_seconds + REPLY_SHARE * t.seconds - decode, 0) : 0;
-    /* The time of a short and quick batch is mostly overhead. */
-    if (t.prompt_tokens < qw_max(limits.min_prefill, CHUNK_STEP) && t.seconds < GAP_SECONDS)
+    /* Much of a quick batch's time is its read of the weights, so it says little about the time of
+     * a longer one, except that it is no worse. */
+    double token_seconds = (t.seconds - decode) / (double)t.prompt_tokens;
+    bool is_short = t.prompt_tokens < qw_max(limits.min_prefill, CHUNK_STEP);
+    if (t.seconds < QUICK_SECONDS &&
+        (costs.token_seconds > 0 ? token_seconds > costs.token_seconds : is_short))
         return costs;
-    costs.token_seconds =
-        blend(costs.token_seconds, (t.seconds - decode) / (double)t.prompt_tokens);
+    costs.token_seconds = blend(costs.token_seconds, token_seconds);
     costs.token_depth = t.depth;
     return costs;
 }

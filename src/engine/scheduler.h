@@ -12,6 +12,7 @@ typedef struct {
     size_t depth;       /* Of its sequence. */
     double served_at;   /* When it was last in a batch. */
     bool ahead;
+    bool has_just_begun; /* Its reply has only the token that its prompt gave. */
 } qw_runnable;
 
 /* The back end's; see backend.h. */

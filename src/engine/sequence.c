@@ -159,6 +159,23 @@ void qw_sequence_end_saves(qw_sequence *s, qw_path *path, bool failed) {
     s->has_save_task = false;
 }
 
+/* Replaces the path by the part of `from`'s that lies within `length` rows. */
+static void take_path(qw_sequence *s, const qw_sequence *from, size_t length) {
+    if (from != s) {
+        s->path.count = 0;
+        QW_APPEND(&s->path, from->path.items, from->path.count);
+    }
+    while (qw_path_end(&s->path) > length) s->path.count--;
+}
+
+void qw_sequence_follow_source(qw_sequence *s, const qw_sequence *source, bool gave_up) {
+    if (s->awaited.source != source) return;
+    take_path(s, source, s->awaited.rows);
+    if (gave_up || qw_path_end(&source->path) >= s->awaited.rows ||
+        !qw_sequence_is_saving(source, s->awaited.rows))
+        s->awaited = (qw_awaited_path){0};
+}
+
 void qw_sequence_update_path(qw_sequence *s, qw_store *store, bool check_files) {
     (check_files ? qw_store_check_path : qw_store_update_path)(store, &s->path);
 }
@@ -178,6 +195,20 @@ static void set_length(qw_sequence *s, size_t length) {
     s->has_state = length == 0;
 }
 
+/* The checkpoints that are still to come for the first `length` rows of `from`. */
+static qw_awaited_path awaited_within(const qw_sequence *from, size_t length, bool is_copy) {
+    qw_awaited_path awaited = from->awaited;
+    awaited.rows = qw_min(awaited.rows, length);
+    if (awaited.saved_tokens > length) awaited.saved_tokens = 0;
+    for (size_t i = 0; is_copy && i < from->snapshots.count; i++) {
+        const qw_snapshot *snapshot = &from->snapshots.items[i];
+        if (snapshot->tokens > length || !(snapshot->planned || snapshot->saving)) continue;
+        awaited = (qw_awaited_path){from, snapshot->tokens,
+                                    snapshot->rows_only ? awaited.saved_tokens : snapshot->tokens};
+    }
+    return awaited.rows > qw_path_end(&from->path) ? awaited : (qw_awaited_path){0};
+}
+
 qw_status qw_sequence_take_rows(qw_sequence *s, const qw_sequence *from, size_t length,
                                 qw_error *err) {
     qw_backend *b = s->device->backend;
@@ -185,11 +216,11 @@ qw_status qw_sequence_take_rows(qw_sequence *s, const qw_sequence *from, size_t 
         QW_TRY(qw_device_check(s->device,
                                b->ops->copy_rows(b, s->handle, from->handle, length, err), err));
         qw_key_append(&s->key, from->key.tokens.items, length);
-        QW_APPEND(&s->path, from->path.items, from->path.count);
     }
     set_length(s, length);
     qw_key_truncate(&s->key, length);
-    while (qw_path_end(&s->path) > length) s->path.count--;
+    s->awaited = awaited_within(from, length, from != s);
+    take_path(s, from, length);
     s->quality = (qw_row_quality){qw_min(from->quality.lossy_end, length),
                                   qw_min(from->quality.draft_start, length + 1)};
     s->generated_end = qw_min(from->generated_end, length);

@@ -34,13 +34,23 @@ typedef struct {
     size_t draft_start;
 } qw_row_quality;
 
+/* Rows that were copied from another sequence while it was saving them. The copy takes over those
+ * checkpoints when they exist, and holds back its own saves until then, so no row is written
+ * twice. */
 typedef struct {
+    const struct qw_sequence *source; /* NULL if there are none. */
+    size_t rows;
+    size_t saved_tokens; /* Where the deepest snapshot among them will be. */
+} qw_awaited_path;
+
+typedef struct qw_sequence {
     qw_device *device;
     qw_seq *handle;
     qw_key key;
     bool transient; /* It serves only such requests, and is never saved. */
     bool has_state; /* The handle's state is the one after all of `key`. */
     qw_path path;
+    qw_awaited_path awaited;
     qw_row_quality quality;
     QW_ARRAY(qw_snapshot) snapshots; /* In the order of their tokens. */
     size_t generated_end;            /* Of the last row that a decode span appended. */
@@ -120,6 +130,9 @@ bool qw_sequence_is_saving(const qw_sequence *s, size_t length);
 /* Between these two a task writes the planned saves. The second takes the path that it made. */
 void qw_sequence_begin_saves(qw_sequence *s);
 void qw_sequence_end_saves(qw_sequence *s, qw_path *path, bool failed);
+
+/* Call for every sequence when `source` has ended a save task, or `gave_up` its saves. */
+void qw_sequence_follow_source(qw_sequence *s, const qw_sequence *source, bool gave_up);
 
 /* Shortens the path where checkpoints were evicted or could not be written. `check_files` waits for
  * the disk. */

@@ -10,7 +10,9 @@
 #define CONVERSATION_BONUS_SECONDS 60.0
 /* Someone who asked for a completion this recently is taken to be typing. */
 #define TYPING_SECONDS 30.0
-enum { MAX_QUEUED_SNAPSHOTS = 8 };
+/* Snapshots that wait for the disk. A GPU's prefill outruns most disks, and its idle memory is of
+ * no use to other programs. */
+enum { MAX_QUEUED_SNAPSHOTS = 8, MAX_QUEUED_ON_IDLE_GPU = 64 };
 
 qw_status qw_slots_init(qw_slots *slots, const qw_engine_config *config, qw_inbox *inbox,
                         qw_error *err) {
@@ -79,10 +81,16 @@ bool qw_slot_can_match(const qw_seq_slot *slot) {
     return !slot->discarded && !slot->restoring && s->quality.lossy_end <= qw_path_end(&s->path);
 }
 
+static void tell_copies(qw_slots *slots, const qw_seq_slot *source, bool gave_up) {
+    for (size_t i = 0; i < slots->count; i++)
+        qw_sequence_follow_source(&slots->items[i]->sequence, &source->sequence, gave_up);
+}
+
 void qw_slots_discard(qw_slots *slots, qw_seq_slot *slot) {
     slot->discarded = true;
     slot->must_retire = false;
     qw_sequence_cancel_planned_saves(&slot->sequence);
+    tell_copies(slots, slot, true);
     slots->changes++;
 }
 
@@ -179,11 +187,23 @@ static bool save_and_close(qw_slots *slots, qw_seq_slot *slot) {
     return true;
 }
 
+static int least_worth_first(const void *a, const void *b) {
+    double x = worth(*(qw_seq_slot *const *)a);
+    double y = worth(*(qw_seq_slot *const *)b);
+    return (x > y) - (x < y);
+}
+
 static void close_surplus(qw_slots *slots) {
-    while (slots->count > slots->max_count) {
-        qw_slot_usage usage = qw_slots_usage(slots, false);
-        if (usage.count <= usage.limit || !save_and_close(slots, usage.victim)) return;
-    }
+    size_t count = qw_slots_usage(slots, false).count;
+    if (count <= slots->max_count) return;
+    qw_seq_slot *idle[QW_MAX_SLOTS];
+    size_t idle_count = 0;
+    for (size_t i = 0; i < slots->count; i++)
+        if (!slots->items[i]->in_use && !slots->items[i]->sequence.transient)
+            idle[idle_count++] = slots->items[i];
+    qsort(idle, idle_count, sizeof(qw_seq_slot *), least_worth_first);
+    for (size_t i = 0; i < qw_min(idle_count, count - slots->max_count); i++)
+        save_and_close(slots, idle[i]);
 }
 
 /* --- Between batches --- */
@@ -195,6 +215,7 @@ static void end_save(qw_slots *slots, qw_seq_slot *slot) {
     if (path->count > 0 && path->items[path->count - 1].kind == QW_SAVE_PARKED)
         QW_PUSH(&slots->parked, path->items[path->count - 1]);
     qw_sequence_end_saves(&slot->sequence, &task->path, task->status != QW_OK);
+    tell_copies(slots, slot, task->status != QW_OK);
     qw_save_task_free(task);
     slot->save_task = NULL;
     slots->changes++;
@@ -215,7 +236,7 @@ void qw_slots_collect(qw_slots *slots) {
     }
 }
 
-/* Whether the write worked is seen on the next round, so that nothing waits for it. */
+/* Saves and shrinks an idle slot. It comes round once more, in case the write failed. */
 static void rest(qw_slots *slots, qw_seq_slot *slot, double now) {
     if (!slot->must_retire) {
         slot->retirement =
@@ -248,7 +269,8 @@ double qw_slots_maintain(qw_slots *slots) {
         }
         if (slot->must_retire) try_to_retire(slots, slot);
         if (now >= slot->rest_at) rest(slots, slot, now);
-        if (!slot->save_task && qw_sequence_is_saving(&slot->sequence, SIZE_MAX))
+        if (!slot->save_task && !slot->sequence.awaited.source &&
+            qw_sequence_is_saving(&slot->sequence, SIZE_MAX))
             begin_save(slots, slot);
         next = fmin(next, slot->rest_at);
     }
@@ -288,6 +310,9 @@ bool qw_slots_may_queue(const qw_slots *slots, const qw_seq_slot *slot) {
     size_t queued = 0;
     for (size_t i = 0; i < slots->count; i++)
         queued += queued_snapshots(&slots->items[i]->sequence);
+    const qw_device *device = &slots->device;
+    if (!device->budget.system_root && device->used_bytes < device->total_bytes / 2)
+        return queued < MAX_QUEUED_ON_IDLE_GPU;
     return queued < qw_min(slots->max_count + 2, MAX_QUEUED_SNAPSHOTS);
 }
 
@@ -338,7 +363,7 @@ bool qw_slots_could_fit(const qw_slots *slots, size_t bytes) {
 }
 
 qw_room_answer qw_slots_free_memory(qw_slots *slots, const qw_seq_slot *spared) {
-    bool freed = qw_device_close_spares(&slots->device);
+    bool freed = false;
     for (size_t i = 0; i < slots->count; i++)
         if (!slots->items[i]->in_use)
             freed |= qw_device_shrink(&slots->device, slots->items[i]->sequence.handle, 0);

@@ -5,7 +5,7 @@
 
 enum {
     QW_TRANSIENT_SLOTS = 2, /* One for a request, and one for the next before that is cancelled. */
-    QW_LEAVING_SLOTS = 2,   /* Beyond max_count while they are saved, so that no request waits. */
+    QW_LEAVING_SLOTS = 16,  /* Beyond max_count while they are saved, so that no request waits. */
     QW_MAX_RUNNING = QW_MAX_SEQUENCES + QW_TRANSIENT_SLOTS,
     QW_MAX_SLOTS = QW_MAX_RUNNING + QW_LEAVING_SLOTS,
 };

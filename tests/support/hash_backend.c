@@ -240,8 +240,10 @@ static qw_status run(qw_backend *b, const qw_span *spans, size_t count, qw_error
     atomic_store(&h->most_replies, qw_max(replies, atomic_load(&h->most_replies)));
     size_t token_us = atomic_load(&h->token_us);
     if (token_us) usleep((useconds_t)((tokens[QW_PREFILL] + (replies > 0)) * token_us));
-    if (atomic_load(&h->failing_runs) == 0) return QW_OK;
-    atomic_fetch_sub(&h->failing_runs, 1);
+    size_t failing_row = atomic_load(&h->failing_row);
+    bool fails = false;
+    for (size_t i = 0; i < count; i++) fails |= failing_row && spans[i].seq->length >= failing_row;
+    if (!fails) return QW_OK;
     for (size_t i = 0; i < count; i++) ((sequence *)spans[i].seq)->state[0]++;
     return QW_FAIL(err, QW_IO, "the run failed");
 }

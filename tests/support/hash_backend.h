@@ -30,10 +30,10 @@ typedef struct {
     size_t calls;    /* Of `run` and `guess`, each of which drops all drafts. */
 
     /* For a test to set. */
-    atomic_uint token_us;       /* How long a token takes. */
-    atomic_size_t gate;         /* Unless it is 0, a run waits while `fed` is at least this. */
-    atomic_size_t failing_runs; /* The next runs fail with QW_IO. */
-    atomic_bool is_lost;        /* Every call fails with QW_DEVICE_LOST. */
+    atomic_uint token_us;      /* How long a token takes. */
+    atomic_size_t gate;        /* Unless it is 0, a run waits while `fed` is at least this. */
+    atomic_size_t failing_row; /* Unless it is 0, a run fails if a sequence gets this long. */
+    atomic_bool is_lost;       /* Every call fails with QW_DEVICE_LOST. */
 
     /* For a test to read. */
     atomic_size_t fed;               /* Tokens appended so far. */

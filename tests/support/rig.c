@@ -53,6 +53,15 @@ void rig_restart(rig *r) {
     rig_start(r);
 }
 
+size_t rig_stored_rows(rig *r) {
+    size_t count = 0;
+    size_t rows = 0;
+    qw_listing *all = qw_store_list(r->store, &count);
+    for (size_t i = 0; i < count; i++) rows += all[i].about.end_token - all[i].about.first_token;
+    free(all);
+    return rows;
+}
+
 void dialogue_add(dialogue *d, size_t count, uint64_t seed) {
     for (size_t i = 0; i < count; i++)
         QW_PUSH(&d->tokens, (qw_token)random_below(&seed, HASH_FIRST_PAIR));
@@ -81,7 +90,7 @@ void dialogue_free(dialogue *d) {
 }
 
 static qw_steering steer(void *context) {
-    return (qw_steering){QW_NO_TOKEN, QW_NO_TOKEN};
+    return (qw_steering){QW_NO_TOKEN};
 }
 
 static qw_verdict on_token(void *context, const qw_sample *sample, bool last) {
@@ -131,6 +140,7 @@ qw_status rig_submit(rig *r, const dialogue *d, ask *a) {
         .logprobs = true,
         .max_tokens = a->reply_tokens,
         .ahead = a->ahead,
+        .transient = a->transient,
         .steer = steer,
         .on_token = on_token,
         .on_end = on_end,

@@ -25,6 +25,7 @@ rig rig_make(memory_fs *fs);
 void rig_start(rig *r);
 void rig_stop(rig *r); /* Cleanly. */
 void rig_restart(rig *r);
+size_t rig_stored_rows(rig *r); /* Over all checkpoints, queued ones too. */
 
 /* A conversation, in the one-byte tokens that are canonical here. */
 typedef struct {
@@ -41,7 +42,7 @@ void dialogue_free(dialogue *d);
 typedef struct {
     /* Set before rig_submit: */
     size_t reply_tokens;
-    bool unmatchable, calls_tool, ahead;
+    bool unmatchable, calls_tool, ahead, transient;
 
     bool ended;
     char id[QW_ID_SIZE];

@@ -112,6 +112,7 @@ static void every_answer_equals_a_cold_run(void **state) {
         w.seed = seed;
         w.fs = memory_fs_create();
         w.rig = rig_make(w.fs);
+        w.rig.engine_config.budget.max_sequences = 1 + (seed + 2) % 3;
         w.rig.engine_config.deadline_seconds = 0.01;
         w.rig.engine_config.idle_seconds = seed % 2 ? 0.001 : 1000;
         choose_drafting(&w);

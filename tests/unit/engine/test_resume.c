@@ -61,15 +61,6 @@ static size_t count_kind(scene *s, qw_save_kind kind) {
     return found;
 }
 
-static size_t stored_rows(scene *s) {
-    size_t count = 0;
-    size_t rows = 0;
-    qw_listing *all = qw_store_list(s->rig.store, &count);
-    for (size_t i = 0; i < count; i++) rows += all[i].about.end_token - all[i].about.first_token;
-    free(all);
-    return rows;
-}
-
 /* The reply comes back in other tokens than it was sampled in. Its last token was never fed. */
 static void a_follow_up_computes_only_what_is_new(void **state) {
     scene *s = *state;
@@ -156,7 +147,8 @@ static void a_tool_loop_writes_each_row_once(void **state) {
     }
     qw_store_flush(s->rig.store);
     size_t fed = atomic_load(&s->rig.backend->fed);
-    CHECK(stored_rows(s) <= fed && stored_rows(s) + RIG_INTERVAL + RIG_MIN_GAIN > fed);
+    CHECK(rig_stored_rows(&s->rig) <= fed &&
+          rig_stored_rows(&s->rig) + RIG_INTERVAL + RIG_MIN_GAIN > fed);
     CHECK(memory_fs_count(s->fs, ".snap") <= fed / RIG_INTERVAL + 3);
     CHECK(qw_store_get_stats(s->rig.store).written_bytes == memory_fs_used(s->fs));
 }
@@ -180,7 +172,7 @@ static void a_reply_that_cannot_match_is_not_written(void **state) {
     CHECK(rig_submit(&s->rig, &s->a, &a) == QW_OK);
     rig_finish(&s->rig, &a, NULL);
     rig_restart(&s->rig);
-    CHECK(stored_rows(s) == 100);
+    CHECK(rig_stored_rows(&s->rig) == 100);
 }
 
 static void a_discarded_side_request_costs_the_conversation_nothing(void **state) {
@@ -205,7 +197,7 @@ static void a_cancelled_prefill_is_kept(void **state) {
     CHECK(o.status == QW_CANCELLED && o.cached_tokens == 0 &&
           !qw_engine_cancel(s->rig.engine, a.id));
     qw_engine_drain(s->rig.engine);
-    CHECK(stored_rows(s) + RIG_MIN_GAIN > o.computed_tokens);
+    CHECK(rig_stored_rows(&s->rig) + RIG_MIN_GAIN > o.computed_tokens);
     CHECK(rig_probe(&s->rig, &s->a).cached_tokens == o.computed_tokens);
 }
 

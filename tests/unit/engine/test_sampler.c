@@ -2,7 +2,7 @@
 #include "support/check.h"
 
 enum { SIZE = 6, USABLE = 5, DRAWS = 20000 };
-static const qw_steering FREE = {QW_NO_TOKEN, QW_NO_TOKEN};
+static const qw_steering FREE = {QW_NO_TOKEN};
 static const qw_sampling PLAIN = {.repetition_penalty = 1, .temperature = 1, .top_p = 1};
 
 /* The last id is padding, and the likeliest of all. */
@@ -34,7 +34,7 @@ static void check_distribution(qw_sampling settings, qw_steering steering,
 static void each_setting_gives_its_distribution(void **state) {
     qw_sampling s = PLAIN;
     check_distribution(s, FREE, (double[]){2, 8, 1, 5, 4});
-    check_distribution(s, (qw_steering){QW_NO_TOKEN, QW_NO_TOKEN, .bans = {1, 4}, .ban_count = 2},
+    check_distribution(s, (qw_steering){QW_NO_TOKEN, .bans = {1, 4}, .ban_count = 2},
                        (double[]){2, 0, 1, 5, 0});
     s.temperature = 0.5F;
     check_distribution(s, FREE, (double[]){4, 64, 1, 25, 16});
@@ -74,7 +74,7 @@ static void logprobs_are_the_models_own(void **state) {
     qw_sampler sampler = {
         .settings = {2, 1, 1, 0.3F, 1, 0.5F, 0.1F, 9}, .logprobs = true, .top_logprobs = 20};
     for (int round = 0; round < 2; round++) {
-        qw_sample sample = next(&sampler, (qw_steering){3, QW_NO_TOKEN});
+        qw_sample sample = next(&sampler, (qw_steering){3});
         CHECK(sample.chosen.token == 3 && sample.top_count == USABLE && sample.top[0].token == 1);
         CHECK_NEAR(sample.chosen.value, log(5.0 / 40), 1e-6);
         CHECK_NEAR(sample.top[0].value, log(8.0 / 40), 1e-6);
@@ -197,7 +197,7 @@ static void a_mask_gives_the_draw_among_its_tokens(void **state) {
         }
         for (size_t t = 0; t < list.count; t++) listed += is_in_set(bits, list.best[t].token);
         qw_mask mask = {is_in_set, whole_set, bits, .is_broad = i % 2};
-        qw_steering steering = {QW_NO_TOKEN, QW_NO_TOKEN, &mask};
+        qw_steering steering = {QW_NO_TOKEN, &mask};
         qw_sampler plain = draw_sampler(&seed);
         qw_sampler masked = plain;
         qw_sampler few = plain;

@@ -84,8 +84,78 @@ static void preemption_takes_at_most_a_tenth_and_starves_nobody(void **state) {
     }
 }
 
+/* A pass reads the weights once, and then pays for each token and for its attention. */
+typedef struct {
+    double read_seconds, token_seconds, decode_seconds;
+    qw_batch_limits limits;
+    qw_batch_costs costs;
+} device;
+
+static const device H100_35B = {0.012, 16e-6, 0.0011, {512, 8192, 8, 16}};
+static const device H100_122B = {0.030, 40e-6, 0.0024, {512, 8192, 8, 16}};
+
+/* Returns the seconds that the next batch took. */
+static double run_batch(device *d, qw_runnable *jobs, size_t count, double now) {
+    size_t tokens[9];
+    qw_plan_batch(jobs, count, d->limits, d->costs, false, now, tokens);
+    qw_batch_timing t = {0};
+    for (size_t i = 0; i < count; i++) {
+        qw_runnable *job = &jobs[i];
+        if (tokens[i] == 0) continue;
+        job->served_at = now;
+        t.replies += job->prompt_left == 0;
+        job->has_just_begun = job->prompt_left == tokens[i];
+        if (job->prompt_left == 0) continue;
+        t.seconds += (double)tokens[i] * d->token_seconds * (1 + (double)job->depth / 50000);
+        t.prompt_tokens += tokens[i];
+        t.depth = job->depth;
+        job->depth += tokens[i];
+        job->most_tokens = job->prompt_left -= tokens[i];
+    }
+    t.seconds += (t.prompt_tokens ? d->read_seconds : 0) + (t.replies ? d->decode_seconds : 0);
+    d->costs = qw_update_batch_costs(d->costs, d->limits, t);
+    return t.seconds;
+}
+
+static size_t passes_alone(device *d, size_t prompt) {
+    qw_runnable job = {prompt, prompt};
+    size_t passes = 0;
+    for (; job.prompt_left > 0; passes++) run_batch(d, &job, 1, 0);
+    return passes;
+}
+
+static void a_prompt_alone_runs_in_whole_passes_and_beside_a_reply_in_short_ones(void **state) {
+    for (int large = 0; large < 2; large++) {
+        device d = large ? H100_122B : H100_35B;
+        passes_alone(&d, 8000);
+        for (int follow_up = 0; follow_up < 5; follow_up++) passes_alone(&d, 60);
+        CHECK(passes_alone(&d, 8000) == 1);
+        qw_runnable jobs[] = {{0}, {100000, 100000}};
+        double now = 0;
+        while (jobs[1].prompt_left > 0) {
+            double seconds = run_batch(&d, jobs, 2, now);
+            CHECK(jobs[0].served_at == now && seconds < 0.12);
+            now += seconds;
+        }
+        double alone = 100000 * 2 * d.token_seconds;
+        CHECK(now < (large ? 2 : 1.45) * alone);
+    }
+}
+
+static void the_follow_ups_of_eight_agents_take_two_passes(void **state) {
+    device d = H100_35B;
+    passes_alone(&d, 16000);
+    qw_runnable jobs[8];
+    for (size_t i = 0; i < 8; i++) jobs[i] = (qw_runnable){900, 900, 16000};
+    run_batch(&d, jobs, 1, 0);
+    run_batch(&d, jobs, 8, 0);
+    for (size_t i = 0; i < 8; i++) CHECK(jobs[i].prompt_left == 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_prompt_alone_runs_in_whole_passes_and_beside_a_reply_in_short_ones),
+        cmocka_unit_test(the_follow_ups_of_eight_agents_take_two_passes),
         cmocka_unit_test(the_live_conversation_wins_among_equals_and_a_much_cheaper_one_over_it),
         cmocka_unit_test(a_reply_is_left_to_finish_beside_an_equal),
         cmocka_unit_test(a_tool_result_is_awaited_briefly_and_never_past_a_deadline),
