@@ -14,11 +14,27 @@ namespace {
 /* Other GPUs have neither the registers nor the shared memory for two. */
 constexpr int TEAMS = HAS_WARPGROUPS ? 2 : 1;
 
-struct Block {
+/* A block's rows of the wave. */
+struct Rows {
+    int first, end;
+
+    /* The latest tokens have the most to read, so they start first. */
+    DEVICE explicit Rows(const Wave &w)
+        : first((gridDim.x - 1 - blockIdx.x) * 64 * TEAMS), end(min(first + 64 * TEAMS, w.rows())) {}
+
+    DEVICE int teams() const {
+        return div_up(end - first, 64);
+    }
+};
+
+/* Rows of a block that share a segment of keys. In prefill that is all of them. In decode a block
+ * takes one sequence after another, so that the copies for each begin while the one before is
+ * multiplied. */
+struct Task {
     qw_half *const *pages;
-    int kv_head, segment;
-    int first_row, end_row, teams;
-    int index; /* Token t of the wave, if it is the block's, has row index + t of KV. */
+    int segment;
+    int first_row, end_row;
+    int index; /* Token t of the wave, if it is the task's, has row index + t of KV. */
     int first_key, end_key;
     int opening, recent;
     int first_skipped, end_skipped; /* Whole tiles that the window hides from every row. */
@@ -27,6 +43,47 @@ struct Block {
         return WINDOWED && key >= first_skipped ? max(key, end_skipped) : key;
     }
 };
+
+/* The task that starts at `row`. It may have no keys. */
+template <bool WINDOWED> DEVICE Task find_task(const Wave &w, const Rows &rows, int row) {
+    bool decodes = w.phase == Phase::DECODE;
+    int token = row / w.group();
+    Cursor cursor = w.a.by_token[decodes ? w.first_token + token : 0];
+    Task t = {cursor.pages, int(blockIdx.z), row, rows.end};
+    t.index = cursor.index + w.first_token - cursor.first_token;
+    Cut cut(w.phase, w.segments, cursor, t.index + token);
+    if (decodes) {
+        /* A draft's tokens stay together unless they cut the keys differently. */
+        int end = token + 1;
+        while (t.index + end < cursor.index + cursor.tokens &&
+               cut == Cut(w.phase, w.segments, cursor, t.index + end))
+            end++;
+        t.end_row = min(end * w.group(), rows.end);
+        /* Short sequences have only the first segments, which must not all go to the same blocks. */
+        t.segment += cursor.first_token * w.segments / DECODE_TOKENS;
+        if (t.segment >= w.segments) t.segment -= w.segments;
+    }
+    t.opening = cursor.opening;
+    t.recent = cursor.recent;
+    t.first_skipped = after_opening(cursor);
+    t.end_skipped = cursor.window_start(t.index + token) / KEY_TILE * KEY_TILE;
+    t.first_key = t.tile_from<WINDOWED>(cut.first_key(cursor, t.segment));
+    t.end_key = min(cut.first_key(cursor, t.segment + 1), t.index + (t.end_row - 1) / w.group() + 1);
+    /* The shuffles tell the compiler that the loops are the same in every lane. */
+    t.first_key = __shfl_sync(ALL_LANES, t.first_key, 0);
+    t.end_key = __shfl_sync(ALL_LANES, t.end_key, 0);
+    t.end_row = __shfl_sync(ALL_LANES, t.end_row, 0);
+    return t;
+}
+
+/* Moves on to the block's next task that has keys, and returns whether there is one. */
+template <bool WINDOWED> DEVICE bool advance(const Wave &w, const Rows &rows, Task &t) {
+    while (t.end_row < rows.end) {
+        t = find_task<WINDOWED>(w, rows, t.end_row);
+        if (t.first_key < t.end_key) return true;
+    }
+    return false;
+}
 
 /* 64 rows of DIM, as DIM / 64 panels. Rows from `valid` on become zero. */
 template <int DIM>
@@ -44,33 +101,33 @@ DEVICE void copy_tile(unsigned to, const qw_half *from, size_t stride, int valid
     }
 }
 
-template <int DIM, bool WINDOWED> DEVICE void produce(const Wave &w, const Block &b, Ring &ring) {
-    constexpr int TILE_BYTES = DIM / 64 * PANEL_BYTES;
-    const Attention &a = w.a;
-    for (int team = 0; team < b.teams; team++) {
-        int row = b.first_row + 64 * team;
-        size_t first = (size_t(b.kv_head) * a.tokens + w.first_token) * w.group() + row;
-        copy_tile<DIM>(ring.memory + team * TILE_BYTES, a.queries + first * DIM, DIM,
-                       b.end_row - row);
+template <int DIM> DEVICE void copy_queries(const Wave &w, const Rows &rows, const Ring &ring) {
+    for (int team = 0; team < rows.teams(); team++) {
+        int row = rows.first + 64 * team;
+        size_t first = (size_t(blockIdx.y) * w.a.tokens + w.first_token) * w.group() + row;
+        copy_tile<DIM>(ring.memory + team * (DIM / 64 * PANEL_BYTES), w.a.queries + first * DIM, DIM,
+                       rows.end - row);
     }
-    for (int key = b.first_key; key < b.end_key; key = b.tile_from<WINDOWED>(key + KEY_TILE)) {
-        const qw_half *keys = key_at(a, b.pages, key, b.kv_head);
+}
+
+template <int DIM, bool WINDOWED> DEVICE void produce(const Attention &a, const Task &t, Ring &ring) {
+    for (int key = t.first_key; key < t.end_key; key = t.tile_from<WINDOWED>(key + KEY_TILE)) {
+        const qw_half *keys = key_at(a, t.pages, key, blockIdx.y);
 #pragma unroll 1
         for (int values = 0; values < 2; values++) {
             ring.await_empty();
-            copy_tile<DIM>(ring.memory + (TEAMS + ring.slot) * TILE_BYTES,
-                           keys + values * a.kv_heads * DIM, a.row_halves, b.end_key - key);
+            copy_tile<DIM>(ring.memory + (TEAMS + ring.slot) * (DIM / 64 * PANEL_BYTES),
+                           keys + values * a.kv_heads * DIM, a.row_halves, t.end_key - key);
             ring.publish();
         }
     }
-    await_copies();
 }
 
 /* In decode, the first keys and values are prefetched while the query is being computed. */
-template <int DIM> DEVICE void warm_keys(const Attention &a, const Block &b) {
+template <int DIM> DEVICE void warm_keys(const Attention &a, const Task &t) {
     constexpr int LINES = DIM / 64;
-    const qw_half *keys = key_at(a, b.pages, b.first_key, b.kv_head);
-    for (int i = threadIdx.x; i < min(KEY_TILE, b.end_key - b.first_key) * 2 * LINES;
+    const qw_half *keys = key_at(a, t.pages, t.first_key, blockIdx.y);
+    for (int i = threadIdx.x; i < min(KEY_TILE, t.end_key - t.first_key) * 2 * LINES;
          i += blockDim.x)
         prefetch_line(keys + i / (2 * LINES) * a.row_halves + i / LINES % 2 * a.kv_heads * DIM +
                       i % LINES * 64);
@@ -108,12 +165,12 @@ template <int DIM> struct Softmax {
         for (int i = 0; i < DIM / 2; i++) sums[i / 32][i % 32] *= fade[i / 2 % 2];
     }
 
-    DEVICE void store(const Wave &w, const Block &b, int row) {
+    DEVICE void store(const Wave &w, const Task &t, int row) {
 #pragma unroll
         for (int r = 0; r < 2; r++, row += 8) {
             float sum = lane_sum(total[r], 1, 4);
-            if (row >= b.end_row) continue;
-            size_t part = w.part(b.segment, b.kv_head, row);
+            if (row < t.first_row || row >= t.end_row) continue;
+            size_t part = w.part(t.segment, blockIdx.y, row);
             if (lane_id() % 4 == 0) *w.softmax(part) = {top[r], sum};
             float2 *out = reinterpret_cast<float2 *>(w.sums(part)) + lane_id() % 4;
 #pragma unroll
@@ -135,6 +192,16 @@ template <int DIM, class Products> DEVICE void take_tile(Ring &ring, Products pr
     ring.advance();
 }
 
+/* For a team that has none of the task's rows. */
+template <bool WINDOWED> DEVICE void skip(const Task &t, Ring &ring) {
+    for (int key = t.first_key; key < t.end_key; key = t.tile_from<WINDOWED>(key + KEY_TILE))
+        for (int values = 0; values < 2; values++) {
+            ring.await_full();
+            ring.release(ring.slot);
+            ring.advance();
+        }
+}
+
 /* Calls hides(key, r) for the keys of a lane's scores in its two rows. */
 template <class Hides> DEVICE void mask(Sums &scores, int first_key, Hides hides) {
 #pragma unroll
@@ -143,17 +210,17 @@ template <class Hides> DEVICE void mask(Sums &scores, int first_key, Hides hides
             scores[i] = -INFINITY;
 }
 
+/* The team's rows outside the task are multiplied too, and never stored. */
 template <int DIM, bool WINDOWED>
-DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
-    int row = b.first_row + 16 * warp + lane_id() / 4;
-    int last_key[2] = {b.index + row / w.group(), b.index + (row + 8) / w.group()};
-    int seen_by_all = b.index + b.first_row / w.group();
-    unsigned queries = ring.memory + warp / 4 * (DIM / 64 * PANEL_BYTES);
+DEVICE void consume(const Wave &w, const Task &t, Ring &ring, int row, int team) {
+    int last_key[2] = {t.index + row / w.group(), t.index + (row + 8) / w.group()};
+    int seen_by_all = t.index + t.first_row / w.group();
+    unsigned queries = ring.memory + team * (DIM / 64 * PANEL_BYTES);
     /* A window may hide a row's first tiles, whose weights must come out as zeros. */
     constexpr float LOWEST = WINDOWED ? -1e30F : -INFINITY;
     Softmax<DIM> s = {.top = {LOWEST, LOWEST}};
 #pragma unroll 1
-    for (int key = b.first_key; key < b.end_key; key = b.tile_from<WINDOWED>(key + KEY_TILE)) {
+    for (int key = t.first_key; key < t.end_key; key = t.tile_from<WINDOWED>(key + KEY_TILE)) {
         Sums scores;
         clear(scores);
         take_tile<DIM>(ring, [&](unsigned keys) {
@@ -165,9 +232,9 @@ DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
         pin(scores);
         if (key + KEY_TILE - 1 > seen_by_all)
             mask(scores, key, [&](int at, int r) { return at > last_key[r]; });
-        if (WINDOWED && key + KEY_TILE > b.opening && key + b.recent < seen_by_all + 64 * TEAMS)
+        if (WINDOWED && key + KEY_TILE > t.opening && key + t.recent < seen_by_all + 64 * TEAMS)
             mask(scores, key,
-                 [&](int at, int r) { return at >= b.opening && at + b.recent <= last_key[r]; });
+                 [&](int at, int r) { return at >= t.opening && at + t.recent <= last_key[r]; });
         Fragment weights[4];
         s.weigh(scores, weights);
 #pragma unroll
@@ -183,54 +250,38 @@ DEVICE void consume(const Wave &w, const Block &b, Ring &ring, int warp) {
 #pragma unroll
         for (Sums &sums : s.sums) pin(sums);
     }
-    s.store(w, b, row);
+    s.store(w, t, row);
 }
 
-/* The grid is [span][segment] by KV heads by blocks of rows. It may have more of those than a span
- * needs, and they get no keys. */
-template <bool WINDOWED> DEVICE Block find_block(const Wave &w) {
-    int span = blockIdx.z / w.segments;
-    Cursor cursor = (w.apart ? w.a.by_token : w.a.by_span)[span];
-    bool whole_wave = w.phase == Phase::PREFILL;
-    int first_token = w.apart ? span : cursor.first_token;
-    int tokens = whole_wave ? w.tokens : w.apart ? 1 : cursor.tokens;
-    Block b = {cursor.pages, int(blockIdx.y), int(blockIdx.z) - span * w.segments};
-    /* The latest tokens have the most to read, so they start first. */
-    b.first_row = first_token * w.group() + (gridDim.x - 1 - blockIdx.x) * 64 * TEAMS;
-    b.end_row = min(b.first_row + 64 * TEAMS, (first_token + tokens) * w.group());
-    if (b.first_row >= b.end_row) return b;
-    b.teams = div_up(b.end_row - b.first_row, 64);
-    b.index = cursor.index + w.first_token - cursor.first_token;
-    b.opening = cursor.opening;
-    b.recent = cursor.recent;
-    b.first_skipped = after_opening(cursor);
-    b.end_skipped = cursor.window_start(b.index + b.first_row / w.group()) / KEY_TILE * KEY_TILE;
-    Cut cut(w.phase, w.segments, cursor, b.index + first_token);
-    b.first_key = b.tile_from<WINDOWED>(cut.first_key(cursor, b.segment));
-    b.end_key =
-        min(cut.first_key(cursor, b.segment + 1), b.index + (b.end_row - 1) / w.group() + 1);
-    return b;
-}
-
+/* The grid is blocks of rows by KV heads by segments. */
 template <int DIM, bool WINDOWED>
 __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
                              1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
     allow_next_kernel();
-    Block b = find_block<WINDOWED>(w);
-    /* The shuffles tell the compiler that the loop over keys is the same in every lane. */
-    b.first_key = __shfl_sync(ALL_LANES, b.first_key, 0);
-    b.end_key = __shfl_sync(ALL_LANES, b.end_key, 0);
-    if (b.first_key >= b.end_key) return;
-    Ring ring(slots, 4 * b.teams);
-    if (w.phase == Phase::DECODE) warm_keys<DIM>(w.a, b);
+    Rows rows(w);
+    Task t = {.end_row = rows.first};
+    if (!advance<WINDOWED>(w, rows, t)) return;
+    Ring ring(slots, 4 * rows.teams());
+    if (w.phase == Phase::DECODE) warm_keys<DIM>(w.a, t);
     await_previous_kernel();
     int warp = warp_id();
     if (warp >= 4 * TEAMS) {
         become_producer();
-        produce<DIM, WINDOWED>(w, b, ring);
+        copy_queries<DIM>(w, rows, ring);
+        do produce<DIM, WINDOWED>(w.a, t, ring);
+        while (advance<WINDOWED>(w, rows, t));
+        await_copies();
     } else {
         become_consumer();
-        if (warp < 4 * b.teams) consume<DIM, WINDOWED>(w, b, ring, warp);
+        int team = warp / 4;
+        int team_row = rows.first + 64 * team;
+        if (team_row >= rows.end) return;
+        do {
+            if (t.end_row <= team_row || t.first_row >= team_row + 64)
+                skip<WINDOWED>(t, ring);
+            else
+                consume<DIM, WINDOWED>(w, t, ring, rows.first + 16 * warp + lane_id() / 4, team);
+        } while (advance<WINDOWED>(w, rows, t));
     }
 }
 
@@ -252,12 +303,9 @@ void launch_wave(const Launch &launch, const Wave &w, const AttentionPlan &plan)
     /* Later waves would only queue up, each with all of a multiprocessor's shared memory. */
     Launch attending = launch;
     attending.overlap &= w.first_token == 0;
-    int spans = w.apart ? w.tokens : plan.spans;
-    int longest = w.tokens - spans + 1;
-    if (w.phase == Phase::DECODE) longest = std::min(longest, DRAFT_TOKENS);
     start(attending,
           plan.windowed ? kernel_for<true>(w.a.head_dim) : kernel_for<false>(w.a.head_dim),
-          dim3(div_up(longest * w.group(), 64 * teams), w.a.kv_heads, spans * w.segments),
+          dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments),
           128 * teams + PRODUCERS, (teams + slots) * tile_bytes + RING_BYTES, w, slots);
     launch_merging(launch, w);
 }
@@ -274,12 +322,8 @@ AttentionPlan plan_attention(const Device &device, Phase phase, const qw_shape &
     AttentionPlan plan = {count, phase == Phase::DECODE
                                      ? decode_segments(device, int(shape.kv_heads))
                                      : div_up(spans->index + spans->tokens, PREFILL_SEGMENT_KEYS)};
-    for (const Cursor *span = spans; span < spans + count; span++) {
-        Cut first(phase, plan.segments, *span, span->index);
-        Cut last(phase, plan.segments, *span, span->index + span->tokens - 1);
+    for (const Cursor *span = spans; span < spans + count; span++)
         plan.windowed |= span->recent < NO_WINDOW;
-        plan.apart |= first.keys != last.keys || first.gap != last.gap;
-    }
     return plan;
 }
 
@@ -290,7 +334,7 @@ void launch_attention(const Launch &launch, const Attention &a, const AttentionP
     for (int first = 0; first < a.tokens; first += tokens)
         launch_wave(
             launch,
-            {a, launch.phase, first, std::min(tokens, a.tokens - first), plan.segments, plan.apart},
+            {a, launch.phase, first, std::min(tokens, a.tokens - first), plan.segments},
             plan);
 }
 

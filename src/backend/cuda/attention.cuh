@@ -32,6 +32,10 @@ struct Cut {
         keys = div_up(div_up(index + 1 - gap, segments), KEY_TILE) * KEY_TILE;
     }
 
+    DEVICE bool operator==(const Cut &other) const {
+        return keys == other.keys && gap == other.gap;
+    }
+
     DEVICE int first_key(const Cursor &cursor, int segment) const {
         return segment * keys + (segment * keys >= after_opening(cursor) ? gap : 0);
     }
@@ -47,7 +51,6 @@ struct Wave {
     Attention a;
     Phase phase;
     int first_token, tokens, segments;
-    bool apart; /* As in AttentionPlan. */
 
     __host__ DEVICE int group() const {
         return a.heads / a.kv_heads;

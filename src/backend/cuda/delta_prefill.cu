@@ -96,6 +96,37 @@ DEVICE void fetch_run(const DeltaNet &d, const qw_half *query, int first, ScanRu
                        d.gates + (size_t(token) * d.value_heads + blockIdx.y) * 2);
 }
 
+/* A lane's share of a query and of the next token's key. */
+struct Probes {
+    /* The tensor core's columns 0 to 3 get the key and the others the query: the even ones the
+     * elements for rows 0 to 7, and the odd ones those for the rest. */
+    uint4 pairs[2];
+    uint4 key; /* In lane 4 g + t, from element 64 (g % 2) + 16 (g / 2) + 8 t on. */
+
+    /* The key lies `key_offset` after the query, and the elements 64 to 127 of each start at
+     * `second_half`. */
+    DEVICE Probes(const qw_half *query, int key_offset, int second_half) {
+        int g = lane_id() / 4;
+        int t = lane_id() % 4;
+        const qw_half *probe = query + ((g < 4 ? key_offset : 0) + 16 * t + g % 2 * 8);
+        pairs[0] = *reinterpret_cast<const uint4 *>(probe);
+        pairs[1] = *reinterpret_cast<const uint4 *>(probe + second_half);
+        key = *reinterpret_cast<const uint4 *>(query + key_offset + g % 2 * second_half +
+                                               g / 2 * 16 + t % 2 * 8);
+    }
+};
+
+/* All that a lane needs for a token. It is loaded one token early. */
+struct Token {
+    Probes probes;
+    float2 gates;
+    qw_half value;
+
+    DEVICE Token(const ScanRun &run, int t)
+        : probes(run.probes[t][0], PADDED_HALF + DIM / 2, PADDED_HALF), gates(run.gates[t]),
+          value(run.values[t][threadIdx.x / 4]) {}
+};
+
 /* A warp's 8 columns of a head's state, held in f32 as the sums of 8 tensor-core products. Each
  * token waits for the one before, so narrow strips in many warps are faster than wide ones.
  *
@@ -103,8 +134,7 @@ DEVICE void fetch_run(const DeltaNet &d, const qw_half *query, int first, ScanRu
  * that plus 64, plus 8 and plus 72. */
 struct Strip {
     float tiles[8][4];
-    uint4
-        key; /* For the next update: in lane 4 g + t, from key 64 (g % 2) + 16 (g / 2) + 8 t on. */
+    uint4 key; /* For the next update. */
     float known; /* The column times the next key where t < 2, and else times the last query. */
 
     template <class Visit> DEVICE void for_cells(float *column, Visit visit) {
@@ -114,15 +144,8 @@ struct Strip {
                   tiles[i / 4][i % 4]);
     }
 
-    /* The tensor core's columns 0 to 3 get the next key and the others the query: the even ones
-     * the elements for rows 0 to 7, and the odd ones those for the rest. The key lies `key_offset`
-     * after the query, and the elements 64 to 127 of each start at `second_half`. */
-    DEVICE void read(const qw_half *query, int key_offset, int second_half) {
-        int g = lane_id() / 4;
-        int t = lane_id() % 4;
-        const qw_half *probe = query + ((g < 4 ? key_offset : 0) + 16 * t + g % 2 * 8);
-        uint4 pairs[2] = {*reinterpret_cast<const uint4 *>(probe),
-                          *reinterpret_cast<const uint4 *>(probe + second_half)};
+    DEVICE void read(const Probes &probes) {
+        const auto &pairs = probes.pairs;
         float sums[2][4] = {};
 #pragma unroll
         for (int i = 0; i < 8; i += 4)
@@ -134,8 +157,7 @@ struct Strip {
                      pack(tiles[i + 2][2 + p], tiles[i + 3][2 + p])},
                     i ? pairs[p].z : pairs[p].x, i ? pairs[p].w : pairs[p].y);
         known = (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
-        key = *reinterpret_cast<const uint4 *>(query + key_offset + g % 2 * second_half +
-                                               g / 2 * 16 + t % 2 * 8);
+        key = probes.key;
     }
 
     /* Decays the state, and adds the key times the change. The product is 8 deep, and masks leave
@@ -156,9 +178,9 @@ struct Strip {
     }
 
     /* `out` is the lane's column of the token's output. */
-    DEVICE void advance(const ScanRun &run, int t, qw_half *out) {
-        write(load1(run.values[t] + threadIdx.x / 4), run.gates[t]);
-        read(run.probes[t][0], PADDED_HALF + DIM / 2, PADDED_HALF);
+    DEVICE void advance(const Token &token, qw_half *out) {
+        write(load1(&token.value), token.gates);
+        read(token.probes);
         store_if(lane_id() % 4 == 2, out, qw_half(pack(known, 0)));
     }
 };
@@ -174,20 +196,25 @@ __global__ __launch_bounds__(32 * WARPS, 2) void scan_kernel(const DeltaNet d) {
     Strip strip;
     fetch_run(d, query, 0, runs[0]);
     strip.for_cells(column, [](float stored, float &cell) { cell = stored; });
-    strip.read(query, d.key_heads * DIM, DIM / 2);
+    strip.read(Probes(query, d.key_heads * DIM, DIM / 2));
     for (int first = 0, buffer = 0; first < d.tokens; first += SCAN_TOKENS, buffer ^= 1) {
         await_copies();
         __syncthreads();
         qw_half *out = scan_values(d, first) + col;
         if (first + SCAN_TOKENS < d.tokens) {
             fetch_run(d, query, first + SCAN_TOKENS, runs[buffer ^ 1]);
-#pragma unroll
-            for (int t = 0; t < SCAN_TOKENS; t++)
-                strip.advance(runs[buffer], t, out + t * out_stride);
+            Token next(runs[buffer], 0);
+            /* Unrolled in full, the loop outgrows the instruction cache. */
+#pragma unroll 16
+            for (int t = 0; t < SCAN_TOKENS; t++, out += out_stride) {
+                Token token = next;
+                next = Token(runs[buffer], (t + 1) % SCAN_TOKENS);
+                strip.advance(token, out);
+            }
         } else {
 #pragma unroll 1
             for (int t = 0; first + t < d.tokens; t++)
-                strip.advance(runs[buffer], t, out + t * out_stride);
+                strip.advance(Token(runs[buffer], t), out + t * out_stride);
         }
     }
     strip.for_cells(column, [](float &stored, float cell) { stored = cell; });

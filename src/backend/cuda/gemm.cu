@@ -1,4 +1,4 @@
-/* The products of a batch, dense or grouped by expert, straight from the packed weights.
+/* The products of prefill, dense or grouped by expert, straight from the packed weights.
  *
  * A block stays on its multiprocessor and works through items of 256 weight rows by up to 128
  * tokens. Four warps copy the raw bytes of the next units into a ring, across items; eight unpack
@@ -14,8 +14,9 @@ namespace qw {
 namespace {
 
 constexpr int CONSUMER_WARPS = 8; /* Each has a tile in either half of an item. */
-constexpr int TOKEN_PANELS = HAS_WARPGROUPS ? 2 : 1;
-constexpr int TOKENS = 64 * TOKEN_PANELS;
+constexpr int TOKENS = HAS_WARPGROUPS ? 128 : 64; /* The most in an item. */
+/* With one more width of product, the compiler runs out of registers and serialises wgmma. */
+constexpr int NARROWEST = 32;
 /* Items go through this many runs of tokens for one block of rows, so both stay in the cache. */
 constexpr int BAND_RUNS = 8;
 
@@ -46,6 +47,7 @@ struct Plan {
     Gemm gemm;
     Half halves[2];
     int item_tiles, row_blocks;
+    int run_tokens; /* Of a dense product. */
     int slots, slot_bytes;
 };
 
@@ -82,19 +84,31 @@ struct Item {
     int tile;
 };
 
-template <class Body> DEVICE void for_each_item(const Plan &plan, Body body) {
-    const Gemm &g = plan.gemm;
-    int runs = g.runs ? *g.run_count : div_up(g.rows, TOKENS);
-    for (int index = blockIdx.x; index < runs * plan.row_blocks; index += gridDim.x) {
+/* The items of a block, in order. */
+struct Items {
+    const Plan &plan;
+    int runs, index;
+
+    DEVICE explicit Items(const Plan &p)
+        : plan(p), runs(p.gemm.runs ? *p.gemm.run_count : div_up(p.gemm.rows, p.run_tokens)),
+          index(blockIdx.x) {}
+
+    DEVICE bool remain() const {
+        return index < runs * plan.row_blocks;
+    }
+
+    DEVICE Item next() {
+        const Gemm &g = plan.gemm;
         int band = index / (BAND_RUNS * plan.row_blocks) * BAND_RUNS;
         int width = min(BAND_RUNS, runs - band);
         int within = index - band * plan.row_blocks;
         int run = band + within % width;
-        body(Item{g.runs ? g.runs[run]
-                         : ExpertRun{0, run * TOKENS, min(TOKENS, g.rows - run * TOKENS)},
-                  within / width * plan.item_tiles});
+        int first = run * plan.run_tokens;
+        index += gridDim.x;
+        return {g.runs ? g.runs[run] : ExpertRun{0, first, min(plan.run_tokens, g.rows - first)},
+                within / width * plan.item_tiles};
     }
-}
+};
 
 /* Eight threads copy one tile's unit. */
 DEVICE void copy_unit(const Half &half, const uint8_t *tile, int unit, unsigned to) {
@@ -172,8 +186,8 @@ DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fr
     });
 }
 
-/* Stores result(panel, index among its sums) at column `col` of each of the lane's tokens. */
-template <class Element, int PANELS, class Result>
+/* Stores result(index among the sums) at column `col` of each of the lane's tokens. */
+template <class Element, int WIDTH, class Result>
 DEVICE void store_tokens(const Gemm &g, const Item &item, bool has_tile, int col, Result result) {
     int first = lane_id() % 4 * 2;
     int count = has_tile ? item.run.count - first : 0;
@@ -181,15 +195,14 @@ DEVICE void store_tokens(const Gemm &g, const Item &item, bool has_tile, int col
     char *out = static_cast<char *>(g.out) + size_t(item.run.first + first) * stride +
                 (item.tile * QW_TILE_ROWS + col) * sizeof(Element);
 #pragma unroll
-    for (int i = 0; i < 16 * PANELS; i++) {
+    for (int i = 0; i < WIDTH / 4; i++) {
         int token = i / 2 * 8 + i % 2;
-        store_if(token < count, out + size_t(token) * stride,
-                 result(i / 16, i % 16 / 2 * 4 + i % 2));
+        store_if(token < count, out + size_t(token) * stride, result(i / 2 * 4 + i % 2));
     }
 }
 
-template <int PANELS>
-DEVICE void store(const Plan &plan, const Item &item, Rows rows, Sums (&sums)[2][PANELS]) {
+template <int WIDTH>
+DEVICE void store(const Plan &plan, const Item &item, Rows rows, float (&sums)[2][WIDTH / 2]) {
     const Gemm &g = plan.gemm;
     auto has_tile = [&](const Half &half) {
         return item.tile + half.first_tile + rows.tile < half.matrix.tiles;
@@ -198,10 +211,9 @@ DEVICE void store(const Plan &plan, const Item &item, Rows rows, Sums (&sums)[2]
         bool odd = rows.pair % 2;
         unsigned selector = odd ? 0x3276 : 0x5410;
         int col = threadIdx.x / 32 * 16 + odd * 8 + rows.tile % 4 * 2;
-        return store_tokens<qw_half, PANELS>(
-            g, item, has_tile(plan.halves[0]), col, [&](int panel, int at) {
-                const Sums &gate = sums[0][panel];
-                const Sums &up = sums[1][panel];
+        return store_tokens<qw_half, WIDTH>(
+            g, item, has_tile(plan.halves[0]), col, [&](int at) {
+                const auto &[gate, up] = sums;
                 unsigned mine = pack(silu(gate[at]) * up[at], silu(gate[at + 2]) * up[at + 2]);
                 return __byte_perm(mine, __shfl_xor_sync(ALL_LANES, mine, 4), selector);
             });
@@ -211,25 +223,23 @@ DEVICE void store(const Plan &plan, const Item &item, Rows rows, Sums (&sums)[2]
     for (int h = 0; h < 2; h++) {
         int col = plan.halves[h].out_col + rows.tile * QW_TILE_ROWS + 2 * rows.pair;
         if (g.output == Output::FLOATS)
-            store_tokens<float, PANELS>(
-                g, item, has_tile(plan.halves[h]), col, [&](int panel, int at) {
-                    return float2{sums[h][panel][at], sums[h][panel][at + 2]};
-                });
+            store_tokens<float, WIDTH>(g, item, has_tile(plan.halves[h]), col, [&](int at) {
+                return float2{sums[h][at], sums[h][at + 2]};
+            });
         else
-            store_tokens<qw_half, PANELS>(
-                g, item, has_tile(plan.halves[h]), col, [&](int panel, int at) {
-                    return pack(sums[h][panel][at] * scale, sums[h][panel][at + 2] * scale);
-                });
+            store_tokens<qw_half, WIDTH>(g, item, has_tile(plan.halves[h]), col, [&](int at) {
+                return pack(sums[h][at] * scale, sums[h][at + 2] * scale);
+            });
     }
 }
 
-/* One half is unpacked while the tensor cores multiply the other. */
-template <class Layout, int PANELS>
+/* For up to WIDTH tokens. One half is unpacked while the tensor cores multiply the other. */
+template <class Layout, int WIDTH>
 DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
     Rows rows = rows_of_lane(plan.gemm.output);
-    Sums sums[2][PANELS];
-#pragma unroll
-    for (int i = 0; i < 2 * PANELS; i++) clear(sums[i % 2][i / 2]);
+    float sums[2][WIDTH / 2];
+    clear(sums[0]);
+    clear(sums[1]);
     int previous = 0;
 #pragma unroll 1
     for (int unit = 0; unit < plan.gemm.first.units; unit++) {
@@ -242,9 +252,7 @@ DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
             unpack_unit(Layout::half(plan, h), slot, rows, unit, a);
             begin_products();
 #pragma unroll
-            for (int i = 0; i < 4 * PANELS; i++)
-                multiply<false>(sums[h][i % PANELS], a[i / PANELS], slot + i % PANELS * PANEL_BYTES,
-                                i / PANELS);
+            for (int step = 0; step < 4; step++) multiply<false>(sums[h], a[step], slot, step);
             commit_products();
             await_products<1>();
             if (HAS_WARPGROUPS && h == 0 && unit > 0) ring.release(previous);
@@ -255,9 +263,18 @@ DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
     }
     await_products<0>();
     if (HAS_WARPGROUPS) ring.release(previous);
-#pragma unroll
-    for (int i = 0; i < 2 * PANELS; i++) pin(sums[i % 2][i / 2]);
-    store<PANELS>(plan, item, rows, sums);
+    pin(sums[0]);
+    pin(sums[1]);
+    store<WIDTH>(plan, item, rows, sums);
+}
+
+/* A token's sums are the same at any width. */
+template <class Layout, int WIDTH>
+DEVICE void consume_narrowest(const Plan &plan, Ring &ring, const Item &item) {
+    if constexpr (WIDTH > NARROWEST)
+        if (!__any_sync(ALL_LANES, item.run.count > WIDTH / 2))
+            return consume_narrowest<Layout, WIDTH / 2>(plan, ring, item);
+    consume<Layout, WIDTH>(plan, ring, item);
 }
 
 template <class Layout>
@@ -267,20 +284,14 @@ __global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS,
     Ring ring(plan.slots, CONSUMER_WARPS);
     if (warp_id() >= CONSUMER_WARPS) {
         become_producer();
-        for_each_item(plan, [&](const Item &item) { produce<Layout>(plan, ring, item); });
+        for (Items items(plan); items.remain();) produce<Layout>(plan, ring, items.next());
         await_copies();
         /* Whatever waits for this kernel then also waits for one that it ran beside. */
         await_previous_kernel();
     } else {
         become_consumer();
-        /* A call would make the tensor cores wait for each product. */
-        for_each_item(
-            plan, [&](const Item &item) __attribute__((always_inline)) {
-                if (TOKEN_PANELS == 1 || __any_sync(ALL_LANES, item.run.count > 64))
-                    consume<Layout, TOKEN_PANELS>(plan, ring, item);
-                else
-                    consume<Layout, 1>(plan, ring, item);
-            });
+        for (Items items(plan); items.remain();)
+            consume_narrowest<Layout, TOKENS>(plan, ring, items.next());
     }
 }
 
@@ -290,12 +301,14 @@ template <class... Layouts> auto choose_kernel(const Plan &plan) {
     return kernel;
 }
 
-} // namespace
+int row_blocks_of(const Gemm &g) {
+    return div_up(g.first.tiles, CONSUMER_WARPS * (g.second.data ? 1 : 2));
+}
 
-void launch_gemm(const Launch &launch, const Gemm &g) {
+void launch_one(const Launch &launch, const Gemm &g, int run_tokens) {
     bool paired = g.second.data != nullptr;
     int tokens = gemm_tokens(*launch.device);
-    Plan plan = {.gemm = g, .item_tiles = CONSUMER_WARPS * (paired ? 1 : 2)};
+    Plan plan = {.gemm = g, .item_tiles = CONSUMER_WARPS * (paired ? 1 : 2), .row_blocks = row_blocks_of(g), .run_tokens = run_tokens};
     int offset = tokens * 128;
     for (int h = 0; h < 2; h++) {
         const Tiles &m = paired && h ? g.second : g.first;
@@ -304,10 +317,9 @@ void launch_gemm(const Launch &launch, const Gemm &g) {
         plan.halves[h] = {m, first_tile, out_col, offset, int(qw_group_bytes(m.coding))};
         offset += CONSUMER_WARPS * plan.halves[h].stride();
     }
-    plan.row_blocks = div_up(g.first.tiles, plan.item_tiles);
     plan.slot_bytes = div_up(offset, 1024) * 1024;
     plan.slots = std::min(MAX_SLOTS, (launch.device->shared_bytes - RING_BYTES) / plan.slot_bytes);
-    int items = plan.row_blocks * (g.runs ? g.rows : div_up(g.rows, tokens));
+    int items = plan.row_blocks * (g.runs ? g.rows : div_up(g.rows, run_tokens));
     auto kernel = choose_kernel<
         KnownLayout<QW_INT4, QW_AFFINE_BF16, 6>, KnownLayout<QW_INT4, QW_CENTRED, 5>,
         KnownLayout<QW_INT4, QW_NESTED_AFFINE_32, 8>, KnownLayout<QW_INT8, QW_CENTRED, 5>,
@@ -315,6 +327,21 @@ void launch_gemm(const Launch &launch, const Gemm &g) {
         plan);
     start(launch, kernel, std::min(items, launch.device->multiprocessors),
           32 * CONSUMER_WARPS + PRODUCERS, launch.device->shared_bytes, plan);
+}
+
+} // namespace
+
+/* A run of fewer tokens ends sooner, so runs are shortened while multiprocessors would be idle. */
+void launch_gemms(Launch launch, std::initializer_list<Gemm> gemms) {
+    int blocks = 0;
+    for (const Gemm &g : gemms) blocks += g.runs ? 0 : row_blocks_of(g);
+    for (const Gemm &g : gemms) {
+        int run_tokens = gemm_tokens(*launch.device);
+        while (run_tokens > NARROWEST && blocks * div_up(g.rows, run_tokens / 2) <= launch.device->multiprocessors)
+            run_tokens /= 2;
+        launch_one(launch, g, run_tokens);
+        launch.overlap = launch.device->overlaps;
+    }
 }
 
 } // namespace qw

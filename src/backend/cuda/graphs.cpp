@@ -1,7 +1,5 @@
 /* The CUDA graphs of decode passes. They reach sequences through cursors, so one graph serves every
  * pass of its shape. */
-#include <initializer_list>
-
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -9,7 +7,7 @@ namespace {
 
 bool equal(const DecodeShape &a, const DecodeShape &b) {
     return a.tokens == b.tokens && a.guesses == b.guesses &&
-           a.attention.spans == b.attention.spans && a.attention.apart == b.attention.apart &&
+           a.attention.spans == b.attention.spans &&
            a.attention.windowed == b.attention.windowed;
 }
 
@@ -49,10 +47,7 @@ cudaError_t capture(Gpu &gpu, const DecodeShape &shape) {
  * them after several slow ones. */
 cudaError_t capture_drafts(Gpu &gpu, DecodeShape shape) {
     for (shape.tokens = 2; shape.tokens <= DRAFT_TOKENS; shape.tokens++)
-        for (bool apart : {false, true}) {
-            shape.attention.apart = apart;
-            if (cudaError_t error = capture(gpu, shape)) return error;
-        }
+        if (cudaError_t error = capture(gpu, shape)) return error;
     return cudaSuccess;
 }
 

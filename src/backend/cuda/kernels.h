@@ -10,6 +10,8 @@
 #pragma once
 #include <cuda_runtime_api.h>
 
+#include <initializer_list>
+
 extern "C" {
 #include "model/weights.h"
 }
@@ -189,8 +191,13 @@ inline int gemm_tokens(const Device &device) {
     return device.warpgroups ? 128 : 64;
 }
 
-/* With launch.overlap it runs beside the product before it, and must not depend on that. */
-void launch_gemm(const Launch &launch, const Gemm &gemm);
+/* Products that need nothing of each other. They run side by side, since those of a few tokens
+ * would each leave most of the GPU idle. */
+void launch_gemms(Launch launch, std::initializer_list<Gemm> gemms);
+
+inline void launch_gemm(const Launch &launch, const Gemm &gemm) {
+    launch_gemms(launch, {gemm});
+}
 
 /* --- routing.cu: a prefill's tokens, sorted by expert --- */
 
@@ -276,7 +283,6 @@ struct Attention {
 struct AttentionPlan {
     int spans, segments;
     bool windowed;
-    bool apart; /* A draft's tokens cut the keys differently, so every token attends alone. */
 };
 
 AttentionPlan plan_attention(const Device &device, Phase phase, const qw_shape &shape,

@@ -1,7 +1,5 @@
 /* A prefill pass through the layers. The products take the tokens of all its spans together.
  * Attention and DeltaNet take one span at a time. */
-#include <initializer_list>
-
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -90,16 +88,6 @@ struct Pass {
         return g;
     }
 
-    /* Products that need nothing of each other. A few tokens' would each leave most of the GPU
-     * idle. */
-    void side_by_side(std::initializer_list<Gemm> products) const {
-        Launch next = launch;
-        for (const Gemm &g : products) {
-            launch_gemm(next, g);
-            next.overlap = gpu.device.overlaps;
-        }
-    }
-
     Gemm projection(const qw_matrix &m, int col) const {
         return product(m, b.input, Output::HALVES, static_cast<qw_half *>(b.projected) + col,
                        size_t(gpu.columns.projected));
@@ -116,13 +104,13 @@ struct Pass {
     }
 
     void attention(const qw_attention_weights &w, size_t index) const {
-        side_by_side({projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
+        launch_gemms(launch, {projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
         attend(attention_of(gpu, w, index, tokens));
         launch_gemm(launch, projection_back(w.out));
     }
 
     void delta_net(const qw_delta_weights &w, size_t index) const {
-        side_by_side({projection(w.qkv, 0), projection(w.z, gpu.columns.z),
+        launch_gemms(launch, {projection(w.qkv, 0), projection(w.z, gpu.columns.z),
                       paired(projection(w.a, gpu.columns.a), w.b)});
         recur(delta_net_of(gpu, w, index, tokens));
         launch_gemm(launch, projection_back(w.out));
@@ -132,7 +120,7 @@ struct Pass {
     void mixture(const qw_expert_weights &w, const Gemm &expand, const Gemm &contract) const {
         Routing r = b.routing;
         r.tokens = tokens;
-        side_by_side({expand, paired(product(w.router, b.input, Output::FLOATS, b.scores,
+        launch_gemms(launch, {expand, paired(product(w.router, b.input, Output::FLOATS, b.scores,
                                              size_t(r.router.stride)),
                                      w.shared_gate)});
         launch_routing(launch, r);
@@ -147,7 +135,7 @@ struct Pass {
                              .runs = r.runs,
                              .run_count = r.run_count,
                              .gather = r.gather});
-        side_by_side({{.first = tiles_of(w.down, shape.experts),
+        launch_gemms(launch, {{.first = tiles_of(w.down, shape.experts),
                        .input = b.expert_hidden,
                        .rows = rows,
                        .output = Output::HALVES,

@@ -217,29 +217,49 @@ template <bool TRANSPOSED> DEVICE void load_matrices(Fragment &out, unsigned add
 
 #if HAS_WARPGROUPS
 
-#define EIGHT_SUMS(i)                                                                              \
+#define SUMS_8(i)                                                                                  \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
         "+f"(d[i + 6]), "+f"(d[i + 7])
-#define ALL_SUMS EIGHT_SUMS(0), EIGHT_SUMS(8), EIGHT_SUMS(16), EIGHT_SUMS(24)
-#define WGMMA                                                                                      \
-    "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " \
-    "%10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "   \
-    "%28, %29, %30, %31}, "
+#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
+#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32                                                                                   \
+    NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64                                                                                   \
+    NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "  \
+             "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(cols, names) "wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32.f16.f16 {" names "}, "
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSED))
 
-/* 64 by 64 and 16 deep, in four warps. Operands in shared memory are given by descriptors. */
-template <bool TRANSPOSED> DEVICE void wgmma(Sums &d, const Fragment &a, uint64_t b) {
-    asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-                 : ALL_SUMS
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSED)));
+/* 64 by 2 * SUMS and 16 deep, in four warps. Descriptors give the operands in shared memory. */
+template <bool TRANSPOSED, int SUMS>
+DEVICE void wgmma(float (&d)[SUMS], const Fragment &a, uint64_t b) {
+    if constexpr (SUMS == 8)
+        asm volatile(WGMMA(16, NAMES_8) "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;"
+                     : SUMS_8(0)
+                     : OPERANDS);
+    else if constexpr (SUMS == 16)
+        asm volatile(WGMMA(32, NAMES_16) "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
+                     : SUMS_8(0), SUMS_8(8)
+                     : OPERANDS);
+    else if constexpr (SUMS == 32)
+        asm volatile(WGMMA(64, NAMES_32) "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+                     : SUMS_32(0)
+                     : OPERANDS);
+    else
+        asm volatile(WGMMA(128, NAMES_64) "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;"
+                     : SUMS_32(0), SUMS_32(32)
+                     : OPERANDS);
 }
 
 DEVICE void wgmma(Sums &d, uint64_t a, uint64_t b) {
-    asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 0;" : ALL_SUMS : "l"(a), "l"(b));
+    asm volatile(WGMMA(64, NAMES_32) "%32, %33, 1, 1, 1, 0, 0;" : SUMS_32(0) : "l"(a), "l"(b));
 }
 
 /* Keeps the compiler from moving uses of the sums across a fence. */
-DEVICE void pin(Sums &d) {
-    asm volatile("" : ALL_SUMS::"memory");
+template <int SUMS> DEVICE void pin(float (&d)[SUMS]) {
+#pragma unroll
+    for (int i = 0; i < SUMS; i += 8) asm volatile("" : SUMS_8(i)::"memory");
 }
 
 DEVICE void begin_products() {
@@ -265,7 +285,7 @@ DEVICE void become_consumer() {
 
 #else
 
-DEVICE void pin(Sums &) {}
+template <int SUMS> DEVICE void pin(float (&)[SUMS]) {}
 DEVICE void begin_products() {}
 DEVICE void commit_products() {}
 template <int PENDING> DEVICE void await_products() {}

@@ -1,6 +1,6 @@
 /* tensor_core.cuh: products of binary16 tiles, summed in f32.
  *
- * Four warps multiply 64 rows by 64 columns, 16 deep. On Hopper that is one asynchronous wgmma;
+ * Four warps multiply 64 rows by 16 to 128 columns, 16 deep. On Hopper that is one asynchronous wgmma;
  * elsewhere each warp does its 16 rows with mma, and the fences of ptx.cuh do nothing.
  *
  * An operand in shared memory is a panel: rows of 128 bytes from a 1,024-byte boundary, with the
@@ -25,7 +25,8 @@ DEVICE uint64_t describe(unsigned panel, int offset) {
 }
 
 /* The panel's rows are B's columns; or its 16-row steps, if TRANSPOSED. */
-template <bool TRANSPOSED> DEVICE void multiply(Sums &d, const Fragment &a, unsigned b, int step) {
+template <bool TRANSPOSED, int SUMS>
+DEVICE void multiply(float (&d)[SUMS], const Fragment &a, unsigned b, int step) {
     wgmma<TRANSPOSED>(d, a, describe(b, step * (TRANSPOSED ? 2048 : 32)));
 }
 
@@ -35,10 +36,11 @@ DEVICE void multiply_panels(Sums &d, unsigned a, unsigned b, int step) {
 
 #else
 
-template <bool TRANSPOSED> DEVICE void multiply(Sums &d, const Fragment &a, unsigned b, int step) {
+template <bool TRANSPOSED, int SUMS>
+DEVICE void multiply(float (&d)[SUMS], const Fragment &a, unsigned b, int step) {
     int lane = lane_id();
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
+    for (int j = 0; j < SUMS / 8; j++) {
         Fragment f;
         load_matrices<TRANSPOSED>(
             f, b + (TRANSPOSED ? panel_offset(16 * step + lane % 16, 2 * j + lane / 16)
@@ -58,7 +60,7 @@ DEVICE void multiply_panels(Sums &d, unsigned a, unsigned b, int step) {
 
 #endif
 
-DEVICE void clear(Sums &d) {
+template <int SUMS> DEVICE void clear(float (&d)[SUMS]) {
 #pragma unroll
     for (float &sum : d) sum = 0;
     pin(d);
