@@ -12,7 +12,7 @@
 /* Long enough to bridge the sampler between two decode steps, short enough to leave an idle
  * server's cores alone. */
 #define SPIN_SECONDS 0.002
-enum { SPINS_PER_YIELD = 512 };
+enum { SPINS_PER_YIELD = 512, CACHE_LINE_BYTES = 128 };
 
 typedef struct {
     qw_pool *pool;
@@ -26,7 +26,12 @@ struct qw_pool {
     qw_task_fn *fn;
     void *context;
     size_t count;
-    atomic_size_t unclaimed, unfinished;
+    atomic_ptrdiff_t unclaimed; /* Threads that come too late take it below 0. */
+
+    /* Idle workers poll the cache line above, and the caller polls this one. */
+    char gap[CACHE_LINE_BYTES];
+    atomic_size_t unfinished;
+    char second_gap[CACHE_LINE_BYTES];
 
     atomic_size_t sleepers;
     atomic_bool closing;
@@ -51,13 +56,10 @@ static bool relax(size_t spin) {
 }
 
 static void run_tasks(qw_pool *pool, size_t thread) {
-    size_t left = atomic_load(&pool->unclaimed);
-    while (left > 0) {
-        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) continue;
-        pool->fn(pool->context, pool->count - left, thread);
-        atomic_fetch_sub(&pool->unfinished, 1);
-        left = atomic_load(&pool->unclaimed);
-    }
+    size_t done = 0;
+    for (ptrdiff_t left = 2; left > 1 && (left = atomic_fetch_sub(&pool->unclaimed, 1)) > 0; done++)
+        pool->fn(pool->context, pool->count - (size_t)left, thread);
+    if (done > 0) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 static bool has_news(qw_pool *pool) {
@@ -138,7 +140,7 @@ void qw_pool_run(qw_pool *pool, size_t count, qw_task_fn *fn, void *context) {
     pool->context = context;
     pool->count = count;
     atomic_store(&pool->unfinished, count);
-    atomic_store(&pool->unclaimed, count);
+    atomic_store(&pool->unclaimed, (ptrdiff_t)count);
     wake_sleepers(pool);
     run_tasks(pool, 0);
     for (size_t spin = 0; atomic_load(&pool->unfinished) > 0; spin++) relax(spin);
