@@ -165,15 +165,19 @@ static inline qw_status open_device(model *m, const char *kernels, size_t pool, 
     QW_TRY(is_mlx(kernels) ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
                            : qw_cuda_open(w, m->pools[pool], 0, out, err));
     qw_weight_arena *arena = (*out)->arena;
-    CHECK(w->bytes == host->bytes && w->bytes <= QW_PIECE_BYTES);
-    memcpy(arena->stage(arena), host->block.data, w->bytes);
+    CHECK(w->bytes == host->bytes);
     for (size_t i = 0; arena->base && i < w->slots.count; i++) {
         const qw_slot *slot = &w->slots.items[i];
         if (slot->matrix) slot->matrix->data = arena->base + slot->offset;
         if (slot->vector) *slot->vector = (const float *)(arena->base + slot->offset);
     }
     if (w->shape.tied) w->head = w->embedding;
-    return arena->send(arena, 0, w->bytes, err);
+    for (size_t at = 0; at < w->bytes; at += QW_PIECE_BYTES) {
+        size_t size = qw_min(QW_PIECE_BYTES, w->bytes - at);
+        memcpy(arena->stage(arena), (const char *)host->block.data + at, size);
+        QW_TRY(arena->send(arena, at, size, err));
+    }
+    return QW_OK;
 }
 
 static inline qw_status open_gpu(model *m, size_t pool, qw_backend **out, qw_error *err) {

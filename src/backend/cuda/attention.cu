@@ -20,7 +20,8 @@ struct Rows {
 
     /* The latest tokens have the most to read, so they start first. */
     DEVICE explicit Rows(const Wave &w)
-        : first((gridDim.x - 1 - blockIdx.x) * 64 * TEAMS), end(min(first + 64 * TEAMS, w.rows())) {}
+        : first((gridDim.x - 1 - blockIdx.x) * 64 * TEAMS), end(min(first + 64 * TEAMS, w.rows())) {
+    }
 
     DEVICE int teams() const {
         return div_up(end - first, 64);
@@ -59,7 +60,8 @@ template <bool WINDOWED> DEVICE Task find_task(const Wave &w, const Rows &rows, 
                cut == Cut(w.phase, w.segments, cursor, t.index + end))
             end++;
         t.end_row = min(end * w.group(), rows.end);
-        /* Short sequences have only the first segments, which must not all go to the same blocks. */
+        /* Short sequences have only the first segments, which must not all go to the same blocks.
+         */
         t.segment += cursor.first_token * w.segments / DECODE_TOKENS;
         if (t.segment >= w.segments) t.segment -= w.segments;
     }
@@ -68,7 +70,8 @@ template <bool WINDOWED> DEVICE Task find_task(const Wave &w, const Rows &rows, 
     t.first_skipped = after_opening(cursor);
     t.end_skipped = cursor.window_start(t.index + token) / KEY_TILE * KEY_TILE;
     t.first_key = t.tile_from<WINDOWED>(cut.first_key(cursor, t.segment));
-    t.end_key = min(cut.first_key(cursor, t.segment + 1), t.index + (t.end_row - 1) / w.group() + 1);
+    t.end_key =
+        min(cut.first_key(cursor, t.segment + 1), t.index + (t.end_row - 1) / w.group() + 1);
     /* The shuffles tell the compiler that the loops are the same in every lane. */
     t.first_key = __shfl_sync(ALL_LANES, t.first_key, 0);
     t.end_key = __shfl_sync(ALL_LANES, t.end_key, 0);
@@ -105,12 +108,13 @@ template <int DIM> DEVICE void copy_queries(const Wave &w, const Rows &rows, con
     for (int team = 0; team < rows.teams(); team++) {
         int row = rows.first + 64 * team;
         size_t first = (size_t(blockIdx.y) * w.a.tokens + w.first_token) * w.group() + row;
-        copy_tile<DIM>(ring.memory + team * (DIM / 64 * PANEL_BYTES), w.a.queries + first * DIM, DIM,
-                       rows.end - row);
+        copy_tile<DIM>(ring.memory + team * (DIM / 64 * PANEL_BYTES), w.a.queries + first * DIM,
+                       DIM, rows.end - row);
     }
 }
 
-template <int DIM, bool WINDOWED> DEVICE void produce(const Attention &a, const Task &t, Ring &ring) {
+template <int DIM, bool WINDOWED>
+DEVICE void produce(const Attention &a, const Task &t, Ring &ring) {
     for (int key = t.first_key; key < t.end_key; key = t.tile_from<WINDOWED>(key + KEY_TILE)) {
         const qw_half *keys = key_at(a, t.pages, key, blockIdx.y);
 #pragma unroll 1
@@ -305,8 +309,8 @@ void launch_wave(const Launch &launch, const Wave &w, const AttentionPlan &plan)
     attending.overlap &= w.first_token == 0;
     start(attending,
           plan.windowed ? kernel_for<true>(w.a.head_dim) : kernel_for<false>(w.a.head_dim),
-          dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments),
-          128 * teams + PRODUCERS, (teams + slots) * tile_bytes + RING_BYTES, w, slots);
+          dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments), 128 * teams + PRODUCERS,
+          (teams + slots) * tile_bytes + RING_BYTES, w, slots);
     launch_merging(launch, w);
 }
 
@@ -332,10 +336,9 @@ void launch_attention(const Launch &launch, const Attention &a, const AttentionP
     int room = int(qw_min(a.part_rows / a.heads / plan.segments, a.tokens));
     int tokens = div_up(a.tokens, div_up(a.tokens, room));
     for (int first = 0; first < a.tokens; first += tokens)
-        launch_wave(
-            launch,
-            {a, launch.phase, first, std::min(tokens, a.tokens - first), plan.segments},
-            plan);
+        launch_wave(launch,
+                    {a, launch.phase, first, std::min(tokens, a.tokens - first), plan.segments},
+                    plan);
 }
 
 } // namespace qw

@@ -134,7 +134,7 @@ struct Token {
  * that plus 64, plus 8 and plus 72. */
 struct Strip {
     float tiles[8][4];
-    uint4 key; /* For the next update. */
+    uint4 key;   /* For the next update. */
     float known; /* The column times the next key where t < 2, and else times the last query. */
 
     template <class Visit> DEVICE void for_cells(float *column, Visit visit) {

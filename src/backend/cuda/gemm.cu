@@ -13,7 +13,7 @@
 namespace qw {
 namespace {
 
-constexpr int CONSUMER_WARPS = 8; /* Each has a tile in either half of an item. */
+constexpr int CONSUMER_WARPS = 8;                 /* Each has a tile in either half of an item. */
 constexpr int TOKENS = HAS_WARPGROUPS ? 128 : 64; /* The most in an item. */
 /* With one more width of product, the compiler runs out of registers and serialises wgmma. */
 constexpr int NARROWEST = 32;
@@ -211,12 +211,11 @@ DEVICE void store(const Plan &plan, const Item &item, Rows rows, float (&sums)[2
         bool odd = rows.pair % 2;
         unsigned selector = odd ? 0x3276 : 0x5410;
         int col = threadIdx.x / 32 * 16 + odd * 8 + rows.tile % 4 * 2;
-        return store_tokens<qw_half, WIDTH>(
-            g, item, has_tile(plan.halves[0]), col, [&](int at) {
-                const auto &[gate, up] = sums;
-                unsigned mine = pack(silu(gate[at]) * up[at], silu(gate[at + 2]) * up[at + 2]);
-                return __byte_perm(mine, __shfl_xor_sync(ALL_LANES, mine, 4), selector);
-            });
+        return store_tokens<qw_half, WIDTH>(g, item, has_tile(plan.halves[0]), col, [&](int at) {
+            const auto &[gate, up] = sums;
+            unsigned mine = pack(silu(gate[at]) * up[at], silu(gate[at + 2]) * up[at + 2]);
+            return __byte_perm(mine, __shfl_xor_sync(ALL_LANES, mine, 4), selector);
+        });
     }
     float scale = g.scale;
 #pragma unroll
@@ -308,7 +307,10 @@ int row_blocks_of(const Gemm &g) {
 void launch_one(const Launch &launch, const Gemm &g, int run_tokens) {
     bool paired = g.second.data != nullptr;
     int tokens = gemm_tokens(*launch.device);
-    Plan plan = {.gemm = g, .item_tiles = CONSUMER_WARPS * (paired ? 1 : 2), .row_blocks = row_blocks_of(g), .run_tokens = run_tokens};
+    Plan plan = {.gemm = g,
+                 .item_tiles = CONSUMER_WARPS * (paired ? 1 : 2),
+                 .row_blocks = row_blocks_of(g),
+                 .run_tokens = run_tokens};
     int offset = tokens * 128;
     for (int h = 0; h < 2; h++) {
         const Tiles &m = paired && h ? g.second : g.first;
@@ -337,7 +339,8 @@ void launch_gemms(Launch launch, std::initializer_list<Gemm> gemms) {
     for (const Gemm &g : gemms) blocks += g.runs ? 0 : row_blocks_of(g);
     for (const Gemm &g : gemms) {
         int run_tokens = gemm_tokens(*launch.device);
-        while (run_tokens > NARROWEST && blocks * div_up(g.rows, run_tokens / 2) <= launch.device->multiprocessors)
+        while (run_tokens > NARROWEST &&
+               blocks * div_up(g.rows, run_tokens / 2) <= launch.device->multiprocessors)
             run_tokens /= 2;
         launch_one(launch, g, run_tokens);
         launch.overlap = launch.device->overlaps;

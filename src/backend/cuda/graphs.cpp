@@ -7,8 +7,7 @@ namespace {
 
 bool equal(const DecodeShape &a, const DecodeShape &b) {
     return a.tokens == b.tokens && a.guesses == b.guesses &&
-           a.attention.spans == b.attention.spans &&
-           a.attention.windowed == b.attention.windowed;
+           a.attention.spans == b.attention.spans && a.attention.windowed == b.attention.windowed;
 }
 
 Graph *find(Gpu &gpu, const DecodeShape &shape) {

@@ -104,14 +104,15 @@ struct Pass {
     }
 
     void attention(const qw_attention_weights &w, size_t index) const {
-        launch_gemms(launch, {projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
+        launch_gemms(launch,
+                     {projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
         attend(attention_of(gpu, w, index, tokens));
         launch_gemm(launch, projection_back(w.out));
     }
 
     void delta_net(const qw_delta_weights &w, size_t index) const {
         launch_gemms(launch, {projection(w.qkv, 0), projection(w.z, gpu.columns.z),
-                      paired(projection(w.a, gpu.columns.a), w.b)});
+                              paired(projection(w.a, gpu.columns.a), w.b)});
         recur(delta_net_of(gpu, w, index, tokens));
         launch_gemm(launch, projection_back(w.out));
     }
@@ -121,8 +122,8 @@ struct Pass {
         Routing r = b.routing;
         r.tokens = tokens;
         launch_gemms(launch, {expand, paired(product(w.router, b.input, Output::FLOATS, b.scores,
-                                             size_t(r.router.stride)),
-                                     w.shared_gate)});
+                                                     size_t(r.router.stride)),
+                                             w.shared_gate)});
         launch_routing(launch, r);
         int rows = tokens * r.router.active;
         launch_gemm(launch, {.first = tiles_of(w.gate, shape.experts),
@@ -136,15 +137,15 @@ struct Pass {
                              .run_count = r.run_count,
                              .gather = r.gather});
         launch_gemms(launch, {{.first = tiles_of(w.down, shape.experts),
-                       .input = b.expert_hidden,
-                       .rows = rows,
-                       .output = Output::HALVES,
-                       .out = b.expert_updates,
-                       .out_stride = int(shape.hidden),
-                       .scale = HEADROOM,
-                       .runs = r.runs,
-                       .run_count = r.run_count},
-                      contract});
+                               .input = b.expert_hidden,
+                               .rows = rows,
+                               .output = Output::HALVES,
+                               .out = b.expert_updates,
+                               .out_stride = int(shape.hidden),
+                               .scale = HEADROOM,
+                               .runs = r.runs,
+                               .run_count = r.run_count},
+                              contract});
     }
 
     void feed_forward(const qw_layer &layer, const float *next_norm) const {

@@ -221,8 +221,7 @@ template <bool TRANSPOSED> DEVICE void load_matrices(Fragment &out, unsigned add
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]),    \
         "+f"(d[i + 6]), "+f"(d[i + 7])
 #define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
-#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32                                                                                   \
     NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_64                                                                                   \
@@ -234,11 +233,7 @@ template <bool TRANSPOSED> DEVICE void load_matrices(Fragment &out, unsigned add
 /* 64 by 2 * SUMS and 16 deep, in four warps. Descriptors give the operands in shared memory. */
 template <bool TRANSPOSED, int SUMS>
 DEVICE void wgmma(float (&d)[SUMS], const Fragment &a, uint64_t b) {
-    if constexpr (SUMS == 8)
-        asm volatile(WGMMA(16, NAMES_8) "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;"
-                     : SUMS_8(0)
-                     : OPERANDS);
-    else if constexpr (SUMS == 16)
+    if constexpr (SUMS == 16)
         asm volatile(WGMMA(32, NAMES_16) "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;"
                      : SUMS_8(0), SUMS_8(8)
                      : OPERANDS);

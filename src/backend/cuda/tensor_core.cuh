@@ -1,7 +1,7 @@
 /* tensor_core.cuh: products of binary16 tiles, summed in f32.
  *
- * Four warps multiply 64 rows by 16 to 128 columns, 16 deep. On Hopper that is one asynchronous wgmma;
- * elsewhere each warp does its 16 rows with mma, and the fences of ptx.cuh do nothing.
+ * Four warps multiply 64 rows by 32, 64 or 128 columns, 16 deep. On Hopper that is one asynchronous
+ * wgmma; elsewhere each warp does its 16 rows with mma, and the fences of ptx.cuh do nothing.
  *
  * An operand in shared memory is a panel: rows of 128 bytes from a 1,024-byte boundary, with the
  * 16-byte chunks of each row swizzled by panel_offset. */

@@ -9,8 +9,9 @@ namespace {
 using Eight = float __attribute__((vector_size(32)));
 
 template <int DEPTH, int COLS>
-void accumulate(Product **lanes, const float (&a)[16][DEPTH], const float (&b)[DEPTH][COLS]) {
-    for (int j = 0; j < COLS / 8; j++)
+void accumulate(Product **lanes, const float (&a)[16][DEPTH], const float (&b)[DEPTH][COLS],
+                int cols = COLS) {
+    for (int j = 0; j < cols / 8; j++)
         for (int g = 0; g < 8; g++) {
             Eight sums[2] = {};
             for (int k = 0; k < DEPTH; k++) {
@@ -60,13 +61,14 @@ void mma(Product **lanes) {
 void wgmma(Product **lanes) {
     const Product &p = *lanes[0];
     float a[16][16];
-    float b[16][64];
+    float b[16][128];
+    if (p.b_is_transposed && p.cols != 64) fail("a transposed operand is not one panel wide");
     if (p.a) gather_a(lanes, a);
     for (int i = 0; i < 32 && !p.a; i++) {
         const half *chunk = chunk_of(p.a_descriptor, place.warp % 4 * 16 + i / 2, i % 2);
         for (int j = 0; j < 8; j++) a[i / 2][i % 2 * 8 + j] = chunk[j];
     }
-    for (int i = 0; i < 128; i++) {
+    for (int i = 0; i < 2 * p.cols; i++) {
         if (p.b_is_transposed) {
             const half *chunk = chunk_of(p.b_descriptor, i / 8, i % 8);
             for (int j = 0; j < 8; j++) b[i / 8][i % 8 * 8 + j] = chunk[j];
@@ -75,7 +77,7 @@ void wgmma(Product **lanes) {
             for (int j = 0; j < 8; j++) b[i % 2 * 8 + j][i / 2] = chunk[j];
         }
     }
-    accumulate(lanes, a, b);
+    accumulate(lanes, a, b, p.cols);
 }
 
 /* Lane 8 m + r names row r of matrix m. */

@@ -10,6 +10,7 @@ struct Product {
     unsigned b[2];
     uint64_t a_descriptor, b_descriptor;
     bool b_is_transposed;
+    int cols; /* Of a wgmma. */
 };
 
 struct MatrixLoad {

@@ -119,17 +119,17 @@ template <bool TRANSPOSED> void load_matrices(Fragment &out, unsigned address) {
     simt::meet<simt::MatrixLoad, simt::load_matrices>(mine);
 }
 
-template <bool TRANSPOSED> void wgmma(Sums &d, const Fragment &a, uint64_t b) {
-    simt::Product mine = {d, a, {}, 0, b, TRANSPOSED};
+template <bool TRANSPOSED, int SUMS> void wgmma(float (&d)[SUMS], const Fragment &a, uint64_t b) {
+    simt::Product mine = {d, a, {}, 0, b, TRANSPOSED, 2 * SUMS};
     simt::meet<simt::Product, simt::wgmma>(mine);
 }
 
 inline void wgmma(Sums &d, uint64_t a, uint64_t b) {
-    simt::Product mine = {d, nullptr, {}, a, b, false};
+    simt::Product mine = {d, nullptr, {}, a, b, false, 64};
     simt::meet<simt::Product, simt::wgmma>(mine);
 }
 
-inline void pin(Sums &) {}
+template <int SUMS> void pin(float (&)[SUMS]) {}
 inline void begin_products() {}
 inline void commit_products() {}
 template <int PENDING> void await_products() {}
