@@ -74,7 +74,7 @@ static void norm_and_rotate(const qw_shape *s, float *head, const float *norm, p
     for (size_t j = 0; j < half; j++) {
         size_t position = at.position;
         if (at.image.embeddings) position += qw_image_position(at.image.first, at.image.cols, j);
-        double angle = (double)position * pow((double)s->rope_theta, -(double)j / (double)half);
+        double angle = (double)position * qw_shape_rope_freq(s, j);
         double a = (double)head[j];
         double b = (double)head[j + half];
         head[j] = (float)(a * cos(angle) - b * sin(angle));

@@ -113,6 +113,7 @@ static qw_status inspect_mlx_floats(lookup *l, size_t bits, size_t group) {
  * per module in config.json are not needed. */
 static qw_status inspect_mlx(lookup *l) {
     QW_TRY(find_companion(l, ".weight", ".scales", &l->scales));
+    assert(l->scales);
     size_t words = qw_entry_last_dim(l->entry);
     size_t blocks = qw_entry_last_dim(l->scales);
     size_t bits = words * 32 % l->cols ? 0 : words * 32 / l->cols;

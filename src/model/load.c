@@ -27,6 +27,14 @@ static qw_status end_piece(const loader *l, size_t offset, size_t bytes, qw_erro
     return QW_FAIL(err, QW_CANCELLED, "loading was interrupted");
 }
 
+/* The norms come right before the rotation, which is linear. */
+static void apply_yarn_gain(const qw_shape *shape, const qw_tensor *tensor, float *values) {
+    bool rotated =
+        strstr(tensor->name, "self_attn.q_norm") || strstr(tensor->name, "self_attn.k_norm");
+    if (!rotated || shape->yarn.factor == 0) return;
+    for (size_t i = 0; i < shape->rotary_dim; i++) values[i] *= shape->yarn.gain;
+}
+
 static qw_status load_vector(const loader *l, const qw_slot *slot, qw_error *err) {
     const qw_tensor *tensor = &slot->tensor;
     size_t count = tensor->rows * tensor->cols;
@@ -44,6 +52,7 @@ static qw_status load_vector(const loader *l, const qw_slot *slot, qw_error *err
             out[i] = raw[i];
     }
     free(raw);
+    if (st == QW_OK) apply_yarn_gain(&l->weights->shape, tensor, out);
     return st == QW_OK ? end_piece(l, slot->offset, count * sizeof *out, err) : st;
 }
 

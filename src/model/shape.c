@@ -1,9 +1,53 @@
 #include "model/shape.h"
 
+#include <math.h>
+
 #include "base/half.h"
 
 void qw_shape_set_period(qw_shape *shape, size_t period) {
     for (size_t i = 0; i < shape->layers; i++) shape->attends[i] = i % period == period - 1;
+}
+
+/* The rotary pair, as a fraction, that makes this many turns in the trained context. */
+static double pair_with_turns(const qw_shape *shape, float turns) {
+    double radians = 2 * M_PI * (double)turns;
+    return (double)shape->rotary_dim / 2 * log((double)shape->yarn.trained_context / radians) /
+           log((double)shape->rope_theta);
+}
+
+qw_status qw_shape_set_yarn(qw_shape *shape, qw_yarn yarn, qw_error *err) {
+    if (shape->yarn.factor > 0) shape->context = shape->yarn.trained_context;
+    shape->yarn = (qw_yarn){0};
+    shape->ramp_start = shape->ramp_end = 0;
+    if (yarn.factor <= 1) return QW_OK;
+    if (shape->family != QW_FAMILY_QWEN || !(shape->rope_theta > 1))
+        return QW_FAIL(err, QW_UNSUPPORTED, "YaRN needs a Qwen model with a RoPE base above 1");
+    if (yarn.trained_context == 0) yarn.trained_context = shape->context;
+    if (yarn.beta_fast == 0) yarn.beta_fast = 32;
+    if (yarn.beta_slow == 0) yarn.beta_slow = 1;
+    if (yarn.gain == 0) yarn.gain = (float)(1 + 0.1 * log((double)yarn.factor));
+    if (yarn.beta_fast < yarn.beta_slow)
+        return QW_FAIL(err, QW_INVALID, "YaRN's beta_fast must not be below its beta_slow");
+    shape->yarn = yarn;
+    double start = pair_with_turns(shape, yarn.beta_fast);
+    double end = pair_with_turns(shape, yarn.beta_slow);
+    shape->ramp_start = (float)fmax(yarn.fractional ? start : floor(start), 0);
+    shape->ramp_end = (float)fmin(yarn.fractional ? end : ceil(end), (double)shape->rotary_dim - 1);
+    double context = (double)yarn.trained_context * (double)yarn.factor;
+    shape->context = (size_t)fmin(context, (double)QW_MAX_CONTEXT);
+    return QW_OK;
+}
+
+double qw_shape_rope_stretch(const qw_shape *shape, size_t pair) {
+    if (shape->yarn.factor == 0) return 1;
+    double width = fmax((double)(shape->ramp_end - shape->ramp_start), 0.001);
+    double slowed = fmin(fmax(((double)pair - (double)shape->ramp_start) / width, 0), 1);
+    return 1 - slowed + slowed / (double)shape->yarn.factor;
+}
+
+double qw_shape_rope_freq(const qw_shape *shape, size_t pair) {
+    double share = (double)(2 * pair) / (double)shape->rotary_dim;
+    return pow((double)shape->rope_theta, -share) * qw_shape_rope_stretch(shape, pair);
 }
 
 static qw_status check_experts(const qw_shape *shape, qw_error *err) {

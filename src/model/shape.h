@@ -23,6 +23,18 @@ typedef enum {
     QW_FAMILY_LLAMA, /* Plain attention in every layer. */
 } qw_family;
 
+/* YaRN extends the context by slowing the rotary pairs that turn only a few times within the one
+ * that the model was trained on. A field of 0 takes its usual value. */
+typedef struct {
+    float factor; /* 0 or 1: off. */
+    size_t trained_context;
+    /* A pair with more turns than beta_fast keeps its speed, and one with fewer than beta_slow is
+     * slowed by the whole factor. */
+    float beta_fast, beta_slow;
+    float gain;      /* Multiplies the rotary dimensions of queries and keys. */
+    bool fractional; /* The ramp between those pairs need not start and end at whole ones. */
+} qw_yarn;
+
 typedef struct {
     qw_family family;
     size_t layers, hidden, vocab, context;
@@ -34,12 +46,24 @@ typedef struct {
      * n / (value_heads / key_heads). */
     bool cycles_key_heads;
     float norm_eps, rope_theta;
+    qw_yarn yarn;                /* All 0 if it is off, and otherwise complete. */
+    float ramp_start, ramp_end;  /* YaRN's, in rotary pairs. */
     bool tied;                   /* The embedding is also the output head. */
     bool attends[QW_MAX_LAYERS]; /* Per layer: attention, or else DeltaNet. */
 } qw_shape;
 
 /* Gives attention to the last of every `period` layers. */
 void qw_shape_set_period(qw_shape *shape, size_t period);
+
+/* Turns YaRN on or off, and sets the context to match. Call it once the rest is set. The gain needs
+ * no kernel: loading multiplies the query and key norms by it. */
+QW_MUST_USE qw_status qw_shape_set_yarn(qw_shape *shape, qw_yarn yarn, qw_error *err);
+
+/* What YaRN multiplies a rotary pair's frequency by: exactly 1 if it is off. */
+double qw_shape_rope_stretch(const qw_shape *shape, size_t pair);
+
+/* In radians per position, with that stretch. */
+double qw_shape_rope_freq(const qw_shape *shape, size_t pair);
 
 /* Refuses dimensions that contradict each other or that the kernels do not support. */
 QW_MUST_USE qw_status qw_shape_check(const qw_shape *shape, qw_error *err);

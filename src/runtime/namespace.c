@@ -20,6 +20,10 @@ qw_digest qw_namespace_of(const qw_weights *weights, qw_digest tensors,
     if (s->experts)
         qw_buf_printf(&text, "; experts %zu %zu %zu", s->experts, s->active_experts, s->expert_ffn);
     if (s->cycles_key_heads) qw_buf_printf(&text, "; key heads cycle");
+    if (s->yarn.factor > 0)
+        qw_buf_printf(&text, "; yarn %08x %08x %08x %08x", qw_float_bits(s->yarn.factor),
+                      qw_float_bits(s->ramp_start), qw_float_bits(s->ramp_end),
+                      qw_float_bits(s->yarn.gain));
     if (window) qw_buf_printf(&text, "; window %zu", window);
     qw_digest digest = qw_sha256(text.data, text.size);
     qw_buf_free(&text);

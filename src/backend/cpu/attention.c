@@ -65,7 +65,7 @@ static void rotation_of_token(void *context, size_t token, size_t thread) {
     /* A token of an image has a position for each pair, so for it this is only the frequency. */
     double turn = image->embeddings ? 1 : (double)(segment->position + index);
     for (size_t j = 0; j < half; j++) {
-        double angle = turn;
+        double angle = turn * qw_shape_rope_stretch(cpu->base.shape, j);
         if (image->embeddings)
             angle *= (double)(segment->position +
                               qw_image_position(image->first + index, image->cols, j));
