@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
-#include "base/memory.h"
+#include "runtime/model_name.h"
 
 #define MAX_ANSWER_BYTES (16 * QW_MIB) /* Of a whole answer, or of one line of a stream. */
 enum { MAX_VALUES = 1000000, CONNECT_SECONDS = 10, LOADING_POLL_US = 500000 };
@@ -16,6 +16,7 @@ typedef struct {
     const qw_client *client;
     CURL *curl;
     long code;
+    bool is_local;
     qw_buf body; /* For a stream, only the unfinished line. */
 
     /* For a stream: */
@@ -35,6 +36,11 @@ static qw_str error_text(const qw_json *json) {
 static void read_count(const qw_json *object, const char *key, size_t *out) {
     size_t value = 0;
     if (qw_json_as_size(qw_json_get(object, key), INT32_MAX, &value)) *out = value;
+}
+
+size_t qw_answer_count(const qw_json *object, const char *key) {
+    size_t value = 0;
+    return qw_json_as_size(qw_json_get(object, key), SIZE_MAX / 4, &value) ? value : 0;
 }
 
 static void take_piece(transfer *t, qw_str text, bool reasoning) {
@@ -101,6 +107,14 @@ static qw_status explain_refusal(const transfer *t, const char *url, qw_error *e
     return t->code == 503 ? QW_BUSY : QW_REFUSED;
 }
 
+static bool reached_this_machine(CURL *curl) {
+    const char *theirs = NULL;
+    const char *ours = NULL;
+    curl_easy_getinfo(curl, CURLINFO_PRIMARY_IP, &theirs);
+    curl_easy_getinfo(curl, CURLINFO_LOCAL_IP, &ours);
+    return theirs && ours && (strcmp(theirs, ours) == 0 || qw_str_starts(qw_str_of(ours), "127."));
+}
+
 /* A POST if there is a body. */
 static qw_status perform(transfer *t, const char *path, const qw_buf *body, qw_error *err) {
     const qw_client *client = t->client;
@@ -129,6 +143,7 @@ static qw_status perform(transfer *t, const char *path, const qw_buf *body, qw_e
     t->start = qw_now();
     CURLcode result = curl_easy_perform(curl);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &t->code);
+    t->is_local = reached_this_machine(curl);
     qw_status st = QW_OK;
     if (result == CURLE_ABORTED_BY_CALLBACK)
         st = QW_FAIL(err, QW_CANCELLED, "interrupted");
@@ -147,9 +162,11 @@ static qw_status perform(transfer *t, const char *path, const qw_buf *body, qw_e
     return st;
 }
 
-static qw_status get_json(const qw_client *client, const char *path, qw_json **out, qw_error *err) {
+qw_status qw_client_call(qw_client *client, const char *path, const qw_buf *body, qw_json **out,
+                         qw_error *err) {
     transfer t = {.client = client};
-    qw_status st = perform(&t, path, NULL, err);
+    qw_status st = perform(&t, path, body, err);
+    client->is_local = t.is_local;
     if (st == QW_OK && qw_json_parse(qw_buf_str(&t.body), MAX_VALUES, out, err) != QW_OK)
         st = QW_FAIL(err, QW_CORRUPT, "%s%s did not answer with JSON", client->url, path);
     qw_buf_free(&t.body);
@@ -163,27 +180,72 @@ static char *root_of(const char *url) {
     return qw_format("%s%.*s", qw_str_has(root, "://") ? "" : "http://", (int)root.size, root.data);
 }
 
-qw_status qw_client_open(qw_client *client, const char *url, const char *api_key, qw_error *err) {
-    *client = (qw_client){root_of(url), api_key};
-    qw_json *list = NULL;
-    qw_status st = get_json(client, "/v1/models", &list, err);
-    if (st == QW_BUSY) qw_log("%s; waiting", err->message);
-    for (; st == QW_BUSY; st = get_json(client, "/v1/models", &list, err)) usleep(LOADING_POLL_US);
-    const qw_json *model = qw_json_at(qw_json_get(list, "data"), 0);
-    client->model = qw_strdup(qw_json_get_text(model, "id").data);
-    read_count(qw_json_get(model, "meta"), "n_ctx", &client->context); /* llama.cpp's */
-    read_count(model, "max_model_len", &client->context);
-    read_count(model, "context_length", &client->context);
-    read_count(model, "max_num_seqs", &client->max_num_seqs);
-    qw_json_free(list);
-    if (st == QW_OK && !*client->model)
+qw_client qw_client_at(const char *url, const char *api_key) {
+    return (qw_client){root_of(url), api_key};
+}
+
+const qw_json *qw_client_describe_model(const qw_client *client, size_t index) {
+    return qw_json_at(qw_json_get(client->listing, "data"), index);
+}
+
+size_t qw_client_context_of(const qw_client *client, size_t index) {
+    const qw_json *model = qw_client_describe_model(client, index);
+    size_t context = 0;
+    read_count(qw_json_get(model, "meta"), "n_ctx", &context); /* llama.cpp's */
+    read_count(model, "max_model_len", &context);
+    read_count(model, "context_length", &context);
+    return context;
+}
+
+static void set_model(qw_client *client, size_t index) {
+    client->model_index = index;
+    client->model = client->models.items[index];
+    client->context = qw_client_context_of(client, index);
+    client->max_num_seqs = qw_answer_count(qw_client_describe_model(client, index), "max_num_seqs");
+}
+
+qw_status qw_client_list_models(qw_client *client, qw_error *err) {
+    QW_TRY(qw_client_call(client, "/v1/models", NULL, &client->listing, err));
+    for (const qw_json *model; (model = qw_client_describe_model(client, client->models.count));)
+        QW_PUSH(&client->models, qw_json_get_text(model, "id").data);
+    if (client->models.count == 0 || !*client->models.items[0])
         return QW_FAIL(err, QW_NOT_FOUND, "%s/v1/models lists no model", client->url);
+    set_model(client, 0);
+    return QW_OK;
+}
+
+qw_status qw_client_open(qw_client *client, const char *url, const char *api_key, qw_error *err) {
+    *client = qw_client_at(url, api_key);
+    qw_status st = qw_client_list_models(client, err);
+    if (st == QW_BUSY) qw_log("%s; waiting", err->message);
+    for (; st == QW_BUSY; st = qw_client_list_models(client, err)) usleep(LOADING_POLL_US);
     return st;
+}
+
+qw_status qw_client_find_model(const qw_client *client, const char *name, size_t *index,
+                               qw_error *err) {
+    *index = qw_find_model_name(&client->models, qw_str_of(name));
+    if (*index != QW_NOWHERE) return QW_OK;
+    qw_buf names = {0};
+    for (size_t i = 0; i < client->models.count; i++)
+        qw_buf_printf(&names, "%s%s", i ? ", " : "", client->models.items[i]);
+    qw_error_set(err, "%s does not serve %s; it has %s", client->url, name,
+                 qw_buf_str(&names).data);
+    qw_buf_free(&names);
+    return QW_NOT_FOUND;
+}
+
+qw_status qw_client_choose_model(qw_client *client, const char *name, qw_error *err) {
+    size_t index = client->model_index;
+    if (name) QW_TRY(qw_client_find_model(client, name, &index, err));
+    set_model(client, index);
+    return QW_OK;
 }
 
 void qw_client_close(qw_client *client) {
     free(client->url);
-    free(client->model);
+    qw_json_free(client->listing);
+    free((void *)client->models.items);
 }
 
 qw_status qw_client_chat(const qw_client *client, qw_str messages, const char *settings,

@@ -1,11 +1,16 @@
 /* client.h: talking to qwarm, or to any server of the OpenAI API. */
 #pragma once
 #include "base/json.h"
+#include "base/memory.h"
 
 typedef struct {
     char *url;           /* Without /v1 or a final slash. */
     const char *api_key; /* Borrowed, or NULL. */
-    char *model;         /* The first that the server lists. */
+    bool is_local;       /* The last call reached this machine. */
+    qw_json *listing;    /* The answer of /v1/models. */
+    qw_names models;     /* The names in it. */
+    const char *model;   /* The one that is asked; at first the first. */
+    size_t model_index;
     size_t context;      /* 0 if the server does not say. */
     size_t max_num_seqs; /* The conversations that it keeps in memory; likewise. */
 
@@ -19,6 +24,27 @@ typedef struct {
 QW_MUST_USE qw_status qw_client_open(qw_client *client, const char *url, const char *api_key,
                                      qw_error *err);
 void qw_client_close(qw_client *client);
+
+/* The steps of qw_client_open, without the waiting: QW_BUSY while the server loads. */
+qw_client qw_client_at(const char *url, const char *api_key);
+QW_MUST_USE qw_status qw_client_list_models(qw_client *client, qw_error *err);
+
+/* A model's index, as the server would find it. The error lists the names. */
+QW_MUST_USE qw_status qw_client_find_model(const qw_client *client, const char *name, size_t *index,
+                                           qw_error *err);
+/* Sets the model that is asked. NULL leaves it. */
+QW_MUST_USE qw_status qw_client_choose_model(qw_client *client, const char *name, qw_error *err);
+
+/* What /v1/models says of a model. A context of 0 is unknown. */
+const qw_json *qw_client_describe_model(const qw_client *client, size_t index);
+size_t qw_client_context_of(const qw_client *client, size_t index);
+
+/* A GET, or with a body a POST, that is answered with JSON. */
+QW_MUST_USE qw_status qw_client_call(qw_client *client, const char *path, const qw_buf *body,
+                                     qw_json **out, qw_error *err);
+
+/* A whole number in an answer; 0 if it is absent. */
+size_t qw_answer_count(const qw_json *object, const char *key);
 
 /* Called for each non-empty piece of a reply. */
 typedef void qw_piece_fn(void *context, qw_str text, bool reasoning);

@@ -16,8 +16,8 @@ typedef struct {
     qw_status (*run)(const qw_options *options, const qw_names *arguments, qw_error *err);
 } qw_command;
 
-extern const qw_command QW_SERVE, QW_CHAT, QW_LAUNCH, QW_MODELS, QW_PULL, QW_CACHE, QW_BENCH_SWEEP,
-    QW_BENCH_WARM, QW_BENCH_REPLAY;
+extern const qw_command QW_SERVE, QW_CHAT, QW_LAUNCH, QW_PS, QW_STOP, QW_MODELS, QW_LIST, QW_PULL,
+    QW_RM, QW_CACHE, QW_BENCH_SWEEP, QW_BENCH_WARM, QW_BENCH_REPLAY;
 
 /* Ends with NULL. */
 typedef const qw_command *const *qw_commands;

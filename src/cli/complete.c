@@ -2,6 +2,8 @@
 #include <stdio.h>
 
 #include "cli/help.h"
+#include "formats/file_names.h"
+#include "hub/local.h"
 #include "runtime/known_models.h"
 
 static void offer(const char *typed, const char *prefix, qw_str word, const char *description) {
@@ -39,6 +41,22 @@ static void offer_flags(const qw_command *command, const char *typed) {
     offer(typed, "--", QW_STR("help"), NULL);
 }
 
+/* The downloaded models, and the recommended ones for a command that can download them. */
+static void offer_models(const qw_command *command, const char *typed) {
+    qw_local_models local = qw_local_models_list();
+    bool hub_only = command == &QW_RM || command == &QW_PULL;
+    qw_strings names = {0};
+    for (size_t i = 0; i < local.count; i++)
+        if (!hub_only || local.items[i].home == QW_IN_HUB_CACHE)
+            QW_PUSH(&names, qw_strdup(local.items[i].name));
+    for (size_t i = 0; i < QW_KNOWN_MODEL_COUNT && command != &QW_RM && command != &QW_STOP; i++)
+        if (!qw_paths_have(&names, QW_KNOWN_MODELS[i].name))
+            QW_PUSH(&names, qw_strdup(QW_KNOWN_MODELS[i].name));
+    for (size_t i = 0; i < names.count; i++) offer(typed, "", qw_str_of(names.items[i]), NULL);
+    qw_strings_free(&names);
+    qw_local_models_free(&local);
+}
+
 void qw_complete(qw_commands commands, char **words) {
     size_t count = 0;
     while (words[count]) count++;
@@ -59,8 +77,7 @@ void qw_complete(qw_commands commands, char **words) {
     } else if (typed[0] == '-') {
         offer_flags(command, typed);
     } else if (qw_str_has(qw_str_of(command->arguments), "MODEL")) {
-        for (size_t i = 0; i < QW_KNOWN_MODEL_COUNT; i++)
-            offer(typed, "", qw_str_of(QW_KNOWN_MODELS[i].name), NULL);
+        offer_models(command, typed);
     } else {
         offer_choices(typed, command->arguments);
     }

@@ -90,9 +90,11 @@ static qw_status read_environment(const qw_flag_group *group, void *fields, qw_e
 }
 
 const qw_flag *qw_flag_find(const qw_flag_group *groups, qw_str word, const qw_flag_group **group) {
-    for (*group = groups; (*group)->title && qw_str_starts(word, "--"); ++*group)
+    for (*group = groups; (*group)->title; ++*group)
         for (const qw_flag *flag = (*group)->flags; flag->name; flag++)
-            if (qw_str_is(qw_str_from(word, 2), flag->name)) return flag;
+            if (qw_str_starts(word, "--") ? qw_str_is(qw_str_from(word, 2), flag->name)
+                                          : flag->short_form && qw_str_is(word, flag->short_form))
+                return flag;
     return NULL;
 }
 

@@ -22,6 +22,7 @@ typedef struct {
     const char *help;  /* NULL keeps it out of the help. */
     double min, max;
     const char *qmlx_variable; /* The environment variable that qMLX reads for it, or NULL. */
+    const char *short_form;    /* Such as "-p", or NULL. */
 } qw_flag;
 
 typedef struct {

@@ -56,12 +56,23 @@ static void print_wrapped(const char *text, int column) {
     }
 }
 
+typedef struct {
+    char text[160];
+} flag_usage;
+
+static flag_usage usage_of(const qw_flag *flag) {
+    flag_usage usage;
+    snprintf(usage.text, sizeof usage.text, "%s%s--%s %s", flag->short_form ? flag->short_form : "",
+             flag->short_form ? ", " : "", flag->name, flag->value ? flag->value : "");
+    return usage;
+}
+
 void qw_help_flags(const qw_flag_group *groups) {
     for (const qw_flag_group *group = groups; group->title; group++) {
         printf("\n%s:\n", group->title);
         for (const qw_flag *flag = group->flags; flag->name; flag++) {
             if (!flag->help) continue;
-            int width = printf("  --%s %s", flag->name, flag->value ? flag->value : "");
+            int width = printf("  %s", usage_of(flag).text);
             if (width >= FLAG_COLUMN) putchar('\n');
             print_wrapped(flag->help, width >= FLAG_COLUMN ? 0 : width);
         }
@@ -97,10 +108,8 @@ static void print_roff_command(const qw_command *c) {
         printf(".PP\n%s:\n", group->title);
         for (const qw_flag *flag = group->flags; flag->name; flag++) {
             if (!flag->help) continue;
-            char head[160];
-            snprintf(head, sizeof head, "--%s %s", flag->name, flag->value ? flag->value : "");
             puts(".TP\n.B");
-            print_roff(head);
+            print_roff(usage_of(flag).text);
             print_roff(flag->help);
         }
     }
@@ -114,6 +123,7 @@ void qw_help_manual(qw_commands commands) {
     puts(".SH ENVIRONMENT");
     print_roff(VARIABLES);
     print_roff("Downloads follow HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE.");
+    print_roff("Ollama's models are looked for in OLLAMA_MODELS, if that is set.");
     puts(".SH FILES\n.TP\n.I ~/.cache/qwarm/checkpoints\nThe checkpoints. They hold the "
          "conversations, and can be deleted at any time.\n.TP\n.I ~/.cache/huggingface/hub\n"
          "The models.\n.SH \"SEE ALSO\"\nThe manual, in\n.IR share/doc/qwarm .");

@@ -7,8 +7,8 @@
 #include "cli/help.h"
 
 static const qw_command *const COMMANDS[] = {
-    &QW_SERVE, &QW_CHAT,        &QW_LAUNCH,     &QW_MODELS,       &QW_PULL,
-    &QW_CACHE, &QW_BENCH_SWEEP, &QW_BENCH_WARM, &QW_BENCH_REPLAY, NULL};
+    &QW_SERVE, &QW_CHAT, &QW_LAUNCH, &QW_PS,          &QW_STOP,       &QW_MODELS,       &QW_LIST,
+    &QW_PULL,  &QW_RM,   &QW_CACHE,  &QW_BENCH_SWEEP, &QW_BENCH_WARM, &QW_BENCH_REPLAY, NULL};
 
 static qw_status run_command(const qw_command *command, char **argv, qw_error *err) {
     qw_options options = qw_options_default();

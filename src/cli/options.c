@@ -17,6 +17,7 @@ void qw_options_free(qw_options *options) {
     free((void *)options->access.hosts.items);
     free((void *)options->runtime.read_dirs.items);
     free((void *)options->urls.items);
+    free((void *)options->images.items);
     free((void *)options->runtime.drop_lines.items);
 }
 

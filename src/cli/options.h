@@ -14,11 +14,11 @@ typedef struct {
     qw_runtime_config runtime;
 
     /* For the commands other than `serve`. */
-    qw_names urls;
-    const char *model, *system_text, *sizes, *svg_path;
-    size_t reply_tokens;
+    qw_names urls, images;
+    const char *model, *small_model, *system_text, *prompt, *sizes, *svg_path;
+    size_t reply_tokens, removal;
     double bench_seconds;
-    bool json, only_print;
+    bool json, only_print, lists_all;
 
     /* Takes those of qMLX's flags that ask for what qwarm always does. */
     bool ignored_switch;

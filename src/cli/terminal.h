@@ -12,7 +12,7 @@ bool qw_terminal_is_interactive(const qw_terminal *terminal);
 
 typedef enum { QW_INPUT_LINE, QW_INPUT_INTERRUPTED, QW_INPUT_ENDED } qw_input;
 
-/* Reads a line into `line`, without its line break. */
+/* Reads a line into `line`, without its line break. A pasted block is part of the line. */
 qw_input qw_terminal_read(qw_terminal *terminal, const char *prompt, qw_buf *line);
 
 /* Whether a signal came since the last read began. */

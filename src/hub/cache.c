@@ -1,12 +1,13 @@
 #include "hub/cache.h"
 
-#include <dirent.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
 #include "formats/file_names.h"
 #include "formats/safetensors.h"
+#include "hub/folders.h"
 
 char *qw_hub_home_path(const char *name) {
     char *home =
@@ -117,15 +118,10 @@ static char *snapshot_of(const char *root, const char *revision) {
     return snapshot;
 }
 
-/* The paths of the entries of parent/name, without hidden ones. */
-static qw_strings entries_of(const char *parent, const char *name) {
-    qw_strings paths = {0};
-    char *dir = qw_format("%s/%s", parent, name);
-    DIR *folder = opendir(dir);
-    for (const struct dirent *item = NULL; folder && (item = readdir(folder));)
-        if (item->d_name[0] != '.') QW_PUSH(&paths, qw_format("%s/%s", dir, item->d_name));
-    if (folder) closedir(folder);
-    free(dir);
+static qw_strings all_snapshots(const char *root) {
+    char *folder = qw_format("%s/snapshots", root);
+    qw_strings paths = qw_folder_entries(folder);
+    free(folder);
     return paths;
 }
 
@@ -150,7 +146,7 @@ static void add_earlier_snapshots(const char *root, qw_strings *out) {
         char *snapshot = snapshot_of(root, refs.items[i]);
         if (snapshot) QW_PUSH(&named, snapshot);
     }
-    qw_strings all = entries_of(root, "snapshots");
+    qw_strings all = all_snapshots(root);
     if (all.count > 0) qsort((void *)all.items, all.count, sizeof *all.items, newest_first);
     for (size_t i = 0; i < all.count; i++)
         if (!qw_paths_have(&named, all.items[i])) QW_PUSH(out, qw_strdup(all.items[i]));
@@ -162,28 +158,88 @@ static void add_earlier_snapshots(const char *root, qw_strings *out) {
 
 /* Any later download from the repository, by any client, moves `main` to a snapshot with only the
  * files of that download. So earlier snapshots are searched too. */
-char *qw_hub_cache_find(const qw_hub_name *name) {
-    char *root = qw_hub_repo_folder(name->repo);
-    char *current = snapshot_of(root, name->revision);
+qw_strings qw_hub_snapshots(const char *repo, const char *revision) {
+    char *root = qw_hub_repo_folder(repo);
+    char *current = snapshot_of(root, revision);
     qw_strings snapshots = {0};
     if (current) QW_PUSH(&snapshots, current);
-    if (current && strcmp(name->revision, "main") == 0) add_earlier_snapshots(root, &snapshots);
-    char *path = NULL;
-    for (size_t i = 0; i < snapshots.count && !path && !wants_gguf(name); i++)
-        path = find_safetensors(snapshots.items[i]);
-    for (size_t i = 0; i < snapshots.count && !path; i++)
-        path = find_gguf(name, snapshots.items[i]);
-    qw_strings_free(&snapshots);
+    if (current && strcmp(revision, "main") == 0) add_earlier_snapshots(root, &snapshots);
     free(root);
+    return snapshots;
+}
+
+char *qw_hub_find_among(const qw_hub_name *name, const qw_strings *folders) {
+    char *path = NULL;
+    for (size_t i = 0; i < folders->count && !path && !wants_gguf(name); i++)
+        path = find_safetensors(folders->items[i]);
+    for (size_t i = 0; i < folders->count && !path; i++) path = find_gguf(name, folders->items[i]);
     return path;
+}
+
+/* The shortest end of a GGUF file's name that chooses it among the files. NULL if there is none,
+ * as for a sidecar or a later part. */
+static char *quant_of(const qw_strings *files, const char *file) {
+    const char *name = strrchr(file, '/') ? strrchr(file, '/') + 1 : file;
+    if (fnmatch("*.gguf", name, FNM_CASEFOLD) != 0) return NULL;
+    bool is_part = fnmatch("*-[0-9][0-9][0-9][0-9][0-9]-of-?????.gguf", name, FNM_CASEFOLD) == 0;
+    size_t end = strlen(name) - strlen(is_part ? "-00001-of-00001.gguf" : ".gguf");
+    for (size_t start = end; start-- > 0;) {
+        if (start > 0 && !strchr("-.", name[start - 1])) continue;
+        char *quant = qw_format("%.*s", (int)(end - start), name + start);
+        if (qw_paths_choose_gguf(files, quant) == file) return quant;
+        free(quant);
+    }
+    return NULL;
+}
+
+qw_strings qw_hub_names_among(const char *repo, const qw_strings *folders) {
+    qw_strings names = {0};
+    for (size_t i = 0; i < folders->count; i++) {
+        char *safetensors = find_safetensors(folders->items[i]);
+        if (safetensors && !qw_paths_have(&names, repo)) QW_PUSH(&names, qw_strdup(repo));
+        free(safetensors);
+        qw_strings files = qw_paths_below(folders->items[i]);
+        for (size_t j = 0; j < files.count; j++) {
+            char *quant = quant_of(&files, files.items[j]);
+            char *name = quant ? qw_format("%s:%s", repo, quant) : NULL;
+            free(quant);
+            if (name && !qw_paths_have(&names, name)) QW_PUSH(&names, qw_strdup(name));
+            free(name);
+        }
+        qw_strings_free(&files);
+    }
+    return names;
+}
+
+char *qw_hub_cache_find(const qw_hub_name *name) {
+    qw_strings snapshots = qw_hub_snapshots(name->repo, name->revision);
+    char *path = qw_hub_find_among(name, &snapshots);
+    qw_strings_free(&snapshots);
+    return path;
+}
+
+qw_strings qw_hub_cached_repos(void) {
+    char *cache = cache_folder();
+    qw_strings folders = qw_folder_entries(cache);
+    qw_strings repos = {0};
+    for (size_t i = 0; i < folders.count; i++) {
+        const char *name = folders.items[i] + strlen(cache) + 1;
+        if (!qw_str_starts(qw_str_of(name), "models--")) continue;
+        const char *owner = name + strlen("models--");
+        const char *end = strstr(owner, "--");
+        if (end) QW_PUSH(&repos, qw_format("%.*s/%s", (int)(end - owner), owner, end + 2));
+    }
+    qw_strings_free(&folders);
+    free(cache);
+    return repos;
 }
 
 qw_strings qw_hub_cache_find_everywhere(const char *file) {
     char *cache = cache_folder();
-    qw_strings repos = entries_of(cache, ".");
+    qw_strings repos = qw_folder_entries(cache);
     qw_strings paths = {0};
     for (size_t i = 0; i < repos.count; i++) {
-        qw_strings snapshots = entries_of(repos.items[i], "snapshots");
+        qw_strings snapshots = all_snapshots(repos.items[i]);
         for (size_t j = 0; j < snapshots.count; j++)
             if (qw_file_exists(snapshots.items[j], file))
                 QW_PUSH(&paths, qw_format("%s/%s", snapshots.items[j], file));

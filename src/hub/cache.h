@@ -15,8 +15,18 @@ char *qw_hub_locks_folder(const char *repo);
  * without a quantisation or a path selects safetensors first. */
 qw_strings qw_hub_choose_gguf(const qw_hub_name *name, const qw_strings *files);
 
-/* The folder of a complete model, or its first GGUF file; NULL if there is none. The caller frees
- * it. */
+qw_strings qw_hub_cached_repos(void); /* Each as OWNER/NAME. */
+
+/* The snapshots in which a model of this revision is looked for, in that order. */
+qw_strings qw_hub_snapshots(const char *repo, const char *revision);
+
+/* The names of the models in folders that hold files of `repo`: OWNER/NAME for safetensors, and
+ * OWNER/NAME:QUANT for GGUF. */
+qw_strings qw_hub_names_among(const char *repo, const qw_strings *folders);
+
+/* Both give the folder of a complete model, or its first GGUF file; NULL if there is none. The
+ * caller frees it. */
+char *qw_hub_find_among(const qw_hub_name *name, const qw_strings *folders);
 char *qw_hub_cache_find(const qw_hub_name *name);
 
 /* The paths of all files with this name at the top of any snapshot of any model. */

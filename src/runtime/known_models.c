@@ -8,6 +8,7 @@ const qw_known_model QW_KNOWN_MODELS[] = {
     {"Qwen/Qwen3.5-2B", "2B", true},
     {"Qwen/Qwen3.5-4B", "4B", true},
     {"Qwen/Qwen3.5-9B", "9B", true},
+    {"Qwen/Qwen3.8-27B", "27B", true},
     {"mlx-community/Qwen3.6-35B-A3B-4bit", "35B-A3B", false},
     {"mlx-community/Qwen3.5-122B-A10B-4bit", "122B-A10B", false},
     {"mlx-community/Qwen3.5-397B-A17B-4bit", "397B-A17B", false},

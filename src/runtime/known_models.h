@@ -8,15 +8,15 @@ typedef struct {
     bool has_mtp;
 } qw_known_model;
 
-enum { QW_KNOWN_MODEL_COUNT = 7 };
+enum { QW_KNOWN_MODEL_COUNT = 8 };
 
-/* From the least capable to the most. */
+/* From the smallest to the largest. */
 extern const qw_known_model QW_KNOWN_MODELS[QW_KNOWN_MODEL_COUNT];
 
 typedef struct {
     qw_room room;
     qw_fit fits[QW_KNOWN_MODEL_COUNT];
-    /* The most capable one that holds a long conversation, with a quarter of the host's memory
+    /* The largest one that holds a long conversation, with a quarter of the host's memory
      * left for other programs. The smallest if none does. */
     const qw_known_model *best;
 } qw_model_survey;

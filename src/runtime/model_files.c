@@ -13,6 +13,7 @@
 #include "formats/gguf.h"
 #include "formats/safetensors.h"
 #include "hub/hub.h"
+#include "hub/local.h"
 #include "model/random.h"
 
 #define DEFAULT_MODEL "Qwen/Qwen3.5-0.8B"
@@ -98,16 +99,22 @@ static qw_status open_random(const char *shape, qw_model_files *f, qw_error *err
     return qw_template_load(NULL, true, &f->template, err);
 }
 
-/* Downloads the model if need be. A URL gives way to the model's short name. */
+/* Downloads the model unless it is on this machine. A URL gives way to the model's short name. */
 static qw_status fetch(const char *text, qw_model_files *f, qw_progress progress, qw_error *err) {
+    qw_model_home home;
+    f->path = qw_local_model_find(text, &home);
+    if (f->path && home == QW_IN_OLLAMA) {
+        f->name = text;
+        return QW_OK;
+    }
     qw_hub_name name;
     qw_status st = qw_hub_name_parse(text, &name, err);
     if (st == QW_NOT_FOUND)
         qw_error_set(err,
                      "'%s' is no folder or file, hub name (OWNER/NAME or OWNER/NAME:QUANT), hub "
-                     "URL or random:SHAPE",
+                     "URL, name in 'qwarm list' or random:SHAPE",
                      text);
-    if (st == QW_OK) st = qw_hub_fetch(&name, false, progress, &f->path, err);
+    if (st == QW_OK && !f->path) st = qw_hub_fetch(&name, false, progress, &f->path, err);
     if (st == QW_OK) f->name = f->hub_name = qw_hub_name_text(&name);
     qw_hub_name_free(&name);
     return st;
@@ -131,6 +138,15 @@ qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_f
     return open_path(out->path, out, err);
 }
 
+qw_status qw_model_files_check(const char *path, qw_error *err) {
+    qw_shape shape;
+    if (qw_is_dir(path)) return qw_config_read(path, &shape, err);
+    qw_source *source = NULL;
+    QW_TRY(qw_gguf_open(path, &shape, &source, NULL, err));
+    source->close(source);
+    return QW_OK;
+}
+
 qw_status qw_model_files_reopen(const qw_model_files *files, qw_model_files *out, qw_error *err) {
     *out = (qw_model_files){.name = files->name, .is_random = files->is_random};
     const char *path = files->weights_path;
@@ -140,10 +156,7 @@ qw_status qw_model_files_reopen(const qw_model_files *files, qw_model_files *out
         QW_TRY(qw_config_read(path, &out->shape, err));
         return qw_safetensors_open(path, &out->source, err);
     }
-    qw_gguf_header header;
-    QW_TRY(qw_gguf_open(path, &out->shape, &out->source, &header, err));
-    qw_gguf_header_free(&header);
-    return QW_OK;
+    return qw_gguf_open(path, &out->shape, &out->source, NULL, err);
 }
 
 static qw_str spell_token(const void *tokenizer, qw_token token, bool *control) {

@@ -8,7 +8,7 @@
 
 typedef struct {
     const char *name; /* As it was given, or `hub_name`. */
-    /* For a model from the hub, its short name and its place in the cache. Otherwise NULL. */
+    /* The short name of a model from the hub, and the place of any download. Otherwise NULL. */
     char *hub_name, *path;
     char *weights_path; /* The folder or GGUF file that was opened. */
     bool is_random, is_gguf;
@@ -19,10 +19,13 @@ typedef struct {
     qw_sampling sampling; /* What the files state; the rest is as in QW_SAMPLING_UNSET. */
 } qw_model_files;
 
-/* `name` is a folder, a GGUF file, a hub name or URL, or random:SHAPE; NULL is the default model.
- * It is borrowed. Close `out` even after a failure. */
+/* `name` is a folder, a GGUF file, a hub name or URL, one of Ollama's names or random:SHAPE;
+ * NULL is the default model. It is borrowed. Close `out` even after a failure. */
 QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
                                           qw_model_files *out, qw_error *err);
+
+/* Whether qwarm knows the architecture of a folder of safetensors or a GGUF file. */
+QW_MUST_USE qw_status qw_model_files_check(const char *path, qw_error *err);
 
 /* Opens only the shape and the source of a model that was opened before. Close `out` even after a
  * failure. */

@@ -99,18 +99,12 @@ qw_status qw_model_set_open(qw_model_set *set, const qw_names *names,
 }
 
 const qw_runtime *qw_model_set_find(const qw_model_set *set, qw_str name) {
-    const qw_runtime *found = NULL;
-    qw_name_match best = QW_OTHER_NAME;
-    for (const qw_runtime *model = set->items; model < set->items + set->count; model++) {
-        const char *names[] = {model->model_name, model->files.name};
-        for (size_t i = 0; i < QW_COUNT(names); i++) {
-            qw_name_match match = qw_match_model_name(names[i], name);
-            if (match <= best) continue;
-            best = match;
-            found = model;
-        }
-    }
-    return found;
+    const char *names[QW_MAX_MODELS];
+    for (size_t i = 0; i < set->count; i++) names[i] = set->items[i].model_name;
+    size_t at = qw_find_model_name(&(qw_names){.items = names, .count = set->count}, name);
+    if (at != QW_NOWHERE) return &set->items[at];
+    /* --served-model-name may have replaced it. */
+    return qw_match_model_name(set->items[0].files.name, name) != QW_OTHER_NAME ? set->items : NULL;
 }
 
 static void log_unknown_name(const qw_model_set *set, qw_str name) {

@@ -26,7 +26,7 @@ QW_MUST_USE qw_status qw_model_set_open(qw_model_set *set, const qw_names *names
                                         const qw_runtime_config *config, qw_observer observer,
                                         qw_progress progress, qw_error *err);
 
-/* The model that `name` stands for, or NULL. See qw_match_model_name. */
+/* The model that `name` stands for, or NULL. See qw_find_model_name. */
 const qw_runtime *qw_model_set_find(const qw_model_set *set, qw_str name);
 
 /* The same, or else the first model. A name that is not served is logged once. */

@@ -86,10 +86,8 @@ qw_status qw_probe_open(qw_probe *probe, const char *url, const char *api_key, c
     QW_TRY(qw_client_open(&probe->client, labelled ? url + label_size + 1 : url, api_key, err));
     probe->label = labelled ? qw_format("%.*s", (int)label_size, url)
                             : qw_strdup(strstr(probe->client.url, "://") + strlen("://"));
-    if (model) {
-        free(probe->client.model);
-        probe->client.model = qw_strdup(model);
-    }
+    /* Other servers take names that they do not list. */
+    if (qw_client_choose_model(&probe->client, model, err) != QW_OK) probe->client.model = model;
     probe->client.tick = show_waiting;
     probe->client.tick_context = probe;
     announce(probe, "warming up", MORE_WORDS);

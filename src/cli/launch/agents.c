@@ -19,7 +19,7 @@ typedef struct {
     const char *model;
     const char *api; /* The URL with /v1, as a string literal of JSON, TOML and JavaScript. */
     size_t context;
-    size_t reply_tokens; /* Agents keep this much of the context free. */
+    size_t reply_tokens;
 } endpoint;
 
 /* Takes over `text`. The file is named by its hash, so that agents with different settings can run
@@ -35,8 +35,7 @@ static const char *add_settings_file(qw_launch *launch, const char *ending, char
 
 static void describe_claude(qw_launch *launch, const endpoint *f) {
     static const char *const MODELS[] = {"ANTHROPIC_MODEL", "ANTHROPIC_DEFAULT_OPUS_MODEL",
-                                         "ANTHROPIC_DEFAULT_SONNET_MODEL",
-                                         "ANTHROPIC_DEFAULT_HAIKU_MODEL"};
+                                         "ANTHROPIC_DEFAULT_SONNET_MODEL"};
     static const char *const FIXED[] = {
         "CLAUDE_CODE_ATTRIBUTION_HEADER=0", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1",
         "API_TIMEOUT_MS=" TIMEOUT_MS,       "CLAUDE_STREAM_IDLE_TIMEOUT_MS=" TIMEOUT_MS,
@@ -45,6 +44,7 @@ static void describe_claude(qw_launch *launch, const endpoint *f) {
     ADD_VARIABLE(launch, "ANTHROPIC_BASE_URL=%s", f->target->url);
     for (size_t i = 0; i < QW_COUNT(MODELS); i++)
         ADD_VARIABLE(launch, "%s=%s", MODELS[i], f->model);
+    ADD_VARIABLE(launch, "ANTHROPIC_DEFAULT_HAIKU_MODEL=%s", f->target->small.name);
     ADD_VARIABLE(launch, "CLAUDE_CODE_MAX_CONTEXT_TOKENS=%zu", f->context);
     ADD_VARIABLE(launch, "CLAUDE_CODE_MAX_OUTPUT_TOKENS=%zu", f->reply_tokens);
     for (size_t i = 0; i < QW_COUNT(FIXED); i++) ADD_VARIABLE(launch, "%s", FIXED[i]);
@@ -81,21 +81,32 @@ static void describe_codex(qw_launch *launch, const endpoint *f) {
              f->api);
 }
 
-/* opencode overrides the sampling of any model with "qwen" in its id, so the id is "local". Its
+/* opencode overrides the sampling of any model with "qwen" in its id, so the id is an alias. Its
  * switch for thinking is a model's variants, and it offers none that turns thinking off. */
-static void describe_opencode(qw_launch *launch, const endpoint *f) {
-    ADD_VARIABLE(launch, KEY_VARIABLE "=%s", f->target->api_key);
-    ADD_VARIABLE(
-        launch,
-        "OPENCODE_CONFIG_CONTENT={\"model\":\"qwarm/local\",\"small_model\":\"qwarm/local\","
-        "\"provider\":{\"qwarm\":{\"npm\":\"@ai-sdk/openai-compatible\",\"options\":{"
-        "\"baseURL\":%s,\"apiKey\":\"{env:" KEY_VARIABLE "}\",\"timeout\":false,"
-        "\"headerTimeout\":" TIMEOUT_MS ",\"chunkTimeout\":" TIMEOUT_MS "},"
-        "\"models\":{\"local\":{\"name\":\"%s\",\"reasoning\":true,\"variants\":{"
+static void put_opencode_model(qw_buf *out, qw_target_model model) {
+    qw_buf_printf(
+        out,
+        "%s\"%s\":{\"name\":\"%s\",\"reasoning\":true,\"variants\":{"
         "\"none\":{\"reasoningEffort\":\"none\"},\"high\":{\"reasoningEffort\":\"high\"}},"
-        "\"limit\":{\"context\":%zu,\"output\":%zu}}}}}}",
-        f->api, f->model, f->context, f->reply_tokens);
+        "\"limit\":{\"context\":%zu,\"output\":%zu}}",
+        out->size ? "," : "", model.alias, model.name, model.context, qw_reply_tokens(model));
+}
+
+static void describe_opencode(qw_launch *launch, const endpoint *f) {
+    const qw_target *t = f->target;
+    qw_buf models = {0};
+    put_opencode_model(&models, t->model);
+    if (strcmp(t->small.alias, t->model.alias) != 0) put_opencode_model(&models, t->small);
+    ADD_VARIABLE(launch, KEY_VARIABLE "=%s", t->api_key);
+    ADD_VARIABLE(launch,
+                 "OPENCODE_CONFIG_CONTENT={\"model\":\"qwarm/%s\",\"small_model\":\"qwarm/%s\","
+                 "\"provider\":{\"qwarm\":{\"npm\":\"@ai-sdk/openai-compatible\",\"options\":{"
+                 "\"baseURL\":%s,\"apiKey\":\"{env:" KEY_VARIABLE "}\",\"timeout\":false,"
+                 "\"headerTimeout\":" TIMEOUT_MS ",\"chunkTimeout\":" TIMEOUT_MS
+                 "},\"models\":{%s}}}}",
+                 t->model.alias, t->small.alias, f->api, models.data);
     ADD_WORD(launch, "opencode");
+    qw_buf_free(&models);
 }
 
 /* Without thinkingLevelMap, pi sends nothing when thinking is off, and the model still thinks. */
@@ -135,17 +146,30 @@ static void describe_qwen(qw_launch *launch, const endpoint *f) {
     ADD_WORD(launch, "--model=%s", f->model);
 }
 
-qw_launch qw_launch_of(size_t agent, const qw_target *target) {
-    static void (*const DESCRIBE[])(qw_launch *, const endpoint *) = {
-        describe_claude, describe_codex, describe_opencode, describe_pi, describe_qwen};
+size_t qw_reply_tokens(qw_target_model model) {
     enum { MAX_REPLY_TOKENS = 32000 };
+    return qw_min(model.context / 4, MAX_REPLY_TOKENS);
+}
+
+qw_launch qw_launch_of(size_t agent, const qw_target *target) {
+    static const struct {
+        void (*describe)(qw_launch *launch, const endpoint *f);
+        const char *package;
+    } AGENTS[QW_AGENT_COUNT] = {
+        {describe_claude, "@anthropic-ai/claude-code"},
+        {describe_codex, "@openai/codex"},
+        {describe_opencode, "opencode-ai"},
+        {describe_pi, "@earendil-works/pi-coding-agent"},
+        {describe_qwen, "@qwen-code/qwen-code"},
+    };
     qw_buf api = {0};
     qw_buf_putc(&api, '"');
     qw_json_escape(&api, qw_str_of(target->url));
     qw_buf_puts(&api, "/v1\"");
-    qw_launch launch = {0};
-    DESCRIBE[agent](&launch, &(endpoint){target, target->model, api.data, target->context,
-                                         qw_min(target->context / 4, MAX_REPLY_TOKENS)});
+    qw_launch launch = {.package = AGENTS[agent].package};
+    AGENTS[agent].describe(&launch,
+                           &(endpoint){target, target->model.name, api.data, target->model.context,
+                                       qw_reply_tokens(target->model)});
     qw_buf_free(&api);
     return launch;
 }

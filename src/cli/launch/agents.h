@@ -4,10 +4,19 @@
 #include "base/memory.h"
 
 typedef struct {
+    char *name;  /* Of letters, digits and ._- only. */
+    char *alias; /* See QW_MODEL_ALIAS. */
+    size_t context;
+} qw_target_model;
+
+/* Agents keep this much of the context free. */
+size_t qw_reply_tokens(qw_target_model model);
+
+typedef struct {
     const char *url; /* Without /v1. */
     const char *api_key;
-    const char *model; /* Of letters, digits and ._- only. */
-    size_t context;
+    qw_target_model model;
+    qw_target_model small; /* For background requests. It may be the same model. */
 } qw_target;
 
 /* Owns its strings. */
@@ -16,9 +25,11 @@ typedef struct {
     qw_strings words;     /* The program and its flags. */
     char *file_path;      /* A settings file in qwarm's cache, or NULL. */
     char *file_text;      /* Never contains the API key. */
+    const char *package;  /* The agent's name on npm. */
 } qw_launch;
 
 #define QW_AGENT_NAMES "claude|codex|opencode|pi|qwen"
+enum { QW_AGENT_COUNT = 5 };
 
 /* `agent` is an index into QW_AGENT_NAMES. */
 qw_launch qw_launch_of(size_t agent, const qw_target *target);

@@ -13,7 +13,7 @@ import pytest
 
 from harness.server import BINARY, PATIENCE, ROOT, SMOLLM, Server, await_true, run
 
-COMMANDS = ["serve", "chat", "launch", "models", "pull", "cache"]
+COMMANDS = ["serve", "chat", "launch", "ps", "stop", "models", "list", "pull", "rm", "cache"]
 COMMANDS += ["bench sweep", "bench warm", "bench replay"]
 
 
@@ -81,6 +81,8 @@ def completed_by(shell, line, folder):
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
 def test_completion(shell, tmp_path):
     (tmp_path / "weights.gguf").touch()
+    (tmp_path / ".lmstudio/models/me/m").mkdir(parents=True)
+    (tmp_path / ".lmstudio/models/me/m/m-Q8_0.gguf").touch()
     for line, word in {
         "qwarm lau": "launch",
         "qwarm bench w": "warm",
@@ -88,6 +90,7 @@ def test_completion(shell, tmp_path):
         "qwarm serve --idle": "--idle-unload",
         "qwarm serve --backend cu": "cuda",
         "qwarm pull Qwen/Qwen3.5-9": "Qwen/Qwen3.5-9B",
+        "qwarm serve random:tiny me/m:Q": "me/m:Q8_0",
         "qwarm serve wei": "weights.gguf",
     }.items():
         if shell != "fish":
@@ -107,7 +110,13 @@ def test_models_says_what_fits(tmp_path):
     (snapshot.parents[1] / "refs" / "main").write_text("a" * 40)
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         (snapshot / name).write_text("{}")
-    for memory, best in {"2G": "0.8B", "8G": "4B", "32G": "35B", "96G": "122B"}.items():
+    for memory, best in {
+        "2G": "0.8B",
+        "8G": "4B",
+        "26G": "27B",
+        "32G": "35B",
+        "96G": "122B",
+    }.items():
         flags = "--backend", "cpu", "--memory-limit", memory
         found = json.loads(run("models", "--json", *flags, env={"HF_HUB_CACHE": tmp_path}).stdout)
         assert f"-{best}" in found["best"]
@@ -241,3 +250,17 @@ def test_every_flag_of_the_first_release_is_accepted(tmp_path):
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
         status, answer = server.request("POST", "/v1/chat/completions", body, {"x-api-key": "k"})
         assert (status, answer["model"]) == (200, "m")
+
+
+def test_qmlx_newer_flags_turn_thinking_off_and_round_the_checkpoints(tmp_path):
+    sizes = []
+    for dtype in ("bf16", "int4"):
+        with Server(
+            "random:tiny", tmp_path / dtype, "--no-thinking", "--kv-cache-dtype", dtype
+        ) as s:
+            body = {"messages": [{"role": "user", "content": s.filler(500, 1)}], "think": True}
+            assert s.post("/apply-template", body)["prompt"].endswith("</think>\n\n")
+            answer = s.chat(body["messages"], think=True)
+            assert not answer["choices"][0]["message"].get("reasoning_content")
+        sizes.append(sum(path.stat().st_size for path in (tmp_path / dtype).glob("*.seg")))
+    assert sizes[1] < sizes[0] / 2

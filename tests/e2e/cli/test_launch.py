@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from harness.server import Server, run
 
@@ -93,6 +95,7 @@ def test_the_agent_gets_the_server_and_print_does_the_same(server, env, agent):
 def test_what_is_missing_is_named(server, env, tmp_path, port):
     absent = launch(server, env | {"PATH": str(tmp_path)}, "pi")
     assert absent.returncode == 1 and "'pi' is not on the PATH" in absent.stderr
+    assert "npm install -g @earendil-works/pi-coding-agent" in absent.stderr
     assert "see --api-key" in run("launch", "pi", "--url", server.url, env=env).stderr
     with Server("random:tiny", tmp_path / "cache", "--ctx-size", 4096, "--port", port) as small:
         assert "little room" in launch(small, env, "pi").stderr
@@ -111,3 +114,42 @@ def test_pi_and_opencode_can_switch_thinking_off(server, env):
         body = {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort}
         _, answer = server.request("POST", "/apply-template", body, {"x-api-key": KEY})
         assert answer["prompt"].endswith(ending)
+
+
+def models_for(server, env, *flags):
+    """The models that answer each agent's main and background requests."""
+    _, variables = json.loads(launch(server, env, "claude", *flags).stdout)
+    claude = variables["ANTHROPIC_MODEL"], variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"]
+    _, variables = json.loads(launch(server, env, "opencode", *flags).stdout)
+    config = json.loads(variables["OPENCODE_CONFIG_CONTENT"])
+    opencode = [config[key].removeprefix("qwarm/") for key in ("model", "small_model")]
+    assert set(opencode) == set(config["provider"]["qwarm"]["models"])
+    config = yaml.safe_load(launch(server, env, "continue", *flags).stdout)
+    names = [claude, opencode, [model["model"] for model in config["models"]]]
+    [answering] = {tuple(server.chat("Hi", model=n)["model"] for n in pair) for pair in names}
+    return answering
+
+
+def test_background_requests_go_to_the_smallest_model_that_needs_no_swap(env, tmp_path, hybrid):
+    big, small = "random:tiny", "random:tiny:1"
+    twins = [str(shutil.copytree(hybrid, tmp_path / owner / "same")) for owner in "ab"]
+    with Server(big, tmp_path / "cache", small) as server:
+        assert models_for(server, env) == (big, small)
+        assert models_for(server, env, "--small-model", big) == (big, big)
+        assert models_for(server, env, "--model", small) == (small, small)
+        assert "does not serve x" in launch(server, env, "pi", "--small-model", "x").stderr
+    assert "is not served" not in server.log
+    with Server(big, tmp_path / "cache", small, *twins, "--swap") as server:
+        assert models_for(server, env) == (big, big)
+        assert models_for(server, env, "--small-model", twins[1]) == (big, twins[1])
+
+
+def test_editors_get_their_settings_printed(server, env):
+    cline = dict(re.findall(r"^  (\S.*?)  +(.*)", launch(server, env, "cline").stdout, re.M))
+    settings = cline["Base URL"], cline["API Key"], cline["Context Window Size"]
+    assert settings == (server.url + "/v1", KEY, "50000")
+    chat, autocomplete = yaml.safe_load(launch(server, env, "continue").stdout)["models"]
+    assert (chat["apiBase"], chat["apiKey"]) == (server.url + "/v1", KEY)
+    assert chat["defaultCompletionOptions"]["contextLength"] == 50000
+    assert (autocomplete["apiBase"], autocomplete["roles"]) == (server.url, ["autocomplete"])
+    assert not list(Path(env["HOME"]).iterdir())
