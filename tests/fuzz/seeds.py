@@ -19,6 +19,7 @@ SMALL = Hybrid(4, 64, 1, 1, 1, 2, 64, experts=2, active=1, expert_ffn=64)
 WIDE = Hybrid(1, 256, 1, 1, 1, 2, 256)
 ROUTES = ["/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions"]
 ROUTES += ["/v1/messages/count_tokens", "/tokenize", "/detokenize", "/apply-template"]
+ROUTES += ["/api/chat", "/api/generate", "/infill", "/completion"]
 CASES = [json.loads(line) for line in (ROOT / "tests/data/cases.jsonl").read_text().splitlines()]
 
 
@@ -87,6 +88,17 @@ def request(_: Path) -> Iterator[bytes]:
     bodies += [
         (ROUTES[5], {"content": "é", "with_pieces": True}),
         (ROUTES[6], {"tokens": [1, 300]}),
+    ]
+    options = {"options": {"num_predict": 4, "stop": ["a"]}, "top_logprobs": 1}
+    files = [{"filename": "a.c", "text": "b"}]
+    infill = {"input_prefix": "a\n", "prompt": "b", "input_suffix": "c", "input_extra": files}
+    bodies += [
+        ("/api/chat", chat | options),
+        ("/api/generate", {"prompt": "a", "system": "b", "format": "json", **options}),
+        ("/api/generate", {"prompt": "a", "context": [1, 97, 1702], "images": ["AA=="]}),
+        ("/api/generate", {"prompt": "a", "suffix": "b", "stream": False}),
+        ("/infill", infill | {"n_indent": 2, "response_fields": ["timings/prompt_n"]}),
+        ("/completion", {"prompt": "<|fim_prefix|><|fim_suffix|><|fim_middle|>", "stream": True}),
     ]
     for path, body in bodies:
         yield bytes([ROUTES.index(path)]) + json.dumps(body).encode()

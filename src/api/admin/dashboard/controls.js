@@ -26,7 +26,7 @@ export function showDisk(cache) {
   if (!cache) return update($("#disk > div"), [note("The cache is turned off.")]);
   const cap = cache.max_bytes ? ` of ${bytes(cache.max_bytes)}` : "";
   update($("#disk > div"), [element("div", "",
-    element("p", "figure", bytes(cache.held_bytes), element("small", "", `${cap}, ${count(cache.checkpoints)} checkpoints`)),
+    element("p", "figure", bytes(cache.held_bytes), element("small", "", `${cap}, ${count(cache.checkpoints)} checkpoint${cache.checkpoints === 1 ? "" : "s"}`)),
     cache.max_bytes && bar({ held: cache.held_bytes }, cache.max_bytes),
     note(`${bytes(cache.written_bytes)} written, ${bytes(cache.evicted_bytes)} evicted`),
     cache.quarantined_bytes && element("p", "bad", `${bytes(cache.quarantined_bytes)} was damaged and set aside.`),
