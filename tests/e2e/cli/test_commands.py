@@ -110,18 +110,14 @@ def test_models_says_what_fits(tmp_path):
     (snapshot.parents[1] / "refs" / "main").write_text("a" * 40)
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         (snapshot / name).write_text("{}")
-    for memory, best in {
-        "2G": "0.8B",
-        "8G": "4B",
-        "26G": "27B",
-        "32G": "35B",
-        "96G": "122B",
-    }.items():
+    for memory, best in {"2G": "0.8B", "8G": "4B", "32G": "35B", "96G": "122B"}.items():
         flags = "--backend", "cpu", "--memory-limit", memory
         found = json.loads(run("models", "--json", *flags, env={"HF_HUB_CACHE": tmp_path}).stdout)
         assert f"-{best}" in found["best"]
         assert f"qwarm serve {found['best']}" in run("models", *flags).stdout
         assert [m["name"] for m in found["models"] if m["downloaded"]] == ["Qwen/Qwen3.5-2B"]
+        [dense] = [model for model in found["models"] if "-27B" in model["name"]]
+        assert dense["fits"] == (best in ("35B", "122B"))
         for model in found["models"]:
             assert model["fits"] == (model["context"] > 0)
             assert not model["fits"] or model["weight_bytes"] < found["memory_bytes"]

@@ -110,15 +110,15 @@ def test_a_long_reply_makes_way_and_goes_on_exactly(tmp_path):
 
 @pytest.mark.threads
 def test_a_request_that_waits_for_a_swap_can_be_cancelled_or_stopped(tmp_path):
-    with Server(BIG, tmp_path, SMALL, "--swap", "--disable-prefix-cache") as server:
-        with endless(server, BIG) as busy:
-            next(scores_of(busy))
-            with endless(server, SMALL) as waiting:
-                server.post(f"/v1/requests/{waiting.headers['X-Request-Id']}/cancel")
-                assert not list(scores_of(waiting))
-            with endless(server, SMALL) as waiting:
-                server.stop()
-                assert b"shutting down" in waiting.read()
+    flags = "--swap", "--disable-prefix-cache"  # Without a store, a reply keeps its turn.
+    with Server(BIG, tmp_path, SMALL, *flags) as server, endless(server, BIG) as busy:
+        next(scores_of(busy))
+        with endless(server, SMALL) as waiting:
+            server.post(f"/v1/requests/{waiting.headers['X-Request-Id']}/cancel")
+            assert not list(scores_of(waiting))
+        with endless(server, SMALL) as waiting:
+            server.stop()
+            assert b"shutting down" in waiting.read()
     assert f"loaded {SMALL} again" not in server.log
 
 
