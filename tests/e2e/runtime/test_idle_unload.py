@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from agent import CHAT, cached, logprobs, user
+from harness import mtp
 from harness.models import Hybrid, write_hybrid
 from harness.server import Server, await_true
 
@@ -45,6 +46,21 @@ def test_changed_weights_are_refused_until_the_old_ones_are_back(tmp_path):
         assert status == 503 and "its files have changed" in answer["error"]["message"]
         shutil.copytree(tmp_path / "kept", model, dirs_exist_ok=True)
         assert logprobs(server.chat("Hi", logprobs=True)) == logprobs(first)
+
+
+def test_files_may_lose_or_gain_their_mtp_layer_while_unloaded(tmp_path):
+    model = mtp.write_predictable(tmp_path / "model")
+    settings = {"logprobs": True, "max_tokens": 20, "ignore_eos": True}
+    with Server(model, tmp_path / "cache", "--idle-unload", 0.05, "--draft-tokens", 2) as server:
+        prompt = server.filler(100, 1)
+        first = server.chat(prompt, **settings)
+        for with_mtp in (False, True):
+            await_unload(server)
+            shutil.rmtree(model)
+            mtp.write_predictable(model, with_mtp)
+            again = server.chat(prompt, **settings)
+            assert cached(again) >= 100 and logprobs(again) == logprobs(first)
+        assert again["timings"]["draft_n"] > 0
 
 
 @pytest.mark.heavy

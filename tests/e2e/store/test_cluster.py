@@ -69,17 +69,19 @@ def home_of(workers, answer):
 
 def test_a_conversation_outlives_two_workers(cluster, fresh, tmp_path):
     workers, front = cluster
-    messages, homes = [user("Read them all.")], []
+    messages, control, homes = [user("Read them all.")], [user("Read them all.")], []
     for step in range(18):
         # Reasoning that ended in a full stop would be forced in other tokens than a prompt has.
-        answer = ask(front, messages, "one", **force(call_text(path=step), f"Step {step}"))
-        ask(fresh, messages, "", **force(call_text(path=step), f"Step {step}"))
+        forced = force(call_text(path=step), f"Step {step}")
+        answer = ask(front, messages, "one", **forced)
         homes.append(home_of(workers, answer))
         assert step not in range(1, 6) or (homes[-1] is homes[0] and computed(answer) < 800)
         assert computed(answer) <= INTERVAL + 800 and (step < 6 or cached(answer) > 2000)
-        reply = message_of(answer)
-        reply.pop("reasoning_content")  # Only the record of the reply brings it back.
-        messages += [reply, result(reply["tool_calls"][0]["id"], front.filler(700, step))]
+        # Each server knows a reply only by the call id that it issued itself.
+        for history, own in ((messages, answer), (control, ask(fresh, control, "", **forced))):
+            reply = message_of(own)
+            reply.pop("reasoning_content")  # Only the record of the reply brings it back.
+            history += [reply, result(reply["tool_calls"][0]["id"], fresh.filler(700, step))]
         await_saved(workers, answer["usage"]["prompt_tokens"] - INTERVAL)
         if step == 11:  # Or a retry could go from one dead worker to the other.
             await_true(lambda: "is DOWN" in (tmp_path / "haproxy.log").read_text())
@@ -87,7 +89,7 @@ def test_a_conversation_outlives_two_workers(cluster, fresh, tmp_path):
             homes[-1].stop(signal.SIGKILL)
 
     probe = {"max_tokens": 8, "temperature": 0, "logprobs": True}
-    undisturbed = ask(fresh, messages, "", **probe)
+    undisturbed = ask(fresh, control, "", **probe)
     assert logprobs(ask(front, messages, "one", **probe)) == logprobs(undisturbed)
 
 
