@@ -8,7 +8,11 @@ constexpr int WARPS = 4;
 
 /* Cosine and sine. The RoPE phase is 64-bit fixed point, so it wraps modulo 2π and is as exact at
  * any position. */
-DEVICE float2 rotation_of(const Attention &a, int position, int pair, int pairs) {
+template <Phase PHASE>
+DEVICE float2 rotation_of(const Attention &a, int first_position, int token, int pair, int pairs) {
+    if (PHASE == Phase::PREFILL && a.image_cols)
+        token = int(qw_image_position(unsigned(a.image_first + token), unsigned(a.image_cols), pair));
+    int position = first_position + token;
     float2 out = {};
     if (pair < pairs)
         sincospif(float(int(a.rope_freq[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
@@ -25,7 +29,7 @@ template <Phase PHASE> __global__ void place_kernel(const Attention a) {
     int dim = a.head_dim;
     const Cursor &cursor = cursor_at<PHASE>(a.by_token, token);
     int offset = token - cursor.first_token;
-    int position = cursor.position + offset;
+    int position = cursor.position;
     bool is_query = head < a.heads;
     bool is_value = head >= a.heads + a.kv_heads;
     int group = a.heads / a.kv_heads;
@@ -43,7 +47,7 @@ template <Phase PHASE> __global__ void place_kernel(const Attention a) {
     for (int i = 0, at = 4 * lane_id(); i < QW_MAX_HEAD_DIM / 128; i++, at += 128)
         weights[i] = norm && at < dim ? load4(norm + at) : float4{1, 1, 1, 1};
     int pairs = is_value ? 0 : a.rotary_dim / 2;
-    float2 rotation = rotation_of(a, position, lane_id(), pairs);
+    float2 rotation = rotation_of<PHASE>(a, position, offset, lane_id(), pairs);
     have_ready(rotation, out);
     await_previous_kernel();
     float squares = 0;
@@ -63,7 +67,7 @@ template <Phase PHASE> __global__ void place_kernel(const Attention a) {
         float first = row[j];
         row[j] = first * rotation.x - row[j + pairs] * rotation.y;
         row[j + pairs] = row[j + pairs] * rotation.x + first * rotation.y;
-        rotation = rotation_of(a, position, j + 32, pairs);
+        rotation = rotation_of<PHASE>(a, position, offset, j + 32, pairs);
     }
     __syncwarp();
     for (int at = 4 * lane_id(); at < dim; at += 128) store4(out + at, load4(row + at));

@@ -6,17 +6,6 @@
 namespace qw {
 namespace {
 
-/* Hands out parts of a block; without a block, it only adds up their sizes. */
-struct Carver {
-    char *block;
-    size_t used;
-
-    template <class T> void carve(T *&part, size_t count) {
-        part = block ? reinterpret_cast<T *>(block + used) : nullptr;
-        used += qw_round_up(count * sizeof(T), 256);
-    }
-};
-
 size_t head_floats(const qw_shape &s) {
     return s.value_heads * QW_DELTA_DIM * QW_DELTA_DIM;
 }
@@ -48,6 +37,9 @@ size_t lay_out_overlapping(Gpu &gpu, size_t tokens, Carver mixer) {
     Carver experts = mixer;
     experts.carve(b.expert_updates, tokens * s.active_experts * s.hidden);
 
+    Carver image = mixer;
+    image.carve(b.embeddings, gpu.weights->has_mtp ? tokens * s.hidden : 0);
+
     qw_half *projected = nullptr;
     mixer.carve(projected, tokens * size_t(gpu.columns.projected));
     b.projected = projected;
@@ -59,7 +51,7 @@ size_t lay_out_overlapping(Gpu &gpu, size_t tokens, Carver mixer) {
     mixer.carve(b.queries, tokens * s.heads * s.head_dim);
     b.part_rows = qw_max(tokens * s.heads, attention_part_rows(gpu.device, s, s.context));
     mixer.carve(b.parts, b.part_rows * (s.head_dim + 2));
-    return qw_max(experts.used, qw_max(delta.used, mixer.used));
+    return std::max({experts.used, image.used, delta.used, mixer.used});
 }
 
 } // namespace

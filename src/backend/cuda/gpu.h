@@ -48,7 +48,7 @@ struct Buffers {
     Routing routing;
     qw_half *expert_hidden;
 
-    /* These overlap: attention's, DeltaNet's and the experts' are never in use together. */
+    /* These overlap: attention's, DeltaNet's, the experts' and the last are never used together. */
     void *projected;
     qw_half *queries;
     float *parts;
@@ -56,6 +56,7 @@ struct Buffers {
     float *gates;
     qw_half *keys, *values;
     qw_half *expert_updates;
+    float *embeddings; /* An image's, for the MTP layer. */
 };
 
 /* Pinned host memory, which a decode graph reads and writes directly. */
@@ -134,6 +135,17 @@ inline qw_status cuda_failure(cudaError_t error, qw_error *err) {
 
 /* --- buffers.cpp: sizes, and the views of memory that kernels take --- */
 
+/* Hands out parts of a block; without a block, it only adds up their sizes. */
+struct Carver {
+    char *block;
+    size_t used;
+
+    template <class T> void carve(T *&part, size_t count) {
+        part = block ? reinterpret_cast<T *>(block + used) : nullptr;
+        used += qw_round_up(count * sizeof(T), 256);
+    }
+};
+
 Columns columns_of(const qw_shape &shape);
 SequenceLayout sequence_layout_of(const qw_weights &weights);
 
@@ -206,6 +218,7 @@ qw_status load(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, siz
 struct PrefillPass {
     Cursor spans[PREFILL_SPANS];
     float *snapshots[PREFILL_SPANS]; /* The memory that gets the state after a span, or NULL. */
+    qw_image_span images[PREFILL_SPANS]; /* The tokens of a span in an image are zeros. */
     size_t count;
     int tokens;
 };
@@ -224,6 +237,11 @@ void enqueue_decode(const Gpu &gpu, const DecodeShape &shape);
 
 cudaError_t launch_decode(Gpu &gpu, const DecodeShape &shape);
 void free_graphs(Gpu &gpu);
+
+/* --- tower.cpp --- */
+
+qw_status open_tower(qw_backend *backend, const qw_tower_weights *weights, qw_tower **out,
+                     qw_error *err);
 
 /* --- run.cpp --- */
 

@@ -13,7 +13,7 @@
 #include <initializer_list>
 
 extern "C" {
-#include "model/weights.h"
+#include "backend/backend.h"
 }
 
 namespace qw {
@@ -244,6 +244,7 @@ struct Join {
     const float *embedding_norm, *hidden_norm;
     size_t outputs; /* In the sequence's memory: [RING_SLOTS][width]. */
     qw_half *out;   /* [token][embedding | output] */
+    const float *embeddings; /* In prefill: an image's, in place of the tokens'; or NULL. */
 };
 
 void launch_join(const Launch &launch, const Join &join);
@@ -277,6 +278,7 @@ struct Attention {
     float *parts; /* Room for part_rows * (head_dim + 2). */
     size_t part_rows;
     qw_half *out;
+    int image_first, image_cols; /* In prefill: as in qw_image_span, with 0 columns for text. */
 };
 
 /* What the launches of a pass's attention, and so a decode graph, depend on. */

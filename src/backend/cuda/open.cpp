@@ -157,6 +157,7 @@ const qw_backend_ops OPS = {
     .guess = guess,
     .save = save,
     .load = load,
+    .open_tower = open_tower,
     .close = close_gpu,
 };
 
@@ -174,6 +175,7 @@ qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_by
                  .shape = &weights->shape,
                  .has_mtp = weights->has_mtp,
                  .has_topk = true,
+                 .takes_images = true,
                  .chains_spans = true,
                  .concurrent_copies = true,
                  .max_draft = qw::DRAFT_TOKENS,

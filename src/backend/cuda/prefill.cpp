@@ -30,6 +30,19 @@ struct Pass {
                             cudaMemcpyDeviceToDevice, gpu.stream);
     }
 
+    const qw_image_span &image_of(const Cursor &span) const {
+        return spans->images[&span - spans->spans];
+    }
+
+    /* Copies the embeddings of a span that lies in an image. Returns `to`, or NULL for text. */
+    const float *upload_image(const Cursor &span, float *to) const {
+        if (!image_of(span).embeddings) return nullptr;
+        cudaMemcpyAsync(to, image_of(span).embeddings,
+                        size_t(span.tokens) * shape.hidden * sizeof(float), cudaMemcpyHostToDevice,
+                        gpu.stream);
+        return to;
+    }
+
     const qw_half *projected_from(size_t token) const {
         return static_cast<const qw_half *>(b.projected) + token * size_t(gpu.columns.projected);
     }
@@ -42,6 +55,8 @@ struct Pass {
             a.tokens = span.tokens;
             a.projected = projected_from(first);
             a.out += first * shape.heads * shape.head_dim;
+            a.image_first = int(image_of(span).first);
+            a.image_cols = int(image_of(span).cols);
             if (!a.heads) return launch_placing(launch, a);
             launch_attention(launch, a,
                              plan_attention(gpu.device, Phase::PREFILL, shape, &span, 1));
@@ -67,6 +82,7 @@ struct Pass {
             j.by_token = on_device;
             j.entry.stream.residual += first * shape.hidden;
             j.out += first * 2 * shape.hidden;
+            j.embeddings = upload_image(span, b.embeddings);
             launch_join(launch, j);
             snapshot(span, j.outputs, RING_SLOTS * shape.hidden);
         });
@@ -171,6 +187,9 @@ void enqueue_prefill(const Gpu &gpu, const PrefillPass &spans, bool needs_output
                                    .tokens = gpu.buffers.tokens,
                                    .count = pass.tokens,
                                    .stream = stream_of(gpu, nullptr)});
+    pass.for_spans([&](const Cursor &span, const Cursor *, size_t first) {
+        pass.upload_image(span, gpu.buffers.residual + first * w.shape.hidden);
+    });
     pass.update(nullptr, nullptr, w.layers[0].mixer_norm);
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         if (w.shape.attends[i])

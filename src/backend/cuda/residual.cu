@@ -112,8 +112,9 @@ template <Phase PHASE> __global__ void join_kernel(const Join j) {
         for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS)
             store4(outputs + cursor.slot_of(offset) * s.width + col, load4(row + col));
     __syncthreads();
-    embed(e, token, false);
-    normalize(s, row, j.embedding_norm, [&](int col, float4 quad) {
+    bool in_image = PHASE == Phase::PREFILL && j.embeddings;
+    if (!in_image) embed(e, token, false);
+    normalize(s, in_image ? j.embeddings + size_t(blockIdx.x) * s.width : row, j.embedding_norm, [&](int col, float4 quad) {
         input(blockIdx.x, 0)(col, quad);
         store4(row + col, {});
     });

@@ -11,7 +11,7 @@ namespace {
 
 /* For a span's tokens from `offset` on. */
 Cursor with_span(Cursor cursor, const qw_span &span, size_t offset) {
-    cursor.position = int(span.position + offset);
+    cursor.position = int(span.position + (span.image.embeddings ? 0 : offset));
     if (span.topk_ids) cursor.topk_ids = int(qw_min(span.topk_ids, size_t(cursor.topk_ids)));
     if (!span.window.recent) return cursor;
     cursor.opening = int(qw_min(span.window.opening, NO_WINDOW));
@@ -142,8 +142,11 @@ qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_er
                              cudaMemcpyHostToDevice, gpu.stream));
     for (size_t i = 0, at = 0; i < pass.count; at += size_t(pass.spans[i++].tokens)) {
         auto tokens = size_t(pass.spans[i].tokens);
-        CUDA_TRY(cudaMemcpyAsync(b.tokens + at, pieces[i].span->tokens + pieces[i].offset,
-                                 tokens * sizeof(qw_token), cudaMemcpyHostToDevice, gpu.stream));
+        if (pass.images[i].embeddings)
+            CUDA_TRY(cudaMemsetAsync(b.tokens + at, 0, tokens * sizeof(qw_token), gpu.stream));
+        else
+            CUDA_TRY(cudaMemcpyAsync(b.tokens + at, pieces[i].span->tokens + pieces[i].offset,
+                                     tokens * sizeof(qw_token), cudaMemcpyHostToDevice, gpu.stream));
         needs_output |= scored_tokens(pieces[i], tokens) > 0;
     }
     enqueue_prefill(gpu, pass, needs_output);
@@ -171,6 +174,7 @@ qw_status run_prefill(Gpu &gpu, const qw_span *spans, size_t count, qw_error *er
             size_t room = gpu.base.best_prefill - size_t(pass.tokens);
             size_t tokens = qw_min(room, span->count - done);
             pieces[pass.count] = {span, done};
+            pass.images[pass.count] = qw_image_span_from(span->image, done, gpu.base.shape->hidden);
             pass.spans[pass.count++] =
                 with_span(begin_prefill(gpu, sequence_of(span->seq), int(tokens)), *span, done);
             pass.tokens += int(tokens);

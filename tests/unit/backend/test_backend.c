@@ -287,8 +287,10 @@ static int compare_on(const char *kernels) {
 }
 
 /* With "cuda", "mlx" or "mlx-gpu" every test runs on that device; on MLX, those of batching allow
- * for rounding. With a set of kernels, or "default", the brief ones run on that. */
+ * for rounding. With a set of kernels, or "default", the brief ones run on that. A second
+ * argument is a pattern for the tests' names. */
 int main(int argc, char **argv) {
+    if (argc > 2) cmocka_set_test_filter(argv[2]);
     if (argc > 1 && (is_cuda(argv[1]) || is_mlx(argv[1]))) {
         if (lacks_device(argv[1])) return SKIPPED;
         return compare_on(argv[1]) + run_briefly_on(argv[1]) + run_on(argv[1]);

@@ -16,6 +16,7 @@ struct CMUnitTest {
 
 #define print_message(...) printf(__VA_ARGS__)
 #define print_error(...) fprintf(stderr, __VA_ARGS__)
+#define cmocka_set_test_filter(pattern) ((void)(pattern)) /* Every test runs. */
 #define _fail(file, line) (print_error("%s:%d: failed\n", file, line), exit(1))
 
 static inline int run_each_test(const struct CMUnitTest *tests, size_t count) {
