@@ -54,7 +54,9 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
   libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libcurl>=7.85
-  libedit libzstd zlib)
+  libedit libzstd zlib libpng libjpeg libwebp libwebpdemux)
+# giflib has no file for pkg-config.
+find_package(GIF 5.1 REQUIRED)
 
 file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER server_sources EXCLUDE REGEX "/src/(model|backend)/[a-z0-9_/]+\\.c$|/src/cli/main\\.c$")
@@ -65,7 +67,7 @@ set(dashboard index.html style.css main.js dom.js server.js overview.js chart.js
   controls.js chat.js markdown.js)
 list(TRANSFORM dashboard PREPEND ${PROJECT_SOURCE_DIR}/src/api/admin/dashboard/)
 embed(qwarm_server ${dashboard})
-target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES)
+target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES GIF::GIF)
 
 include(CheckFunctionExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::LIBRARIES)

@@ -5,3 +5,7 @@ target_link_libraries(dump_tensors qwarm_server)
 # Likewise for the MTP layer's logits.
 add_executable(dump_guesses tests/reference/dump_guesses.c)
 target_link_libraries(dump_guesses qwarm_server)
+
+# Likewise for the pixels of images.
+add_executable(dump_pixels tests/reference/dump_pixels.c)
+target_link_libraries(dump_pixels qwarm_server)

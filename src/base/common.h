@@ -28,6 +28,11 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "file formats are read 
 typedef int32_t qw_token;
 #define QW_NO_TOKEN ((qw_token)-1)
 
+/* The tokens of an image are in no vocabulary: see qw_image_token. */
+static inline bool qw_token_is_image(qw_token token) {
+    return token < QW_NO_TOKEN;
+}
+
 typedef struct {
     qw_token token;
     float value;

@@ -112,6 +112,7 @@ static qw_epoch enter_epoch(qw_chat *chat) {
     qw_epoch epoch = qw_store_epoch(chat->config.store);
     qw_token_cache_advance(chat->token_cache, epoch);
     qw_change_watch_advance(chat->watch, epoch);
+    qw_vision_advance(chat->config.vision, epoch);
     qw_conversation_index_advance(chat->conversations, epoch);
     return epoch;
 }
@@ -237,6 +238,8 @@ qw_status qw_chat_render(qw_chat *chat, qw_conversation *c, qw_prepared *out, qw
     *out = begin_request(chat);
     if (c->messages.count == 0) return QW_FAIL(err, QW_INVALID, "the request has no messages");
     QW_TRY(check_call_policy(chat, c, err));
+    qw_vision_request images = {config->store, out->prompt.epoch, qw_chat_context(chat)};
+    QW_TRY(qw_vision_resolve(config->vision, c, images, err));
     qw_order_tool_results(c);
     if (!config->strict) qw_drop_noise(config->noise, c);
     out->uses_reply_cache = config->store && !config->strict;
@@ -270,6 +273,8 @@ qw_status qw_chat_submit(const qw_chat *chat, const qw_prompt *prompt, qw_reques
     request->epoch = prompt->epoch;
     request->prompt = prompt->tokens.items;
     request->prompt_count = prompt->tokens.count;
+    request->images = prompt->images.items;
+    request->image_count = prompt->images.count;
     request->marks = marks;
     request->mark_count = prompt->save_points.count;
     qw_status st = qw_engine_submit(chat->config.engine, request, err);
@@ -332,6 +337,8 @@ static void prefill_next_prompt(qw_chat *chat, qw_conversation *c, qw_epoch epoc
         qw_request request = {.ahead = true, .on_end = on_prefilled, .context = chat};
         qw_error ignored; /* After a failure the next request does the work itself. */
         qw_status st = qw_chat_tokenize(chat, &prompt, &ignored);
+        /* It outlives the conversation, and so has only the embeddings that the engine kept. */
+        for (size_t i = 0; i < prompt.images.count; i++) prompt.images.items[i].source = (qw_str){0};
         if (st == QW_OK) st = qw_chat_submit(chat, &prompt, &request, &ignored);
         (void)st;
         qw_prompt_free(&prompt);

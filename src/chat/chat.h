@@ -4,6 +4,7 @@
 #pragma once
 #include "chat/conversation_index.h"
 #include "chat/report.h"
+#include "chat/vision.h"
 #include "grammar/token_index.h"
 #include "prompt/fim.h"
 #include "prompt/kept_reasoning.h"
@@ -14,6 +15,7 @@ typedef struct {
     const qw_tokenizer *tokenizer;
     const qw_template *template;
     const qw_noise *noise;
+    qw_vision *vision;
     qw_engine *engine;
     qw_store *store; /* Or NULL. */
 

@@ -60,6 +60,8 @@ static qw_digest digest_json(qw_digest before, const qw_json *value) {
 
 qw_digest qw_digest_message(const qw_message *m) {
     qw_digest digest = qw_digest_text((qw_digest){{m->role, m->is_error}}, qw_utf8_trim(m->text));
+    for (const qw_image_part *image = m->images; image; image = image->next)
+        digest = qw_digest_pair(digest, image->content);
     for (size_t i = 0; i < m->calls.count; i++) {
         const qw_call *call = &m->calls.items[i];
         digest = digest_json(qw_digest_text(digest, call->name), call->arguments);

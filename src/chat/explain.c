@@ -107,9 +107,7 @@ static void advise(qw_explanation *e, qw_change_watch *watch, uint64_t epoch) {
 static void find_own_text(const qw_conversation *c, const qw_prompt *prompt, size_t token,
                           qw_change_watch *watch, qw_buf *out) {
     size_t region = qw_prompt_region_of(prompt, token);
-    size_t offset = 0;
-    for (size_t i = 0; i < token; i++)
-        offset += qw_vocab_piece(&prompt->tokenizer->vocab, prompt->tokens.items[i]).size;
+    size_t offset = qw_prompt_offset_of(prompt, token);
     if (region != QW_REGION_OPENING)
         qw_change_watch_earlier_text(watch, c, prompt, offset,
                                      region == QW_REGION_TOOLS ? 0 : region + 1, OWN_TEXT_BYTES,
@@ -129,7 +127,8 @@ static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt
 
     size_t region = qw_prompt_region_of(prompt, d->token);
     const qw_message *message = region < c->messages.count ? &c->messages.items[region] : NULL;
-    e->cause = likely_cause(c, region, qw_buf_str(&cached));
+    bool in_image = d->token < prompt->tokens.count && qw_token_is_image(*at);
+    e->cause = in_image ? "an image differs" : likely_cause(c, region, qw_buf_str(&cached));
     if (region == QW_REGION_TOOLS) qw_buf_puts(&e->place, "the tools");
     if (message)
         qw_buf_printf(&e->place, "message %zu (%s)", message->index, qw_role_name(message->role));
@@ -151,7 +150,7 @@ static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt
     bool in_opening = message && !has_replies_before(c, region) &&
                       (message->role == QW_SYSTEM ||
                        (message->role == QW_USER && has_replies_before(c, SIZE_MAX)));
-    if (in_opening) advise(e, watch, prompt->epoch);
+    if (in_opening && !in_image) advise(e, watch, prompt->epoch);
 }
 
 /* Counts the computed tokens that lie within the match or before the end of the last reply. All of

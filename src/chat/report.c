@@ -24,6 +24,8 @@ static void log_request(const qw_report *report) {
     if (qw_of_all_sources(o->drafted_tokens) > 0)
         qw_buf_printf(&line, " drafts=%zu/%zu", qw_of_all_sources(o->accepted_tokens),
                       qw_of_all_sources(o->drafted_tokens));
+    if (o->encoded_images > 0)
+        qw_buf_printf(&line, " images=%zu/%.3fs", o->encoded_images, o->encode_seconds);
     if (o->origin != QW_FROM_NOTHING) qw_buf_printf(&line, " from=%s", qw_origin_name(o->origin));
     if (o->origin == QW_FROM_DISK) qw_buf_printf(&line, ":%s", qw_save_kind_name(o->save_kind));
     if (o->restored_bytes > 0)

@@ -21,6 +21,9 @@ void qw_device_attach(qw_device *device, qw_backend *backend, const qw_budget *b
 /* Every handle must have been given back. */
 void qw_device_detach(qw_device *device);
 
+/* Takes memory out of the budget until the next attach. What is in use may then exceed it. */
+void qw_device_set_aside(qw_device *device, size_t bytes);
+
 /* Returns the status of a call of the back end, after noting a lost device. */
 qw_status qw_device_check(qw_device *device, qw_status status, const qw_error *err);
 

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "engine/admission.h"
 #include "engine/batch.h"
+#include "engine/image_encoder.h"
 #include "engine/swap_group.h"
 
 /* Between batches, the copies that workers cannot make themselves get this long, at least. */
@@ -50,6 +51,7 @@ struct qw_engine {
     qw_slots slots;
     qw_admission admission;
     qw_batcher batcher;
+    qw_image_encoder encoder;
     double last_work, last_batch_seconds;
 };
 
@@ -147,6 +149,7 @@ static qw_status take_arrivals(qw_engine *engine, qw_error *why) {
     pthread_mutex_unlock(&engine->lock);
     for (size_t i = 0; forget && i < slots->count; i++) qw_slots_discard(slots, slots->items[i]);
     for (size_t i = 0; i < count; i++) qw_admission_add(&engine->admission, arrivals[i]);
+    if (forget || conversation) qw_image_encoder_forget(&engine->encoder);
     if (conversation) forget_conversation(engine, conversation);
     return refusal;
 }
@@ -172,7 +175,7 @@ static qw_obstacle prepare(qw_engine *engine, qw_job *job) {
     return QW_NO_OBSTACLE;
 }
 
-/* Returns whether there was a batch to run. */
+/* Returns whether there was a batch to run, or an image to encode. */
 static bool run_batch(qw_engine *engine) {
     qw_admission *a = &engine->admission;
     for (size_t i = 0; i < a->job_count; i++) {
@@ -189,6 +192,9 @@ static bool run_batch(qw_engine *engine) {
         if (qw_job_is_running(a->jobs[i]) && !a->jobs[i]->ended && !a->jobs[i]->obstacle)
             jobs[count++] = a->jobs[i];
     if (count == 0 || engine->slots.device.is_lost) return false;
+    bool has_encoded = qw_encode_images(&engine->encoder, jobs, &count);
+    if (has_encoded) publish(engine);
+    if (count == 0 || engine->slots.device.is_lost) return has_encoded;
     /* A restore that ends during a batch waits for it, and so does each copy that is relayed. */
     bool relays = !engine->slots.device.backend->concurrent_copies;
     bool hurried =
@@ -208,6 +214,7 @@ static void release_memory(qw_engine *engine) {
 }
 
 static void unload(qw_engine *engine, qw_unload_reason reason) {
+    qw_image_encoder_unload(&engine->encoder);
     qw_slots_detach(&engine->slots, reason == QW_UNLOAD_SWAP);
     qw_admission_pin_parked(&engine->admission);
     qw_batcher_follow_backend(&engine->batcher);
@@ -316,6 +323,7 @@ static void *run(void *argument) {
     qw_engine *engine = argument;
     const qw_device *device = &engine->slots.device;
     while (run_once(engine)) continue;
+    qw_image_encoder_unload(&engine->encoder);
     if (device->backend) qw_slots_detach(&engine->slots, false);
     pthread_mutex_lock(&engine->lock);
     engine->has_exited = true;
@@ -335,6 +343,7 @@ static qw_status start_threads(qw_engine *engine, qw_error *err) {
         qw_admission_init(&engine->admission, config, &engine->slots, &engine->batcher.costs, err));
     engine->config.budget.max_sequences = engine->slots.max_count;
     qw_batcher_init(&engine->batcher, config, &engine->slots);
+    engine->encoder = (qw_image_encoder){config, &engine->slots.device};
     engine->unloaded = !config->backend;
     if (config->backend) {
         qw_slots_attach(&engine->slots, config->backend);

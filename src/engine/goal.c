@@ -1,12 +1,22 @@
 #include "engine/goal.h"
 
+/* Whether the first `count` tokens end with too few of an image's to tell it from another. */
+static bool splits_image_id(const qw_key *key, size_t count) {
+    size_t of_image = 0;
+    while (of_image < qw_min(count, QW_IMAGE_ID_TOKENS) &&
+           qw_token_is_image(key->tokens.items[count - 1 - of_image]))
+        of_image++;
+    return of_image > 0 && of_image < QW_IMAGE_ID_TOKENS;
+}
+
 size_t qw_goal_covered(qw_goal goal, const qw_key *known, size_t length, size_t agreement) {
     const qw_key *prompt = goal.key;
     size_t offset = qw_offset_of(known, length);
     if (length == 0 || offset > agreement) return 0;
     size_t covered = qw_key_tokens_within(prompt, offset);
     if (qw_offset_of(prompt, covered) != offset || covered > goal.deepest ||
-        length + prompt->tokens.count - covered > goal.max_tokens)
+        length + prompt->tokens.count - covered > goal.max_tokens ||
+        splits_image_id(prompt, covered))
         return 0;
     if (goal.exact && (covered != length || memcmp(known->tokens.items, prompt->tokens.items,
                                                    length * sizeof(qw_token)) != 0))

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "engine/drafter.h"
+#include "engine/job_images.h"
 #include "engine/resume_plan.h"
 #include "engine/sampler.h"
 
@@ -20,6 +21,7 @@ typedef struct {
     qw_request request; /* Its arrays are not valid: the fields below replace them. */
     qw_key key;         /* The prompt, and then the reply. */
     QW_ARRAY(qw_byte_mark) byte_marks;
+    qw_job_images images;
     qw_sampler sampler;
     qw_lookup_state lookup;
     size_t scored; /* Tokens of the prompt whose successors were scored. */
@@ -97,6 +99,8 @@ void qw_job_note_failed_batch(qw_job *job, bool alone, qw_status status, const q
 /* Records that the back end has appended the next `count` tokens of the key. */
 void qw_job_advance(qw_job *job, size_t count, qw_phase phase);
 void qw_job_note_batch(qw_job *job, qw_phase phase, double seconds, double now);
+/* Records a stage of the vision tower. */
+void qw_job_note_encoding(qw_job *job, double seconds, bool ends_image);
 void qw_job_note_draft(qw_job *job, qw_draft_plan plan, size_t accepted);
 
 /* Scores the token that follows each of the next `count` tokens, from a row for each. */

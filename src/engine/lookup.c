@@ -64,6 +64,9 @@ qw_match qw_find_match(qw_ngram_index *index, const qw_token *tokens, size_t cou
 
 void qw_match_guess(qw_match match, const qw_token *tokens, size_t count, qw_token *out,
                     size_t wanted) {
-    for (size_t i = 0, at = match.source; i < wanted; i++, at++)
+    for (size_t i = 0, at = match.source; i < wanted; i++, at++) {
         out[i] = at < count ? tokens[at] : out[at - count];
+        /* No reply holds an image, so the draft is wrong by here and any other token will do. */
+        if (qw_token_is_image(out[i])) out[i] = tokens[count - 1];
+    }
 }

@@ -1,5 +1,6 @@
 #include "formats/file_names.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -142,6 +143,87 @@ const char *qw_paths_choose_gguf(const qw_strings *paths, const char *quant) {
     const char *path = best_match(paths, "Q4_K_M");
     if (!path) path = best_match(paths, "Q8_0");
     return path ? path : best_match(paths, NULL);
+}
+
+/* --- Vision towers --- */
+
+/* In the order of preference. BF16 goes before F16 here, as it ends with that. */
+static const char *const TOWER_TYPES[] = {"bf16", "f16", "f32", "q80"};
+
+/* The letters and digits of a file's name, in lower case. The caller frees them. */
+static char *plain_name(const char *path) {
+    qw_buf plain = {0};
+    qw_buf_extend(&plain, 0);
+    for (const char *c = base_name(path); *c; c++)
+        if (isalnum((unsigned char)*c)) qw_buf_putc(&plain, (char)tolower((unsigned char)*c));
+    return plain.data;
+}
+
+static bool remove_word(char *text, const char *word) {
+    char *at = strstr(text, word);
+    if (at) memmove(at, at + strlen(word), strlen(at + strlen(word)) + 1);
+    return at != NULL;
+}
+
+/* Lower is likelier; SIZE_MAX if the file is no tower of this model. */
+static size_t rank_mmproj(const char *path, const char *model_path) {
+    char *name = plain_name(path);
+    char *model = plain_name(model_path);
+    bool is_tower = is_gguf_name(path) && remove_word(name, "mmproj");
+    size_t rank = 0;
+    while (rank < QW_COUNT(TOWER_TYPES) && !remove_word(name, TOWER_TYPES[rank])) rank++;
+    static const char *const FILLERS[] = {"gguf", "model", "fp16", "fp32"};
+    for (size_t i = 0; i < QW_COUNT(FILLERS); i++) remove_word(name, FILLERS[i]);
+    if (!name[0]) rank += QW_COUNT(TOWER_TYPES) + 1;
+    if (!is_tower || !strstr(model, name)) rank = SIZE_MAX;
+    free(model);
+    free(name);
+    return rank;
+}
+
+/* The size of the path of the folder above the model's own, with its slash, if the model's folder is
+ * named for its quantisation; otherwise that of its own folder. */
+static size_t outer_folder_size(const char *path) {
+    size_t own = (size_t)(base_name(path) - path);
+    char *folder = qw_format("%.*s", (int)(own - (own > 0)), path);
+    const char *name = base_name(folder);
+    bool is_quant = name[0] && !qw_str_starts(qw_str_of(path + own), name) &&
+                    names_quant(path + own, name);
+    size_t size = is_quant ? (size_t)(name - folder) : own;
+    free(folder);
+    return size;
+}
+
+qw_strings qw_paths_choose_mmproj(const qw_strings *paths, const char *path) {
+    size_t own = (size_t)(base_name(path) - path);
+    size_t outer = outer_folder_size(path);
+    qw_strings chosen = {0};
+    for (size_t rank = 0; rank < 2 * (QW_COUNT(TOWER_TYPES) + 1); rank++) {
+        size_t first = chosen.count;
+        for (size_t i = 0; i < paths->count; i++) {
+            const char *other = paths->items[i];
+            size_t folder = (size_t)(base_name(other) - other);
+            if ((folder == own || folder == outer) && strncmp(other, path, folder) == 0 &&
+                rank_mmproj(other, path) == rank)
+                QW_PUSH(&chosen, qw_strdup(other));
+        }
+        if (chosen.count > first)
+            qsort((void *)(chosen.items + first), chosen.count - first, sizeof(char *), by_text);
+    }
+    return chosen;
+}
+
+qw_strings qw_paths_of_mmproj_beside(const char *path) {
+    size_t sizes[] = {(size_t)(base_name(path) - path), outer_folder_size(path)};
+    qw_strings files = {0};
+    for (size_t i = 0; i < (sizes[0] == sizes[1] ? 1 : 2); i++) {
+        char *folder = qw_format("%.*s", (int)sizes[i], path);
+        list_folder(path[0] == '/' ? "" : ".", folder, 0, &files);
+        free(folder);
+    }
+    qw_strings chosen = qw_paths_choose_mmproj(&files, path);
+    qw_strings_free(&files);
+    return chosen;
 }
 
 char *qw_paths_list_gguf(const qw_strings *paths) {

@@ -37,12 +37,17 @@ static bool is_inside_folder(qw_str path) {
            !qw_str_starts(path, "../") && !qw_str_has(path, "/../");
 }
 
-/* Vision weights are not read, so their file need not be there. */
-static bool is_vision_tensor(const char *name) {
-    return strstr(name, "visual.") || strstr(name, "vision_tower.");
+const char *qw_safetensors_tower_name(const char *name) {
+    static const char *const PREFIXES[] = {"visual.", "vision_tower."};
+    for (size_t i = 0; i < QW_COUNT(PREFIXES); i++) {
+        const char *found = strstr(name, PREFIXES[i]);
+        if (found) return found + strlen(PREFIXES[i]);
+    }
+    return NULL;
 }
 
-static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
+/* Lists the files of the vision tower's tensors, or else of all the others. */
+static qw_status read_index(const char *dir, bool of_tower, qw_strings *out, qw_error *err) {
     qw_json *index = NULL;
     qw_status st = qw_json_load(dir, QW_SAFETENSORS_INDEX, &index, err);
     if (st == QW_NOT_FOUND) return QW_OK;
@@ -52,10 +57,10 @@ static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
         if (!is_inside_folder(name))
             st = QW_FAIL(err, QW_INVALID, "%s/%s names no file inside its folder for '%.100s'", dir,
                          QW_SAFETENSORS_INDEX, m.key);
-        else if (!is_vision_tensor(m.key) && !qw_paths_have(out, name.data))
+        else if ((qw_safetensors_tower_name(m.key) != NULL) == of_tower && !qw_paths_have(out, name.data))
             QW_PUSH(out, qw_strdup(name.data));
     }
-    if (st == QW_OK && out->count == 0)
+    if (st == QW_OK && out->count == 0 && !of_tower)
         st = QW_FAIL(err, QW_INVALID, "%s/%s has no 'weight_map'", dir, QW_SAFETENSORS_INDEX);
     qw_json_free(index);
     return st;
@@ -64,7 +69,7 @@ static qw_status read_index(const char *dir, qw_strings *out, qw_error *err) {
 static qw_status list_model_shards(const char *dir, const qw_strings *files, qw_strings *out,
                                    qw_error *err) {
     *out = (qw_strings){0};
-    qw_status st = read_index(dir, out, err);
+    qw_status st = read_index(dir, false, out, err);
     /* A converted model may carry the index of its original, which MLX never reads. */
     const char *unindexed = find_unindexed(files);
     bool stale = unindexed != NULL;
@@ -84,12 +89,24 @@ static const char *find_mtp_file(const qw_strings *files, const qw_strings *shar
     return NULL;
 }
 
+/* The model serves text without its tower, so these files need not be there. */
+static qw_status add_tower_shards(const char *dir, const qw_strings *files, qw_strings *out,
+                                  qw_error *err) {
+    qw_strings indexed = {0};
+    qw_status st = read_index(dir, true, &indexed, err);
+    for (size_t i = 0; i < indexed.count; i++)
+        if (qw_paths_have(files, indexed.items[i]) && !qw_paths_have(out, indexed.items[i]))
+            QW_PUSH(out, qw_strdup(indexed.items[i]));
+    qw_strings_free(&indexed);
+    return st;
+}
+
 qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_strings *out,
                                 qw_error *err) {
     QW_TRY(list_model_shards(dir, files, out, err));
     const char *mtp = find_mtp_file(files, out);
     if (mtp) QW_PUSH(out, qw_strdup(mtp));
-    return QW_OK;
+    return add_tower_shards(dir, files, out, err);
 }
 
 static qw_status add_entry(qw_catalog *catalog, qw_json_member m, size_t data_offset,
@@ -192,5 +209,20 @@ qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
         *out = qw_safetensors_source(catalog, scheme);
     else
         qw_catalog_free(&catalog);
+    return st;
+}
+
+qw_status qw_safetensors_add_tower_shards(const char *dir, qw_catalog *catalog, qw_error *err) {
+    qw_strings files = qw_paths_below(dir);
+    qw_strings shards = {0};
+    qw_status st = add_tower_shards(dir, &files, &shards, err);
+    if (st == QW_OK && shards.count == 0) {
+        qw_strings_free(&shards);
+        st = list_model_shards(dir, &files, &shards, err);
+    }
+    for (size_t i = 0; i < shards.count && st == QW_OK; i++)
+        st = add_shard(catalog, dir, shards.items[i], err);
+    qw_strings_free(&shards);
+    qw_strings_free(&files);
     return st;
 }

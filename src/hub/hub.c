@@ -20,6 +20,7 @@ enum { MAX_PAGES = 1000, ASK_AGAIN_SECONDS = 24 * 60 * 60 };
 static const char *const SETTINGS[] = {
     "config.json",         "tokenizer.json",         "tokenizer_config.json",
     "chat_template.jinja", "generation_config.json", QW_SAFETENSORS_INDEX,
+    "preprocessor_config.json", "processor_config.json",
 };
 
 typedef struct {
@@ -104,7 +105,7 @@ static qw_status fetch_file(repository *repo, const char *name, qw_error *err) {
     if (!entry) return QW_FAIL(err, QW_NOT_FOUND, "the model has no %s", name);
     const qw_json *large = qw_json_get(entry, "lfs");
     qw_hub_blob file = {name, qw_json_get_text(large ? large : entry, "oid"),
-                        .is_gguf = repo->parts.count > 0};
+                        .is_gguf = qw_paths_have(&repo->parts, name)};
     if (!qw_hub_is_id(file.id, large ? QW_SHA256_DIGITS : QW_GIT_ID_DIGITS) ||
         !qw_json_as_size(qw_json_get(entry, "size"), SIZE_MAX / 2, &file.size))
         return QW_FAIL(err, QW_CORRUPT, "the hub lists %s without a valid id and size", name);
@@ -163,10 +164,22 @@ static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw
     return st;
 }
 
+/* With the model's vision tower, if the repository has one. */
+static qw_status fetch_gguf(repository *repo, const qw_strings *files, qw_error *err) {
+    QW_TRY(fetch_weights(repo, &repo->parts, err));
+    qw_strings towers = qw_paths_choose_mmproj(files, repo->parts.items[0]);
+    bool has_one = towers.count == 0;
+    for (size_t i = 0; i < towers.count; i++)
+        has_one |= qw_file_exists(repo->snapshot, towers.items[i]);
+    qw_status st = has_one ? QW_OK : fetch_file(repo, towers.items[0], err);
+    qw_strings_free(&towers);
+    return st;
+}
+
 static qw_status fetch_listed(repository *repo, const qw_strings *files, qw_error *err) {
     const qw_hub_name *name = repo->name;
     repo->parts = qw_hub_choose_gguf(name, files);
-    if (repo->parts.count > 0) return fetch_weights(repo, &repo->parts, err);
+    if (repo->parts.count > 0) return fetch_gguf(repo, files, err);
     if (!name->quant && !name->path) return fetch_safetensors(repo, files, err);
     char *list = qw_paths_list_gguf(files);
     if (name->path)

@@ -12,6 +12,8 @@
 void qw_conversation_free(qw_conversation *c) {
     for (size_t i = 0; i < c->messages.count; i++) free(c->messages.items[i].calls.items);
     for (size_t i = 0; i < c->kept_json.count; i++) qw_json_free(c->kept_json.items[i]);
+    for (size_t i = 0; i < c->images.count; i++) free(c->images.items[i]);
+    free((void *)c->images.items);
     free(c->messages.items);
     free(c->tools.items);
     qw_strings_free(&c->kept_text);
@@ -34,6 +36,17 @@ qw_json *qw_conversation_keep_json(qw_conversation *c, qw_json *json) {
 qw_message *qw_conversation_add(qw_conversation *c, qw_role role, size_t index, qw_str text) {
     QW_PUSH(&c->messages, (qw_message){.role = role, .index = index, .text = text});
     return &c->messages.items[c->messages.count - 1];
+}
+
+qw_image_part *qw_conversation_add_image(qw_conversation *c, qw_buf *text, qw_str data) {
+    /* The hash leaves out a data URL's label, so that an image is the same in every API. */
+    size_t comma = qw_str_starts(data, "data:") ? qw_str_find(data, QW_STR(",")) : QW_NOWHERE;
+    qw_str hashed = comma == QW_NOWHERE ? data : qw_str_from(data, comma + 1);
+    qw_image_part *image = qw_alloc(1, sizeof *image);
+    *image = (qw_image_part){data, qw_sha256(hashed.data, hashed.size), text->size};
+    qw_buf_puts(text, QW_IMAGE_MARK);
+    QW_PUSH(&c->images, image);
+    return image;
 }
 
 static const qw_json *parse_arguments(qw_conversation *c, qw_str text) {

@@ -2,6 +2,7 @@
 #pragma once
 #include "base/json.h"
 #include "base/memory.h"
+#include "model/tower.h"
 
 typedef enum { QW_SYSTEM, QW_USER, QW_ASSISTANT, QW_TOOL } qw_role;
 typedef enum { QW_UNSET, QW_OFF, QW_ON } qw_switch;
@@ -13,10 +14,27 @@ typedef struct {
     const qw_json *arguments; /* An object, or NULL for none. */
 } qw_call;
 
+/* Holds an image's place in a message's text, so that trimming keeps the spaces beside it. It is
+ * U+FFFC, and elsewhere it is just that character. */
+#define QW_IMAGE_MARK "\xef\xbf\xbc"
+
+typedef struct qw_image_part {
+    qw_str data;       /* As the client sent it: base64 or a URL. */
+    qw_digest content; /* Of the data. */
+    size_t offset;     /* Of its mark in the message's text. */
+    struct qw_image_part *next;
+
+    /* Set before it is rendered: either a note that takes its place, or the rest. */
+    qw_str note;
+    qw_grid grid;
+    qw_digest id; /* Covers all that its embeddings depend on. */
+} qw_image_part;
+
 typedef struct {
     qw_role role;
     size_t index; /* Its position in the request's list of messages, for the log. */
     qw_str text;
+    qw_image_part *images; /* A list, in the order of the text. */
     qw_str reasoning; /* Its data is NULL if the client sent none. */
     QW_ARRAY(qw_call) calls;
     /* For an assistant message: the id that qwarm gave the reply, if the client sent it back.
@@ -69,6 +87,7 @@ typedef struct {
     bool continues_last; /* The reply goes on from the last message, which is the assistant's. */
     bool omits_generation_prompt; /* The prompt ends with the last message's turn. */
 
+    QW_ARRAY(qw_image_part *) images; /* Of all messages. */
     qw_strings kept_text;
     QW_ARRAY(qw_json *) kept_json;
     size_t argument_values; /* JSON values parsed so far from arguments sent as strings. */
@@ -83,6 +102,10 @@ qw_json *qw_conversation_keep_json(qw_conversation *conversation, qw_json *json)
 /* The pointer is valid until the next message is added. */
 qw_message *qw_conversation_add(qw_conversation *conversation, qw_role role, size_t index,
                                 qw_str text);
+
+/* Appends a mark to `text`, which is to be a message's, and returns an image for that message's
+ * list. It borrows `data`. */
+qw_image_part *qw_conversation_add_image(qw_conversation *conversation, qw_buf *text, qw_str data);
 
 /* `arguments` is an object, or a string of one. Anything else, such as a call that was cut off,
  * is kept as the text of one parameter, so that the conversation can go on. */

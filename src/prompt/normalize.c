@@ -100,16 +100,20 @@ static bool is_noise(const qw_noise *noise, qw_role role, qw_str line, pcre2_mat
     return false;
 }
 
-/* Returns whether anything was dropped. */
+/* Returns whether anything was dropped. A line with an image stays. */
 static bool drop_lines(const qw_noise *noise, qw_conversation *c, qw_message *m,
                        pcre2_match_data *match) {
     qw_buf kept = {0};
     size_t copied = 0;
+    qw_image_part *image = m->images;
     for (size_t at = 0, next = 0; at < m->text.size; at = next) {
         qw_str rest = qw_str_from(m->text, at);
         size_t size = qw_min(qw_str_find(rest, QW_STR("\n")), rest.size);
         next = qw_min(at + size + 1, m->text.size);
-        if (!is_noise(noise, m->role, qw_str_slice(rest, 0, size), match)) continue;
+        bool has_image = image && image->offset < next;
+        for (; image && image->offset < next; image = image->next)
+            image->offset -= copied - kept.size;
+        if (has_image || !is_noise(noise, m->role, qw_str_slice(rest, 0, size), match)) continue;
         qw_buf_append(&kept, qw_str_slice(m->text, copied, at));
         copied = next;
     }

@@ -8,6 +8,7 @@ void qw_prompt_free(qw_prompt *p) {
     free(p->save_points.items);
     free(p->regions.items);
     free(p->tokens.items);
+    free(p->images.items);
     *p = (qw_prompt){.tokenizer = p->tokenizer, .epoch = p->epoch};
 }
 
@@ -41,6 +42,36 @@ void qw_prompt_put_markup(qw_prompt *p, const char *markup) {
     }
 }
 
+/* The tokenizer of random weights has none of these tokens, and its namespace depends on that. */
+static void put_vision_token(qw_prompt *p, const char *name) {
+    qw_token token = qw_tokenizer_control(p->tokenizer, name);
+    if (token == QW_NO_TOKEN) token = qw_tokenizer_control(p->tokenizer, "<|im_start|>");
+    qw_prompt_put_control(p, token);
+}
+
+static void put_image(qw_prompt *p, const qw_image_part *image) {
+    if (image->note.data) {
+        qw_prompt_put_text(p, image->note);
+        return;
+    }
+    put_vision_token(p, QW_VISION_START);
+    put_vision_token(p, QW_IMAGE_PAD);
+    p->runs.items[p->runs.count - 1].image = image;
+    put_vision_token(p, QW_VISION_END);
+}
+
+void qw_prompt_put_content(qw_prompt *p, const qw_message *m, qw_str text) {
+    for (const qw_image_part *image = m->images; image && text.size > 0; image = image->next) {
+        const char *mark = m->text.data + image->offset;
+        if (mark < text.data || mark >= text.data + text.size) continue;
+        size_t before = (size_t)(mark - text.data);
+        qw_prompt_put_text(p, qw_str_slice(text, 0, before));
+        put_image(p, image);
+        text = qw_str_from(text, before + strlen(QW_IMAGE_MARK));
+    }
+    qw_prompt_put_text(p, text);
+}
+
 void qw_prompt_mark(qw_prompt *p, qw_save_kind kind) {
     QW_PUSH(&p->save_points, (qw_save_point){here(p), kind});
 }
@@ -65,7 +96,26 @@ static qw_place run_start(const qw_prompt *p, size_t run) {
     if (run == 0) return (qw_place){0, 0};
     const qw_text_run *before = &p->runs.items[run - 1];
     size_t control_bytes = qw_vocab_piece(&p->tokenizer->vocab, before->control).size;
-    return (qw_place){before->end.offset + control_bytes, before->end.token + 1};
+    size_t tokens = before->image ? qw_grid_tokens(before->image->grid) : 1;
+    return (qw_place){before->end.offset + control_bytes, before->end.token + tokens};
+}
+
+size_t qw_prompt_offset_of(const qw_prompt *p, size_t token) {
+    const qw_vocab *vocab = &p->tokenizer->vocab;
+    size_t offset = 0;
+    for (size_t i = 0; i < token; i++) offset += qw_vocab_piece(vocab, p->tokens.items[i]).size;
+    for (size_t i = 0; i < p->runs.count && p->runs.items[i].end.token < token; i++)
+        if (p->runs.items[i].image) offset += qw_vocab_piece(vocab, p->runs.items[i].control).size;
+    return offset;
+}
+
+static qw_status encode_image(qw_prompt *p, const qw_image_part *image, size_t max_tokens,
+                              qw_error *err) {
+    QW_PUSH(&p->images, (qw_prompt_image){p->tokens.count, image->grid, image->id, image->data});
+    for (size_t i = 0; i < qw_grid_tokens(image->grid); i++)
+        QW_PUSH(&p->tokens, qw_image_token(image->id, i));
+    if (p->tokens.count <= max_tokens) return QW_OK;
+    return QW_FAIL(err, QW_OVERFLOW, "the prompt has more than %zu tokens", max_tokens);
 }
 
 static qw_status encode_run(qw_prompt *p, size_t index, qw_token_cache *cache, size_t max_tokens,
@@ -75,6 +125,7 @@ static qw_status encode_run(qw_prompt *p, size_t index, qw_token_cache *cache, s
     qw_encoding how = {.verbatim = run->verbatim, .max_tokens = max_tokens};
     if (text.size > 0) QW_TRY(qw_token_cache_encode(cache, p->epoch, text, how, &p->tokens, err));
     run->end.token = p->tokens.count;
+    if (run->image) return encode_image(p, run->image, max_tokens, err);
     if (run->control != QW_NO_TOKEN) QW_PUSH(&p->tokens, run->control);
     return QW_OK;
 }

@@ -2,7 +2,12 @@
  * Only the template's markup becomes control tokens; the same spelling in a message stays text. */
 #pragma once
 #include "engine/engine.h"
+#include "prompt/conversation.h"
 #include "prompt/token_cache.h"
+
+#define QW_VISION_START "<|vision_start|>"
+#define QW_VISION_END "<|vision_end|>"
+#define QW_IMAGE_PAD "<|image_pad|>"
 
 /* A byte offset in the text and, once tokenized, the number of whole tokens before it. */
 typedef struct {
@@ -14,6 +19,7 @@ typedef struct {
     qw_place end;
     qw_token control; /* The token that follows it, or QW_NO_TOKEN at the end of the prompt. */
     bool verbatim;    /* The model generated it, so it gets no Unicode normalisation. */
+    const qw_image_part *image; /* Its tokens take the place of `control`; or NULL. */
 } qw_text_run;
 
 typedef struct {
@@ -39,6 +45,7 @@ typedef struct {
     QW_ARRAY(qw_save_point) save_points;
     QW_ARRAY(qw_region) regions;
     qw_tokens tokens;
+    QW_ARRAY(qw_prompt_image) images; /* Filled with `tokens`. They borrow their sources. */
     bool in_generated; /* The open run is verbatim. */
 } qw_prompt;
 
@@ -49,12 +56,18 @@ void qw_prompt_put_text(qw_prompt *prompt, qw_str text);
 /* Text as the model generated it. The whole run becomes verbatim. */
 void qw_prompt_put_generated(qw_prompt *prompt, qw_str text);
 void qw_prompt_put_control(qw_prompt *prompt, qw_token control);
+/* Text with the message's images in their places. If it has any, `text` must be a part of its own.
+ */
+void qw_prompt_put_content(qw_prompt *prompt, const qw_message *message, qw_str text);
 
 void qw_prompt_mark(qw_prompt *prompt, qw_save_kind kind);
 void qw_prompt_begin_region(qw_prompt *prompt, size_t message);
 
 /* For a prompt without text. A retry resumes just before its last token. */
 void qw_prompt_set_tokens(qw_prompt *prompt, const qw_tokens *tokens);
+
+/* Where a token starts in the text, once the prompt is tokenized. */
+size_t qw_prompt_offset_of(const qw_prompt *prompt, size_t token);
 
 /* The message that a token belongs to, once the prompt is tokenized. */
 size_t qw_prompt_region_of(const qw_prompt *prompt, size_t token);

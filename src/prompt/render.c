@@ -78,7 +78,10 @@ static size_t put_system_turn(const renderer *r) {
         if (text.size == 0) continue;
         qw_prompt_begin_region(r->out, i);
         qw_prompt_put_markup(r->out, separator);
-        qw_prompt_put_text(r->out, text);
+        if (count > 0)
+            qw_prompt_put_content(r->out, &c->messages.items[i], text);
+        else
+            qw_prompt_put_text(r->out, text);
         separator = "\n\n";
     }
     qw_prompt_put_markup(r->out, "<|im_end|>\n");
@@ -104,7 +107,7 @@ static void put_call(const qw_template *t, const qw_call *call, qw_prompt *out) 
 }
 
 void qw_render_answer(const qw_template *t, qw_str text, const qw_message *m, qw_prompt *out) {
-    qw_prompt_put_text(out, text);
+    qw_prompt_put_content(out, m, text);
     for (size_t i = 0; i < m->calls.count; i++) {
         qw_prompt_put_markup(out, i > 0 ? "\n" : qw_utf8_trim(text).size > 0 ? "\n\n" : "");
         put_call(t, &m->calls.items[i], out);
@@ -161,7 +164,7 @@ static void put_tool_result(const renderer *r, size_t index) {
         qw_prompt_put_markup(r->out, "<|im_start|>user");
     qw_prompt_put_markup(r->out, "\n<tool_response>\n");
     if (messages[index].is_error) qw_prompt_put_text(r->out, QW_STR(ERROR_LINE));
-    qw_prompt_put_text(r->out, content(r, messages[index].text));
+    qw_prompt_put_content(r->out, &messages[index], content(r, messages[index].text));
     qw_prompt_put_markup(r->out, "\n</tool_response>");
     if (index + 1 == r->conversation->messages.count || messages[index + 1].role != QW_TOOL)
         qw_prompt_put_markup(r->out, "<|im_end|>\n");
@@ -179,7 +182,7 @@ static void put_message(const renderer *r, size_t index) {
     if (m->role == QW_ASSISTANT)
         put_assistant_body(r, index);
     else
-        qw_prompt_put_text(r->out, content(r, m->text));
+        qw_prompt_put_content(r->out, m, content(r, m->text));
     qw_prompt_put_markup(r->out, "<|im_end|>\n");
 }
 

@@ -31,6 +31,10 @@ typedef struct {
     size_t draft_tokens; /* 0: chosen from the acceptance rate. */
     size_t window;       /* Recent tokens that attention sees; 0 for all. */
 
+    bool text_only;
+    const char *mmproj;      /* The vision tower's GGUF file; NULL for the model's own. */
+    size_t image_max_tokens; /* 0: QW_DEFAULT_IMAGE_TOKENS. */
+
     double idle_unload_seconds; /* 0: never. */
     bool always_swap;           /* Load one model at a time, even if more would fit. */
 

@@ -200,7 +200,7 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
     return st;
 }
 
-qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_swap_group *group,
+qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_swap_group *group, qw_vision_hooks vision,
                                 qw_engine **out, qw_error *err) {
     size_t draft = s->config->draft;
     qw_engine_config engine = {
@@ -211,6 +211,7 @@ qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_swap_gro
         .budget = s->budget,
         .policy = s->policy,
         .window = s->window,
+        .vision = vision,
         .drafting = {draft == QW_DRAFT_AUTO || draft == QW_DRAFT_LOOKUP,
                      draft == QW_DRAFT_AUTO || draft == QW_DRAFT_MTP, s->config->draft_tokens},
         .deadline_seconds = DEADLINE_SECONDS,

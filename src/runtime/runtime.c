@@ -31,6 +31,8 @@ qw_status qw_runtime_open_files(qw_runtime *rt, const char *model, const qw_runt
     QW_TRY(qw_check_backend_is_built(config, err));
     QW_TRY(compile_noise(config, &rt->noise, err));
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
+    QW_TRY(qw_tower_setup_open(config, &rt->files, &rt->tower, err));
+    rt->vision = rt->tower.vision;
     qw_find_tool_instructions(&rt->files, progress);
     rt->files.template.thinking_disabled = config->thinking_disabled;
     rt->model_name = rt->files.name;
@@ -55,6 +57,8 @@ qw_status qw_runtime_plan(qw_runtime *rt, qw_machine_memory host, qw_memory_dema
 qw_status qw_runtime_load(qw_runtime *rt, qw_progress progress, qw_error *err) {
     QW_TRY(qw_engine_setup_load(&rt->setup, progress, err));
     qw_model_files_close_weights(&rt->files);
+    const qw_engine_setup *setup = &rt->setup;
+    qw_tower_setup_place(&rt->tower, setup->weights, setup->backend, &setup->budget, setup->pool);
     rt->backend_name = rt->setup.backend_name;
     rt->quantize_name = rt->setup.quantize_name;
     rt->memory = rt->setup.footprint;
@@ -114,6 +118,7 @@ static qw_chat *create_chat(qw_runtime *rt, qw_runtime_links links) {
         .tokenizer = rt->tokenizer,
         .template = rt->template,
         .noise = &rt->noise,
+        .vision = rt->vision,
         .engine = rt->engine,
         .store = rt->store,
         .namespace_id = rt->namespace_id,
@@ -129,7 +134,7 @@ static qw_chat *create_chat(qw_runtime *rt, qw_runtime_links links) {
 qw_status qw_runtime_start(qw_runtime *rt, qw_runtime_links links, qw_error *err) {
     rt->store = links.store;
     rt->sampling = sampling_defaults(rt);
-    QW_TRY(qw_engine_setup_start(&rt->setup, links.store, links.group, &rt->engine, err));
+    QW_TRY(qw_engine_setup_start(&rt->setup, links.store, links.group, qw_tower_setup_hooks(&rt->tower), &rt->engine, err));
     rt->chat = create_chat(rt, links);
     return QW_OK;
 }
@@ -161,6 +166,7 @@ void qw_runtime_close(qw_runtime *rt) {
     qw_chat_free(rt->chat);
     if (rt->owns_store) qw_store_close(rt->store);
     qw_engine_setup_close(&rt->setup);
+    qw_tower_setup_close(&rt->tower);
     qw_noise_free(&rt->noise);
     qw_model_files_close(&rt->files);
 }

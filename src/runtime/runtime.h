@@ -4,6 +4,7 @@
 #include "chat/chat.h"
 #include "chat/sampling.h"
 #include "runtime/engine_setup.h"
+#include "runtime/tower_setup.h"
 
 typedef struct {
     const qw_runtime_config *config;
@@ -17,10 +18,12 @@ typedef struct {
     qw_store *store; /* NULL with --disable-prefix-cache. */
     qw_engine *engine;
     qw_chat *chat;
+    qw_vision *vision;
 
     qw_model_files files;
     qw_noise noise;
     qw_sampling_defaults sampling;
+    qw_tower_setup tower;
     qw_engine_setup setup;
     bool owns_store;
 } qw_runtime;

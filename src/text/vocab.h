@@ -44,7 +44,9 @@ void qw_vocab_add_control(qw_vocab *vocab, qw_token id, qw_str text);
 /* Adds the next merge by rank: bytes[0, split) with the rest. False if a token is unknown. */
 QW_MUST_USE bool qw_vocab_add_merge(qw_vocab *vocab, qw_str bytes, size_t split);
 
+/* Empty for a token of an image. */
 static inline qw_str qw_vocab_piece(const qw_vocab *vocab, qw_token id) {
+    if (qw_token_is_image(id)) return QW_STR("");
     return (qw_str){vocab->text.data + vocab->pieces[id].offset, vocab->pieces[id].size};
 }
 

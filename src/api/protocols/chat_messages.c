@@ -68,22 +68,10 @@ static qw_status read_assistant_message(qw_generation_request *request, const qw
     return qw_read_each(json, "tool_calls", read_call, request, err);
 }
 
-static qw_status add_images(qw_content *content, const qw_json *message, qw_error *err) {
-    const qw_json *images = qw_json_get(message, "images");
-    if (images && !qw_json_is_array(images))
-        return QW_FAIL(err, QW_INVALID, "'images' must be a list of base64 strings");
-    qw_json *part = json_tokener_parse("{\"type\": \"image\"}");
-    qw_status st = QW_OK;
-    for (size_t i = 0; i < qw_json_length(images) && st == QW_OK; i++)
-        st = qw_content_add_part(content, part, err);
-    qw_json_free(part);
-    return st;
-}
-
 qw_status qw_add_chat_message(qw_generation_request *request, qw_role role, size_t index,
                               const qw_json *json, const char *key, qw_error *err) {
     qw_content content = {request, role};
-    qw_status st = add_images(&content, json, err);
+    qw_status st = qw_content_add_images(&content, json, err);
     if (st == QW_OK) st = qw_content_add(&content, qw_json_get(json, key), err);
     qw_content_finish(&content,
                       qw_conversation_add(&request->conversation, role, index, QW_STR("")));

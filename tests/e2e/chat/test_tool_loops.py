@@ -223,22 +223,22 @@ def test_anthropic_stop_sequences_and_prefill(tiny):
     assert begun["input_tokens"] == bare + 1
 
 
-def test_images_and_hosted_tools_leave_a_note(tiny):
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+def test_files_and_hosted_tools_leave_a_note(tiny):
+    file = {"type": "file", "file": {"file_data": "data:application/pdf;base64,AAAA"}}
     body = {
-        "messages": [user([{"type": "text", "text": "See "}, image])],
+        "messages": [user([{"type": "text", "text": "See "}, file])],
         "tools": [{"type": "web_search"}],
     }
     prompt = tiny.post("/apply-template", body)["prompt"]
-    assert "See [image omitted" in prompt
+    assert "See [file omitted" in prompt
     assert '"web_search", "note": "Not available' in prompt
     assert "AAAA" not in prompt
-    picture = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    document = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
     search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
     messages = [
-        user([picture]),
+        user([document]),
         {"role": "assistant", "content": [search, {"type": "redacted_thinking", "data": "x"}]},
-        user([{"type": "tool_result", "tool_use_id": "t", "content": [picture]}]),
+        user([{"type": "tool_result", "tool_use_id": "t", "content": [document]}]),
     ]
     hosted = {"tools": [{"type": "web_search_20250305", "name": "web_search"}], "max_tokens": 1}
     tiny.post(
@@ -246,7 +246,7 @@ def test_images_and_hosted_tools_leave_a_note(tiny):
         {"messages": messages, "tool_choice": {"type": "tool", "name": "web_search"}, **hosted},
     )
     items = [
-        user([{"type": "input_image", "image_url": "x"}]),
+        user([{"type": "input_file", "file_id": "x"}]),
         {"type": "web_search_call", "id": "w"},
         user("So?"),
     ]
