@@ -12,7 +12,7 @@ ON_ARM := $(filter arm64 aarch64,$(shell uname -m))
 HOST_FILES = $(filter-out $(if $(ON_ARM),$(X86_FILES),$(ARM_FILES)) $(GPU_ONLY_FILES),\
 	$(filter %.c,$(C_FILES)))
 GPU_ONLY_FILES = bench/cuda/speed.c tests/unit/backend/test_cuda.c tests/cuda/old_driver.c \
-	bench/mlx_graph.c tests/unit/backend/test_mlx.c
+	bench/mlx.c tests/unit/backend/test_mlx.c
 
 # A plain `make` includes CUDA where there is a GPU to use it, and compiles for that GPU alone.
 # WSL keeps nvidia-smi in a folder that sudo drops from the PATH.
@@ -37,7 +37,7 @@ define compile
 endef
 
 .PHONY: all cuda test-cuda test-emulated test-emulated-all gpu-check mlx mlx-tools test-mlx mac-check \
-	run demo test test-quick test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
+	mac-cross run demo test test-quick test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
 	bench-tools test-tools sanitizer-tools sanitized-server sanitized-rest test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
@@ -87,8 +87,7 @@ mlx: $(MLX_WHEEL)
 
 mlx-tools: $(MLX_WHEEL) $(VENV)/ready
 	@scripts/install-packages build test
-	$(call compile,build,$(WITH_MLX) -DQWARM_TESTS=ON,$(MLX_PROGRAMS))
-MLX_PROGRAMS := mlx_qwarm mlx_test_backend mlx_test_mlx mlx_dump_guesses mlx_bench_graph
+	$(call compile,build,$(WITH_MLX) -DQWARM_TESTS=ON,mlx_programs)
 
 # On MLX's CPU device, and then on its GPU if there is one; exit status 77 means that there is none.
 test-mlx: mlx-tools
@@ -97,15 +96,21 @@ test-mlx: mlx-tools
 	build/mlx/test_backend mlx-gpu || [ $$? = 77 ]
 	QWARM_BINARY=$(CURDIR)/build/mlx/qwarm $(VENV)/bin/pytest tests/mlx
 
-# On a Mac: checks the GPU's numbers, and prints its speeds beside qMLX's.
+# On a Mac: checks the GPU's numbers, and prints its speeds beside mlx-lm's and qMLX's.
 mac-check: test-mlx
+	build/mlx/venv/bin/pip install --quiet mlx-lm==0.32.2
 	PYTHONPATH=tests QWARM_BINARY=$(CURDIR)/build/mlx/qwarm $(VENV)/bin/python bench/mac_check.py \
 		$(if $(MODEL),"$(MODEL)") $(ARGS)
+
+# On Debian: compiles and links everything for Apple Silicon. The first run downloads zig and MLX.
+mac-cross: $(VENV)/ready
+	@scripts/install-packages build test
+	JOBS=$(JOBS) scripts/mac-cross
 
 $(MLX_WHEEL): tests/requirements.txt
 	@scripts/install-packages python
 	$(PYTHON) -m venv --clear build/mlx/venv
-	build/mlx/venv/bin/pip install --quiet "$$(grep '^mlx' $<)"
+	build/mlx/venv/bin/pip install --quiet "$$(grep '^mlx\[' $<)"
 	@root=$$(build/mlx/venv/bin/python -m mlx --cmake-dir) && echo "$$root" > $@
 
 run: all

@@ -1,4 +1,5 @@
-"""A server's speeds on MLX, beside those that qMLX published. `make mac-check` runs it."""
+"""The MLX back end's speeds beside mlx-lm's, and a server's beside those that qMLX published.
+`make mac-check` runs it."""
 
 import argparse
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 from harness.server import BINARY, ROOT, Json, Server
 
 PUBLISHED_FOR = "mlx-community/Qwen3.5-122B-A10B-4bit"
+PEER_PYTHON = ROOT / "build/mlx/venv/bin/python"
 REPLY_TOKENS = 128
 LONG_WAIT_SECONDS = 4 * 3600
 
@@ -70,6 +72,9 @@ def main() -> None:
     # In the foreground, where a download shows its progress and has all the time it needs.
     if "/" in args.model and not Path(args.model).exists():
         subprocess.run([BINARY, "pull", args.model], check=True, stdout=subprocess.DEVNULL)
+    sizes = f"--depth={65536 // args.shrink}", f"--prefill={2048 // args.shrink}"
+    comparison = [PEER_PYTHON, ROOT / "bench/against_mlx_lm.py", args.model, *sizes]
+    subprocess.run(comparison, check=True)
     with (
         tempfile.TemporaryDirectory(dir=ROOT / "build") as cache,
         Server(args.model, Path(cache), "--backend", "mlx", "--draft", "none") as server,

@@ -77,6 +77,14 @@ int qw_write_all(int fd, const void *data, size_t size) {
     return 0;
 }
 
+int qw_sync(int fd) {
+#ifdef F_FULLFSYNC
+    /* On macOS fsync leaves the bytes in the drive's cache. Network volumes offer nothing more. */
+    if (fcntl(fd, F_FULLFSYNC) == 0) return 0;
+#endif
+    return fsync(fd) < 0 ? errno : 0;
+}
+
 int qw_make_dirs(const char *path, unsigned mode) {
     char *partial = qw_strdup(path);
     for (char *slash = strchr(partial, '/'); slash; slash = strchr(slash + 1, '/')) {

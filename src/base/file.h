@@ -20,6 +20,7 @@ bool qw_is_dir(const char *path);
 /* These return 0 or an errno. A file that ends too soon gives ENODATA. */
 QW_MUST_USE int qw_read_at(int fd, size_t offset, void *data, size_t size);
 QW_MUST_USE int qw_write_all(int fd, const void *data, size_t size);
+QW_MUST_USE int qw_sync(int fd); /* Returns once the bytes would survive a power cut. */
 QW_MUST_USE int qw_make_dirs(const char *path,
                              unsigned mode); /* `mode` is for the innermost folder. */
 

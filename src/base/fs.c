@@ -52,11 +52,7 @@ static int posix_space(const qw_fs *fs, const char *dir, size_t *free_bytes, siz
 }
 
 static int posix_sync(const qw_fs *fs, int file) {
-#ifdef F_FULLFSYNC
-    /* On macOS fsync leaves the bytes in the drive's cache. Network volumes offer nothing more. */
-    if (fcntl(file, F_FULLFSYNC) == 0) return 0;
-#endif
-    return outcome(fsync(file));
+    return qw_sync(file);
 }
 
 static int posix_sync_dir(const qw_fs *fs, const char *dir) {
@@ -129,8 +125,12 @@ static size_t read_direct(int file, size_t offset, void *data, size_t size) {
     return got > 0 ? (size_t)got : 0;
 }
 #else
+/* The same on macOS, which itself uses what is cached and handles a partial block. */
 static size_t read_direct(int file, size_t offset, void *data, size_t size) {
-    return 0;
+    if (size < QW_MIB || fcntl(file, F_NOCACHE, 1) < 0) return 0;
+    int failure = qw_read_at(file, offset, data, size);
+    fcntl(file, F_NOCACHE, 0);
+    return failure ? 0 : size;
 }
 #endif
 

@@ -64,8 +64,9 @@ qw_status qw_hub_blob_download(qw_hub_client *client, const qw_hub_blob *blob, q
     if (st == QW_OK) st = qw_hub_get_file(client, blob->url, label, fd, blob->size, SIZE_MAX, err);
     if (st == QW_OK) st = verify(blob, fd, client->progress, err);
     if (st == QW_CORRUPT || st == QW_UNSUPPORTED || st == QW_INVALID) unlink(partial);
-    if (st == QW_OK && (fsync(fd) < 0 || rename(partial, blob->path) < 0))
-        st = qw_cannot_write(blob->path, errno, err);
+    int failure = st == QW_OK ? qw_sync(fd) : 0;
+    if (st == QW_OK && (failure || rename(partial, blob->path) < 0))
+        st = qw_cannot_write(blob->path, failure ? failure : errno, err);
     if (fd >= 0) close(fd);
     free(label);
     free(partial);

@@ -55,7 +55,7 @@ typedef enum {
  * and small integers that multiply them for each span of 32 or 16 columns. */
 typedef enum {
     QW_UNSCALED,          /* No header. */
-    QW_SCALED_F32,        /* Scales; for FP8. */
+    QW_SCALED_F32,        /* Scales; for FP8. In blocks of 32 columns, powers of two. */
     QW_CENTRED,           /* Binary16 scales. */
     QW_AFFINE_F16,        /* Scales, then offsets. */
     QW_AFFINE_BF16,       /* Likewise. */

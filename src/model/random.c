@@ -149,6 +149,8 @@ static void draw_header(qw_layout layout, float deviation, uint64_t bits, uint8_
     float step = deviation * 3.46F / levels / (nested ? 10.0F : 1.0F);
     for (size_t r = 0; r < QW_TILE_ROWS; r++) {
         float scale = spread_scale(step, bits, r);
+        if (layout.coding == QW_FP8 && layout.block_cols == QW_GROUP_COLS) /* As in mxfp8. */
+            scale = qw_float_from_bits(qw_float_bits(1.4F * scale) & 0x7f800000);
         put_float(type, header, r, scale);
         if (affine) put_float(type, header, QW_TILE_ROWS + r, scale * (1 - levels) / 2);
     }

@@ -5,10 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from agent import cached, logprobs, message_of, user
 from harness import mtp, windows
-from harness.formats import FORMATS
+from harness.formats import DENSE, FORMATS
+from harness.gguf_files import hybrid_gguf
 from harness.models import VARIANTS, make_tensors, write_hybrid
 from harness.scores import errors, golden, prompt_logprobs
 from harness.server import SMOLLM, Server, run
@@ -34,15 +36,27 @@ def test_auto_takes_mlx_only_on_a_gpu(tmp_path):
         assert server.chat("Hi")["usage"]["completion_tokens"] > 0
 
 
-@pytest.mark.parametrize(("name", "why"), [("gguf_mixed", "16 columns|IQ4"), ("fp8", "is FP8")])
-def test_weights_that_mlx_cannot_hold_are_refused_or_go_to_the_cpu(name, why, tmp_path):
-    model = FORMATS[name][1](tmp_path / "model")
+def test_weights_that_would_double_are_refused_or_go_to_the_cpu(tmp_path):
+    model = hybrid_gguf(DENSE).quantize([Type.Q3_K]).write(tmp_path / "model")
     done = run("serve", model, *MLX, "--port", 0)
     assert done.returncode == 1
-    assert "MLX cannot hold these weights exactly" in done.stderr
-    assert any(reason in done.stderr for reason in why.split("|"))
+    assert "MLX has no format for" in done.stderr
     with Server(model, tmp_path / "cache") as server:
         assert "; using the CPU" in server.log
+
+
+@pytest.mark.parametrize("name", ["q4_k_m", "fp8"])
+def test_weights_that_mlx_rounds_to_8_bits_match_the_reference(name, tmp_path):
+    """The reference rounds FP8 in the same way when it is asked to, and leaves Q6_K as it is."""
+    if name == "fp8":
+        model = FORMATS[name][1](tmp_path / "model")
+    else:
+        model = hybrid_gguf(DENSE).quantize([Type.Q4_K, Type.Q6_K]).write(tmp_path / "model")
+    with Server(model, tmp_path / "a", "--backend", "reference", "--quantize", 8) as server:
+        want = prompt_logprobs(server, list(range(40)))
+    with Server(model, tmp_path / "b", *MLX) as server:
+        error = abs(np.array(prompt_logprobs(server, list(range(40)))) - want).mean()
+        assert error < (0.3 if on_gpu(server) else 0.001 if name == "fp8" else 0.1)
 
 
 def test_a_model_beyond_the_memory_limit_is_refused_with_figures():

@@ -2,7 +2,6 @@
 #pragma once
 #include "backend/cpu/cpu.h"
 #include "model/random.h"
-#include "model/untile.h"
 #include "support/check.h"
 
 enum {
@@ -137,8 +136,22 @@ static inline qw_mlx_device mlx_device(const char *kernels) {
     return strcmp(kernels, MLX) == 0 ? QW_MLX_CPU : QW_MLX_REHEARSAL;
 }
 
+/* MLX has no format for these, and rounds them to 8 bits. */
+static inline bool mlx_rounds(qw_layout layout) {
+    if (layout.coding == QW_FP8) return layout.block_cols != QW_GROUP_COLS;
+    return layout.coding != QW_FP4 &&
+           (layout.coding >= QW_TABLE4 || qw_scaling_splits_groups(layout.scaling));
+}
+
+static inline bool mlx_rounds_any(const qw_weights *w) {
+    for (size_t i = 0; i < w->slots.count; i++)
+        if (w->slots.items[i].matrix && mlx_rounds(w->slots.items[i].matrix->layout)) return true;
+    return false;
+}
+
+/* Whether the back end takes a model that has only this layout. */
 static inline bool holds_layout(const char *kernels, qw_layout layout) {
-    return !is_mlx(kernels) || !qw_untile_obstacle(layout);
+    return !is_mlx(kernels) || !mlx_rounds(layout) || qw_coding_bits(layout.coding) >= 6;
 }
 
 /* Plans with the layouts that the host's weights have. */
@@ -415,8 +428,8 @@ static inline void check_logits(const model *m, const char *kernels, const float
     bool integer = qw_coding_is_integer(w->head.layout.coding) || w->prequantized;
     bool gpu = is_cuda(kernels);
     double tolerance = gpu ? GPU_TOLERANCE : integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
-    if (is_mlx(kernels))
-        tolerance = mlx_device(kernels) == QW_MLX_CPU ? FLOAT_TOLERANCE : BF16_TOLERANCE;
+    if (is_mlx(kernels)) tolerance = mlx_rounds_any(w) ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
+    if (is_mlx(kernels) && mlx_device(kernels) != QW_MLX_CPU) tolerance = BF16_TOLERANCE;
     if (tolerance <= FLOAT_TOLERANCE || w->shape.experts == w->shape.active_experts) {
         check_near(got, want, rows, tolerance);
         return;
@@ -426,7 +439,7 @@ static inline void check_logits(const model *m, const char *kernels, const float
         double squares = 0;
         for (size_t i = 0; i < VOCAB; i++) squares += pow((double)(got[i] - want[i]), 2);
         CHECK(isfinite(squares));
-        far += sqrt(squares / VOCAB) > tolerance;
+        far += sqrt(squares / (double)VOCAB) > tolerance;
     }
     if ((gpu ? 3 : 2) * far >= rows) FAIL("%zu of %zu tokens disagree", far, rows);
 }

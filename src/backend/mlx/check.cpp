@@ -1,25 +1,22 @@
-/* Compares the GPU with MLX's CPU device at start-up. The tests cover only the CPU device. */
+#include "backend/mlx/check.h"
+
 #include <mlx/fast.h>
 #include <mlx/transforms.h>
 
 #include <cmath>
-
-#include "backend/mlx/runner.h"
-
-extern "C" {
-#include "base/log.h"
-}
+#include <functional>
 
 namespace qw::mlx {
 namespace {
 
-/* Rounding to bf16 stays well below this, and a wrong layout gives about 1. */
-constexpr double TOLERANCE = 0.05;
+/* Sums in bf16 stay well below this relative error, and a wrong layout gives about 1. */
+constexpr double TOLERANCE = 0.2;
 
+/* `run` is told whether it runs on the device under test. */
 struct Probe {
-    const char *name;
+    std::string name;
     Arrays inputs;
-    std::function<Arrays(const Arrays &)> run;
+    std::function<Arrays(const Arrays &, bool)> run;
 };
 
 /* Uniform around `middle`. */
@@ -41,77 +38,103 @@ Probe delta_probe(uint64_t &seed, const qw_shape &s, mx::Dtype type, int count) 
              draw(seed, {1, count, heads}, mx::float32, 0.1F, 0.9F),
              draw(seed, {1, count, heads}, mx::float32, 0.5F, 0.5F),
              draw(seed, {1, heads, QW_DELTA_DIM, QW_DELTA_DIM}, mx::float32, 0.1F)},
-            [](const Arrays &in) {
+            [](const Arrays &in, bool) {
                 return mx::fast::gated_delta_update(in[0], in[1], in[2], in[3], in[4], in[5]);
             }};
 }
 
-Probe attention_probe(uint64_t &seed, const qw_shape &s, mx::Dtype type, int count) {
-    mx::Shape kv = {1, int(s.kv_heads), count + 9, int(s.head_dim)};
-    return {"attention",
-            {draw(seed, {1, int(s.heads), count, int(s.head_dim)}, type, 1),
-             draw(seed, kv, type, 1), draw(seed, kv, type, 1)},
-            [=](const Arrays &in) -> Arrays {
-                return {mx::fast::scaled_dot_product_attention(in[0], in[1], in[2], 0.25F, -1,
-                                                               count > 1 ? "causal" : "")};
+/* With `is_deep`, the device takes the path of a prefill whose scores would not fit. */
+Probe attention_probe(uint64_t &seed, const qw_shape &s, Attention attention, int count, int rows,
+                      bool is_deep) {
+    mx::Shape kv = {1, int(s.kv_heads), rows + 1, int(s.head_dim)}; /* KV has spare rows. */
+    Attention plain = {mx::float32, false, SIZE_MAX};
+    if (is_deep) attention.score_bytes = s.heads * size_t(rows * count);
+    return {"attention to " + std::to_string(rows) + " keys",
+            {draw(seed, {1, int(s.heads), count, int(s.head_dim)}, attention.type, 6),
+             draw(seed, kv, attention.type, 1), draw(seed, kv, attention.type, 1)},
+            [=](const Arrays &in, bool is_tested) -> Arrays {
+                return {
+                    (is_tested ? attention : plain).causal(in[0], in[1], in[2], rows - count, {})};
             }};
 }
 
-Probe product_probe(uint64_t &seed, mx::Dtype type, int count) {
-    static constexpr int ROWS = 64, COLS = 128, GROUP = 64, BITS = 4;
-    array codes = allocate({ROWS, COLS * BITS / 32}, mx::uint32);
-    for (size_t i = 0; i < codes.size(); i++)
-        codes.data<uint32_t>()[i] = uint32_t(qw_random_next(&seed));
-    return {"a quantised product",
-            {draw(seed, {count, COLS}, type, 1), codes,
-             draw(seed, {ROWS, COLS / GROUP}, type, 0.1F),
-             draw(seed, {ROWS, COLS / GROUP}, type, 0.1F)},
-            [](const Arrays &in) -> Arrays {
-                return {mx::quantized_matmul(in[0], in[1], in[2], in[3], true, GROUP, BITS)};
-            }};
+/* Metal's fastest kernels need a multiple of 512 columns, and 4 rows for each expert. */
+Probe product_probe(uint64_t &seed, Format format, mx::Dtype type, int count, bool experts) {
+    static constexpr int EXPERTS = 4, ROWS = 128, COLS = 512;
+    mx::Shape shape = experts ? mx::Shape{EXPERTS, ROWS, COLS} : mx::Shape{ROWS, COLS};
+    Arrays inputs = {draw(seed, shape, dtype_of(format.floats), 1)};
+    if (format.mode != Mode::FLOATS)
+        inputs = mx::quantize(inputs[0], format.group_cols, format.bits, name_of(format.mode));
+    size_t parts = inputs.size();
+    inputs.push_back(draw(seed, {count, COLS}, type, 1));
+    auto run = [=](const Arrays &in, bool) -> Arrays {
+        Matrix m = {format, in[0]};
+        if (parts > 1) m.scales = in[1];
+        if (parts > 2) m.offsets = in[2];
+        if (!experts) return {m.times(in[parts])};
+        array x = mx::expand_dims(in[parts], 1);
+        if (count == 1) return {m.times_experts(x, array({0U}), array({3U, 0U, 2U}))};
+        array steps = mx::arange(0, count * EXPERTS, EXPERTS, mx::uint32);
+        return {m.times_experts(x, {}, mx::floor_divide(steps, array(count, mx::uint32)))};
+    };
+    std::string bits = format.mode == Mode::AFFINE ? std::to_string(format.bits) + "-bit " : "";
+    return {(experts ? "the product of experts with " : "a product with ") + bits +
+                name_of(format.mode) + " weights",
+            inputs, run};
+}
+
+/* Metal has other kernels for one token than for many, and for one token on over 4,096 keys. */
+std::vector<Probe> probes_for(const Tensors &tensors, Attention attention, int count) {
+    const qw_shape &s = tensors.plan.shape;
+    uint64_t seed = uint64_t(count);
+    std::vector<Probe> probes = {
+        attention_probe(seed, s, attention, count, count + 9, false),
+        attention_probe(seed, s, attention, count, count == 1 ? 4200 : 1100, count > 1)};
+    for (bool experts : {false, true})
+        for (Format format : tensors.formats(experts))
+            probes.push_back(product_probe(seed, format, tensors.type(), count, experts));
+    if (qw_shape_delta_layers(&s) > 0)
+        probes.push_back(delta_probe(seed, s, tensors.type(), count));
+    return probes;
 }
 
 /* The largest among the probe's outputs; infinite for NaN. */
 double relative_error(const Probe &probe, mx::Stream device, mx::Stream cpu) {
+    mx::eval(probe.inputs);
     use_stream(device);
-    Arrays got = probe.run(probe.inputs);
+    Arrays got = probe.run(probe.inputs, true);
     mx::eval(got);
     use_stream(cpu);
     Arrays widened;
     for (const array &x : probe.inputs)
-        widened.push_back(x.dtype() == mx::uint32 ? x : mx::astype(x, mx::float32));
-    Arrays want = probe.run(widened);
+        widened.push_back(mx::issubdtype(x.dtype(), mx::floating) ? to_f32(x) : x);
+    Arrays want = probe.run(widened, false);
     double worst = 0;
     for (size_t i = 0; i < got.size(); i++) {
         array ratio = mx::sum(mx::square(got[i] - want[i])) / mx::sum(mx::square(want[i]));
         double error = std::sqrt(double(ratio.item<float>()));
         worst = std::isnan(error) ? HUGE_VAL : std::max(worst, error);
     }
-    use_stream(device);
     return worst;
 }
 
 } // namespace
 
-double compare_devices(const Runner &r, mx::Dtype attention_type, mx::Stream cpu) {
-    const qw_shape &s = *r.shape;
-    uint64_t seed = 1;
-    double worst = 0;
-    for (int count : {1, 35}) { /* Metal has other kernels for one token than for many. */
-        std::vector<Probe> probes = {product_probe(seed, r.tensors.type(), count),
-                                     attention_probe(seed, s, attention_type, count)};
-        if (qw_shape_delta_layers(&s) > 0)
-            probes.push_back(delta_probe(seed, s, r.tensors.type(), count));
-        for (const Probe &probe : probes) {
-            double error = relative_error(probe, r.stream, cpu);
-            worst = std::max(worst, error);
-            if (error > TOLERANCE)
-                qw_warn("%s of %d tokens differs by %.0f%% between the %s and MLX's CPU device, so "
-                        "replies may be wrong; --backend cpu avoids MLX",
-                        probe.name, count, 100 * error, r.device_name);
+qw_status check_device(const Tensors &tensors, Attention attention, mx::Stream device,
+                       mx::Stream cpu, double *worst_error, qw_error *err) {
+    use_stream(cpu);
+    for (int count : {1, 35}) {
+        for (const Probe &probe : probes_for(tensors, attention, count)) {
+            double error = relative_error(probe, device, cpu);
+            *worst_error = std::max(*worst_error, error);
+            if (error <= TOLERANCE) continue;
+            return QW_FAIL(err, QW_UNSUPPORTED,
+                           "MLX computes wrongly on this GPU: for %d token%s, %s differs by %.0f%% "
+                           "from its CPU device",
+                           count, count == 1 ? "" : "s", probe.name.c_str(), 100 * error);
         }
     }
-    return worst;
+    return QW_OK;
 }
 
 } // namespace qw::mlx

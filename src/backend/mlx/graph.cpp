@@ -1,6 +1,5 @@
 #include "backend/mlx/graph.h"
 
-#include <mlx/compile.h>
 #include <mlx/fast.h>
 #include <mlx/transforms.h>
 
@@ -13,11 +12,15 @@ namespace {
 /* The reference adds 1e-6 to a sum of squares, and an RMS norm adds to their mean. */
 constexpr float DELTA_EPS = 1e-6F / float(QW_DELTA_DIM);
 
-/* Elementwise formulas. Each works in f32, and rounds once. */
+/* On the 122B model two layers take about 0.6 ms of an M3 Ultra, which is longer than the host
+ * needs to sample a token, and little to lose when they were run for another. */
+constexpr size_t MAX_LEADING_LAYERS = 2;
+/* MLX sorts a whole graph before it starts the first kernel, and each submission costs a command
+ * buffer. So a pass of few tokens is sent in stages. A larger one is sent layer by layer, which
+ * frees each layer's buffers. */
+constexpr size_t STAGE_LAYERS = 4;
 
-array wide(const array &x) {
-    return mx::astype(x, mx::float32);
-}
+/* Elementwise formulas. Each works in f32, and rounds once. */
 
 array silu(const array &x) {
     return x * mx::sigmoid(x);
@@ -25,45 +28,32 @@ array silu(const array &x) {
 
 /* gate, value */
 Arrays swiglu_formula(const Arrays &in) {
-    return {mx::astype(silu(wide(in[0])) * wide(in[1]), in[0].dtype())};
+    return {mx::astype(silu(to_f32(in[0])) * to_f32(in[1]), in[0].dtype())};
 }
 
 /* gate, value */
 Arrays sigmoid_gate_formula(const Arrays &in) {
-    return {mx::astype(mx::sigmoid(wide(in[0])) * wide(in[1]), in[0].dtype())};
+    return {mx::astype(mx::sigmoid(to_f32(in[0])) * to_f32(in[1]), in[0].dtype())};
 }
 
 /* Four inputs, four taps. */
 Arrays convolve_formula(const Arrays &in) {
-    array sum = wide(in[0]) * in[QW_CONV_WIDTH];
-    for (size_t j = 1; j < QW_CONV_WIDTH; j++) sum = sum + wide(in[j]) * in[QW_CONV_WIDTH + j];
+    array sum = to_f32(in[0]) * in[QW_CONV_WIDTH];
+    for (size_t j = 1; j < QW_CONV_WIDTH; j++) sum = sum + to_f32(in[j]) * in[QW_CONV_WIDTH + j];
     return {mx::astype(silu(sum), in[0].dtype())};
 }
 
 /* From a, b, -exp(A_log) and dt_bias: the decay and the write strength, which Metal's kernels take
  * as f32. */
 Arrays delta_gates_formula(const Arrays &in) {
-    array rate = mx::logaddexp(wide(in[0]) + in[3], array(0.0F));
-    return {mx::exp(in[2] * rate), mx::sigmoid(wide(in[1]))};
+    array rate = mx::logaddexp(to_f32(in[0]) + in[3], array(0.0F));
+    return {mx::exp(in[2] * rate), mx::sigmoid(to_f32(in[1]))};
 }
 
 /* residual, routed experts, shared expert, its gate */
 Arrays add_mixture_formula(const Arrays &in) {
-    array shared = wide(in[2]) * mx::sigmoid(wide(in[3]));
-    return {mx::astype(wide(in[0]) + wide(in[1]) + shared, in[0].dtype())};
-}
-
-auto formula(Arrays (*plain)(const Arrays &), bool fuses) {
-    return fuses ? mx::compile(plain, /*shapeless=*/true) : std::function(plain);
-}
-
-array cut(const array &x, size_t axis, int first, int end) {
-    if (first == 0 && end == x.shape()[axis]) return x;
-    mx::Shape starts(x.ndim(), 0);
-    mx::Shape ends = x.shape();
-    starts[axis] = first;
-    ends[axis] = end;
-    return mx::slice(x, std::move(starts), std::move(ends));
+    array shared = to_f32(in[2]) * mx::sigmoid(to_f32(in[3]));
+    return {mx::astype(to_f32(in[0]) + to_f32(in[1]) + shared, in[0].dtype())};
 }
 
 array last_rows(const array &x, int count) {
@@ -76,6 +66,12 @@ std::vector<size_t> kind_indices(const qw_shape &s) {
     size_t seen[2] = {};
     for (size_t i = 0; i < s.layers; i++) indices.push_back(seen[s.attends[i]]++);
     return indices;
+}
+
+size_t count_leading_layers(const qw_shape &s) {
+    size_t count = 0;
+    while (count < MAX_LEADING_LAYERS && count + 1 < s.layers && !s.attends[count]) count++;
+    return count;
 }
 
 /* A state as a Formula's arguments or results: the heads, and then the history. */
@@ -117,15 +113,15 @@ Arrays history_after(const Arrays &window, int count) {
 
 } // namespace
 
-Graph::Graph(const Tensors &weights, GraphSettings chosen)
-    : tensors(weights), s(weights.plan.shape), settings(chosen), kind_index(kind_indices(s)),
-      swiglu(formula(swiglu_formula, chosen.fuses)),
-      sigmoid_gate(formula(sigmoid_gate_formula, chosen.fuses)),
-      convolve(formula(convolve_formula, chosen.fuses)),
-      delta_gates(formula(delta_gates_formula, chosen.fuses)),
-      add_mixture(formula(add_mixture_formula, chosen.fuses)),
-      query_factors(constant(1 / float(QW_DELTA_DIM), tensors.type())),
-      key_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
+Graph::Graph(const Tensors &weights, Attention chosen, bool compiles, Queue &device_queue)
+    : attention(chosen), tensors(weights), s(weights.plan.shape), queue(device_queue),
+      leading_layers(count_leading_layers(s)), kind_index(kind_indices(s)),
+      swiglu(elementwise(swiglu_formula, compiles)),
+      sigmoid_gate(elementwise(sigmoid_gate_formula, compiles)),
+      convolve(elementwise(convolve_formula, compiles)),
+      delta_gates(elementwise(delta_gates_formula, compiles)),
+      add_mixture(elementwise(add_mixture_formula, compiles)),
+      unit_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
       first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))),
       patterns((s.layers + 1) * PARTS) {}
 
@@ -143,32 +139,24 @@ array Graph::norm(const array &x, const float *const &factors) const {
 }
 
 array Graph::times(const qw_matrix &view, const array &x) const {
-    const Matrix &m = tensors[view];
-    return mx::astype(m.scales ? mx::quantized_matmul(x, m.values, *m.scales, m.offsets,
-                                                      /*transpose=*/true, m.group_cols, m.bits)
-                               : mx::matmul(x, mx::transpose(m.values)),
-                      x.dtype());
+    return tensors[view].times(x);
 }
 
-/* Without `rows`, row i of x goes to experts[i], and those are sorted: Metal's fast case. */
-array Graph::times_experts(const qw_matrix &view, const array &x, const std::optional<array> &rows,
-                           const array &experts) const {
-    const Matrix &m = tensors[view];
-    return mx::astype(m.scales
-                          ? mx::gather_qmm(x, m.values, *m.scales, m.offsets, rows, experts,
-                                           /*transpose=*/true, m.group_cols, m.bits, "affine",
-                                           std::nullopt, /*sorted_indices=*/!rows)
-                          : mx::gather_mm(x, mx::swapaxes(m.values, 1, 2), rows, experts, !rows),
-                      x.dtype());
+/* product(matrix) for both matrices of a pair that Tensors may have joined. */
+template <class Product>
+Arrays Graph::apply_pair(const qw_matrix &first, const qw_matrix &second, Product product) const {
+    if (!tensors.is_joined(first)) return {product(tensors[first]), product(tensors[second])};
+    array both = product(tensors[first]);
+    size_t width = size_t(both.shape(-1)) * first.rows / (first.rows + second.rows);
+    return mx::split(both, mx::Shape{int(width)}, -1);
+}
+
+Arrays Graph::times_pair(const qw_matrix &first, const qw_matrix &second, const array &x) const {
+    return apply_pair(first, second, [&](const Matrix &m) { return m.times(x); });
 }
 
 array Graph::embed(const array &tokens) const {
-    const Matrix &m = tensors[tensors.plan.embedding];
-    array rows = mx::take(m.values, tokens, 0);
-    if (m.scales)
-        rows = mx::dequantize(rows, mx::take(*m.scales, tokens, 0), mx::take(*m.offsets, tokens, 0),
-                              m.group_cols, m.bits);
-    return mx::astype(rows, tensors.type());
+    return tensors[tensors.plan.embedding].take_rows(tokens, tensors.type());
 }
 
 /* From [1][token][head][dim] to [1][head][token][dim], through Qwen's norm if there are factors. */
@@ -182,58 +170,31 @@ Arrays Graph::project(const qw_layer &layer, const array &residual, int wanted) 
     array x = norm(residual, layer.mixer_norm);
     int dim = int(s.head_dim);
     mx::Shape kv_shape = {1, x.shape(0), int(s.kv_heads), dim};
-    array values = split_heads(mx::reshape(times(w.value, x), kv_shape), nullptr);
+    Arrays kv = times_pair(w.key, w.value, x);
+    array values = split_heads(mx::reshape(kv[1], kv_shape), nullptr);
     array both = mx::reshape(times(w.query, last_rows(x, wanted)), {1, wanted, int(s.heads), -1});
-    return {split_heads(mx::reshape(times(w.key, x), kv_shape), &w.key_norm),
-            mx::astype(values, mx::float16), split_heads(cut(both, 3, 0, dim), &w.query_norm),
+    return {split_heads(mx::reshape(kv[0], kv_shape), &w.key_norm), mx::astype(values, mx::float16),
+            split_heads(cut(both, 3, 0, dim), &w.query_norm),
             s.family == QW_FAMILY_QWEN ? cut(both, 3, dim, 2 * dim) : both};
 }
 
-array Graph::rotate(const array &heads, int position) const {
+Rotation Graph::image_rotation(qw_image_span image, size_t count, size_t position) const {
+    size_t pairs = s.rotary_dim / 2;
+    std::vector<double> frequencies;
+    for (size_t j = 0; j < pairs; j++)
+        frequencies.push_back(std::pow(double(s.rope_theta), -double(j) / double(pairs)));
+    return {count, pairs, [&](size_t token, size_t j) {
+                return double(position + qw_image_position(image.first + token, image.cols, j)) *
+                       frequencies[j];
+            }};
+}
+
+/* `heads` has the segment's last tokens. */
+array Graph::rotate(const array &heads, const Segment &segment) const {
     if (s.rotary_dim == 0) return heads;
+    if (segment.rotation) return (*segment.rotation)(heads);
     return mx::fast::rope(heads, int(s.rotary_dim), /*traditional=*/false, s.rope_theta, 1,
-                          position);
-}
-
-/* `row` is the first query's. Rows that the window hides from every query are cut out, and the
- * others are masked. */
-array Graph::attend_block(const array &queries, const array &keys, const array &values, int row,
-                          qw_window window) const {
-    int end = row + queries.shape(2);
-    int opening = int(qw_min(window.opening, size_t(end)));
-    int resume = std::max(int(qw_window_start(window, size_t(row))), opening);
-    auto seen = [&](const array &rows, size_t axis) {
-        if (resume == opening) return cut(rows, axis, 0, end);
-        if (opening == 0) return cut(rows, axis, resume, end);
-        return mx::concatenate({cut(rows, axis, 0, opening), cut(rows, axis, resume, end)},
-                               int(axis));
-    };
-    bool several = queries.shape(2) > 1;
-    std::optional<array> mask;
-    if (several && int(qw_window_start(window, size_t(end - 1))) > resume) {
-        array rows = seen(mx::arange(end), 0);
-        array ages = mx::expand_dims(mx::arange(row, end), 1) - rows;
-        mask = ages >= array(0) && (ages < array(int(window.recent)) || rows < array(opening));
-    }
-    return mx::fast::scaled_dot_product_attention(
-        queries, seen(keys, 2), seen(values, 2), 1 / std::sqrt(float(s.head_dim)),
-        /*window_size=*/-1, several && !mask ? "causal" : "", mask);
-}
-
-/* Where MLX has no fused kernel it holds every score, so the queries go in blocks, one by one. */
-array Graph::attend(const array &queries, const array &keys, const array &values, int row,
-                    qw_window window) const {
-    int count = queries.shape(2);
-    size_t query_bytes = s.heads * size_t(row + count) * queries.itemsize();
-    int block = int(qw_min(qw_max(settings.score_bytes / query_bytes, 1), size_t(count)));
-    Arrays blocks;
-    for (int first = 0; first < count; first += block) {
-        int end = std::min(first + block, count);
-        blocks.push_back(
-            attend_block(cut(queries, 2, first, end), keys, values, row + first, window));
-        if (block < count) mx::eval(blocks.back());
-    }
-    return mx::concatenate(std::move(blocks), 2);
+                          segment.position + segment.count - heads.shape(2));
 }
 
 const qw_layer &Graph::layer_at(size_t index) const {
@@ -253,7 +214,7 @@ Arrays Graph::store_kv(size_t index, const Batch &batch, const array &residual, 
     });
     int first = 0;
     for (const Segment &segment : batch) {
-        array keys = rotate(cut(heads[0], 2, first, first + segment.count), segment.position);
+        array keys = rotate(cut(heads[0], 2, first, first + segment.count), segment);
         array values = cut(heads[1], 2, first, first + segment.count);
         mx::Shape start = {0, 0, segment.row, 0};
         mx::Shape end = {1, int(s.kv_heads), segment.row + segment.count, int(s.head_dim)};
@@ -274,11 +235,10 @@ array Graph::attention_layer(size_t index, const Batch &batch, const array &resi
     int first = 0;
     for (const Segment &segment : batch) {
         int count = std::min(wanted, segment.count);
-        int skipped = segment.count - count;
-        array queries = rotate(cut(heads[2], 2, first, first + count), segment.position + skipped);
+        array queries = rotate(cut(heads[2], 2, first, first + count), segment);
         const array *kv = kv_at(segment, index);
-        attended.push_back(attend(mx::astype(queries, settings.attention_type), kv[0], kv[1],
-                                  segment.row + skipped, segment.window));
+        attended.push_back(attention.causal(queries, kv[0], kv[1],
+                                            segment.row + segment.count - count, segment.window));
         first += count;
     }
     auto finish = [&](const Arrays &in) -> Arrays {
@@ -316,12 +276,13 @@ DeltaInputs Graph::delta_inputs(const qw_delta_weights &w, const Arrays &history
     const Arrays &taps = tensors.taps(w.conv);
     terms.insert(terms.end(), taps.begin(), taps.end());
     Arrays qkv = mx::split(mx::reshape(convolve(terms)[0], {1, count, -1, QW_DELTA_DIM}),
-                           mx::Shape{keys, 2 * keys}, 2);
+                           mx::Shape{2 * keys}, 2);
+    Arrays qk = mx::split(mx::fast::rms_norm(qkv[0], unit_factors, DELTA_EPS), 2, 2);
     Arrays gates = delta_gates({projected[1], projected[2], tensors[w.decay], tensors[w.dt_bias]});
     size_t runs = s.value_heads / s.key_heads;
-    return {mx::fast::rms_norm(qkv[0], query_factors, DELTA_EPS),
-            mx::fast::rms_norm(qkv[1], key_factors, DELTA_EPS),
-            regroup(qkv[2], runs, qkv[2].shape()),
+    return {qk[0],
+            qk[1],
+            regroup(qkv[1], runs, qkv[1].shape()),
             regroup(gates[0], runs, {1, count, values}),
             regroup(gates[1], runs, {1, count, values}),
             std::move(window)};
@@ -330,7 +291,9 @@ DeltaInputs Graph::delta_inputs(const qw_delta_weights &w, const Arrays &history
 /* Advances `states`, which has one for each segment. */
 array Graph::delta_net(const qw_delta_weights &w, const Batch &batch,
                        std::vector<DeltaState> &states, const array &x) const {
-    Arrays projected = {times(w.qkv, x), times(w.a, x), times(w.b, x)};
+    Arrays qkv_z = times_pair(w.qkv, w.z, x);
+    Arrays a_b = times_pair(w.a, w.b, x);
+    Arrays projected = {qkv_z[0], a_b[0], a_b[1]};
     Arrays outputs;
     int first = 0;
     for (size_t i = 0; i < batch.size(); i++) {
@@ -345,9 +308,12 @@ array Graph::delta_net(const qw_delta_weights &w, const Batch &batch,
         if (batch[i].record) batch[i].record->push_back(std::move(in));
         first += count;
     }
-    array mixed = norm(mx::concatenate(std::move(outputs), 1), w.norm);
+    /* The queries were not divided by sqrt(128), so that one norm serves them and the keys. This
+     * norm cancels the factor, given an epsilon that is larger by its square. */
+    array mixed = mx::fast::rms_norm(mx::concatenate(std::move(outputs), 1), tensors[w.norm],
+                                     s.norm_eps * float(QW_DELTA_DIM));
     mixed = regroup(mixed, s.key_heads, {1, x.shape(0), -1});
-    return times(w.out, swiglu({times(w.z, x), mx::squeeze(mixed, 0)})[0]);
+    return times(w.out, swiglu({qkv_z[1], mx::squeeze(mixed, 0)})[0]);
 }
 
 array Graph::delta_layer(size_t index, const Batch &batch, const array &residual,
@@ -385,9 +351,9 @@ array Graph::run_experts(const qw_expert_weights &w, const array &x, const array
     int active = chosen.shape(1);
     auto run = [&](const array &rows, const std::optional<array> &in_rows,
                    const std::optional<array> &hidden_rows, const array &experts) {
-        array hidden = swiglu({times_experts(w.gate, rows, in_rows, experts),
-                               times_experts(w.up, rows, in_rows, experts)})[0];
-        return times_experts(w.down, hidden, hidden_rows, experts);
+        Arrays gate_up = apply_pair(
+            w.gate, w.up, [&](const Matrix &m) { return m.times_experts(rows, in_rows, experts); });
+        return tensors[w.down].times_experts(swiglu(gate_up)[0], hidden_rows, experts);
     };
     array rows = mx::expand_dims(x, 1);
     if (count == 1) return mx::squeeze(run(rows, first_row, each_row, chosen), 2);
@@ -400,7 +366,7 @@ array Graph::run_experts(const qw_expert_weights &w, const array &x, const array
 
 array Graph::add_ffn(const qw_layer &layer, const array &residual) const {
     array x = norm(residual, layer.ffn_norm);
-    array dense = times(layer.down, swiglu({times(layer.gate, x), times(layer.up, x)})[0]);
+    array dense = times(layer.down, swiglu(times_pair(layer.gate, layer.up, x))[0]);
     if (!s.experts) return residual + dense;
     const qw_expert_weights &w = layer.experts;
     int passed_over = int(s.experts - s.active_experts);
@@ -411,32 +377,41 @@ array Graph::add_ffn(const qw_layer &layer, const array &residual) const {
     return add_mixture({residual, mx::squeeze(routed, 1), dense, times(w.shared_gate, x)})[0];
 }
 
-/* Starts to evaluate what a layer leaves in the sequences, which frees its other buffers. */
-void Graph::start_layer(size_t index, const Batch &batch) const {
-    Arrays kept;
+void Graph::submit_layer(size_t index, const Batch &batch, const array &residual) const {
+    Arrays outputs = {residual};
     for (const Segment &segment : batch) {
         if (s.attends[index])
-            kept.insert(kept.end(), kv_at(segment, index), kv_at(segment, index) + 2);
+            outputs.insert(outputs.end(), kv_at(segment, index), kv_at(segment, index) + 2);
         else
-            append_state(kept, segment.sequence->states[kind_index[index]]);
+            append_state(outputs, segment.sequence->states[kind_index[index]]);
     }
-    mx::async_eval(std::move(kept));
+    queue.submit(std::move(outputs));
 }
 
-array Graph::feed(const Batch &batch, const array &tokens, int wanted) const {
-    array residual = embed(tokens);
-    for (size_t i = 0; i < s.layers; i++) {
-        int rows = i + 1 == s.layers && !tensors.plan.has_mtp ? wanted : residual.shape(0);
+array Graph::begin_pass(const Batch &batch, const array &inputs) const {
+    array residual = inputs;
+    for (size_t i = 0; i < leading_layers; i++) {
+        residual = delta_layer(i, batch, residual, residual.shape(0));
+        submit_layer(i, batch, residual);
+    }
+    return residual;
+}
+
+array Graph::end_pass(const Batch &batch, const array &inputs, array residual, int wanted) const {
+    size_t stage = inputs.shape(0) <= QW_MAX_DRAFT ? STAGE_LAYERS : 1;
+    for (size_t i = leading_layers; i < s.layers; i++) {
+        bool is_last = i + 1 == s.layers;
+        int rows = is_last && !tensors.plan.has_mtp ? wanted : residual.shape(0);
         residual = s.attends[i] ? attention_layer(i, batch, residual, rows)
                                 : delta_layer(i, batch, residual, rows);
-        if (tokens.size() > batch.size()) start_layer(i, batch);
+        if (!is_last && (i - leading_layers) % stage == 0) submit_layer(i, batch, residual);
     }
-    if (tensors.plan.has_mtp) update_mtp(batch, tokens, residual);
+    if (tensors.plan.has_mtp) update_mtp(batch, inputs, residual);
     return last_rows(residual, wanted);
 }
 
 array Graph::apply_head(const array &output) const {
-    return wide(times(s.tied ? tensors.plan.embedding : tensors.plan.head, output));
+    return to_f32(times(s.tied ? tensors.plan.embedding : tensors.plan.head, output));
 }
 
 array Graph::logits(const array &hidden) const {
@@ -446,11 +421,10 @@ array Graph::logits(const array &hidden) const {
 /* The multi-token prediction layer. Row i of its KV comes from token i and the model's output
  * before that token. */
 
-array Graph::join(const array &tokens, const array &outputs) const {
+array Graph::join(const array &inputs, const array &outputs) const {
     const qw_mtp_weights &w = tensors.plan.mtp;
     return times(
-        w.join,
-        mx::concatenate({norm(embed(tokens), w.embedding_norm), norm(outputs, w.hidden_norm)}, 1));
+        w.join, mx::concatenate({norm(inputs, w.embedding_norm), norm(outputs, w.hidden_norm)}, 1));
 }
 
 /* A slice would keep the rows of all tokens alive, and a gather copies. */
@@ -458,7 +432,7 @@ array Graph::output_at(const array &residual, int row) const {
     return norm(mx::take(residual, array({row}), 0), tensors.plan.final_norm);
 }
 
-void Graph::update_mtp(const Batch &batch, const array &tokens, const array &residual) const {
+void Graph::update_mtp(const Batch &batch, const array &inputs, const array &residual) const {
     array outputs = norm(residual, tensors.plan.final_norm);
     Arrays previous;
     int first = 0;
@@ -469,7 +443,7 @@ void Graph::update_mtp(const Batch &batch, const array &tokens, const array &res
         segment.sequence->output = output_at(residual, last);
         first = last + 1;
     }
-    store_kv(s.layers, batch, join(tokens, mx::concatenate(std::move(previous), 0)), 1);
+    store_kv(s.layers, batch, join(inputs, mx::concatenate(std::move(previous), 0)), 1);
 }
 
 Arrays Graph::guess(const qw_guess *guesses, const std::vector<Sequence *> &sequences) const {
@@ -491,7 +465,8 @@ Arrays Graph::guess(const qw_guess *guesses, const std::vector<Sequence *> &sequ
             batch_outputs.push_back(outputs[i]);
         }
         if (batch.empty()) break;
-        array joined = join(mx::concatenate(batch_tokens, 0), mx::concatenate(batch_outputs, 0));
+        array joined =
+            join(embed(mx::concatenate(batch_tokens, 0)), mx::concatenate(batch_outputs, 0));
         array output = norm(attention_layer(s.layers, batch, joined, int(batch.size())),
                             tensors.plan.mtp.final_norm);
         array scores = apply_head(output);

@@ -1,11 +1,15 @@
 /* Choosing MLX's device, and fitting a model into its memory. */
+#include <mlx/backend/metal/metal.h>
 #include <mlx/memory.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 
+#include "backend/mlx/check.h"
 #include "backend/mlx/runner.h"
 
 extern "C" {
+#include "base/log.h"
 #include "base/units.h"
 }
 
@@ -18,6 +22,8 @@ constexpr size_t GPU_BATCH = 2048;
 constexpr size_t MIN_BATCH = 128;
 constexpr size_t MIN_SCORE_BYTES = 16 * QW_MIB;
 constexpr size_t MAX_SCORE_BYTES = QW_GIB;
+/* With a fused kernel for larger calls, only drafts need room for scores at depth. */
+constexpr size_t MAX_SCORE_BYTES_IF_FUSED = 256 * QW_MIB;
 
 constexpr char WIRED_LIMIT_ADVICE[] =
     "macOS keeps the rest from the GPU; 'sudo sysctl iogpu.wired_limit_mb=MEGABYTES' gives it more";
@@ -37,9 +43,9 @@ template <class T> T device_fact(const Runner &r, const char *key, T otherwise) 
     return value ? *value : otherwise;
 }
 
-/* An estimate of a pass's buffers: a layer's activations, the scores of attention before and after
- * the softmax, and logits in both types. */
-size_t pass_bytes(const Runner &r, size_t batch, size_t score_bytes) {
+/* An estimate of a pass's buffers: a layer's activations, the scores of two blocks of attention,
+ * and logits in both types. */
+size_t estimate_pass_bytes(const Runner &r, size_t batch, size_t score_bytes) {
     const qw_shape &s = *r.shape;
     size_t mixer = qw_max(qw_shape_conv_channels(&s), s.heads * qw_shape_query_stride(&s));
     size_t token_floats =
@@ -51,21 +57,23 @@ size_t pass_bytes(const Runner &r, size_t batch, size_t score_bytes) {
 /* The largest batch whose buffers take at most a quarter of what the weights leave. MLX may keep as
  * much again in its cache of freed buffers. Returns the bytes for attention's scores. */
 size_t plan_buffers(Runner &r, bool gpu, size_t limit_bytes) {
+    size_t most = r.stats.fuses_attention ? MAX_SCORE_BYTES_IF_FUSED : MAX_SCORE_BYTES;
     size_t weight_bytes = qw_max(r.tensors.bytes(), r.tensors.plan.bytes);
     size_t spare = limit_bytes - qw_min(weight_bytes, limit_bytes);
-    size_t score_bytes = std::clamp(gpu ? spare / 32 : 0, MIN_SCORE_BYTES, MAX_SCORE_BYTES);
+    size_t score_bytes = std::clamp(gpu ? spare / 32 : 0, MIN_SCORE_BYTES, most);
     r.best_prefill = gpu ? GPU_BATCH : MIN_BATCH;
-    while (r.best_prefill > MIN_BATCH && pass_bytes(r, r.best_prefill, score_bytes) > spare / 4)
+    while (r.best_prefill > MIN_BATCH &&
+           estimate_pass_bytes(r, r.best_prefill, score_bytes) > spare / 4)
         r.best_prefill /= 2;
     /* Rounding depends on where a prompt is cut, so all chunks have one size. */
     r.min_prefill = r.best_prefill;
-    size_t scratch = pass_bytes(r, r.best_prefill, score_bytes);
-    mx::set_cache_limit(scratch);
+    r.pass_bytes = estimate_pass_bytes(r, r.best_prefill, score_bytes);
+    mx::set_cache_limit(r.pass_bytes);
     /* A pass writes each sequence's new state beside its old one. A commit may write a third, for
      * one sequence at a time. */
     size_t state_bytes = qw_shape_state_bytes(r.shape);
     r.seq_bytes = 2 * state_bytes;
-    r.scratch_bytes = weight_bytes - r.tensors.plan.bytes + 2 * scratch + state_bytes +
+    r.scratch_bytes = weight_bytes - r.tensors.plan.bytes + 2 * r.pass_bytes + state_bytes +
                       KV_GROWTH_ROWS * qw_shape_kv_row_bytes(r.shape);
     return score_bytes;
 }
@@ -82,9 +90,18 @@ qw_status send_piece(qw_weight_arena *arena, size_t offset, size_t bytes, qw_err
     });
 }
 
-/* `narrow` selects the 16-bit types and fused kernels that a GPU uses. */
-qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, qw_error *err) {
-    use_stream(r.stream);
+/* Wired memory is never paged out or compressed. MLX wires it through residency sets, which came
+ * with macOS 15, whose kernel is Darwin 24. */
+void wire_memory(size_t bytes) {
+    utsname system;
+    if (uname(&system) == 0 && strtol(system.release, nullptr, 10) < 24)
+        qw_warn("before macOS 15 the model's memory cannot be wired, so a reply after a pause may "
+                "start slowly");
+    else
+        mx::set_wired_limit(bytes);
+}
+
+void describe_runner(Runner &r, bool gpu) {
     r.label = gpu ? device_fact<std::string>(r, "device_name", "GPU") : "CPU device";
     r.ops = &RUNNER_OPS;
     r.name = "mlx";
@@ -92,6 +109,7 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     r.shape = &r.tensors.plan.shape;
     r.has_mtp = r.tensors.plan.has_mtp;
     r.has_topk = true;
+    r.takes_images = true;
     r.plane_count = qw_list_planes(r.shape, r.has_mtp, r.planes);
     r.page_rows = KV_GROWTH_ROWS;
     r.arena = &r;
@@ -100,24 +118,35 @@ qw_status prepare_runner(Runner &r, bool gpu, bool narrow, size_t limit_bytes, q
     r.shares_memory = true;
     r.max_draft = 16;
     r.max_decode_tokens = LOGIT_ROWS;
-    r.device_bytes = device_fact<size_t>(r, "max_recommended_working_set_size", SIZE_MAX);
-    r.limit_advice = WIRED_LIMIT_ADVICE;
+    bool metal = gpu && mx::metal::is_available();
+    const char *memory_fact = metal ? "max_recommended_working_set_size" : "total_memory";
+    r.device_bytes = gpu ? device_fact<size_t>(r, memory_fact, SIZE_MAX) : SIZE_MAX;
+    r.limit_advice = metal ? WIRED_LIMIT_ADVICE : nullptr;
+}
+
+qw_status prepare_runner(Runner &r, bool gpu, size_t limit_bytes, qw_error *err) {
+    use_stream(r.stream);
+    describe_runner(r, gpu);
+    mx::Dtype attention_type = r.is_like_gpu ? mx::float16 : mx::float32;
+    r.stats.fuses_attention =
+        can_fuse_attention(r.shape->heads, r.shape->kv_heads, r.shape->head_dim, attention_type);
     size_t usable = qw_min(r.device_bytes, limit_bytes ? limit_bytes : SIZE_MAX);
-    size_t score_bytes = plan_buffers(r, gpu, usable);
+    Attention attention = {attention_type, r.stats.fuses_attention, plan_buffers(r, gpu, usable)};
     size_t needed = r.tensors.plan.bytes + r.scratch_bytes + r.seq_bytes;
     if (needed > r.device_bytes)
-        return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s: %s",
+        return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s%s%s",
                        qw_format_bytes(needed).text, r.device_name,
-                       qw_format_bytes(r.device_bytes).text, r.limit_advice);
-    if (r.device_bytes != SIZE_MAX) {
-        mx::set_wired_limit(usable);  /* Or macOS pages the weights out between requests. */
-        mx::set_memory_limit(usable); /* Past it, MLX waits for buffers to come free. */
-    }
-    mx::Dtype attention_type = narrow ? mx::float16 : mx::float32;
-    r.graph.emplace(r.tensors, GraphSettings{narrow, attention_type, score_bytes});
-    r.blank.resize_kv(r.pool, r.tensors.plan, 0);
+                       qw_format_bytes(r.device_bytes).text, r.limit_advice ? ": " : "",
+                       r.limit_advice ? r.limit_advice : "");
+    if (gpu && mx::metal::is_available()) wire_memory(usable);
+    /* Past this limit, MLX waits for buffers to come free. */
+    if (r.device_bytes != SIZE_MAX) mx::set_memory_limit(usable);
+    r.graph.emplace(r.tensors, attention, r.is_like_gpu, r.queue);
+    r.blank.resize_kv(r.tensors.plan, 0);
     r.blank.reset_states(r.tensors.plan, r.tensors.type());
-    if (narrow) r.stats.check_error = compare_devices(r, attention_type, stream_of(false));
+    if (r.is_like_gpu)
+        QW_TRY(check_device(r.tensors, attention, r.stream, stream_of(false), &r.stats.check_error,
+                            err));
     return qw_pages_alloc(QW_PIECE_BYTES, &r.staging, err);
 }
 
@@ -132,14 +161,17 @@ qw_status qw_mlx_open(const qw_weights *weights, qw_pool *pool, qw_mlx_device de
     using namespace qw::mlx;
     *out = nullptr;
     try {
+        MlxLock lock;
         bool gpu = device == QW_MLX_GPU;
-        bool narrow = device != QW_MLX_CPU;
+        bool is_like_gpu = device != QW_MLX_CPU;
         if (gpu && !mx::is_available(mx::Device::gpu))
             return QW_FAIL(err, QW_NOT_FOUND, "MLX sees no GPU");
         QW_TRY(check_layouts(*weights, err));
-        qw_coding type = narrow ? commonest_float_type(*weights) : QW_F32;
-        auto runner = std::make_unique<Runner>(*weights, pool, stream_of(gpu), type);
-        QW_TRY(prepare_runner(*runner, gpu, narrow, limit_bytes, err));
+        qw_coding type = is_like_gpu ? activation_type(*weights) : QW_F32;
+        auto runner = std::make_unique<Runner>(*weights, pool, stream_of(gpu), type,
+                                               gpu && !mx::metal::is_available());
+        runner->is_like_gpu = is_like_gpu;
+        QW_TRY(prepare_runner(*runner, gpu, limit_bytes, err));
         *out = runner.release();
         return QW_OK;
     } catch (...) {

@@ -2,9 +2,8 @@
 #include <mlx/memory.h>
 #include <mlx/transforms.h>
 
-#include <algorithm>
-
 #include "backend/mlx/runner.h"
+#include "backend/mlx/tower.h"
 
 extern "C" {
 #include "base/log.h"
@@ -13,11 +12,10 @@ extern "C" {
 namespace qw::mlx {
 namespace {
 
-/* Drops the draft and the graph that were made from the sequence as it is now. */
+/* Drops the draft and the lookahead that were made from the sequence as it is now. */
 Sequence &for_change(Runner &r, qw_seq *seq) {
     r.drafts.erase(seq);
-    if (r.next_decode && std::ranges::count(r.next_decode->spans, seq, &qw_span::seq) > 0)
-        r.next_decode.reset();
+    if (r.lookahead && r.lookahead->seq == seq) r.lookahead.reset();
     return handle_of(seq).sequence;
 }
 
@@ -36,7 +34,7 @@ void close_seq(qw_backend *backend, qw_seq *seq) {
 
 qw_status resize(Runner &r, qw_seq *seq, size_t capacity, qw_error *err) {
     Sequence &sequence = for_change(r, seq);
-    return call_mlx(r, err, [&] { sequence.resize_kv(r.pool, r.tensors.plan, capacity); });
+    return call_mlx(r, err, [&] { sequence.resize_kv(r.tensors.plan, capacity); });
 }
 
 qw_status reserve(qw_backend *backend, qw_seq *seq, size_t length, qw_error *err) {
@@ -71,15 +69,15 @@ void set_length(qw_backend *backend, qw_seq *seq, size_t length) {
 }
 
 qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err) {
-    for_change(runner_of(backend), to).copy_state(handle_of(from).sequence);
-    return QW_OK;
+    Runner &r = runner_of(backend);
+    return call_mlx(r, err, [&] { for_change(r, to).copy_state(handle_of(from).sequence); });
 }
 
 qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err) {
     Runner &r = runner_of(backend);
     assert(count <= from->length && count <= to->capacity);
-    for_change(r, to).copy_rows(r.pool, handle_of(from).sequence, count);
-    return QW_OK;
+    Sequence &target = for_change(r, to);
+    return call_mlx(r, err, [&] { target.copy_rows(r.pool, handle_of(from).sequence, count); });
 }
 
 qw_status save_plane(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
@@ -94,7 +92,7 @@ qw_status save_plane(qw_backend *backend, qw_seq *seq, size_t plane, size_t firs
         for (size_t i = 0; plane == QW_PLANE_DELTA && i < count; i++)
             sequence.export_state(r.pool, *r.shape, first + i, floats + i * unit_floats);
         if (plane != QW_PLANE_MTP_OUTPUT || count == 0) return;
-        array output = mx::astype(*sequence.output, mx::float32);
+        array output = to_f32(*sequence.output);
         output.eval();
         memcpy(out, output.data<float>(), output.nbytes());
     });
@@ -144,6 +142,7 @@ const qw_backend_ops RUNNER_OPS = {
     .guess = run_guesses,
     .save = save_plane,
     .load = load_plane,
+    .open_tower = open_tower,
     .close = close_runner,
 };
 
@@ -155,6 +154,7 @@ qw_mlx_stats qw_mlx_get_stats(qw_backend *backend) {
     qw_error err;
     qw_status st = call_mlx(r, &err, [&] {
         mx::synchronize(r.stream);
+        r.stats.idle_seconds = r.queue.idle_seconds();
         r.stats.held_bytes = mx::get_active_memory();
         r.stats.peak_bytes = mx::get_peak_memory();
         mx::reset_peak_memory();

@@ -1,12 +1,20 @@
 /* pattern.h: a piece of graph that is built once, and then copied for each new input. */
 #pragma once
-#include <functional>
+#include <mlx/compile.h>
 
-#include "backend/mlx/tensors.h"
+#include <functional>
+#include <unordered_map>
+
+#include "backend/mlx/arrays.h"
 
 namespace qw::mlx {
 
 using Formula = std::function<Arrays(const Arrays &)>;
+
+/* With `compiles`, a formula of elementwise operations becomes one kernel. */
+inline Formula elementwise(Arrays (*formula)(const Arrays &), bool compiles) {
+    return compiles ? mx::compile(formula, /*shapeless=*/true) : Formula(formula);
+}
 
 /* MLX's operations check their arguments, derive shapes and make constants in every call, and its
  * compiled functions look each node up in a table. A copy only allocates the nodes. */

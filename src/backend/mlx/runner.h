@@ -1,6 +1,7 @@
 /* runner.h: the MLX back end's state, which all its operations share. */
 #pragma once
 #include "backend/mlx/graph.h"
+#include "backend/mlx/lock.h"
 
 extern "C" {
 #include "backend/mlx/stats.h"
@@ -21,13 +22,13 @@ inline Handle &handle_of(qw_seq *seq) {
     return *static_cast<Handle *>(seq);
 }
 
-/* The graph that decodes one token of each of some sequences. It does not need the tokens until it
- * is evaluated, so it can be built while the device computes the tokens before. */
-struct DecodeGraph {
-    std::vector<qw_span> spans; /* Only their sequences, positions and windows count. */
-    array tokens;
-    std::vector<Sequence> after;
-    array logits, normalizers;
+/* The leading layers of a sequence's next pass, run on its likeliest token. The device works on
+ * them while the host samples. They are used if it picks that token, and change no bit either way.
+ */
+struct Lookahead {
+    const qw_seq *seq;
+    array token, residual;
+    std::vector<DeltaState> states;
 };
 
 /* What is needed to commit a draft. */
@@ -40,8 +41,10 @@ struct Draft {
 };
 
 struct Runner : qw_backend, qw_weight_arena {
-    Runner(const qw_weights &weights, qw_pool *threads, mx::Stream on, qw_coding type)
-        : qw_backend{}, qw_weight_arena{}, pool(threads), stream(on), tensors(weights, type) {}
+    Runner(const qw_weights &weights, qw_pool *threads, mx::Stream on, qw_coding type,
+           bool device_memory)
+        : qw_backend{}, qw_weight_arena{}, pool(threads), stream(on),
+          tensors(weights, type, device_memory) {}
     Runner(const Runner &) = delete;
     ~Runner() {
         qw_pages_free(&staging);
@@ -49,13 +52,15 @@ struct Runner : qw_backend, qw_weight_arena {
 
     qw_pool *pool;
     mx::Stream stream;
+    bool is_like_gpu = false; /* It has 16-bit types, compiled kernels and the start-up check. */
+    size_t pass_bytes = 0;    /* An estimate of the largest pass's buffers. */
     std::string label;
     qw_pages staging = {}; /* While the weights load. */
     Tensors tensors;
+    Queue queue;
     std::optional<Graph> graph;
     Sequence blank; /* No rows and a zero state. New sequences share its arrays. */
-    /* It refers to its sequences' KV, so it must be dropped before anything else changes them. */
-    std::optional<DecodeGraph> next_decode;
+    std::optional<Lookahead> lookahead;
     std::unordered_map<const qw_seq *, Draft> drafts;
     std::optional<array> decode_logits;                    /* Of the last run's decode spans. */
     std::unordered_map<const qw_seq *, size_t> logit_rows; /* Each span's first wanted row. */
@@ -66,12 +71,6 @@ inline Runner &runner_of(qw_backend *backend) {
     return *static_cast<Runner *>(backend);
 }
 
-/* MLX's default streams belong to a thread, and a back end passes between threads. */
-inline void use_stream(mx::Stream stream) {
-    mx::set_default_device(stream.device);
-    mx::set_default_stream(stream);
-}
-
 /* Describes the exception that is being handled. */
 inline qw_status failure_of_mlx(qw_error *err) {
     try {
@@ -80,7 +79,7 @@ inline qw_status failure_of_mlx(qw_error *err) {
         return QW_FAIL(err, QW_NO_MEMORY, "MLX ran out of memory");
     } catch (const std::exception &e) {
         /* Its allocators throw plain runtime errors, and name themselves. */
-        bool memory = strstr(e.what(), "malloc]") != nullptr;
+        bool memory = strstr(e.what(), "malloc]") || strstr(e.what(), "out of memory");
         return QW_FAIL(err, memory ? QW_NO_MEMORY : QW_IO, "MLX failed: %s", e.what());
     } catch (...) {
         return QW_FAIL(err, QW_IO, "MLX failed without saying why");
@@ -90,6 +89,7 @@ inline qw_status failure_of_mlx(qw_error *err) {
 /* Calls into MLX on the runner's stream, and turns an exception into a status. */
 template <class Fn> qw_status call_mlx(Runner &runner, qw_error *err, Fn fn) {
     try {
+        MlxLock lock;
         use_stream(runner.stream);
         fn();
         return QW_OK;
@@ -106,9 +106,5 @@ qw_status run_guesses(qw_backend *backend, const qw_guess *guesses, size_t count
 
 /* ops.cpp */
 extern const qw_backend_ops RUNNER_OPS;
-
-/* check.cpp. Runs the operations that matter most on small inputs, as the back end will and in f32
- * on `cpu`. Warns of each that differs, and returns the largest relative error. */
-double compare_devices(const Runner &runner, mx::Dtype attention_type, mx::Stream cpu);
 
 } // namespace qw::mlx

@@ -50,28 +50,33 @@ array zeroed(mx::Shape shape, mx::Dtype type) {
 
 void copy_first_rows(qw_pool *pool, array &to, array &from, size_t count) {
     static constexpr size_t TASK_ROWS = 4096;
-    size_t heads = size_t(to.shape(1));
-    size_t row_bytes = size_t(to.shape(3)) * sizeof(qw_half);
-    run_tasks(pool, heads * qw_div_up(count, TASK_ROWS), [&](size_t task) {
-        size_t head = task % heads;
-        size_t row = task / heads * TASK_ROWS;
-        memcpy(kv_row(to, head, row), kv_row(from, head, row),
-               qw_min(TASK_ROWS, count - row) * row_bytes);
-    });
+    size_t dim = size_t(to.shape(3));
+    for (size_t head = 0; head < size_t(to.shape(1)); head++) {
+        qw_half *out = kv_row(to, head, 0);
+        const qw_half *in = kv_row(from, head, 0);
+        run_tasks(pool, qw_div_up(count, TASK_ROWS), [=](size_t task) {
+            size_t row = task * TASK_ROWS;
+            memcpy(out + row * dim, in + row * dim,
+                   qw_min(TASK_ROWS, count - row) * dim * sizeof *in);
+        });
+    }
 }
 
-void resize_rows(qw_pool *pool, const qw_shape &s, Arrays &kv, size_t layers, size_t capacity) {
+/* The device makes the copy, as it has more bandwidth than the host. One spare row keeps an update
+ * from covering the whole array: MLX would then return the update, which need not be contiguous. */
+void resize_rows(const qw_shape &s, Arrays &kv, size_t layers, size_t capacity) {
+    mx::Shape shape = {1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)};
     for (size_t i = 0; i < 2 * layers; i++) {
-        if (i < kv.size() && size_t(kv[i].shape(2)) == capacity + 1) continue;
-        /* One spare row keeps an update from covering the whole array. MLX would then return the
-         * update itself, which need not be contiguous. */
-        array next =
-            allocate({1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)}, mx::float16);
-        if (i == kv.size()) {
-            kv.push_back(next);
-            continue;
-        }
-        copy_first_rows(pool, next, kv[i], qw_min(capacity, size_t(kv[i].shape(2)) - 1));
+        if (i == kv.size()) kv.push_back(zeroed(shape, mx::float16));
+        if (kv[i].shape() == shape) continue;
+        int kept = std::min(kv[i].shape(2), shape[2]) - 1;
+        /* The CPU device crashes if an operation finds no memory, and `allocate` throws. */
+        bool on_cpu = mx::default_device() == mx::Device::cpu;
+        array next = on_cpu ? allocate(shape, mx::float16) : mx::zeros(shape, mx::float16);
+        if (kept > 0)
+            next = mx::slice_update(next, cut(kv[i], 2, 0, kept), mx::Shape{0, 0, 0, 0},
+                                    {1, shape[1], kept, shape[3]});
+        next.eval();
         kv[i] = next;
     }
 }
@@ -89,9 +94,9 @@ Arrays Sequence::arrays() const {
     return all;
 }
 
-void Sequence::resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity) {
-    resize_rows(pool, plan.shape, kv, qw_shape_attention_layers(&plan.shape), capacity);
-    resize_rows(pool, plan.shape, mtp_kv, plan.has_mtp, capacity);
+void Sequence::resize_kv(const qw_weights &plan, size_t capacity) {
+    resize_rows(plan.shape, kv, qw_shape_attention_layers(&plan.shape), capacity);
+    resize_rows(plan.shape, mtp_kv, plan.has_mtp, capacity);
 }
 
 void Sequence::copy_rows(qw_pool *pool, Sequence &from, size_t count) {
@@ -131,7 +136,7 @@ void Sequence::reset_states(const qw_weights &plan, mx::Dtype type) {
 void Sequence::export_state(qw_pool *pool, const qw_shape &s, size_t layer, float *out) const {
     const DeltaState &state = states[layer];
     array heads = mx::contiguous(state.heads);
-    array history = mx::astype(mx::concatenate(state.history, 0), mx::float32);
+    array history = to_f32(mx::concatenate(state.history, 0));
     mx::eval(heads, history);
     const float *held = heads.data<float>();
     run_tasks(pool, s.value_heads, [&](size_t head) {

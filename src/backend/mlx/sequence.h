@@ -1,7 +1,7 @@
-/* sequence.h: a sequence's KV and state as MLX's arrays. The host shares the device's memory, so it
- * copies straight to and from them; all must be evaluated then. */
+/* sequence.h: a sequence's KV and state as MLX's arrays. The host copies rows straight to and from
+ * them, so no running graph may use the KV then. */
 #pragma once
-#include "backend/mlx/tensors.h"
+#include "backend/mlx/arrays.h"
 
 namespace qw::mlx {
 
@@ -23,7 +23,7 @@ struct Sequence {
     Arrays arrays() const;
 
     /* Keeps the rows that fit. It works on one array at a time, so KV is never held twice. */
-    void resize_kv(qw_pool *pool, const qw_weights &plan, size_t capacity);
+    void resize_kv(const qw_weights &plan, size_t capacity);
     void copy_rows(qw_pool *pool, Sequence &from, size_t count);
 
     /* Shares the arrays, which is safe because nothing writes to a state in place. */

@@ -1,10 +1,15 @@
 #include "backend/mlx/tensors.h"
 
+#include <mlx/memory.h>
+#include <mlx/transforms.h>
+
 #include <algorithm>
 #include <span>
 
+#include "backend/mlx/convert.h"
+
 extern "C" {
-#include "model/untile.h"
+#include "base/units.h"
 }
 
 namespace qw::mlx {
@@ -14,97 +19,118 @@ std::span<const qw_slot> slots_of(const qw_weights &weights) {
     return {weights.slots.items, weights.slots.count};
 }
 
-mx::Dtype dtype_of(qw_coding type) {
-    return type == QW_F16 ? mx::float16 : type == QW_BF16 ? mx::bfloat16 : mx::float32;
-}
-
 size_t planned_bytes(const qw_slot &slot) {
     return slot.matrix ? qw_matrix_bytes(slot.matrix)
                        : slot.tensor.rows * slot.tensor.cols * sizeof(float);
 }
 
-void *row_of(array &rows, size_t row) {
-    return rows.data<uint8_t>() + row * size_t(rows.shape(-1)) * rows.itemsize();
+size_t held_bytes(const qw_slot &slot, qw_coding type) {
+    if (!slot.matrix) return planned_bytes(slot);
+    return bytes_in(format_for(slot.matrix->layout, type), slot.tensor.rows * slot.tensor.cols);
+}
+
+/* On CUDA, what the host can write is managed memory, and an operation's result is the device's
+ * own. The freed buffer leaves MLX's cache, or the next result would reuse it. */
+void copy_to_device(array &x) {
+    array copy = x + array(0, x.dtype());
+    copy.eval();
+    mx::synchronize();
+    x = copy;
+    mx::clear_cache();
 }
 
 } // namespace
 
-array allocate(mx::Shape shape, mx::Dtype type) {
-    size_t bytes = type.size();
-    for (int size : shape) bytes *= size_t(size);
-    mx::allocator::Data data = mx::allocator::malloc(bytes);
-    if (!data.buffer().ptr()) throw std::bad_alloc();
-    return array(std::move(data), std::move(shape), type);
-}
-
+/* A file of Q6_K alone grows by 37%, and one of 4 bits or fewer doubles. */
 qw_status check_layouts(const qw_weights &weights, qw_error *err) {
-    for (const qw_slot &slot : slots_of(weights))
-        if (const char *obstacle = slot.matrix ? qw_untile_obstacle(slot.matrix->layout) : nullptr)
-            return QW_FAIL(err, QW_UNSUPPORTED,
-                           "MLX cannot hold these weights exactly: %s %s. Files made for MLX can "
-                           "be served on it",
-                           slot.tensor.name, obstacle);
-    return QW_OK;
+    size_t grown = weights.bytes;
+    const qw_slot *largest = nullptr;
+    for (const qw_slot &slot : slots_of(weights)) {
+        if (!slot.matrix || has_format(slot.matrix->layout)) continue;
+        grown += held_bytes(slot, QW_BF16) - qw_min(planned_bytes(slot), held_bytes(slot, QW_BF16));
+        if (!largest || planned_bytes(slot) > planned_bytes(*largest)) largest = &slot;
+    }
+    if (2 * grown <= 3 * weights.bytes) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED,
+                   "MLX has no format for tensors such as %s, and at 8 bits the weights would take "
+                   "%s instead of %s. It takes MLX's files, and GGUF's Q4_K_M and larger",
+                   largest->tensor.name, qw_format_bytes(grown).text,
+                   qw_format_bytes(weights.bytes).text);
 }
 
-qw_coding commonest_float_type(const qw_weights &weights) {
+qw_coding activation_type(const qw_weights &weights) {
     size_t bytes[QW_BF16 + 1] = {};
     for (const qw_slot &slot : slots_of(weights))
-        if (slot.matrix) bytes[qw_untile_float_type(slot.matrix->layout)] += planned_bytes(slot);
+        if (slot.matrix) bytes[preferred_type(slot.matrix->layout)] += planned_bytes(slot);
     return qw_coding(std::max_element(std::begin(bytes), std::end(bytes)) - bytes);
 }
 
-mx::Dtype Tensors::type() const {
-    return dtype_of(coding);
+Tensors::Tensors(const qw_weights &weights, qw_coding type, bool device_memory)
+    : plan(weights), coding(type), copies_to_device(device_memory) {
+    for (size_t i = 0; i < plan.shape.layers; i++) join_pairs(plan.layers[i]);
+    if (plan.has_mtp) join_pairs(plan.mtp.layer);
 }
 
-qw_coding Tensors::held_type(qw_layout layout) const {
-    return qw_untile_float_type(layout) == coding ? coding : QW_F32;
+/* The first of each pair is loaded before the second. */
+void Tensors::join_pairs(const qw_layer &layer) {
+    const qw_matrix *pairs[][2] = {{&layer.attention.key, &layer.attention.value},
+                                   {&layer.delta.qkv, &layer.delta.z},
+                                   {&layer.delta.a, &layer.delta.b},
+                                   {&layer.gate, &layer.up},
+                                   {&layer.experts.gate, &layer.experts.up}};
+    for (auto [first, second] : pairs) {
+        if (first->rows == 0 ||
+            format_for(first->layout, coding) != format_for(second->layout, coding))
+            continue;
+        second_of[first] = second;
+        first_of[second] = first;
+    }
 }
 
 size_t Tensors::bytes() const {
     size_t total = 0;
-    for (const qw_slot &slot : slots_of(plan)) {
-        size_t count = slot.tensor.rows * slot.tensor.cols;
-        qw_layout layout = slot.matrix ? slot.matrix->layout : qw_plain_layout(QW_F32);
-        size_t float_bytes = dtype_of(held_type(layout)).size();
-        total += qw_coding_is_integer(layout.coding)
-                     ? count * qw_coding_bits(layout.coding) / 8 +
-                           count / qw_untile_group_cols(layout) * 2 * float_bytes
-                     : count * float_bytes;
-    }
+    for (const qw_slot &slot : slots_of(plan)) total += held_bytes(slot, coding);
     return total;
 }
 
-Matrix Tensors::make_matrix(const qw_slot &slot) const {
-    const qw_tensor &tensor = slot.tensor;
-    qw_layout layout = slot.matrix->layout;
-    mx::Dtype floats = dtype_of(held_type(layout));
-    auto rows_of = [&](size_t cols, mx::Dtype element) {
-        if (!tensor.experts) return allocate({int(tensor.rows), int(cols)}, element);
-        return allocate({int(tensor.experts), int(tensor.rows / tensor.experts), int(cols)},
-                        element);
-    };
-    if (!qw_coding_is_integer(layout.coding)) return {rows_of(tensor.cols, floats), {}, {}, 0, 0};
-    size_t group_cols = qw_untile_group_cols(layout);
-    size_t bits = qw_coding_bits(layout.coding);
-    return {rows_of(tensor.cols * bits / 32, mx::uint32), rows_of(tensor.cols / group_cols, floats),
-            rows_of(tensor.cols / group_cols, floats), int(group_cols), int(bits)};
+std::vector<Format> Tensors::formats(bool experts) const {
+    std::vector<Format> found;
+    for (const qw_slot &slot : slots_of(plan)) {
+        if (!slot.matrix || (slot.tensor.experts > 0) != experts) continue;
+        Format format = format_for(slot.matrix->layout, coding);
+        if (std::ranges::count(found, format) == 0) found.push_back(format);
+    }
+    return found;
 }
 
 void Tensors::receive_tiles(qw_pool *pool, const qw_slot &slot, const uint8_t *data, size_t first,
                             size_t count) {
     const qw_matrix &view = *slot.matrix;
-    if (first == 0) matrices.emplace(&view, make_matrix(slot));
-    Matrix &matrix = matrices.at(&view);
+    bool is_second = first_of.contains(&view);
+    const qw_matrix *key = is_second ? first_of.at(&view) : &view;
+    /* These count the rows of one expert, which are whole tiles. */
+    size_t experts = qw_max(slot.tensor.experts, 1);
+    size_t own_rows = view.rows / experts;
+    size_t all_rows = (key->rows + (is_joined(*key) ? second_of.at(key)->rows : 0)) / experts;
+    size_t skipped_rows = is_second ? key->rows / experts : 0;
+    if (first == 0 && !is_second) {
+        mx::Shape shape = {int(all_rows), int(view.cols)};
+        if (slot.tensor.experts) shape.insert(shape.begin(), int(experts));
+        matrices.emplace(key, allocate_matrix(format_for(view.layout, coding), shape));
+    }
+    Matrix &matrix = matrices.at(key);
     run_tasks(pool, count, [&](size_t i) {
         size_t row = (first + i) * QW_TILE_ROWS;
         qw_matrix tile = {view.layout, qw_min(QW_TILE_ROWS, view.rows - row), view.cols,
                           data + i * qw_matrix_tile_bytes(&view)};
-        qw_untile(&tile, {held_type(view.layout), row_of(matrix.values, row),
-                          matrix.scales ? row_of(*matrix.scales, row) : nullptr,
-                          matrix.offsets ? row_of(*matrix.offsets, row) : nullptr});
+        convert_tile(tile, matrix, row / own_rows * all_rows + skipped_rows + row % own_rows);
     });
+    if (is_joined(view) || first + count < qw_matrix_tiles(&view)) return;
+    finish_matrix(matrix);
+    if (!copies_to_device) return;
+    copy_to_device(matrix.values);
+    if (matrix.scales) copy_to_device(*matrix.scales);
+    if (matrix.offsets) copy_to_device(*matrix.offsets);
 }
 
 /* A norm's factors get the activations' type, because they decide the type of its result. The other

@@ -1,58 +1,41 @@
 /* tensors.h: a model's weights as MLX's arrays, filled a piece at a time. */
 #pragma once
-#include <mlx/ops.h>
-
-#include <cstring>
-#include <optional>
 #include <unordered_map>
-#include <vector>
 
-extern "C" {
-#include "backend/backend.h"
-}
+#include "backend/mlx/matrix.h"
 
 namespace qw::mlx {
 
-namespace mx = ::mlx::core;
-using mx::array;
-using Arrays = std::vector<array>;
-
-/* Not initialised. The host may write to it for as long as no running graph reads it. */
-array allocate(mx::Shape shape, mx::Dtype type);
-
-/* Runs fn(task) for each task below `count`. It must not throw. */
-template <class Fn> void run_tasks(qw_pool *pool, size_t count, Fn fn) {
-    qw_pool_run(
-        pool, count,
-        [](void *context, size_t task, size_t) { (*static_cast<Fn *>(context))(task); }, &fn);
-}
-
-/* [out][in], or [expert][out][in]. Without scales the values are floats. */
-struct Matrix {
-    array values;
-    std::optional<array> scales, offsets;
-    int group_cols, bits;
-};
-
-/* Fails if a tensor has no exact form in MLX. */
+/* Fails if the tensors that MLX has no format for would make the model much larger. */
 QW_MUST_USE qw_status check_layouts(const qw_weights &weights, qw_error *err);
 
-/* The float type of most of the weights. Activations of any other would make MLX convert a
+/* The type of activations that suits most of the weights. With any other, MLX would convert a
  * matrix's scales, those of all experts included, in every product. */
-qw_coding commonest_float_type(const qw_weights &weights);
+qw_coding activation_type(const qw_weights &weights);
 
 class Tensors {
   public:
-    /* `type` is that of the activations. Floats of another type are held as f32. */
-    Tensors(const qw_weights &weights, qw_coding type) : plan(weights), coding(type) {}
+    /* `type` is that of the activations. `device_memory` is for a GPU that does not share the
+     * host's: each finished matrix is then copied there. */
+    Tensors(const qw_weights &weights, qw_coding type, bool device_memory);
 
-    mx::Dtype type() const;
+    mx::Dtype type() const {
+        return dtype_of(coding);
+    }
     size_t bytes() const;
+    /* Without repeats: of the experts' matrices, or of all the others. */
+    std::vector<Format> formats(bool experts) const;
 
     /* Takes these bytes of the planned block: whole tiles and vectors, in order. */
     void receive(qw_pool *pool, const uint8_t *piece, size_t offset, size_t size);
     bool complete() const {
         return next_slot == plan.slots.count;
+    }
+
+    /* Two matrices with the same input and layout are held as one, which saves a kernel. Its rows
+     * (each expert's) are the first's and then the second's, and it is found by the first. */
+    bool is_joined(const qw_matrix &first) const {
+        return second_of.contains(&first);
     }
 
     /* By the views of `plan`, which hold no data themselves. */
@@ -70,14 +53,15 @@ class Tensors {
     const qw_weights &plan;
 
   private:
-    qw_coding held_type(qw_layout layout) const;
-    Matrix make_matrix(const qw_slot &slot) const;
+    void join_pairs(const qw_layer &layer);
     void receive_tiles(qw_pool *pool, const qw_slot &slot, const uint8_t *data, size_t first,
                        size_t count);
     void receive_vector(const qw_slot &slot, const float *values);
 
     qw_coding coding;
+    bool copies_to_device;
     size_t next_slot = 0;
+    std::unordered_map<const qw_matrix *, const qw_matrix *> second_of, first_of;
     std::unordered_map<const void *, Matrix> matrices;
     std::unordered_map<const void *, Arrays> vectors;
 };

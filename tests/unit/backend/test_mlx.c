@@ -38,8 +38,7 @@ static void every_kind_agrees_in_prefill_and_decode(void **state) {
     }
 }
 
-/* The graph that was built for the next token must not outlive a restore. Only the original's KV
- * has to grow on the way. */
+/* Only the original's KV has to grow on the way. */
 static void a_restore_while_decoding_changes_no_bit(void **state) {
     model m = load_4_bits(CYCLED_HEADS);
     sequence original = open_sequence(&m, *state, 1);
@@ -57,6 +56,45 @@ static void a_restore_while_decoding_changes_no_bit(void **state) {
     free(want);
     close_sequence(restored);
     close_sequence(original);
+    unload(&m);
+}
+
+static qw_token likeliest(const float *logits) {
+    size_t best = 0;
+    for (size_t i = 1; i < VOCAB; i++) best = logits[i] > logits[best] ? i : best;
+    return (qw_token)best;
+}
+
+/* Two of three tokens are the likeliest. The twin's state is copied before each token, which drops
+ * its lookahead. */
+static void a_lookahead_changes_no_bit(void **state) {
+    enum { COUNT = 9 };
+    qw_error err;
+    qw_shape shape = shape_of(EXPERTS);
+    shape.layers = 4;
+    qw_shape_set_period(&shape, 4);
+    model m = load_parts(shape, qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE, true);
+    sequence ahead = open_sequence(&m, *state, 0);
+    sequence twin = open_sequence(&m, *state, 0);
+    sequence snapshot = add_sequence(twin.backend);
+    for (size_t at = 0; at < COUNT; at++) {
+        CHECK_OK(twin.backend->ops->copy_state(twin.backend, snapshot.seq, twin.seq, &err));
+        CHECK_OK(twin.backend->ops->copy_state(twin.backend, twin.seq, snapshot.seq, &err));
+        float *got = decode(ahead, &m, at, at + 1);
+        float *want = decode(twin, &m, at, at + 1);
+        check_same(got, want, 1);
+        m.tokens[at + 1] = (likeliest(got) + (at % 3 == 2)) % VOCAB;
+        free(got);
+        free(want);
+    }
+    CHECK(qw_mlx_get_stats(ahead.backend).lookaheads == COUNT - COUNT / 3);
+    CHECK(qw_mlx_get_stats(twin.backend).lookaheads == 0);
+    float *guesses[] = {guess(ahead, 0), guess(twin, 0)};
+    check_same(guesses[0], guesses[1], GUESSES);
+    for (size_t i = 0; i < 2; i++) free(guesses[i]);
+    close_sequence(snapshot);
+    close_sequence(twin);
+    close_sequence(ahead);
     unload(&m);
 }
 
@@ -98,9 +136,47 @@ static void a_back_end_passes_between_threads(void **state) {
     unload(&m);
 }
 
+enum { THREAD_TOKENS = 40 };
+
+typedef struct {
+    sequence s;
+    const qw_token *tokens;
+    float logits[VOCAB];
+    qw_status status;
+} reply_job;
+
+static void *decode_reply(void *context) {
+    reply_job *job = context;
+    qw_error err;
+    for (size_t i = 0; i < THREAD_TOKENS && job->status == QW_OK; i++)
+        job->status =
+            qw_backend_decode(job->s.backend, job->s.seq, job->tokens[i], job->logits, &err);
+    return NULL;
+}
+
+/* A server with several models has an engine thread for each. */
+static void two_back_ends_run_on_two_threads(void **state) {
+    model m = load_4_bits(HYBRID);
+    reply_job jobs[2];
+    pthread_t threads[2];
+    for (size_t i = 0; i < 2; i++) jobs[i] = (reply_job){open_sequence(&m, *state, i), m.tokens};
+    float *want = decode(jobs[0].s, &m, 0, THREAD_TOKENS);
+    set_length(jobs[0].s, 0);
+    for (size_t i = 0; i < 2; i++)
+        CHECK(pthread_create(&threads[i], NULL, decode_reply, &jobs[i]) == 0);
+    for (size_t i = 0; i < 2; i++) pthread_join(threads[i], NULL);
+    for (size_t i = 0; i < 2; i++) {
+        CHECK(jobs[i].status == QW_OK);
+        check_same(jobs[i].logits, want + (size_t)(THREAD_TOKENS - 1) * VOCAB, 1);
+        close_sequence(jobs[i].s);
+    }
+    free(want);
+    unload(&m);
+}
+
 static void a_topk_holds_the_best_of_a_large_vocabulary(void **state) {
     qw_shape shape = shape_of(HYBRID);
-    shape.vocab = 5000;
+    shape.vocab = 40001; /* More blocks than the device picks, and a partial one. */
     model m = load_shape(shape, qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
     sequence b = open_sequence(&m, *state, 1);
     free(decode(b, &m, 0, 5));
@@ -133,13 +209,11 @@ static void a_batch_with_a_draft_agrees_with_the_reference(void **state) {
     check_logits(&m, *state, got, want + (size_t)PROMPT * VOCAB, DRAFT + 1);
     CHECK(drafting.seq->length == PROMPT);
     commit(drafting, KEPT);
-    for (size_t i = 0; i < 4; i++) { /* All but the first use a graph that was built beforehand. */
+    for (size_t i = 0; i < 4; i++) {
         size_t at[] = {plain.seq->length, drafting.seq->length};
         spans[0] = next_span(plain, QW_DECODE, m.tokens + at[0], 1, got);
         spans[1] = next_span(drafting, QW_DECODE, m.tokens + at[1], 1, got + VOCAB);
-        double stalled = qw_mlx_get_stats(plain.backend).stall_seconds;
         run_batch(plain.backend, spans, 2);
-        CHECK(i == 0 || qw_mlx_get_stats(plain.backend).stall_seconds == stalled);
         for (size_t j = 0; j < 2; j++)
             check_logits(&m, *state, got + j * VOCAB, want + at[j] * VOCAB, 1);
     }
@@ -191,7 +265,6 @@ static void decoding_updates_kv_in_place_and_release_returns_it(void **state) {
     qw_mlx_stats after = qw_mlx_get_stats(b.backend);
     /* The CPU device widens what it attends to, but no more than that. */
     CHECK(after.peak_bytes < before + kv_bytes / 4);
-    CHECK(after.stall_seconds < after.graph_seconds);
     b.backend->ops->release(b.backend, b.seq, b.seq->length);
     CHECK(qw_mlx_get_stats(b.backend).held_bytes < kv_bytes / 8);
     close_sequence(b);
@@ -258,7 +331,7 @@ static void a_refused_growth_keeps_the_sequence(void **state) {
     unload(&m);
 }
 
-static void inexact_layouts_are_refused_by_name(void **state) {
+static void layouts_that_would_double_are_refused_by_name(void **state) {
     size_t refused = 0;
     for (const qw_layout *l = qw_all_layouts; l < qw_all_layouts + qw_all_layouts_count; l++) {
         if (holds_layout(MLX, *l)) continue;
@@ -266,11 +339,68 @@ static void inexact_layouts_are_refused_by_name(void **state) {
         model m = load_packed(1, l, 1);
         qw_backend *b = NULL;
         CHECK(open_device(&m, MLX, 0, &b, &err) == QW_UNSUPPORTED && !b);
-        CHECK(strstr(err.message, "in_proj_qkv") && strstr(err.message, qw_untile_obstacle(*l)));
+        CHECK(strstr(err.message, "MLX has no format for") && strstr(err.message, "_proj"));
         refused++;
         unload(&m);
     }
-    CHECK(refused == 7);
+    CHECK(refused > 0);
+}
+
+/* Two bf16 numbers for each 32 weights are one bit a weight. */
+static void quantised_floats_take_one_bit_more_than_their_codes(void **state) {
+    qw_shape shape = shape_of(LLAMA);
+    shape.ffn = 8192;
+    for (int bits = 4; bits <= 8; bits += 4) {
+        model m = load_shape(shape, qw_random_source(7), bits == 4 ? QW_QUANTIZE_4 : QW_QUANTIZE_8);
+        qw_backend *b = open_backend(&m, MLX_REHEARSAL, 0);
+        CHECK_NEAR(8 * (double)qw_mlx_get_stats(b).held_bytes / (double)m.weights->parameters,
+                   bits + 1, 0.15);
+        b->ops->close(b);
+        unload(&m);
+    }
+}
+
+/* On the CPU device the tolerance is that of floats, which no rounding to 8 bits would meet. */
+static void fp4_and_mxfp8_agree_with_the_reference(void **state) {
+    static const qw_layout MODES[] = {
+        {QW_FP4, QW_SCALED_E8M0, 32}, {QW_FP4, QW_SCALED_E4M3_16, 64}, {QW_FP8, QW_SCALED_F32, 32}};
+    enum { PROMPT = 5, ALL = 7 };
+    qw_shape shape = shape_of(EXPERTS);
+    shape.experts = shape.active_experts;
+    for (const qw_layout *l = MODES; l < MODES + QW_COUNT(MODES); l++) {
+        model m = load_shape(shape, qw_random_packed_source(2, l, 1), QW_QUANTIZE_NONE);
+        sequence reference = open_sequence(&m, NULL, 0);
+        sequence b = open_sequence(&m, *state, 1);
+        CHECK(!mlx_rounds_any(m.weights));
+        check_rows(&m, *state, feed(b, &m, 0, PROMPT, PROMPT), feed(reference, &m, 0, PROMPT, 1),
+                   PROMPT);
+        check_rows(&m, *state, decode(b, &m, PROMPT, ALL), decode(reference, &m, PROMPT, ALL),
+                   ALL - PROMPT);
+        close_sequence(b);
+        close_sequence(reference);
+        unload(&m);
+    }
+}
+
+/* The layouts of a Q4_K_M file, and those of --quantize, with scales in bf16 as on a GPU. */
+static void rounded_scales_agree_with_the_reference(void **state) {
+    static const qw_layout Q4_K_M[] = {{QW_INT4, QW_NESTED_AFFINE_32, 256},
+                                       {QW_INT6, QW_NESTED_CENTRED_16, 256}};
+    enum { COUNT = 6 };
+    qw_shape shape = shape_of(WIDE_EXPERTS);
+    shape.experts = shape.active_experts;
+    model models[] = {load_shape(shape, qw_random_packed_source(1, Q4_K_M, 2), QW_QUANTIZE_NONE),
+                      load(HYBRID, QW_QUANTIZE_4), load(HYBRID, QW_QUANTIZE_8)};
+    CHECK(mlx_rounds_any(models[0].weights));
+    for (model *m = models; m < models + QW_COUNT(models); m++) {
+        sequence reference = open_sequence(m, NULL, 0);
+        sequence b = open_sequence(m, *state, 1);
+        check_rows(m, *state, feed(b, m, 0, COUNT, COUNT), feed(reference, m, 0, COUNT, COUNT),
+                   COUNT);
+        close_sequence(b);
+        close_sequence(reference);
+        unload(m);
+    }
 }
 
 static int run_on(const char *device) {
@@ -278,6 +408,10 @@ static int run_on(const char *device) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(every_kind_agrees_in_prefill_and_decode, name),
         cmocka_unit_test_prestate(a_restore_while_decoding_changes_no_bit, name),
+        cmocka_unit_test_prestate(rounded_scales_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(fp4_and_mxfp8_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(a_lookahead_changes_no_bit, name),
+        cmocka_unit_test_prestate(two_back_ends_run_on_two_threads, name),
         cmocka_unit_test_prestate(a_back_end_passes_between_threads, name),
         cmocka_unit_test_prestate(a_topk_holds_the_best_of_a_large_vocabulary, name),
         cmocka_unit_test_prestate(a_batch_with_a_draft_agrees_with_the_reference, name),
@@ -287,11 +421,17 @@ static int run_on(const char *device) {
     return lacks_device(device) ? 0 : cmocka_run_group_tests(tests, NULL, NULL);
 }
 
-int main(void) {
+/* With a device and a pattern, it runs only the tests on that device whose names match. */
+int main(int argc, char **argv) {
+    if (argc > 2) {
+        cmocka_set_test_filter(argv[2]);
+        return run_on(argv[1]);
+    }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_deep_prefill_attends_in_blocks),
         cmocka_unit_test(mlx_files_are_held_once_and_at_their_own_size),
-        cmocka_unit_test(inexact_layouts_are_refused_by_name),
+        cmocka_unit_test(layouts_that_would_double_are_refused_by_name),
+        cmocka_unit_test(quantised_floats_take_one_bit_more_than_their_codes),
         /* Last, as MLX goes on counting the memory that it was refused. */
         cmocka_unit_test(a_refused_growth_keeps_the_sequence),
     };

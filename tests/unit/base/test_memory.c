@@ -1,6 +1,7 @@
 /* Memory limits, read from made-up /proc and /sys files. */
 #include <ftw.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/machine.h"

@@ -1,0 +1,105 @@
+#include "backend/mlx/attention.h"
+
+#include <mlx/fast.h>
+#include <mlx/transforms.h>
+
+#include <cmath>
+
+namespace qw::mlx {
+namespace {
+
+/* Metal's kernel for few queries takes up to this many, and its fused kernel any more. */
+constexpr int FEW_QUERIES = 8;
+/* macOS ends a process whose command buffer runs for about 5 s. This many multiply-adds take about
+ * 1 s at the 2 TFLOP/s of a small Mac. On the 122B model they are 1,024 queries on 64k rows. */
+constexpr size_t MAX_FUSED_WORK = size_t(1) << 40;
+constexpr size_t FUSED_TILE_QUERIES = 64;
+
+array call_kernel(const array &queries, const array &keys, const array &values, bool is_causal,
+                  const std::optional<array> &mask, bool fused) {
+    return mx::fast::scaled_dot_product_attention(
+        queries, keys, values, 1 / std::sqrt(float(queries.shape(3))), /*window_size=*/-1,
+        is_causal ? "causal" : "", mask, /*sinks=*/std::nullopt,
+        /*force_fused=*/fused && queries.shape(2) > FEW_QUERIES);
+}
+
+/* Rows that the window hides from every query are cut out, and the others are masked. */
+array attend_causally(const array &queries, const array &keys, const array &values, int row,
+                      qw_window window, bool fused) {
+    int end = row + queries.shape(2);
+    int opening = int(qw_min(window.opening, size_t(end)));
+    int resume = std::max(int(qw_window_start(window, size_t(row))), opening);
+    auto seen = [&](const array &rows, size_t axis) {
+        if (resume == opening) return cut(rows, axis, 0, end);
+        if (opening == 0) return cut(rows, axis, resume, end);
+        return mx::concatenate({cut(rows, axis, 0, opening), cut(rows, axis, resume, end)},
+                               int(axis));
+    };
+    bool several = queries.shape(2) > 1;
+    std::optional<array> mask;
+    if (several && int(qw_window_start(window, size_t(end - 1))) > resume) {
+        array rows = seen(mx::arange(end), 0);
+        array ages = mx::expand_dims(mx::arange(row, end), 1) - rows;
+        mask = ages >= array(0) && (ages < array(int(window.recent)) || rows < array(opening));
+    }
+    return call_kernel(queries, seen(keys, 2), seen(values, 2), several && !mask, mask, fused);
+}
+
+} // namespace
+
+/* While all scores fit, MLX picks the kernel that it finds fastest. */
+array Attention::in_blocks(const array &queries, size_t keys, const Block &attend) const {
+    int count = queries.shape(2);
+    size_t query_scores = size_t(queries.shape(1)) * keys;
+    size_t most = qw_max(score_bytes / type.size() / query_scores, 1);
+    array typed = mx::astype(queries, type);
+    if (size_t(count) <= most) return attend(typed, 0, false);
+
+    bool fused = has_fused_kernel && count > FEW_QUERIES;
+    if (fused) {
+        size_t work = size_t(count) * query_scores * 2 * size_t(queries.shape(3));
+        most = qw_round_up(qw_div_up(size_t(count), qw_div_up(work, MAX_FUSED_WORK)),
+                           FUSED_TILE_QUERIES);
+    }
+    Arrays blocks;
+    for (int first = 0; first < count; first += int(most)) {
+        array block = cut(typed, 2, first, std::min(first + int(most), count));
+        blocks.push_back(attend(block, first, fused));
+        mx::async_eval(blocks.back()); /* This also ends the command buffer. */
+        /* At most two blocks hold scores, and the device always has one to work on. */
+        if (!fused && blocks.size() > 1) blocks.end()[-2].wait();
+    }
+    return mx::concatenate(std::move(blocks), 2);
+}
+
+array Attention::causal(const array &queries, const array &keys, const array &values, int row,
+                        qw_window window) const {
+    size_t count = size_t(queries.shape(2));
+    size_t seen = size_t(row) + count;
+    if (window.recent && window.opening < seen)
+        seen = qw_min(seen, window.opening + window.recent + count);
+    return in_blocks(queries, seen, [&](const array &block, int first, bool fused) {
+        return attend_causally(block, keys, values, row + first, window, fused);
+    });
+}
+
+array Attention::unmasked(const array &queries, const array &keys, const array &values) const {
+    return in_blocks(queries, size_t(keys.shape(2)), [&](const array &block, int, bool fused) {
+        return call_kernel(block, keys, values, false, {}, fused);
+    });
+}
+
+/* MLX tells by refusing to build the graph. */
+bool can_fuse_attention(size_t heads, size_t kv_heads, size_t head_dim, mx::Dtype type) {
+    auto zeros = [&](size_t count) {
+        return mx::zeros({1, int(count), int(FUSED_TILE_QUERIES), int(head_dim)}, type);
+    };
+    try {
+        call_kernel(zeros(heads), zeros(kv_heads), zeros(kv_heads), true, {}, true);
+        return true;
+    } catch (const std::invalid_argument &) {
+        return false;
+    }
+}
+
+} // namespace qw::mlx
