@@ -23,9 +23,10 @@ from bench.random_gguf import SHAPES, ensure_file
 
 from harness.server import ROOT, Json, Server
 
-MIXES = ("Q4_0", "Q4_K_M")
+MIXES = ("Q4_0", "Q4_K_M", "IQ3_XXS")
 PHASES = ("prefill", "decode")
 DENSE_PREFILL_TARGET, MOE_PREFILL_TARGET, DECODE_TARGET = 1.7, 2.0, 1.4
+CODEBOOK_TARGET = 1.2  # For both phases in IQ3_XXS.
 BANDWIDTH_TARGET = 0.85  # Meets the decode target as well.
 MEMORY_TARGET = 1.1  # Times the file, besides KV and state.
 
@@ -144,8 +145,11 @@ def speed_line(row: Row) -> str:
     bandwidth = max(run["read_bytes_per_second"] for run in row.ours)
     share = row.median("decode") * row.median("decode_bytes") / bandwidth
     target = MOE_PREFILL_TARGET if SHAPES[row.shape].experts else DENSE_PREFILL_TARGET
+    decode_target = DECODE_TARGET
+    if row.mix.startswith("IQ"):
+        target = decode_target = CODEBOOK_TARGET
     cells += [f"{share:.0%} of {bandwidth / 1e9:.1f} GB/s", verdict(ratios["prefill"] >= target)]
-    cells += [verdict(ratios["decode"] >= DECODE_TARGET or share >= BANDWIDTH_TARGET)]
+    cells += [verdict(ratios["decode"] >= decode_target or share >= BANDWIDTH_TARGET)]
     return f"| {' | '.join(cells)} |"
 
 
@@ -176,8 +180,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="holds llama-bench and llama-quantize")
     parser.add_argument("folder", type=Path, help="keeps the GGUF files, 10 GB, between runs")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+    parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES[:2])
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 8000])
     parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=["on", "off"])
     parser.add_argument("--prefill", type=int, default=512, help="tokens")

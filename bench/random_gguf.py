@@ -29,20 +29,31 @@ class Shape:
     ffn: int
     experts: int = 0
     vocab: int = 248320
+    kv_heads: int = 2
+    tied: bool = True
 
     def thin(self) -> "Shape":
         """The cheapest model with the same KV and state."""
-        return replace(self, hidden=256, heads=2, ffn=256, experts=0, vocab=512)
+        return replace(self, hidden=256, heads=self.kv_heads, ffn=256, experts=0, vocab=512)
 
 
-SHAPES = {"0.8B": Shape(24, 1024, 8, 16, 3584), "35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256)}
+SHAPES = {
+    "0.8B": Shape(24, 1024, 8, 16, 3584),
+    "35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256, tied=False),
+    "27B": Shape(64, 5120, 24, 48, 17408, kv_heads=4, tied=False),
+    "27B:8": Shape(8, 5120, 24, 48, 17408, kv_heads=4, tied=False),
+}
+# The deviation of a block's values under a scale of 1.
+SPREADS = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}
+SPREADS |= {Type.IQ2_S: 52, Type.IQ3_XXS: 140, Type.IQ3_S: 140}
 
 
 def layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
     d, values = s.hidden, 128 * s.value_heads
     found: dict[str, Dims] = {"attn_norm": (d,), "post_attention_norm": (d,)}
     if attends:
-        found |= {"attn_q": (512 * s.heads, d), "attn_k": (512, d), "attn_v": (512, d)}
+        kv = (256 * s.kv_heads, d)
+        found |= {"attn_q": (512 * s.heads, d), "attn_k": kv, "attn_v": kv}
         found |= {"attn_output": (d, 256 * s.heads), "attn_q_norm": (256,), "attn_k_norm": (256,)}
     else:
         found |= {"attn_qkv": (4096 + values, d), "attn_gate": (values, d), "ssm_out": (d, values)}
@@ -59,7 +70,7 @@ def layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
 
 def tensors(s: Shape) -> dict[str, Dims]:
     found = {"token_embd.weight": (s.vocab, s.hidden), "output_norm.weight": (s.hidden,)}
-    if s.experts:
+    if not s.tied:
         found["output.weight"] = (s.vocab, s.hidden)
     for i in range(s.layers):
         found |= {f"blk.{i}.{name}": dims for name, dims in layer_tensors(s, i % 4 == 3).items()}
@@ -88,7 +99,7 @@ def start_file(path: Path, s: Shape, types: dict[str, Type]) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"block_count": s.layers, "context_length": 262144, "embedding_length": s.hidden}
     sizes |= {"full_attention_interval": 4, "rope.dimension_count": 64, "ssm.conv_kernel": 4}
-    sizes |= {"attention.head_count": s.heads, "attention.head_count_kv": 2}
+    sizes |= {"attention.head_count": s.heads, "attention.head_count_kv": s.kv_heads}
     sizes |= {"attention.key_length": 256, "attention.value_length": 256, "ssm.state_size": 128}
     sizes |= {"ssm.group_count": 16, "ssm.time_step_rank": s.value_heads}
     sizes |= {"ssm.inner_size": 128 * s.value_heads}
@@ -140,9 +151,7 @@ def random_blocks(rng: np.random.Generator, kind: Type, count: int, deviation: f
     size = gguf.GGML_QUANT_SIZES[kind][1]
     words = rng.bit_generator.random_raw(count * size // 8 + 1)
     blocks = words.view(np.uint8)[: count * size].reshape(count, size)
-    # The deviation of a block's values under a scale of 1.
-    spread = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}[kind]
-    scales = rng.choice(np.array([-1.1, -0.9, 0.9, 1.1]) * deviation / spread, count)
+    scales = rng.choice(np.array([-1.1, -0.9, 0.9, 1.1]) * deviation / SPREADS[kind], count)
     at = size - 2 if kind == Type.Q6_K else 0
     blocks[:, at : at + 2] = halves(scales)
     if kind in (Type.Q4_K, Type.Q5_K):

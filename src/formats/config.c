@@ -48,8 +48,26 @@ static qw_status refuse_unsupported(const qw_json *root, const qw_json *config, 
     return QW_OK;
 }
 
+/* The keys are those of transformers. */
+static qw_status read_yarn(const qw_json *settings, qw_yarn *out, qw_error *err) {
+    bool truncate = true;
+    if (!qw_json_get(settings, "factor")) return QW_FAIL(err, QW_INVALID, "YaRN's 'factor' is missing");
+    if (qw_json_get(settings, "mscale") || qw_json_get(settings, "mscale_all_dim"))
+        return QW_FAIL(err, QW_UNSUPPORTED, "YaRN's 'mscale' is unsupported; set 'attention_factor'");
+    QW_TRY(qw_json_read_float(settings, "factor", 1, QW_MAX_YARN_FACTOR, &out->factor, err));
+    QW_TRY(qw_json_read_size(settings, "original_max_position_embeddings", 1, QW_MAX_CONTEXT,
+                             &out->trained_context, err));
+    QW_TRY(qw_json_read_float(settings, "beta_fast", 0, 1e6, &out->beta_fast, err));
+    QW_TRY(qw_json_read_float(settings, "beta_slow", 0, 1e6, &out->beta_slow, err));
+    QW_TRY(qw_json_read_float(settings, "attention_factor", 0.01, 10, &out->gain, err));
+    QW_TRY(qw_json_read_bool(settings, "truncate", &truncate, err));
+    out->fractional = !truncate;
+    return QW_OK;
+}
+
 static qw_status read_rotary(const qw_json *config, qw_shape *shape, qw_error *err) {
     float share = shape->family == QW_FAMILY_QWEN ? 0.25F : 1.0F;
+    qw_yarn yarn = {0};
     shape->rope_theta = 10000;
     /* Older files have these at the top, or under rope_scaling. */
     const qw_json *places[] = {config, qw_json_get(config, "rope_scaling"),
@@ -58,13 +76,15 @@ static qw_status read_rotary(const qw_json *config, qw_shape *shape, qw_error *e
         qw_str type = QW_STR("default");
         QW_TRY(qw_json_read_text(places[i], "type", &type, err));
         QW_TRY(qw_json_read_text(places[i], "rope_type", &type, err));
-        if (!qw_str_is(type, "default") && !qw_str_is(type, "mrope"))
+        if (qw_str_is(type, "yarn"))
+            QW_TRY(read_yarn(places[i], &yarn, err));
+        else if (!qw_str_is(type, "default") && !qw_str_is(type, "mrope"))
             return QW_FAIL(err, QW_UNSUPPORTED, "unsupported rope scaling '%.64s'", type.data);
         QW_TRY(qw_json_read_float(places[i], "rope_theta", 1, 1e12, &shape->rope_theta, err));
         QW_TRY(qw_json_read_float(places[i], "partial_rotary_factor", 0, 1, &share, err));
     }
     shape->rotary_dim = (size_t)((float)shape->head_dim * share);
-    return QW_OK;
+    return qw_shape_set_yarn(shape, yarn, err);
 }
 
 static qw_status read_layer_types(const qw_json *config, qw_shape *shape, qw_error *err) {

@@ -20,6 +20,10 @@ static qw_status optional(settings *s, const char *name, size_t min, size_t max,
     return qw_gguf_read_size(s->header, key(s, name), min, max, out, s->err);
 }
 
+static qw_status optional_float(settings *s, const char *name, double min, double max, float *out) {
+    return qw_gguf_read_float(s->header, key(s, name), min, max, out, s->err);
+}
+
 static qw_status require(settings *s, const char *name, size_t max, size_t *out) {
     if (!qw_gguf_get(s->header, key(s, name)))
         return QW_FAIL(s->err, QW_INVALID, "'%s' is missing", s->key);
@@ -59,6 +63,22 @@ static qw_status read_kv_heads(settings *s, qw_shape *shape) {
     return QW_OK;
 }
 
+static qw_status read_yarn(settings *s, qw_shape *shape) {
+    qw_yarn yarn = {0};
+    size_t truncate = 1;
+    QW_TRY(expect(s, "rope.scaling.attn_factor", 1));
+    QW_TRY(expect(s, "rope.scaling.yarn_ext_factor", 1));
+    QW_TRY(expect(s, "rope.scaling.yarn_log_multiplier", 0));
+    QW_TRY(optional_float(s, "rope.scaling.factor", 1, QW_MAX_YARN_FACTOR, &yarn.factor));
+    QW_TRY(optional(s, "rope.scaling.original_context_length", 0, QW_MAX_CONTEXT, &yarn.trained_context));
+    QW_TRY(optional_float(s, "rope.scaling.yarn_beta_fast", 0, 1e6, &yarn.beta_fast));
+    QW_TRY(optional_float(s, "rope.scaling.yarn_beta_slow", 0, 1e6, &yarn.beta_slow));
+    QW_TRY(optional_float(s, "rope.scaling.yarn_attn_factor", 0.01, 10, &yarn.gain));
+    QW_TRY(optional(s, "rope.scaling.yarn_truncate", 0, 1, &truncate));
+    yarn.fractional = !truncate;
+    return qw_shape_set_yarn(shape, yarn, s->err);
+}
+
 static qw_status read_attention(settings *s, qw_shape *shape) {
     bool qwen = shape->family == QW_FAMILY_QWEN;
     QW_TRY(require(s, "attention.head_count", QW_MAX_HEADS, &shape->heads));
@@ -71,7 +91,9 @@ static qw_status read_attention(settings *s, qw_shape *shape) {
         QW_TRY(optional(s, "rope.dimension_count", 0, shape->head_dim, &shape->rotary_dim));
     else
         QW_TRY(expect(s, "rope.dimension_count", shape->head_dim));
+    QW_TRY(optional_float(s, "rope.freq_base", 1, 1e12, &shape->rope_theta));
     qw_str scaling = qw_gguf_text(s->header, key(s, "rope.scaling.type"));
+    if (qw_str_is(scaling, "yarn")) return read_yarn(s, shape);
     if (scaling.size > 0 && !qw_str_is(scaling, "none"))
         return QW_FAIL(s->err, QW_UNSUPPORTED, "unsupported rope scaling '%.*s'",
                        QW_GGUF_QUOTE(scaling));
@@ -80,8 +102,7 @@ static qw_status read_attention(settings *s, qw_shape *shape) {
         qw_gguf_number(s->header, qw_gguf_get(s->header, key(s, "rope.scaling.factor")), 0);
     if (scaling.size == 0 && factor > 0 && factor != 1)
         return QW_FAIL(s->err, QW_UNSUPPORTED, "unsupported rope scaling by %g", factor);
-    return qw_gguf_read_float(s->header, key(s, "rope.freq_base"), 1, 1e12, &shape->rope_theta,
-                              s->err);
+    return QW_OK;
 }
 
 static qw_status read_delta(settings *s, qw_shape *shape) {
@@ -138,8 +159,7 @@ qw_status qw_gguf_shape(const qw_gguf_header *header, qw_shape *out, qw_error *e
     out->layers -= mtp_layers;
     QW_TRY(require(&s, "embedding_length", QW_MAX_WIDTH, &out->hidden));
     QW_TRY(require(&s, "context_length", QW_MAX_CONTEXT, &out->context));
-    QW_TRY(qw_gguf_read_float(header, key(&s, "attention.layer_norm_rms_epsilon"), 1e-20, 1,
-                              &out->norm_eps, err));
+    QW_TRY(optional_float(&s, "attention.layer_norm_rms_epsilon", 1e-20, 1, &out->norm_eps));
     qw_shape_set_period(out, 1);
     if (qwen) QW_TRY(read_delta(&s, out));
     QW_TRY(read_attention(&s, out));

@@ -16,7 +16,7 @@ enum {
 #define QW_MAX_WIDTH ((size_t)1 << 20)
 #define QW_MAX_VOCAB ((size_t)1 << 22)
 #define QW_MAX_CONTEXT ((size_t)1 << 30)
-enum { QW_MAX_HEADS = 1024 };
+enum { QW_MAX_HEADS = 1024, QW_MAX_YARN_FACTOR = 128 };
 
 typedef enum {
     QW_FAMILY_QWEN,  /* Gated attention with query and key norms; DeltaNet in between. */
