@@ -11,10 +11,10 @@ def say(role: str, text: str) -> Json:
     return {"role": role, "content": text}
 
 
-def first_token(server: Server, messages: list[Json]) -> tuple[float, Json]:
+def first_token(server: Server, messages: list[Json], **settings: object) -> tuple[float, Json]:
     """Milliseconds at the client, and the server's timings."""
     start = time.monotonic()
-    answer = server.chat(messages, max_tokens=1)
+    answer = server.chat(messages, max_tokens=1, **settings)
     return 1000 * (time.monotonic() - start), answer["timings"]
 
 
