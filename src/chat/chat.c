@@ -338,7 +338,8 @@ static void prefill_next_prompt(qw_chat *chat, qw_conversation *c, qw_epoch epoc
         qw_error ignored; /* After a failure the next request does the work itself. */
         qw_status st = qw_chat_tokenize(chat, &prompt, &ignored);
         /* It outlives the conversation, and so has only the embeddings that the engine kept. */
-        for (size_t i = 0; i < prompt.images.count; i++) prompt.images.items[i].source = (qw_str){0};
+        for (size_t i = 0; i < prompt.images.count; i++)
+            prompt.images.items[i].source = (qw_str){0};
         if (st == QW_OK) st = qw_chat_submit(chat, &prompt, &request, &ignored);
         (void)st;
         qw_prompt_free(&prompt);

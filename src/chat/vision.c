@@ -191,7 +191,8 @@ static qw_status verify(const resolver *r, const placed_image *image, qw_error *
     return QW_OK;
 }
 
-static qw_status resolve_seen(const resolver *r, placed_image *images, size_t count, qw_error *err) {
+static qw_status resolve_seen(const resolver *r, placed_image *images, size_t count,
+                              qw_error *err) {
     size_t tokens = 0;
     for (size_t i = 0; i < count; i++) {
         QW_TRY(measure(r, &images[i], err));

@@ -1,8 +1,8 @@
 /* vision.h: decides for each image of a conversation whether the model sees it or gets a note, and
  * supplies the engine with its pixels. Thread-safe.
  *
- * An image is decoded when it first arrives, to learn whether it is whole. That verdict is kept by a
- * hash of its data, in memory and in the store, so that a follow-up only has to hash it. */
+ * An image is decoded when it first arrives, to learn whether it is whole. That verdict is kept by
+ * a hash of its data, in memory and in the store, so that a follow-up only has to hash it. */
 #pragma once
 #include "engine/engine.h"
 #include "formats/tower_files.h"

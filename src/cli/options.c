@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "chat/vision.h"
+
 qw_options qw_options_default(void) {
     return (qw_options){
         .host = "127.0.0.1",
@@ -38,7 +40,6 @@ const qw_flag QW_SERVER_FLAGS[] = {
     {QW_FLAG("metrics-prefix", TEXT, metrics_prefix), "NAME", "qmlx suits qMLX's dashboards (default: qwarm)"},
     {QW_FLAG("record", TEXT, record_path), "FILE", "append requests and replies, for 'qwarm bench replay'"},
     {QW_FLAG("allow-forced-output", SWITCH, runtime.allow_forced_output), NULL, "let a request dictate its reply with qwarm_force, for tests"},
-    {QW_FLAG("text-only", SWITCH, ignored_switch)},
     {QW_FLAG("enable-prefix-cache", SWITCH, ignored_switch)},
     {0},
 };
@@ -69,6 +70,10 @@ const qw_flag QW_MODEL_FLAGS[] = {
     {QW_FLAG("draft", CHOICE, runtime.draft), "auto|none|lookup|mtp", "speculative decoding; auto uses lookup and mtp when they are faster"},
     {QW_FLAG("draft-tokens", COUNT, runtime.draft_tokens), "N", "a fixed length for drafts (default: adaptive)", 0, 15},
     {QW_FLAG("attention-window", COUNT, runtime.window), "N", "attend only to the system turn and the last N tokens (default: off)", 0, 0x1p30},
+    {QW_FLAG("rope-scaling", TEXT, runtime.rope_scaling), "yarn:FACTOR", "extend the context by this factor; none turns that off (default: the file's setting)"},
+    {QW_FLAG("text-only", SWITCH, runtime.text_only), NULL, "never load the vision tower; the model gets a note for each image"},
+    {QW_FLAG("image-max-tokens", COUNT, runtime.image_max_tokens), "N", "scale larger pictures down to this many tokens (default: 4096)", QW_LEAST_IMAGE_TOKENS, 16384},
+    {QW_FLAG("mmproj", TEXT, runtime.mmproj), "FILE", "a GGUF file with the vision tower (default: the one beside the model)"},
     {0},
 };
 

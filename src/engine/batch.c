@@ -92,8 +92,11 @@ static qw_runnable describe(const qw_batcher *b, const qw_job *job) {
     size_t length = qw_sequence_length(sequence_of(job));
     size_t left = qw_job_prompt_left(job);
     size_t most = qw_job_is_scoring(job) ? qw_min(left, MAX_SCORED_TOKENS) : left;
-    if (left > 0 && !chains_spans(b, job))
+    most = qw_min(most, qw_embedded_tokens(&job->images, &job->key, job->fed));
+    if (left > 0 && !chains_spans(b, job)) {
         most = qw_min(most, next_save_point(b, job, length) - length);
+        most = qw_min(most, qw_run_at(&job->images, &job->key, job->fed).count);
+    }
     return (qw_runnable){
         left, most, length, job->served_at, job->request.ahead, job->outcome.generated_tokens == 1};
 }
@@ -190,8 +193,10 @@ static qw_status guess_drafts(qw_batcher *b, qw_decode_timing *timing, qw_error 
         size_t length = qw_sequence_length(s);
         size_t first = qw_max(s->quality.draft_start,
                               qw_window_start((qw_window){0, b->config->window.recent}, length));
-        guesses[count++] = (qw_guess){s->handle,       e->tokens[0], length, qw_min(first, length),
-                                      e->draft.tokens, e->tokens + 1};
+        size_t position = length - qw_run_at(&e->job->images, &e->job->key, e->job->fed).lag;
+        guesses[count++] =
+            (qw_guess){s->handle,       e->tokens[0], position, qw_min(first, length),
+                       e->draft.tokens, e->tokens + 1};
         timing->guessed += e->draft.tokens;
     }
     return count ? backend_of(b)->ops->guess(backend_of(b), guesses, count, err) : QW_OK;
@@ -214,25 +219,39 @@ static void share_buffers(qw_batcher *b) {
     }
 }
 
-/* Splits the last span at each snapshot that it must fill. */
-static void split_at_snapshots(qw_batcher *b, const qw_sequence *s) {
-    for (size_t i = 0; i < s->snapshots.count; i++) {
-        qw_span *first = &b->spans.items[b->spans.count - 1];
-        const qw_snapshot *snapshot = &s->snapshots.items[i];
-        if (snapshot->tokens <= first->position) continue;
-        qw_span rest = *first;
-        size_t count = snapshot->tokens - first->position;
-        *first = (qw_span){rest.seq,
-                           QW_PREFILL,
-                           rest.tokens,
-                           count,
-                           rest.position,
-                           rest.window,
-                           .snapshot = snapshot->handle};
-        rest.tokens += count;
-        rest.count -= count;
-        rest.position += count;
-        QW_PUSH(&b->spans, rest);
+/* The first snapshot that lies beyond this many tokens, or NULL. */
+static const qw_snapshot *snapshot_after(const qw_sequence *s, size_t tokens) {
+    for (size_t i = 0; i < s->snapshots.count; i++)
+        if (s->snapshots.items[i].tokens > tokens) return &s->snapshots.items[i];
+    return NULL;
+}
+
+static qw_image_span image_span_of(const qw_batcher *b, qw_token_run run) {
+    if (!run.image) return (qw_image_span){0};
+    qw_image_span whole = {run.image->embeddings->values.data, 0, run.image->about.grid.cols};
+    return qw_image_span_from(whole, run.first, backend_of(b)->shape->hidden);
+}
+
+/* Adds the job's span in pieces, which end at each snapshot to fill and at each edge of an image.
+ * Only the last piece gives logits. */
+static void add_pieces(qw_batcher *b, const qw_job *job, qw_span whole) {
+    const qw_sequence *s = sequence_of(job);
+    for (size_t done = 0; done < whole.count;) {
+        size_t row = qw_sequence_length(s) + done;
+        qw_token_run run = qw_run_at(&job->images, &job->key, job->fed + done);
+        const qw_snapshot *snapshot = snapshot_after(s, row);
+        size_t count = qw_min(whole.count - done, run.count);
+        if (snapshot) count = qw_min(count, snapshot->tokens - row);
+        qw_span piece = whole;
+        if (done + count < whole.count)
+            piece = (qw_span){whole.seq, whole.phase, .window = whole.window};
+        piece.tokens = whole.tokens + done;
+        piece.count = count;
+        piece.position = row - run.lag;
+        piece.image = image_span_of(b, run);
+        if (snapshot && snapshot->tokens == row + count) piece.snapshot = snapshot->handle;
+        QW_PUSH(&b->spans, piece);
+        done += count;
     }
 }
 
@@ -240,12 +259,8 @@ static void add_spans(qw_batcher *b, qw_batch_entry *e) {
     qw_job *job = e->job;
     qw_sequence *s = sequence_of(job);
     const qw_token *tokens = e->phase == QW_DECODE ? e->tokens : job->key.tokens.items + job->fed;
-    qw_span span = {s->handle,
-                    e->phase,
-                    tokens,
-                    e->count,
-                    qw_sequence_length(s),
-                    qw_sequence_window(s, &b->config->window, tokens, e->count)};
+    qw_span span = {s->handle, e->phase, tokens, e->count,
+                    .window = qw_sequence_window(s, &b->config->window, tokens, e->count)};
     if (e->samples) {
         span.want = e->phase == QW_DECODE && e->count > 1 ? QW_LOGITS_ALL : QW_LOGITS_LAST;
         span.logits = e->lists ? NULL : e->logits;
@@ -261,8 +276,7 @@ static void add_spans(qw_batcher *b, qw_batch_entry *e) {
         span.want = QW_LOGITS_ALL;
         span.logits = e->scores.data;
     }
-    QW_PUSH(&b->spans, span);
-    split_at_snapshots(b, s);
+    add_pieces(b, job, span);
 }
 
 /* --- After the run --- */

@@ -9,6 +9,14 @@ size_t qw_device_bytes(const qw_device *device, size_t rows) {
     return b->seq_bytes + qw_round_up(rows, qw_max(b->page_rows, 1)) * device->row_bytes;
 }
 
+static size_t total_bytes_of(const qw_device *device) {
+    const qw_budget *budget = &device->budget;
+    size_t for_rows = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
+    /* The longest conversation must fit although its rows are rounded up to pages. */
+    return qw_max(for_rows + device->backend->seq_bytes, qw_device_bytes(device, budget->context)) +
+           QW_BUDGETED_SNAPSHOTS * device->saving_bytes;
+}
+
 void qw_device_attach(qw_device *device, qw_backend *backend, const qw_budget *budget, bool saves) {
     *device = (qw_device){
         .backend = backend,
@@ -16,11 +24,7 @@ void qw_device_attach(qw_device *device, qw_backend *backend, const qw_budget *b
         .row_bytes = qw_max(budget->token_bytes, qw_plane_bytes(backend, QW_PLANE_ROWS)),
         .saving_bytes = saves ? backend->seq_bytes : 0,
     };
-    size_t for_rows = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
-    /* The longest conversation must fit although its rows are rounded up to pages. */
-    device->total_bytes =
-        qw_max(for_rows + backend->seq_bytes, qw_device_bytes(device, budget->context)) +
-        (saves ? QW_BUDGETED_SNAPSHOTS * backend->seq_bytes : 0);
+    device->total_bytes = total_bytes_of(device);
 }
 
 void qw_device_detach(qw_device *device) {
@@ -28,6 +32,16 @@ void qw_device_detach(qw_device *device) {
     qw_device_close_spares(device);
     free(device->spares.items);
     *device = (qw_device){.is_lost = device->is_lost, .lost_error = device->lost_error};
+}
+
+void qw_device_set_aside(qw_device *device, size_t bytes) {
+    qw_budget *budget = &device->budget;
+    budget->fixed_bytes += bytes;
+    size_t for_rows = budget->limit_bytes - qw_min(budget->fixed_bytes, budget->limit_bytes);
+    size_t fitting = qw_max(for_rows / device->row_bytes, 1);
+    budget->memory_bound |= fitting < budget->context;
+    budget->context = qw_min(budget->context, fitting);
+    device->total_bytes = total_bytes_of(device);
 }
 
 qw_status qw_device_check(qw_device *device, qw_status status, const qw_error *err) {
@@ -89,6 +103,7 @@ qw_status qw_device_reserve(qw_device *device, qw_seq *handle, size_t length, qw
     qw_backend *b = device->backend;
     size_t before = handle->capacity;
     if (length <= before) return QW_OK;
+    QW_TRY(qw_budget_admit(&device->budget, length, length, err));
     size_t growth = qw_device_bytes(device, length) - b->seq_bytes - before * device->row_bytes;
     QW_TRY(check_budget(device, growth, false, err));
     while (device->used_bytes + growth + device->spares.count * b->seq_bytes > device->total_bytes)

@@ -88,6 +88,8 @@ typedef struct {
     size_t drafted_tokens[QW_DRAFT_SOURCES], accepted_tokens[QW_DRAFT_SOURCES];
     size_t restored_bytes, preemptions;
     double queue_seconds, restore_seconds, prefill_seconds, first_token_seconds;
+    size_t encoded_images;
+    double encode_seconds;
     double decode_seconds; /* From the first token to the last, except while it was pre-empted. */
     qw_divergence divergence;
     /* The ids that were run, prompt and reply. The prompt's part may be another tokenization of
@@ -116,6 +118,25 @@ typedef struct {
     qw_save_kind kind;
 } qw_mark;
 
+/* An image's tokens spell its id over and over, so prompts with different images part within this
+ * many tokens of its start. */
+enum { QW_IMAGE_ID_TOKENS = sizeof(qw_digest) / sizeof(uint16_t) };
+
+/* Token number `index` of the image. Checkpoints store these. */
+static inline qw_token qw_image_token(qw_digest id, size_t index) {
+    index %= QW_IMAGE_ID_TOKENS;
+    return QW_NO_TOKEN - 1 - (uint16_t)(id.words[index / 4] >> (index % 4 * 16));
+}
+
+typedef struct {
+    size_t token; /* Its first one in the prompt. It has one for each cell of its grid. */
+    qw_grid grid;
+    qw_digest id; /* Covers all that its embeddings depend on. */
+    /* For qw_vision_hooks.load_pixels; borrowed until on_end. If its data is NULL, the request is
+     * cancelled where it would have to encode the image. */
+    qw_str source;
+} qw_prompt_image;
+
 /* What the caller makes of the reply so far. */
 typedef struct {
     bool stop;
@@ -132,6 +153,8 @@ typedef struct {
     bool exact; /* Resume only from these very ids, and from no other spelling of their bytes. */
     const qw_mark *marks;
     size_t mark_count;
+    const qw_prompt_image *images; /* In the order of the prompt. */
+    size_t image_count;
 
     qw_sampling sampling;
     bool logprobs;
@@ -227,6 +250,17 @@ typedef struct {
     qw_swap_group *group; /* Or NULL. */
 } qw_unloading;
 
+/* Both are called on the engine's thread, and only for requests with images. */
+typedef struct {
+    /* *budgeted_bytes is what the tower takes of the memory that sequences live in. */
+    qw_status (*open_tower)(void *context, qw_backend *backend, qw_tower **out,
+                            size_t *budgeted_bytes, qw_error *err);
+    /* The caller frees *rgb, which is as in qw_pixels. */
+    qw_status (*load_pixels)(void *context, const qw_prompt_image *image, qw_pages *rgb,
+                             qw_error *err);
+    void *context;
+} qw_vision_hooks;
+
 typedef struct {
     qw_backend *backend; /* Borrowed; NULL to start unloaded. */
     qw_store *store;     /* Borrowed until the engine is closed. NULL turns all reuse off. */
@@ -234,7 +268,8 @@ typedef struct {
     uint64_t key_seed; /* From the store's namespace. */
     qw_budget budget;
     qw_save_policy policy;
-    qw_window_rule window;   /* Borrows its tokens. */
+    qw_window_rule window; /* Borrows its tokens. */
+    qw_vision_hooks vision;
     qw_drafting drafting;    /* As far as the back end can. */
     double deadline_seconds; /* A request that has waited this long goes next. */
     double idle_seconds;     /* A sequence may be saved after this long without work. */

@@ -36,7 +36,8 @@ static void add_recent(qw_image_encoder *e, qw_embeddings *embeddings) {
     for (size_t i = e->recent.count; i-- > 0;) {
         qw_embeddings *kept = e->recent.items[i];
         tokens += kept->tokens;
-        if (store && tokens <= RECENT_TOKENS && kept->epoch == qw_store_known_epoch(store)) continue;
+        if (store && tokens <= RECENT_TOKENS && kept->epoch == qw_store_known_epoch(store))
+            continue;
         tokens -= kept->tokens;
         kept = remove_recent(e, i);
         qw_embeddings_release(&kept);

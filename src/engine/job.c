@@ -19,6 +19,7 @@ qw_job *qw_job_create(const qw_request *request, const qw_engine_config *config)
     qw_key_append(&job->key, request->prompt, request->prompt_count);
     for (const qw_mark *mark = request->marks; mark < request->marks + request->mark_count; mark++)
         QW_PUSH(&job->byte_marks, (qw_byte_mark){qw_offset_of(&job->key, mark->token), mark->kind});
+    job->images = qw_job_images_make(request, &job->key);
     job->sampler = (qw_sampler){.settings = request->sampling,
                                 .logprobs = request->logprobs,
                                 .top_logprobs = request->top_logprobs};
@@ -35,6 +36,7 @@ void qw_job_free(qw_job *job) {
     qw_sampler_free(&job->sampler);
     qw_lookup_state_free(&job->lookup);
     qw_key_free(&job->key);
+    qw_job_images_free(&job->images);
     free(job->byte_marks.items);
     free(job->marks.items);
     free(job);
@@ -296,6 +298,11 @@ void qw_job_note_batch(qw_job *job, qw_phase phase, double seconds, double now) 
     *(phase == QW_PREFILL ? &job->outcome.prefill_seconds : &job->outcome.decode_seconds) +=
         seconds;
     job->served_at = now;
+}
+
+void qw_job_note_encoding(qw_job *job, double seconds, bool ends_image) {
+    job->outcome.encode_seconds += seconds;
+    job->outcome.encoded_images += ends_image;
 }
 
 void qw_job_note_draft(qw_job *job, qw_draft_plan plan, size_t accepted) {

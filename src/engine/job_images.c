@@ -21,8 +21,9 @@ qw_job_images qw_job_images_make(const qw_request *request, const qw_key *key) {
     qw_job_images images = {0};
     for (size_t i = 0; i < request->image_count; i++) {
         qw_prompt_image about = request->images[i];
-        QW_PUSH(&images, (qw_job_image){about, qw_offset_of(key, about.token),
-                                        qw_offset_of(key, about.token + qw_grid_tokens(about.grid))});
+        QW_PUSH(&images,
+                (qw_job_image){about, qw_offset_of(key, about.token),
+                               qw_offset_of(key, about.token + qw_grid_tokens(about.grid))});
     }
     return images;
 }

@@ -51,9 +51,11 @@ static qw_status refuse_unsupported(const qw_json *root, const qw_json *config, 
 /* The keys are those of transformers. */
 static qw_status read_yarn(const qw_json *settings, qw_yarn *out, qw_error *err) {
     bool truncate = true;
-    if (!qw_json_get(settings, "factor")) return QW_FAIL(err, QW_INVALID, "YaRN's 'factor' is missing");
+    if (!qw_json_get(settings, "factor"))
+        return QW_FAIL(err, QW_INVALID, "YaRN's 'factor' is missing");
     if (qw_json_get(settings, "mscale") || qw_json_get(settings, "mscale_all_dim"))
-        return QW_FAIL(err, QW_UNSUPPORTED, "YaRN's 'mscale' is unsupported; set 'attention_factor'");
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "YaRN's 'mscale' is unsupported; set 'attention_factor'");
     QW_TRY(qw_json_read_float(settings, "factor", 1, QW_MAX_YARN_FACTOR, &out->factor, err));
     QW_TRY(qw_json_read_size(settings, "original_max_position_embeddings", 1, QW_MAX_CONTEXT,
                              &out->trained_context, err));

@@ -181,14 +181,14 @@ static size_t rank_mmproj(const char *path, const char *model_path) {
     return rank;
 }
 
-/* The size of the path of the folder above the model's own, with its slash, if the model's folder is
- * named for its quantisation; otherwise that of its own folder. */
+/* The size of the path of the folder above the model's own, with its slash, if the model's folder
+ * is named for its quantisation; otherwise that of its own folder. */
 static size_t outer_folder_size(const char *path) {
     size_t own = (size_t)(base_name(path) - path);
     char *folder = qw_format("%.*s", (int)(own - (own > 0)), path);
     const char *name = base_name(folder);
-    bool is_quant = name[0] && !qw_str_starts(qw_str_of(path + own), name) &&
-                    names_quant(path + own, name);
+    bool is_quant =
+        name[0] && !qw_str_starts(qw_str_of(path + own), name) && names_quant(path + own, name);
     size_t size = is_quant ? (size_t)(name - folder) : own;
     free(folder);
     return size;

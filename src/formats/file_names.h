@@ -18,9 +18,9 @@ const char *qw_paths_choose_gguf(const qw_strings *paths, const char *quant);
  * the others by name. */
 qw_strings qw_paths_of_mtp_beside(const char *path);
 
-/* The files with "mmproj" in their names that may hold the vision tower of the GGUF model at `path`,
- * the likeliest first. They lie in its folder, or above that if it is named for a quantisation. One
- * that is named for another model is left out. */
+/* The files with "mmproj" in their names that may hold the vision tower of the GGUF model at
+ * `path`, the likeliest first. They lie in its folder, or above that if it is named for a
+ * quantisation. One that is named for another model is left out. */
 qw_strings qw_paths_choose_mmproj(const qw_strings *paths, const char *path);
 qw_strings qw_paths_of_mmproj_beside(const char *path); /* The same among the files on disk. */
 

@@ -70,7 +70,8 @@ static qw_status read_yarn(settings *s, qw_shape *shape) {
     QW_TRY(expect(s, "rope.scaling.yarn_ext_factor", 1));
     QW_TRY(expect(s, "rope.scaling.yarn_log_multiplier", 0));
     QW_TRY(optional_float(s, "rope.scaling.factor", 1, QW_MAX_YARN_FACTOR, &yarn.factor));
-    QW_TRY(optional(s, "rope.scaling.original_context_length", 0, QW_MAX_CONTEXT, &yarn.trained_context));
+    QW_TRY(optional(s, "rope.scaling.original_context_length", 0, QW_MAX_CONTEXT,
+                    &yarn.trained_context));
     QW_TRY(optional_float(s, "rope.scaling.yarn_beta_fast", 0, 1e6, &yarn.beta_fast));
     QW_TRY(optional_float(s, "rope.scaling.yarn_beta_slow", 0, 1e6, &yarn.beta_slow));
     QW_TRY(optional_float(s, "rope.scaling.yarn_attn_factor", 0.01, 10, &yarn.gain));

@@ -57,7 +57,8 @@ static qw_status read_index(const char *dir, bool of_tower, qw_strings *out, qw_
         if (!is_inside_folder(name))
             st = QW_FAIL(err, QW_INVALID, "%s/%s names no file inside its folder for '%.100s'", dir,
                          QW_SAFETENSORS_INDEX, m.key);
-        else if ((qw_safetensors_tower_name(m.key) != NULL) == of_tower && !qw_paths_have(out, name.data))
+        else if ((qw_safetensors_tower_name(m.key) != NULL) == of_tower &&
+                 !qw_paths_have(out, name.data))
             QW_PUSH(out, qw_strdup(name.data));
     }
     if (st == QW_OK && out->count == 0 && !of_tower)

@@ -1,4 +1,5 @@
-/* Each format's tensors get Hugging Face's names in the catalog, and its usual reader does the rest.
+/* Each format's tensors get Hugging Face's names in the catalog, and its usual reader does the
+ * rest.
  */
 #include "formats/tower_files.h"
 
@@ -181,11 +182,16 @@ qw_status qw_tower_files_open_folder(const char *dir, size_t hidden, qw_tower_fi
 
 static char *rename_gguf_tensor(const char *name) {
     static const char *const NAMES[][2] = {
-        {"v.patch_embd.", "patch_embed.proj."}, {"v.position_embd.", "pos_embed."},
-        {"v.post_ln.", "merger.norm."},         {"mm.0.", "merger.linear_fc1."},
-        {"mm.2.", "merger.linear_fc2."},        {"ln1.", "norm1."},
-        {"ln2.", "norm2."},                     {"attn_qkv.", "attn.qkv."},
-        {"attn_out.", "attn.proj."},            {"ffn_up.", "mlp.linear_fc1."},
+        {"v.patch_embd.", "patch_embed.proj."},
+        {"v.position_embd.", "pos_embed."},
+        {"v.post_ln.", "merger.norm."},
+        {"mm.0.", "merger.linear_fc1."},
+        {"mm.2.", "merger.linear_fc2."},
+        {"ln1.", "norm1."},
+        {"ln2.", "norm2."},
+        {"attn_qkv.", "attn.qkv."},
+        {"attn_out.", "attn.proj."},
+        {"ffn_up.", "mlp.linear_fc1."},
         {"ffn_down.", "mlp.linear_fc2."},
     };
     qw_buf out = {0};

@@ -1,5 +1,5 @@
-/* tower_files.h: finds a model's vision tower: among its safetensors, or in GGUF's mmproj file. Only
- * headers and settings are read until the tower is needed. */
+/* tower_files.h: finds a model's vision tower: among its safetensors, or in GGUF's mmproj file.
+ * Only headers and settings are read until the tower is needed. */
 #pragma once
 #include "formats/catalog.h"
 #include "model/tower.h"
@@ -16,8 +16,8 @@ typedef struct {
 
 /* `hidden` is the language model's width. QW_NOT_FOUND says why there is no tower. After a failure
  * there is nothing to close. */
-QW_MUST_USE qw_status qw_tower_files_open_folder(const char *dir, size_t hidden, qw_tower_files *out,
-                                                 qw_error *err);
+QW_MUST_USE qw_status qw_tower_files_open_folder(const char *dir, size_t hidden,
+                                                 qw_tower_files *out, qw_error *err);
 QW_MUST_USE qw_status qw_tower_files_open_mmproj(const char *path, size_t hidden,
                                                  qw_tower_files *out, qw_error *err);
 void qw_tower_files_close(qw_tower_files *files); /* Accepts a zeroed one. */

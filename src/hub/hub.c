@@ -18,9 +18,14 @@ enum { MAX_PAGES = 1000, ASK_AGAIN_SECONDS = 24 * 60 * 60 };
 
 /* The small files that qwarm reads, where a model has them. The first two are required. */
 static const char *const SETTINGS[] = {
-    "config.json",         "tokenizer.json",         "tokenizer_config.json",
-    "chat_template.jinja", "generation_config.json", QW_SAFETENSORS_INDEX,
-    "preprocessor_config.json", "processor_config.json",
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    QW_SAFETENSORS_INDEX,
+    "preprocessor_config.json",
+    "processor_config.json",
 };
 
 typedef struct {

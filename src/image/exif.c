@@ -19,7 +19,8 @@ unsigned qw_exif_orientation(qw_str exif) {
     for (size_t i = 0; i < number_at(tiff, directory, 2); i++) {
         size_t entry = directory + 2 + i * ENTRY_BYTES;
         if (number_at(tiff, entry, 2) != TAG_ORIENTATION) continue;
-        size_t value = number_at(tiff, entry + 8, number_at(tiff, entry + 2, 2) == TYPE_LONG ? 4 : 2);
+        size_t value =
+            number_at(tiff, entry + 8, number_at(tiff, entry + 2, 2) == TYPE_LONG ? 4 : 2);
         return value <= 8 ? (unsigned)value : 0;
     }
     return 0;

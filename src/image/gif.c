@@ -24,7 +24,8 @@ static bool find_frame(GifFileType *gif, GraphicsControlBlock *control) {
         int code = 0;
         GifByteType *block = NULL;
         if (!DGifGetExtension(gif, &code, &block)) return false;
-        if (block && code == GRAPHICS_EXT_FUNC_CODE) DGifExtensionToGCB(block[0], block + 1, control);
+        if (block && code == GRAPHICS_EXT_FUNC_CODE)
+            DGifExtensionToGCB(block[0], block + 1, control);
         while (block)
             if (!DGifGetExtensionNext(gif, &block)) return false;
     }
@@ -38,7 +39,8 @@ static bool read_row(GifFileType *gif, int clear_index, GifPixelType *indices, u
         GifPixelType index = indices[x];
         GifColorType colour = map && index < map->ColorCount ? map->Colors[index]
                                                              : (GifColorType){index, index, index};
-        memcpy(out, (uint8_t[]){colour.Red, colour.Green, colour.Blue, index == clear_index ? 0 : 255},
+        memcpy(out,
+               (uint8_t[]){colour.Red, colour.Green, colour.Blue, index == clear_index ? 0 : 255},
                4);
     }
     return true;
@@ -71,8 +73,9 @@ qw_status qw_read_gif(qw_str file, bool with_pixels, qw_bitmap *out, qw_error *e
     const GifImageDesc *frame = &gif->Image;
     bool has_frame = find_frame(gif, &control) && frame->Width > 0 && frame->Height > 0;
     qw_status st = has_frame ? QW_OK : damaged(gif->Error, err);
-    out->size = (qw_extent){qw_max((size_t)gif->SWidth, (size_t)frame->Left + (size_t)frame->Width),
-                            qw_max((size_t)gif->SHeight, (size_t)frame->Top + (size_t)frame->Height)};
+    out->size =
+        (qw_extent){qw_max((size_t)gif->SWidth, (size_t)frame->Left + (size_t)frame->Width),
+                    qw_max((size_t)gif->SHeight, (size_t)frame->Top + (size_t)frame->Height)};
     if (st == QW_OK && with_pixels) st = read_pixels(gif, control.TransparentColor, out, err);
     DGifCloseFile(gif, NULL);
     return st;

@@ -8,11 +8,11 @@ static bool has_at(qw_str file, size_t offset, const char *signature) {
 
 /* By the file's first bytes: clients often label an image wrongly. */
 static qw_status read_any(qw_str file, bool with_pixels, qw_bitmap *out, qw_error *err) {
-    qw_decoder *decoder = has_at(file, 0, "\x89PNG")                            ? qw_read_png
-                          : has_at(file, 0, "\xff\xd8\xff")                     ? qw_read_jpeg
+    qw_decoder *decoder = has_at(file, 0, "\x89PNG")                           ? qw_read_png
+                          : has_at(file, 0, "\xff\xd8\xff")                    ? qw_read_jpeg
                           : has_at(file, 0, "RIFF") && has_at(file, 8, "WEBP") ? qw_read_webp
-                          : has_at(file, 0, "GIF8")                             ? qw_read_gif
-                                                                                : NULL;
+                          : has_at(file, 0, "GIF8")                            ? qw_read_gif
+                                                                               : NULL;
     *out = (qw_bitmap){0};
     if (!decoder) return QW_FAIL(err, QW_INVALID, "is not a PNG, JPEG, WebP or GIF file");
     return decoder(file, with_pixels, out, err);

@@ -38,7 +38,8 @@ static void on_message(j_common_ptr jpeg, int level) {
 }
 
 static void on_progress(j_common_ptr jpeg) {
-    if (((j_decompress_ptr)jpeg)->input_scan_number > MAX_SCANS) fail(jpeg, "it has too many scans");
+    if (((j_decompress_ptr)jpeg)->input_scan_number > MAX_SCANS)
+        fail(jpeg, "it has too many scans");
 }
 
 /* Files hold the inks inverted, as Adobe's programs write them. It leaves opaque RGBA. */

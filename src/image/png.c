@@ -11,7 +11,8 @@ static unsigned find_orientation(qw_str file) {
          at += CHUNK_FRAME_BYTES + size) {
         size = png_get_uint_32((png_const_bytep)file.data + at);
         if (memcmp(file.data + at + 4, "eXIf", 4) == 0)
-            return qw_exif_orientation(qw_str_slice(file, at + 8, qw_min(at + 8 + size, file.size)));
+            return qw_exif_orientation(
+                qw_str_slice(file, at + 8, qw_min(at + 8 + size, file.size)));
     }
     return 0;
 }

@@ -88,8 +88,8 @@ static qw_status resize_axis(qw_bitmap *b, qw_extent size, qw_error *err) {
     if (!along_x && size.height == b->size.height) return QW_OK;
     qw_bitmap resized = {size, 3};
     QW_TRY(qw_pages_alloc(size.width * size.height * 3, &resized.pixels, err));
-    filter f = along_x ? make_filter(b->size.width, size.width)
-                       : make_filter(b->size.height, size.height);
+    filter f =
+        along_x ? make_filter(b->size.width, size.width) : make_filter(b->size.height, size.height);
     (along_x ? filter_along_x : filter_along_y)(&f, b, &resized);
     free(f.first);
     free(f.count);

@@ -35,7 +35,7 @@ typedef struct {
     size_t index; /* Its position in the request's list of messages, for the log. */
     qw_str text;
     qw_image_part *images; /* A list, in the order of the text. */
-    qw_str reasoning; /* Its data is NULL if the client sent none. */
+    qw_str reasoning;      /* Its data is NULL if the client sent none. */
     QW_ARRAY(qw_call) calls;
     /* For an assistant message: the id that qwarm gave the reply, if the client sent it back.
      */

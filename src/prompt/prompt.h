@@ -46,7 +46,7 @@ typedef struct {
     QW_ARRAY(qw_region) regions;
     qw_tokens tokens;
     QW_ARRAY(qw_prompt_image) images; /* Filled with `tokens`. They borrow their sources. */
-    bool in_generated; /* The open run is verbatim. */
+    bool in_generated;                /* The open run is verbatim. */
 } qw_prompt;
 
 void qw_prompt_free(qw_prompt *prompt);

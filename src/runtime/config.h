@@ -24,12 +24,13 @@ typedef struct {
     size_t threads;      /* 0: one per core. */
     size_t memory_limit; /* In bytes; 0 for the machine's. */
 
-    size_t quantize;     /* QW_QUANTIZE_... */
-    size_t context;      /* In tokens; 0 for the model's, or what fits. */
-    size_t max_num_seqs; /* The most sequences that run at once; 0 for what fits. */
-    size_t draft;        /* QW_DRAFT_... */
-    size_t draft_tokens; /* 0: chosen from the acceptance rate. */
-    size_t window;       /* Recent tokens that attention sees; 0 for all. */
+    size_t quantize;          /* QW_QUANTIZE_... */
+    size_t context;           /* In tokens; 0 for the model's, or what fits. */
+    size_t max_num_seqs;      /* The most sequences that run at once; 0 for what fits. */
+    size_t draft;             /* QW_DRAFT_... */
+    size_t draft_tokens;      /* 0: chosen from the acceptance rate. */
+    size_t window;            /* Recent tokens that attention sees; 0 for all. */
+    const char *rope_scaling; /* See rope_scaling.h. NULL: the file's own. */
 
     bool text_only;
     const char *mmproj;      /* The vision tower's GGUF file; NULL for the model's own. */

@@ -1,11 +1,13 @@
 #include "runtime/engine_setup.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/units.h"
 #include "runtime/namespace.h"
+#include "runtime/rope_scaling.h"
 
 #define DEADLINE_SECONDS 30.0
 /* Longer than most tools take, so that a tool loop writes no snapshots of its own. */
@@ -182,6 +184,8 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
     qw_model_files files;
     double start = qw_now();
     qw_status st = qw_model_files_reopen(s->files, &files, err);
+    if (st == QW_OK && s->config->rope_scaling)
+        st = qw_rope_scaling_apply(fmaxf(s->files->shape.yarn.factor, 1), &files.shape, err);
     if (st == QW_OK) st = plan_model(s, &files, err);
     if (st == QW_OK)
         st = qw_weights_load(s->weights, files.source, s->backend->arena, s->pool, progress, err);
@@ -200,8 +204,8 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
     return st;
 }
 
-qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_swap_group *group, qw_vision_hooks vision,
-                                qw_engine **out, qw_error *err) {
+qw_status qw_engine_setup_start(qw_engine_setup *s, qw_store *store, qw_swap_group *group,
+                                qw_vision_hooks vision, qw_engine **out, qw_error *err) {
     size_t draft = s->config->draft;
     qw_engine_config engine = {
         .backend = s->backend,

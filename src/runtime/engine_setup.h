@@ -72,7 +72,8 @@ QW_MUST_USE qw_status qw_engine_setup_load(qw_engine_setup *setup, qw_progress p
 
 /* `store` and `group` may be NULL. Close the engine before the setup. */
 QW_MUST_USE qw_status qw_engine_setup_start(qw_engine_setup *setup, qw_store *store,
-                                            qw_swap_group *group, qw_vision_hooks vision, qw_engine **out, qw_error *err);
+                                            qw_swap_group *group, qw_vision_hooks vision,
+                                            qw_engine **out, qw_error *err);
 
 /* Makes a reload give up, now or later. Any thread may call it. */
 void qw_engine_setup_cancel(qw_engine_setup *setup);

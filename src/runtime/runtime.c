@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "runtime/placement.h"
+#include "runtime/rope_scaling.h"
 #include "runtime/tool_instructions.h"
 
 /* How long the store waits before it tries a failing disk again. */
@@ -30,7 +31,10 @@ qw_status qw_runtime_open_files(qw_runtime *rt, const char *model, const qw_runt
     /* Mistakes in the flags are reported before a download that may take hours. */
     QW_TRY(qw_check_backend_is_built(config, err));
     QW_TRY(compile_noise(config, &rt->noise, err));
+    float yarn_factor = 0;
+    QW_TRY(qw_rope_scaling_parse(config->rope_scaling, &yarn_factor, err));
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
+    QW_TRY(qw_rope_scaling_apply(yarn_factor, &rt->files.shape, err));
     QW_TRY(qw_tower_setup_open(config, &rt->files, &rt->tower, err));
     rt->vision = rt->tower.vision;
     qw_find_tool_instructions(&rt->files, progress);
@@ -134,7 +138,8 @@ static qw_chat *create_chat(qw_runtime *rt, qw_runtime_links links) {
 qw_status qw_runtime_start(qw_runtime *rt, qw_runtime_links links, qw_error *err) {
     rt->store = links.store;
     rt->sampling = sampling_defaults(rt);
-    QW_TRY(qw_engine_setup_start(&rt->setup, links.store, links.group, qw_tower_setup_hooks(&rt->tower), &rt->engine, err));
+    QW_TRY(qw_engine_setup_start(&rt->setup, links.store, links.group,
+                                 qw_tower_setup_hooks(&rt->tower), &rt->engine, err));
     rt->chat = create_chat(rt, links);
     return QW_OK;
 }

@@ -7,11 +7,13 @@
 #include "base/units.h"
 #include "formats/file_names.h"
 #include "model/random.h"
+#include "prompt/prompt.h"
 
 /* The tower must leave room for a conversation of this many tokens, or for the whole context. */
 enum { LEAST_CONTEXT = 8192 };
 
-/* Takes the first file beside the model that fits it. Otherwise the error is about the likeliest. */
+/* Takes the first file beside the model that fits it. Otherwise the error is about the likeliest.
+ */
 static qw_status open_mmproj_beside(const qw_model_files *files, qw_tower_files *out,
                                     qw_error *err) {
     qw_strings paths = qw_paths_of_mmproj_beside(files->weights_path);

@@ -9,7 +9,7 @@ typedef struct {
     const qw_runtime_config *config;
     qw_vision *vision;
     qw_pool *pool;
-    bool may_round;     /* The language model rounds its activations anyway. */
+    bool may_round;      /* The language model rounds its activations anyway. */
     bool fits_in_budget; /* Otherwise it runs on the CPU, beside a GPU that is full. */
 } qw_tower_setup;
 

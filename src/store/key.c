@@ -32,7 +32,8 @@ void qw_key_free(qw_key *key) {
 static void spell(qw_key *key, qw_token token) {
     bool control = false;
     qw_str piece = {0};
-    if (!qw_token_is_image(token)) piece = key->spelling.piece(key->spelling.context, token, &control);
+    if (!qw_token_is_image(token))
+        piece = key->spelling.piece(key->spelling.context, token, &control);
     if (control || piece.size == 0) {
         char escape[2 + sizeof token] = {(char)ESCAPE, ESCAPED_CONTROL};
         memcpy(escape + 2, &token, sizeof token);

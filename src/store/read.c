@@ -199,7 +199,8 @@ qw_status qw_store_read_key(qw_store *store, const qw_checkpoint *checkpoint, qw
                         &(qw_slice_sink){.filled = keep_tokens, .context = &tokens}, err);
     bool valid = tokens.count == checkpoint->end_token - checkpoint->first_token;
     for (size_t i = 0; i < tokens.count; i++)
-        valid &= qw_token_is_image(tokens.items[i]) || (size_t)tokens.items[i] < key->spelling.vocab;
+        valid &=
+            qw_token_is_image(tokens.items[i]) || (size_t)tokens.items[i] < key->spelling.vocab;
     if (st == QW_OK && !valid) st = QW_FAIL(err, QW_CORRUPT, "its tokens are not this model's");
     if (st == QW_OK) qw_key_append(key, tokens.items, tokens.count);
     free(tokens.items);

@@ -8,9 +8,10 @@ import pytest
 
 from agent import assistant, cached, logprobs, message_of, user
 from harness import mtp
+from harness.formats import FORMATS
 from harness.gpu import HAS_GPU
 from harness.models import VARIANTS, make_tensors, write_hybrid
-from harness.scores import golden, prompt_logprobs
+from harness.scores import errors, golden, prompt_logprobs
 from harness.server import BINARY, Server
 from harness.windows import WINDOW, prompts
 
@@ -99,3 +100,10 @@ def test_windowed_logprobs_equal_a_masked_reference(tmp_path):
         for (ids, _), want in zip(prompts(), golden("window"), strict=True):
             got = prompt_logprobs(server, ids)
             np.testing.assert_allclose(got, want, atol=0.05, equal_nan=False)
+
+
+@pytest.mark.heavy
+def test_yarn_matches_transformers(tmp_path):
+    model = FORMATS["tuned_yarn"][1](tmp_path / "model")
+    with Server(model, tmp_path / "cache", *CUDA, "--quantize", "none") as server:
+        assert errors(server, golden("tuned_yarn")).max() < 0.05

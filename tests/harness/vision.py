@@ -71,7 +71,9 @@ def image_part(file: bytes) -> Json:
 
 def case_message(name: str) -> Json:
     parts = [
-        {"type": "text", "text": part} if isinstance(part, str) else image_part(encoded(picture(*part)))
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else image_part(encoded(picture(*part)))
         for part in CASES[name]
     ]
     return {"role": "user", "content": parts}
@@ -181,4 +183,6 @@ def case_errors(server: Server, name: str, want: Json) -> NDArray[np.float64]:
     assert answer["usage"]["prompt_tokens"] == want["prompt_tokens"]
     tokens = answer["choices"][0]["logprobs"]["content"][: len(want["best"])]
     got = [[t["logprob"] for t in tokens], [t["top_logprobs"][0]["logprob"] for t in tokens]]
-    return np.abs(np.array(got, np.float64) - np.array([want["logprobs"], want["best"]], np.float64))
+    return np.abs(
+        np.array(got, np.float64) - np.array([want["logprobs"], want["best"]], np.float64)
+    )

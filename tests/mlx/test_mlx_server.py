@@ -65,8 +65,8 @@ def test_a_model_beyond_the_memory_limit_is_refused_with_figures():
     assert "GiB of memory, and the limit is 1.0 GiB" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["mlx", "mlx_moe", "gguf_moe"])
-def test_files_match_mlx_lm_and_llama_cpp(name, tmp_path):
+@pytest.mark.parametrize("name", ["mlx", "mlx_moe", "gguf_moe", "tuned_yarn"])
+def test_files_match_other_programs(name, tmp_path):
     """The golden files were computed in f32. A GPU rounds to the file's 16 bits."""
     program, write = FORMATS[name]
     want = golden(name)

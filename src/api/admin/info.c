@@ -32,6 +32,7 @@ static void put_model(qw_buf *out, const qw_model_set *models, const qw_runtime 
     qw_json_put_size(out, "weight_bytes", runtime->memory.weight_bytes);
     qw_json_put_bool(out, "swaps", models->swaps[runtime - models->items]);
     qw_json_put_size(out, "max_num_seqs", qw_engine_budget(runtime->engine)->max_sequences);
+    qw_json_put_bool(out, "vision", !qw_vision_blindness(runtime->vision));
     qw_json_end_object(out);
 }
 

@@ -78,6 +78,8 @@ static void put_model(qw_buf *out, const qw_runtime *runtime, bool swaps, qw_eng
     qw_json_put_size(out, "weight_bytes", runtime->memory.weight_bytes);
     qw_json_put_size(out, "gpu_bytes", load.loaded ? runtime->memory.gpu_bytes : 0);
     qw_json_put_size(out, "host_bytes", load.loaded ? runtime->memory.host_bytes : 0);
+    const char *blindness = qw_vision_blindness(runtime->vision);
+    if (blindness) qw_json_put_string(out, "no_images", blindness);
     qw_json_end_object(out);
 }
 

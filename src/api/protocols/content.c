@@ -13,8 +13,8 @@ static void add_text(qw_content *content, qw_str text) {
     qw_str before = qw_buf_str(&content->text);
     const qw_image_part *image = content->last_image;
     bool follows_image = image && image->offset + strlen(QW_IMAGE_MARK) == before.size;
-    bool separates = !follows_image &&
-        content->role != QW_ASSISTANT && !content->request->runtime->config->strict_prompt;
+    bool separates = !follows_image && content->role != QW_ASSISTANT &&
+                     !content->request->runtime->config->strict_prompt;
     if (separates && before.size > 0 && text.size > 0 && !qw_str_ends(before, "\n") &&
         !qw_str_starts(text, "\n"))
         qw_buf_putc(&content->text, '\n');
@@ -26,8 +26,8 @@ static void add_placeholder(qw_content *content, qw_str type) {
                   qw_plain_type_size(type), type.data);
 }
 
-/* `data` is a string, or NULL. Whatever is wrong with it shows when the prompt is rendered, where it
- * is known which turn the image belongs to. */
+/* `data` is a string, or NULL. Whatever is wrong with it shows when the prompt is rendered, where
+ * it is known which turn the image belongs to. */
 static void add_image(qw_content *content, const qw_json *data) {
     qw_generation_request *request = content->request;
     qw_image_part *image = qw_conversation_add_image(&request->conversation, &content->text,
@@ -134,7 +134,8 @@ qw_status qw_add_tool_result(qw_generation_request *request, size_t index, const
     qw_content content = {request, QW_TOOL};
     qw_status st = qw_content_add_images(&content, result, err);
     if (st == QW_OK)
-        st = (qw_json_is_object(value) ? qw_content_add_part : qw_content_add)(&content, value, err);
+        st =
+            (qw_json_is_object(value) ? qw_content_add_part : qw_content_add)(&content, value, err);
     qw_message *message = qw_conversation_add(&request->conversation, QW_TOOL, index, QW_STR(""));
     qw_content_finish(&content, message);
     message->call_id = qw_keep_member(request, result, id_key);

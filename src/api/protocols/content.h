@@ -13,7 +13,8 @@ typedef struct {
 /* Adds a string, null or a list of parts. */
 QW_MUST_USE qw_status qw_content_add(qw_content *content, const qw_json *value, qw_error *err);
 
-/* Adds one part: text, an image, the assistant's reasoning, or a placeholder for what the model cannot read.
+/* Adds one part: text, an image, the assistant's reasoning, or a placeholder for what the model
+ * cannot read.
  */
 QW_MUST_USE qw_status qw_content_add_part(qw_content *content, const qw_json *part, qw_error *err);
 

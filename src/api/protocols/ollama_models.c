@@ -43,6 +43,7 @@ static void put_capabilities(qw_buf *out, const qw_runtime *runtime) {
     if (runtime->template->knows_tools) qw_json_put_string(out, NULL, "tools");
     if (runtime->template->thinks) qw_json_put_string(out, NULL, "thinking");
     if (qw_fim_is_supported(runtime->tokenizer)) qw_json_put_string(out, NULL, "insert");
+    if (!qw_vision_blindness(runtime->vision)) qw_json_put_string(out, NULL, "vision");
     qw_json_end_array(out);
 }
 

@@ -11,7 +11,8 @@ constexpr int WARPS = 4;
 template <Phase PHASE>
 DEVICE float2 rotation_of(const Attention &a, int first_position, int token, int pair, int pairs) {
     if (PHASE == Phase::PREFILL && a.image_cols)
-        token = int(qw_image_position(unsigned(a.image_first + token), unsigned(a.image_cols), pair));
+        token =
+            int(qw_image_position(unsigned(a.image_first + token), unsigned(a.image_cols), pair));
     int position = first_position + token;
     float2 out = {};
     if (pair < pairs)

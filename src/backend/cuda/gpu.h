@@ -217,7 +217,7 @@ qw_status load(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, siz
  * are in buffers.prefill_cursors too. */
 struct PrefillPass {
     Cursor spans[PREFILL_SPANS];
-    float *snapshots[PREFILL_SPANS]; /* The memory that gets the state after a span, or NULL. */
+    float *snapshots[PREFILL_SPANS];     /* The memory that gets the state after a span, or NULL. */
     qw_image_span images[PREFILL_SPANS]; /* The tokens of a span in an image are zeros. */
     size_t count;
     int tokens;

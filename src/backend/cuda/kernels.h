@@ -242,8 +242,8 @@ struct Join {
     const Cursor *by_token;
     bool guesses;
     const float *embedding_norm, *hidden_norm;
-    size_t outputs; /* In the sequence's memory: [RING_SLOTS][width]. */
-    qw_half *out;   /* [token][embedding | output] */
+    size_t outputs;          /* In the sequence's memory: [RING_SLOTS][width]. */
+    qw_half *out;            /* [token][embedding | output] */
     const float *embeddings; /* In prefill: an image's, in place of the tokens'; or NULL. */
 };
 

@@ -93,8 +93,7 @@ cudaError_t upload_rope_freq(Gpu &gpu) {
     uint64_t freq[QW_MAX_HEAD_DIM / 2];
     size_t pairs = s.rotary_dim / 2;
     for (size_t j = 0; j < pairs; j++)
-        freq[j] =
-            uint64_t(pow(double(s.rope_theta), -double(j) / double(pairs)) / (2 * M_PI) * 0x1p64);
+        freq[j] = uint64_t(qw_shape_rope_freq(&s, j) / (2 * M_PI) * 0x1p64);
     return cudaMemcpyAsync(gpu.buffers.rope_freq, freq, pairs * sizeof *freq,
                            cudaMemcpyHostToDevice, gpu.stream);
 }

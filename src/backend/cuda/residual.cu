@@ -114,10 +114,11 @@ template <Phase PHASE> __global__ void join_kernel(const Join j) {
     __syncthreads();
     bool in_image = PHASE == Phase::PREFILL && j.embeddings;
     if (!in_image) embed(e, token, false);
-    normalize(s, in_image ? j.embeddings + size_t(blockIdx.x) * s.width : row, j.embedding_norm, [&](int col, float4 quad) {
-        input(blockIdx.x, 0)(col, quad);
-        store4(row + col, {});
-    });
+    normalize(s, in_image ? j.embeddings + size_t(blockIdx.x) * s.width : row, j.embedding_norm,
+              [&](int col, float4 quad) {
+                  input(blockIdx.x, 0)(col, quad);
+                  store4(row + col, {});
+              });
 }
 
 __global__ void update_kernel(const Update u) {

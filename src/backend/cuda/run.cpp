@@ -146,7 +146,8 @@ qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_er
             CUDA_TRY(cudaMemsetAsync(b.tokens + at, 0, tokens * sizeof(qw_token), gpu.stream));
         else
             CUDA_TRY(cudaMemcpyAsync(b.tokens + at, pieces[i].span->tokens + pieces[i].offset,
-                                     tokens * sizeof(qw_token), cudaMemcpyHostToDevice, gpu.stream));
+                                     tokens * sizeof(qw_token), cudaMemcpyHostToDevice,
+                                     gpu.stream));
         needs_output |= scored_tokens(pieces[i], tokens) > 0;
     }
     enqueue_prefill(gpu, pass, needs_output);

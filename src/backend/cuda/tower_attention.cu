@@ -94,8 +94,9 @@ template <int DIM> struct Rows {
 #pragma unroll
         for (int step = 0; DIM > 64 && step < 4; step++) {
             Fragment f;
-            load_matrices<true>(f, stage + 2 * PANEL_BYTES +
-                                       panel_offset(16 * step + lane_id() % 16, 2 + lane_id() / 16));
+            load_matrices<true>(f,
+                                stage + 2 * PANEL_BYTES +
+                                    panel_offset(16 * step + lane_id() % 16, 2 + lane_id() / 16));
             mma(tail, weights[step], f[0], f[1]);
             mma(tail + 4, weights[step], f[2], f[3]);
         }
@@ -130,8 +131,8 @@ template <int DIM> struct Rows {
 };
 
 template <int DIM>
-__global__ __launch_bounds__(THREADS, 2) void attend_kernel(
-    const __grid_constant__ TowerAttention a) {
+__global__ __launch_bounds__(THREADS,
+                             2) void attend_kernel(const __grid_constant__ TowerAttention a) {
     unsigned memory = (dynamic_shared() + 1023) & ~1023U;
     int row = blockIdx.x * QUERIES + warp_id() * 16 + lane_id() / 4;
     Rows<DIM> rows = {.top = {-INFINITY, -INFINITY}};

@@ -8,7 +8,8 @@ namespace {
 constexpr int THREADS = 256;
 
 /* A block per patch, and a thread per four values. */
-__global__ void patch_kernel(const __grid_constant__ qw_tower_shape shape, const qw_pixels pixels, qw_half *inputs) {
+__global__ void patch_kernel(const __grid_constant__ qw_tower_shape shape, const qw_pixels pixels,
+                             qw_half *inputs) {
     int col = 4 * threadIdx.x;
     int channel = col / (QW_PATCH_PIXELS * QW_PATCH_PIXELS);
     qw_patch_place place = qw_patch_place_of(pixels.grid, blockIdx.x);
@@ -52,10 +53,10 @@ __global__ void update_kernel(const TowerUpdate u) {
         squares += dot(load4(residual + col) + shift, load4(residual + col) + shift);
     float scale = rsqrtf(lane_sum(squares) / float(u.width) + QW_TOWER_EPS);
     for (int col = 4 * lane_id(); col < u.width; col += 128)
-        store_inputs<Phase::PREFILL>(
-            u.inputs + size_t(row / u.joined) * u.input_stride, row % u.joined * u.width + col,
-            (load4(residual + col) + shift) * scale * load4(u.norm + col) +
-                load4(u.norm_bias + col));
+        store_inputs<Phase::PREFILL>(u.inputs + size_t(row / u.joined) * u.input_stride,
+                                     row % u.joined * u.width + col,
+                                     (load4(residual + col) + shift) * scale * load4(u.norm + col) +
+                                         load4(u.norm_bias + col));
 }
 
 /* u / 2 * (1 + tanh(z)) is u * sigmoid(2 z). */
@@ -89,7 +90,8 @@ template <int DIM> __global__ void place_kernel(const __grid_constant__ TowerAtt
     int half = a.head_dim / 2;
     if (threadIdx.x < half) {
         qw_patch_place place = qw_patch_place_of(a.grid, blockIdx.x);
-        float angle = float(threadIdx.x < half / 2 ? place.y : place.x) * a.frequencies[threadIdx.x];
+        float angle =
+            float(threadIdx.x < half / 2 ? place.y : place.x) * a.frequencies[threadIdx.x];
         sincosf(angle, &rotations[threadIdx.x].y, &rotations[threadIdx.x].x);
     }
     __syncthreads();

@@ -111,6 +111,15 @@ Arrays history_after(const Arrays &window, int count) {
     return history;
 }
 
+/* What MLX's rope takes in place of a base: each pair's positions per radian. */
+std::optional<array> yarn_periods_of(const qw_shape &s) {
+    if (s.yarn.factor == 0) return std::nullopt;
+    array periods = allocate({int(s.rotary_dim / 2)}, mx::float32);
+    for (size_t j = 0; j < periods.size(); j++)
+        periods.data<float>()[j] = float(1 / qw_shape_rope_freq(&s, j));
+    return periods;
+}
+
 } // namespace
 
 Graph::Graph(const Tensors &weights, Attention chosen, bool compiles, Queue &device_queue)
@@ -123,7 +132,7 @@ Graph::Graph(const Tensors &weights, Attention chosen, bool compiles, Queue &dev
       add_mixture(elementwise(add_mixture_formula, compiles)),
       unit_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
       first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))),
-      patterns((s.layers + 1) * PARTS) {}
+      yarn_periods(yarn_periods_of(s)), patterns((s.layers + 1) * PARTS) {}
 
 /* The first input has a row for each token. For one token the graph is copied from a pattern. */
 Arrays Graph::run_part(Part part, size_t layer, const Arrays &inputs,
@@ -181,8 +190,7 @@ Arrays Graph::project(const qw_layer &layer, const array &residual, int wanted) 
 Rotation Graph::image_rotation(qw_image_span image, size_t count, size_t position) const {
     size_t pairs = s.rotary_dim / 2;
     std::vector<double> frequencies;
-    for (size_t j = 0; j < pairs; j++)
-        frequencies.push_back(std::pow(double(s.rope_theta), -double(j) / double(pairs)));
+    for (size_t j = 0; j < pairs; j++) frequencies.push_back(qw_shape_rope_freq(&s, j));
     return {count, pairs, [&](size_t token, size_t j) {
                 return double(position + qw_image_position(image.first + token, image.cols, j)) *
                        frequencies[j];
@@ -193,8 +201,9 @@ Rotation Graph::image_rotation(qw_image_span image, size_t count, size_t positio
 array Graph::rotate(const array &heads, const Segment &segment) const {
     if (s.rotary_dim == 0) return heads;
     if (segment.rotation) return (*segment.rotation)(heads);
-    return mx::fast::rope(heads, int(s.rotary_dim), /*traditional=*/false, s.rope_theta, 1,
-                          segment.position + segment.count - heads.shape(2));
+    std::optional<float> base = yarn_periods ? std::nullopt : std::optional(s.rope_theta);
+    return mx::fast::rope(heads, int(s.rotary_dim), /*traditional=*/false, base, 1,
+                          segment.position + segment.count - heads.shape(2), yarn_periods);
 }
 
 const qw_layer &Graph::layer_at(size_t index) const {

@@ -109,6 +109,7 @@ class Graph {
     Formula swiglu, sigmoid_gate, convolve, delta_gates, add_mixture;
     array unit_factors;        /* They turn an RMS norm into DeltaNet's L2 norm. */
     array first_row, each_row; /* [1][1] and [1][active expert]: indices for one token's experts. */
+    std::optional<array> yarn_periods;
     mutable std::vector<std::optional<Pattern>> patterns; /* [layer][part], for one token. */
 };
 

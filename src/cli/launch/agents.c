@@ -81,6 +81,11 @@ static void describe_codex(qw_launch *launch, const endpoint *f) {
              f->api);
 }
 
+/* opencode and pi drop pictures unless the model lists them. */
+static const char *inputs_of(qw_target_model model) {
+    return model.has_vision ? "[\"text\",\"image\"]" : "[\"text\"]";
+}
+
 /* opencode overrides the sampling of any model with "qwen" in its id, so the id is an alias. Its
  * switch for thinking is a model's variants, and it offers none that turns thinking off. */
 static void put_opencode_model(qw_buf *out, qw_target_model model) {
@@ -88,8 +93,10 @@ static void put_opencode_model(qw_buf *out, qw_target_model model) {
         out,
         "%s\"%s\":{\"name\":\"%s\",\"reasoning\":true,\"variants\":{"
         "\"none\":{\"reasoningEffort\":\"none\"},\"high\":{\"reasoningEffort\":\"high\"}},"
+        "\"modalities\":{\"input\":%s,\"output\":[\"text\"]},"
         "\"limit\":{\"context\":%zu,\"output\":%zu}}",
-        out->size ? "," : "", model.alias, model.name, model.context, qw_reply_tokens(model));
+        out->size ? "," : "", model.alias, model.name, inputs_of(model), model.context,
+        qw_reply_tokens(model));
 }
 
 static void describe_opencode(qw_launch *launch, const endpoint *f) {
@@ -115,9 +122,9 @@ static void describe_pi(qw_launch *launch, const endpoint *f) {
         "export default (pi) => pi.registerProvider(\"qwarm\", {baseUrl: %s, "
         "api: \"openai-completions\", apiKey: process.env." KEY_VARIABLE ", models: [{id: \"%s\", "
         "name: \"%s\", reasoning: true, thinkingLevelMap: {off: \"none\"}, "
-        "input: [\"text\"], contextWindow: %zu, maxTokens: %zu, "
+        "input: %s, contextWindow: %zu, maxTokens: %zu, "
         "cost: {input: 0, output: 0, cacheRead: 0, cacheWrite: 0}}]});",
-        f->api, f->model, f->model, f->context, f->reply_tokens);
+        f->api, f->model, f->model, inputs_of(f->target->model), f->context, f->reply_tokens);
     ADD_VARIABLE(launch, KEY_VARIABLE "=%s", f->target->api_key);
     ADD_WORD(launch, "pi");
     ADD_WORD(launch, "--extension");

@@ -7,6 +7,7 @@ typedef struct {
     char *name;  /* Of letters, digits and ._- only. */
     char *alias; /* See QW_MODEL_ALIAS. */
     size_t context;
+    bool has_vision;
 } qw_target_model;
 
 /* Agents keep this much of the context free. */

@@ -11,10 +11,12 @@ static void print_cline(const qw_target *t) {
            "  API Key              %s\n"
            "  Model ID             %s\n"
            "  Context Window Size  %zu\n"
-           "  Max Output Tokens    %zu\n\n"
-           "The last two are under Model Configuration. To install Cline in VS Code:\n\n"
+           "  Max Output Tokens    %zu\n"
+           "  Supports Images      %s\n\n"
+           "The last three are under Model Configuration. To install Cline in VS Code:\n\n"
            "  code --install-extension saoudrizwan.claude-dev\n",
-           t->url, t->api_key, t->model.name, t->model.context, qw_reply_tokens(t->model));
+           t->url, t->api_key, t->model.name, t->model.context, qw_reply_tokens(t->model),
+           t->model.has_vision ? "yes" : "no");
 }
 
 /* A JSON string is also one in YAML. With its provider for Ollama, Continue sends the prefix and
@@ -38,9 +40,10 @@ static void print_continue(const qw_target *t) {
                 "name: qwarm\nversion: 1.0.0\nschema: v1\nmodels:\n");
     put_continue_model(&out, t, false);
     qw_buf_printf(&out,
-                  "    capabilities: [tool_use]\n"
+                  "    capabilities: [tool_use%s]\n"
                   "    defaultCompletionOptions: {contextLength: %zu, maxTokens: %zu}\n",
-                  t->model.context, qw_reply_tokens(t->model));
+                  t->model.has_vision ? ", image_input" : "", t->model.context,
+                  qw_reply_tokens(t->model));
     put_continue_model(&out, t, true);
     fputs(out.data, stdout);
     qw_buf_free(&out);

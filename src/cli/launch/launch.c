@@ -98,10 +98,11 @@ static qw_status start(qw_launch *launch, qw_error *err) {
 }
 
 static qw_target_model target_model(const qw_client *client, size_t index) {
-    qw_target_model model = {plain_name(client->models.items[index]),
-                             index ? qw_format(QW_MODEL_ALIAS "-%zu", index + 1)
-                                   : qw_strdup(QW_MODEL_ALIAS),
-                             qw_client_context_of(client, index)};
+    qw_target_model model = {
+        plain_name(client->models.items[index]),
+        index ? qw_format(QW_MODEL_ALIAS "-%zu", index + 1) : qw_strdup(QW_MODEL_ALIAS),
+        qw_client_context_of(client, index),
+        qw_json_is_true(qw_json_get(qw_client_describe_model(client, index), "vision"))};
     size_t reached = qw_find_model_name(&client->models, qw_str_of(model.name));
     if ((reached == QW_NOWHERE ? 0 : reached) == index) return model;
     free(model.name);

@@ -51,9 +51,19 @@ def test_checkpoints_are_shared_only_under_the_same_scaling(tmp_path):
     assert not answer(plain, "--rope-scaling", "yarn:2")[0]
 
 
+def test_the_flag_outlasts_an_idle_unload(tmp_path):
+    model = rope_folder(tmp_path / "model", {})
+    flags = "--quantize", "none", "--rope-scaling", "yarn:4", "--idle-unload", 0.05
+    with Server(model, tmp_path, *flags) as server:
+        server.await_log("unloaded")
+        assert errors(server, golden("yarn")).max() < 0.02
+
+
 def test_wrong_values_are_named(tmp_path):
     for value in ("yarn", "yarn:", "yarn:0.5", "yarn:nan", "yarn:4x", "linear:2"):
         done = run("serve", "random:tiny", "--port", 0, "--rope-scaling", value)
         assert done.returncode != 0 and f"such as yarn:4; not '{value}'" in done.stderr
     llama = llama_gguf().write(tmp_path / "llama.gguf")
-    assert "needs a Qwen model" in run("serve", llama, "--port", 0, "--rope-scaling", "yarn:2").stderr
+    assert (
+        "needs a Qwen model" in run("serve", llama, "--port", 0, "--rope-scaling", "yarn:2").stderr
+    )

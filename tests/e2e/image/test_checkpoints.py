@@ -73,20 +73,23 @@ def test_a_reply_is_only_restored_after_its_own_image(fresh):
     chats = [[showing(picture(256, 256, seed))] for seed in range(2)]
     fresh.chat(chats[0], tools=[tool()], **force("Seen.", reasoning="A secret."))
     prompts = [
-        fresh.post("/apply-template", {"messages": [*chat, assistant("Seen."), result("a", "")],
-                                       "tools": [tool()]})["prompt"]
+        fresh.post(
+            "/apply-template",
+            {"messages": [*chat, assistant("Seen."), result("a", "")], "tools": [tool()]},
+        )["prompt"]
         for chat in chats
     ]
     assert ["A secret." in prompt for prompt in prompts] == [True, False]
 
 
 def test_a_checkpoint_inside_an_image_resumes_there(fresh):
-    """The interval's checkpoint falls in the image, and the second question cannot use a later one.
-    """
+    """The interval's checkpoint falls in the image, and the second question cannot use a later one."""
     opening = fresh.filler(2000, 1)
     image = image_part(encoded(picture(384, 320)))
-    chats = [[user([{"type": "text", "text": opening}, image, {"type": "text", "text": words}])]
-             for words in (fresh.filler(600, 2), "Why?")]
+    chats = [
+        [user([{"type": "text", "text": opening}, image, {"type": "text", "text": words}])]
+        for words in (fresh.filler(600, 2), "Why?")
+    ]
     fresh.chat(chats[0], **PLAIN)
     fresh.restart()
     resumed = fresh.chat(chats[1], **PLAIN)
@@ -98,7 +101,11 @@ def test_a_checkpoint_inside_an_image_resumes_there(fresh):
 
 
 def test_recent_images_are_not_encoded_again_when_the_text_before_them_changes(fresh):
-    chat = [user("Fix it."), calling("a", path="p"), result("a", showing(picture(256, 256))["content"])]
+    chat = [
+        user("Fix it."),
+        calling("a", path="p"),
+        result("a", showing(picture(256, 256))["content"]),
+    ]
     fresh.chat(chat)
     chat[0] = user("Mend it.")
     answer = fresh.chat(chat)

@@ -45,7 +45,9 @@ def test_every_api_gives_the_model_the_same_image(fresh):
     messages = [user([block(FILE), text("Look.")])]
     message = claude.messages.create(model="m", messages=messages, max_tokens=1)
     assert message.usage.cache_read_input_tokens > TOKENS
-    counts = [claude.messages.count_tokens(model="m", messages=m) for m in (messages, [user("Look.")])]
+    counts = [
+        claude.messages.count_tokens(model="m", messages=m) for m in (messages, [user("Look.")])
+    ]
     assert counts[0].input_tokens == counts[1].input_tokens + TOKENS
     body = {"messages": [user("Look.") | {"images": [BARE]}], "options": {"num_predict": 1}}
     fresh.post("/api/chat", body | {"model": "m", "stream": False})
@@ -67,8 +69,14 @@ def test_tool_results_hold_images_in_every_api(tiny):
     def codex(file):
         call = {"type": "function_call", "call_id": "a", "name": "view_image", "arguments": "{}"}
         output = [{"type": "input_image", "image_url": data_url(file)}]
-        items = [user("x"), call, {"type": "function_call_output", "call_id": "a", "output": output}]
-        return tiny.post(RESPONSES, {"input": items, "max_output_tokens": 1})["usage"]["input_tokens"]
+        items = [
+            user("x"),
+            call,
+            {"type": "function_call_output", "call_id": "a", "output": output},
+        ]
+        return tiny.post(RESPONSES, {"input": items, "max_output_tokens": 1})["usage"][
+            "input_tokens"
+        ]
 
     for count in (chat, claude, codex):
         assert count(encoded(picture(352, 256), "WEBP")) - count(FILE) == 8
@@ -108,7 +116,10 @@ def test_base64_as_people_write_it(tiny):
         (image_part(b"<svg/>"), "is not a PNG, JPEG, WebP or GIF file"),
         (image_part(encoded(picture(900, 4))), "at most 200 times the other"),
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,%%"}}, "valid base64"),
-        ({"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}, "fetches no URL"),
+        (
+            {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}},
+            "fetches no URL",
+        ),
         ({"type": "image", "source": {"type": "url", "url": "file:///a.png"}}, "opens no file"),
         ({"type": "input_image", "file_id": "file-1"}, "has no inline data"),
     ],

@@ -197,7 +197,8 @@ static void a_crowd_has_the_bits_of_single_tokens(void **state) {
     split.experts = 9;
     split.active_experts = 8;
     split.layers = 1;
-    check_crowd(load_shape(split, qw_random_packed_source(1, &MLX_4_BITS, 1), QW_QUANTIZE_NONE), 31, ONES, 3);
+    check_crowd(load_shape(split, qw_random_packed_source(1, &MLX_4_BITS, 1), QW_QUANTIZE_NONE), 31,
+                ONES, 3);
     check_crowd(load_packed(2, qw_all_layouts, qw_all_layouts_count), 7, ONES, 9);
     check_crowd(load(HYBRID, QW_QUANTIZE_4), 90, DRAFTS, QW_COUNT(DRAFTS));
 }
