@@ -66,8 +66,14 @@ def qwen_vocabulary():
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    pulled = run("pull", SMOLLM, env=USERS_HUB_SETTING)
+def online():
+    """The environment for a command that may ask the real hub."""
+    return USERS_HUB_SETTING
+
+
+@pytest.fixture(scope="session")
+def smollm(online):
+    pulled = run("pull", SMOLLM, env=online)
     if pulled.returncode != 0:
         unavailable(pulled.stderr)
     return Path(pulled.stdout.strip())

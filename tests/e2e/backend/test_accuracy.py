@@ -86,8 +86,8 @@ def test_smollm2_matches_transformers(bits, worst, mean, smollm, tmp_path):
 
 
 @pytest.mark.heavy
-def test_real_qwen_answers_and_resumes(tmp_path):
-    pulled = run("pull", "Qwen/Qwen3.5-0.8B")
+def test_real_qwen_answers_and_resumes(tmp_path, online):
+    pulled = run("pull", "Qwen/Qwen3.5-0.8B", env=online)
     if pulled.returncode != 0:
         pytest.skip(pulled.stderr.strip())
     with Server("Qwen/Qwen3.5-0.8B", tmp_path) as server:

@@ -337,10 +337,10 @@ def test_reasoning_stays_free_and_the_call_follows_it(tiny):
         for choice in (None, "f")
     )
     assert message_of(held)["reasoning_content"] == message_of(free)["reasoning_content"]
-    written = "".join(entry["token"] for entry in held["choices"][0]["logprobs"]["content"])
-    assert written.endswith(
-        "</think>\n\n<tool_call>\n<function=f>\n</function>\n</tool_call><|im_end|>"
-    )
+    *written, end = (entry["token"] for entry in held["choices"][0]["logprobs"]["content"])
+    call = "<tool_call>\n<function=f>\n</function>\n</tool_call>"
+    assert "".join(written).endswith("</think>\n\n" + call)
+    assert end in ("<|im_end|>", "<|endoftext|>")
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,8 @@ def test_a_quantisation_is_chosen_by_its_name(hub):
     chosen |= {":Q5_K_XL": "m-MTP-UD-Q5_K_XL", ":m-IQ4_XS.gguf": "m-IQ4_XS"}
     for quant, name in chosen.items():
         assert Path(pull(quant).stdout.strip()).read_text() == name
-    assert downloaded(hub) == [f"{name}.gguf" for name in chosen.values()]
+    first, *others = (f"{name}.gguf" for name in chosen.values())
+    assert downloaded(hub) == [first, "mmproj-F32.gguf", *others]
     for quant in ("Q2_K", "F32", "Q4_0", "Q4_XS"):
         assert (
             f"no GGUF file is named {quant}; it has m-BF16.gguf, m-F16" in pull(f":{quant}").stderr

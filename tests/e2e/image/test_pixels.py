@@ -135,7 +135,9 @@ def test_any_size_keeps_to_the_limits_and_close_to_pillow(read):
     images = [picture(*size) for size in sizes]
     for image, got in zip(images, read(list(map(encoded, images)), 8192, 65536), strict=True):
         assert 8 <= got.size // 3072 <= 64
-        want = np.array(image.resize(got.shape[1::-1], Image.Resampling.BICUBIC), int)
+        # In one call, Pillow may take the axes in the other order.
+        wide = image.resize((got.shape[1], image.height), Image.Resampling.BICUBIC)
+        want = np.array(wide.resize(got.shape[1::-1], Image.Resampling.BICUBIC), int)
         assert np.abs(got - want).max() <= 2
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -66,12 +67,21 @@ def test_mlx_layout_with_a_quantised_matrix(tmp_path):
     tower = tower_tensors()
     patches = tower["patch_embed.proj.weight"]
     tower["patch_embed.proj.weight"] = np.ascontiguousarray(patches.transpose(0, 2, 3, 4, 1))
-    words, scales, offsets = to_affine(tower["merger.linear_fc1.weight"], 64, 8)
+    words, scales, _ = to_affine(tower["merger.linear_fc1.weight"], 64, 8)
+    # With these, every decoded value is exact in the files' bf16.
+    scales = np.copysign(2 ** np.floor(np.log2(np.abs(scales))), scales)
+    offsets = -128 * scales
     packed = {"weight": Packed("U32", words), "scales": scales, "biases": offsets}
     tower |= {f"merger.linear_fc1.{name}": tensor for name, tensor in packed.items()}
-    folder = write_seeing_model(tmp_path / "model", tower, "vision_tower.")
-    with Server(folder, tmp_path / "cache", *EXACT) as server:
-        assert worst(server) < 5 * TOLERANCE
+    plain = tower_tensors()
+    decoded = mx.dequantize(*map(mx.array, (words, scales, offsets)), group_size=64, bits=8)
+    plain["merger.linear_fc1.weight"] = np.array(decoded)
+    mlx_folder = write_seeing_model(tmp_path / "mlx", tower, "vision_tower.")
+    errors = []
+    for folder in (mlx_folder, write_seeing_model(tmp_path / "plain", plain)):
+        with Server(folder, folder / "cache", *EXACT) as server:
+            errors.append(case_errors(server, "several", golden("vision")["several"]))
+    assert np.abs(errors[0] - errors[1]).max() < TOLERANCE / 10
 
 
 def write_gguf(path):

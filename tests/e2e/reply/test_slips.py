@@ -64,7 +64,7 @@ def test_a_reply_that_thinks_does_not_end_without_an_answer(tiny):
     settings = {"enable_thinking": True, "temperature": 2, "top_k": 0, "top_p": 1}
     settings |= {"max_tokens": 300, "logprobs": True, "top_logprobs": 3}
     prevented = 0
-    for seed in range(8):
+    for seed in range(16):
         answer = tiny.chat("Plan.", seed=seed, **settings)
         ended = answer["choices"][0]["finish_reason"] == "stop"
         assert not ended or message_of(answer)["content"].strip()
