@@ -32,6 +32,19 @@ size_t qw_str_find(qw_str text, qw_str needle);
 size_t qw_str_find_last(qw_str text, qw_str needle);
 bool qw_str_has(qw_str text, const char *needle);
 
+/* The number of bytes before the first that `stops`. A predicate without branches is vectorised. */
+static inline size_t qw_str_span_until(qw_str text, bool (*stops)(char c)) {
+    enum { BLOCK = 32 };
+    size_t at = 0;
+    for (; at + BLOCK <= text.size && !stops(text.data[at]); at += BLOCK) {
+        uint8_t found = 0;
+        for (size_t i = 0; i < BLOCK; i++) found |= stops(text.data[at + i]);
+        if (found) break;
+    }
+    while (at < text.size && !stops(text.data[at])) at++;
+    return at;
+}
+
 /* Starts zeroed. Once anything was appended, data is NUL-terminated. */
 typedef struct {
     char *data;

@@ -7,12 +7,15 @@ static ptrdiff_t decode(qw_str text, utf8proc_int32_t *code) {
     return utf8proc_iterate((const utf8proc_uint8_t *)text.data, (ptrdiff_t)text.size, code);
 }
 
+static bool is_beyond_ascii(char c) {
+    return (unsigned char)c >= 0x80;
+}
+
 size_t qw_utf8_valid_prefix(qw_str text) {
     size_t at = 0;
-    while (at < text.size) {
+    while ((at += qw_str_span_until(qw_str_from(text, at), is_beyond_ascii)) < text.size) {
         utf8proc_int32_t code = 0;
-        ptrdiff_t size =
-            (unsigned char)text.data[at] < 0x80 ? 1 : decode(qw_str_from(text, at), &code);
+        ptrdiff_t size = decode(qw_str_from(text, at), &code);
         if (size < 0) break;
         at += (size_t)size;
     }

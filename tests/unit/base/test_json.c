@@ -1,5 +1,6 @@
-/* The JSON writer that all answers go through, checked by parsing its output with json-c. */
+/* The JSON writer and parser, checked against json-c alone. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/json.h"
 #include "support/check.h"
@@ -61,9 +62,39 @@ static void raw_text_gets_its_commas_despite_trailing_space(void **state) {
     qw_buf_free(&out);
 }
 
+/* Such strings bypass json-c, which is the oracle here. */
+static void long_strings_parse_as_short_ones_do(void **state) {
+    static const char *const FORMS[] = {"\"@\"",
+                                        "[\"@\",\"a@\" ,{\"@\" :\"@é\"}]",
+                                        "{\"a\":\"@\",\"a\":\"@2\",\"b\":\"@\\n\"}",
+                                        "[\"@\",\"@\",x]",
+                                        "[x,\"@\"]",
+                                        "[\"@\" \"@\"]",
+                                        "[\"@"};
+    for (size_t i = 0; i < QW_COUNT(FORMS); i++) {
+        qw_buf text = {0};
+        for (const char *c = FORMS[i]; *c; c++)
+            for (size_t j = 0; j < (*c == '@' ? 5000 + i : 1); j++)
+                qw_buf_putc(&text, (char)(*c == '@' ? 'A' + (int)(j % 26) : *c));
+        json_tokener *oracle = json_tokener_new();
+        qw_json *want = json_tokener_parse_ex(oracle, text.data, (int)text.size);
+        char *place = qw_format("byte %zu:", json_tokener_get_parse_end(oracle));
+        qw_json *got = NULL;
+        qw_error err;
+        CHECK((qw_json_parse(qw_buf_str(&text), SIZE_MAX, &got, &err) == QW_OK) == (want != NULL));
+        CHECK(want ? json_object_equal(got, want) : strstr(err.message, place) != NULL);
+        free(place);
+        json_tokener_free(oracle);
+        qw_json_free(want);
+        qw_json_free(got);
+        qw_buf_free(&text);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_values_read_back_and_their_memory_is_not_underestimated),
+        cmocka_unit_test(long_strings_parse_as_short_ones_do),
         cmocka_unit_test(raw_text_gets_its_commas_despite_trailing_space),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
