@@ -238,8 +238,9 @@ size_t qw_json_tree_bytes(const qw_json *value) {
     return bytes;
 }
 
+/* A sum, since GCC makes branches of so many alternatives. */
 static bool may_add_to_tree(char c) {
-    return (c == '{') | (c == '[') | (c == ':') | (c == ',') | (c == '\\');
+    return (uint8_t)((c == '{') + (c == '[') + (c == ':') + (c == ',') + (c == '\\'));
 }
 
 size_t qw_json_estimate_tree_bytes(qw_str text) {
