@@ -57,7 +57,7 @@ const qw_flag QW_JSON_FLAGS[] = {
 
 const qw_flag QW_MACHINE_FLAGS[] = {
     {QW_FLAG("backend", CHOICE, runtime.backend), "auto|cpu|cuda|mlx|reference", "auto uses the GPU if it can run the model, else the CPU"},
-    {QW_FLAG("cpu-kernels", TEXT, runtime.kernels), "avx512|amx|avx512bw|avx2|i8mm|dotprod|neon|portable", "the instruction set (default: the first that the CPU has)"},
+    {QW_FLAG("cpu-kernels", TEXT, runtime.kernels), "amx|avx512|avx512bw|avx2|i8mm|dotprod|neon|portable", "the instruction set (default: the first that the CPU has)"},
     {QW_FLAG("threads", COUNT, runtime.threads), "N", "CPU threads (default: one per physical core)", 1, 1024},
     {QW_FLAG("memory-limit", BYTES, runtime.memory_limit), "SIZE", "the most memory to use (default: the machine's or the GPU's)"},
     {0},

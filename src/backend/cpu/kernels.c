@@ -72,17 +72,17 @@ static const struct {
     bool (*available)(void);
 } SETS[] = {
 #ifdef __x86_64__
-    {&qw_kernels_avx512, has_avx512},
 #ifdef QW_HAS_AMX
-    {&qw_kernels_amx, has_amx}, /* Never the default, as it has not been timed against AVX-512. */
+    {&qw_kernels_amx, has_amx},
 #endif
-    {&qw_kernels_avx512bw, has_avx512bw}, {&qw_kernels_avx2, has_avx2},
+    {&qw_kernels_avx512, has_avx512},   {&qw_kernels_avx512bw, has_avx512bw},
+    {&qw_kernels_avx2, has_avx2},
 #endif
 #ifdef __aarch64__
 #ifdef QW_HAS_I8MM
     {&qw_kernels_i8mm, has_i8mm},
 #endif
-    {&qw_kernels_dotprod, has_dotprod},   {&qw_kernels_neon, always},
+    {&qw_kernels_dotprod, has_dotprod}, {&qw_kernels_neon, always},
 #endif
     {&qw_kernels_portable, always},
 };

@@ -1,25 +1,16 @@
 /* The products of decode.
  *
- * A block makes 16 outputs. They are a sum of terms (one matrix, a gate and an up matrix, or the
- * experts), and each term's columns are split over warps. A warp streams its weights through a ring
+ * A block makes 16 outputs, with a warp for each split. A warp streams its weights through a ring
  * of its own in shared memory, and fills that before it waits for the kernel before: the memory
- * stays busy from one phase to the next.
- *
- * A block takes up to eight tokens, except where each token has experts of its own. Columns are
- * split as for a single token, so the sums are the same. */
-#include <algorithm>
-
-#include "backend/cuda/slab.cuh"
-#include "backend/cuda/top_experts.cuh"
+ * stays busy from one phase to the next. A block takes up to eight tokens, unless it is routed. */
+#include "backend/cuda/gemv.cuh"
 
 namespace qw {
 namespace {
 
 constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
 
-/* The tokens that a block takes, at most, in the two kernels for several. */
-constexpr int FEW_TOKENS = 4;
-constexpr int BLOCK_TOKENS = 8;
+constexpr int BLOCK_TOKENS = 8; /* The most that a block takes. */
 
 /* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. One
  * that adds to the residual is short, and has large blocks. */
@@ -38,17 +29,11 @@ struct Term {
 };
 
 using Choices = Choice[QW_MAX_ACTIVE_EXPERTS + 1]; /* The shared expert, then the routed ones. */
-using Early = float4[64]; /* What the first warp will need to finish a token. */
 
 /* A block's place in its part. */
 struct Job {
     int block, token, tokens;
 };
-
-__host__ DEVICE int terms_of(const GemvPart &part, int active) {
-    if (part.finish == Finish::SWIGLU) return 2;
-    return part.finish == Finish::RESIDUAL && part.routed ? 1 + active : 1;
-}
 
 /* The scores are there even before a RESIDUAL kernel has waited: the kernel before it waited for
  * them before it let this one start. */
@@ -108,99 +93,58 @@ DEVICE Term find_term(const Gemv &g, const GemvPart &part, Job job, Choices &cho
 template <int TOKENS> struct Opening {
     const qw_half *input;
     int sectors; /* Of the warp's input, from this lane's on. */
-    const float *early;
-    int early_quads; /* Likewise; 0 in all but the first warp. */
-    int early_stride, tokens;
-    unsigned early_slot, sink;
+    FinishCopy copy;
+    FinishInputs *finish_inputs;
+    int tokens;
+    unsigned sink;
 
-    /* The first warp will need the rows' residuals and norms, or the sums of squares. */
     DEVICE Opening(const Stream &s, const GemvPart &part, Job job, const Term &term,
-                   const SlabRing &ring, Early (&slots)[TOKENS]) {
-        int lane = lane_id();
-        bool adds = part.finish == Finish::RESIDUAL;
-        input = term.input + term.first * UNIT_COLS + 16 * lane;
-        sectors = (term.end - term.first) * 4 - lane;
-        early = adds ? (lane & 4 ? s.norm : s.residual) + job.block * QW_TILE_ROWS + lane % 4 * 4
-                     : s.squares + 4 * lane;
-        early_stride = !adds ? s.width / QW_TILE_ROWS : lane & 4 ? 0 : s.width;
-        early += job.token * early_stride;
-        tokens = job.tokens;
-        early_quads = threadIdx.x >= 32 ? 0 : (adds ? 8 : s.width / 64) - lane;
-        early_slot = shared_address(slots[0] + lane);
-        sink = ring.barriers + SlabRing::SINK_OFFSET + 4 * lane;
-#pragma unroll
-        for (Early &slot : slots)
-            if (threadIdx.x < 32) slot[lane] = slot[32 + lane] = {};
-    }
+                   const SlabRing &ring, FinishInputs *slots)
+        : input(term.input + term.first * UNIT_COLS + 16 * lane_id()),
+          sectors((term.end - term.first) * 4 - lane_id()), copy(s, part, job.block, job.token),
+          finish_inputs(slots), tokens(job.tokens),
+          sink(ring.barriers + SlabRing::SINK_OFFSET + 4 * lane_id()) {}
 
+    /* Warp t finishes token t. */
     DEVICE void run() const {
         await_previous_kernel();
+        if constexpr (TOKENS == 1) {
 #pragma unroll
-        for (int i = 0; i < 3; i++)
-            if (TOKENS == 1 && 32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, input + 512 * i);
-#pragma unroll
-        for (int i = 0; i < 2 * TOKENS; i++)
-            if (32 * (i % 2) < early_quads && i / 2 < tokens)
-                copy_async(early_slot + 512 * i, early + i / 2 * early_stride + 128 * (i % 2));
+            for (int i = 0; i < 3; i++)
+                if (32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, input + 512 * i);
+            if (threadIdx.x < 32) copy.start(finish_inputs[0], 0);
+        } else {
+#pragma unroll 1
+            for (int t = threadIdx.x / 32; t < tokens; t += blockDim.x / 32)
+                copy.start(finish_inputs[t], t);
+        }
         allow_next_kernel();
     }
 };
 
-template <class R, class Add> DEVICE void take_slabs(const Term &term, SlabRing &ring, Add add) {
-#pragma unroll 1
-    for (int slab = term.first; slab < term.end; slab += R::SLAB_UNITS) {
-        unsigned bytes = ring.await();
-        int count = min(R::SLAB_UNITS, term.end - slab);
-#pragma unroll 1
-        for (int unit = 0; unit < (R::UNITS == R::SLAB_UNITS ? 1 : count); unit += R::UNITS)
-            add(bytes, slab, unit, count);
-        ring.refill();
-    }
-}
-
-/* A single token's sums are returned, as shares of four lanes. A draft's are left in the ring. */
-template <class C, class S, bool UNROLLED, int TOKENS>
-DEVICE float2 multiply_term(const Term &term, int block_shift, SlabRing &ring,
-                            const Opening<TOKENS> &opening) {
-    using R = Round<C, S>;
-    /* Through a shuffle, or the compiler would read the thread's id again in every round. */
-    R round(*term.matrix, block_shift, term.input,
-            __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31);
-    opening.run();
-    float2 total = {0, 0};
-    if constexpr (TOKENS == 1) {
-        take_slabs<R>(term, ring, [&](auto... where) { round.add_to(total, where...); });
-    } else {
-        DraftRound<C, S, TOKENS, UNROLLED> draft(round, opening.tokens, term.first, term.end);
-        take_slabs<R>(term, ring, [&](auto... where) { draft.add(where...); });
-        draft.store(ring.free_memory());
-    }
-    return total;
-}
-
-/* Knowing only the flagship's layout makes the kernel shorter, and leaves it fewer registers. */
-enum class Layouts { MLX_4_BITS, ALL };
-
-Layouts layouts_for(const Tiles &m) {
-    if (m.coding == QW_INT4 && m.scaling == QW_AFFINE_BF16 && m.block_shift == 6)
-        return Layouts::MLX_4_BITS;
-    return Layouts::ALL;
-}
-
+/* A single token's sums are returned, as shares of four lanes. Several tokens' sums are left in the
+ * ring. */
 template <Layouts LAYOUTS, int TOKENS>
 DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening<TOKENS> &opening) {
-    const Tiles &m = *term.matrix;
-    if constexpr (LAYOUTS == Layouts::MLX_4_BITS)
-        return multiply_term<Coding<QW_INT4>, Scaled<Coding<QW_INT4>, QW_AFFINE_BF16>,
-                             TOKENS <= FEW_TOKENS>(term, 6, ring, opening);
-    float2 sums;
-    with_coding(m.coding, [&](auto coding) {
-        with_scaling<decltype(coding)>(m.scaling, [&](auto scaling) {
-            sums = multiply_term<decltype(coding), decltype(scaling), false>(term, m.block_shift,
-                                                                             ring, opening);
-        });
+    float2 total = {0, 0};
+    with_layout<LAYOUTS>(*term.matrix, [&](auto coding, auto scaling, int block_shift) {
+        using C = decltype(coding);
+        using S = decltype(scaling);
+        using R = Round<C, S>;
+        R round(*term.matrix, block_shift, term.input, cached_lane_id());
+        opening.run();
+        if constexpr (TOKENS == 1) {
+            take_slabs<R>(term.first, term.end, ring,
+                          [&](auto... where) { round.add_to(total, where...); });
+        } else {
+            std::conditional_t<R::BY_LINES, TokenColumns<C, S>, TokenSets<C, S, TOKENS>> several(
+                round, opening.tokens, term.first, term.end);
+            take_slabs<R>(term.first, term.end, ring,
+                          [&](auto... where) { several.add(where...); });
+            several.store(ring.free_memory());
+        }
     });
-    return sums;
+    return total;
 }
 
 /* Each warp has left its sums at the start of its ring. Lanes 0 to 15 sum the first half of the
@@ -216,39 +160,10 @@ DEVICE float sum_warps(unsigned sums, int ring_bytes) {
     return sum;
 }
 
-DEVICE float inverse_norm(const Stream &stream, int token, const Early &early) {
-    float4 sums = early[lane_id()] + early[32 + lane_id()];
-#pragma unroll 1
-    for (int i = 256 + 4 * lane_id(); i < stream.width / 16; i += 128)
-        sums = sums + load4(stream.squares + token * (stream.width / 16) + i);
-    float squares = lane_sum(sums.x + sums.y + sums.z + sums.w);
-    return rsqrtf(__fdividef(squares, float(stream.width)) + stream.eps) / HEADROOM;
-}
-
-DEVICE void finish(const Gemv &g, const GemvPart &part, const Early &early, int block, int token,
-                   float first, float scale) {
-    bool writes = lane_id() < QW_TILE_ROWS;
-    float second = __shfl_xor_sync(ALL_LANES, first, 16);
-    int at = token * part.out_stride + block * QW_TILE_ROWS + lane_id() % 16;
-    if (part.finish == Finish::RESIDUAL) {
-        const float *before = &early->x + lane_id() % 16;
-        float value = before[0] + (first + second);
-        if (writes) g.stream.residual[at] = value;
-        if (writes) store_decode_input(g.stream.input, at, value * before[16] * HEADROOM);
-        float squares = lane_sum(value * value, 1, 16);
-        if (lane_id() == 0) g.stream.squares[unsigned(at) / QW_TILE_ROWS] = squares;
-    } else if (writes && part.finish == Finish::STORE) {
-        static_cast<float *>(part.out)[at] = (first + second) * scale;
-    } else if (writes) {
-        store_decode_input(static_cast<qw_half *>(part.out), at,
-                           silu(first * scale) * second * scale);
-    }
-}
-
 /* With fewer it spills, which costs more than the warps that it would make room for. More than 96
  * leave no room for a block of MAX_WARPS. */
 constexpr int registers_for(Layouts layouts, int tokens) {
-    return tokens > FEW_TOKENS ? 96 : layouts == Layouts::ALL ? 72 : 64;
+    return tokens > 1 ? (layouts == Layouts::ALL ? 96 : 80) : layouts == Layouts::ALL ? 72 : 64;
 }
 
 /* TOKENS is the most that a block takes. */
@@ -256,7 +171,7 @@ template <Layouts LAYOUTS, int TOKENS>
 __global__ __maxnreg__(registers_for(LAYOUTS,
                                      TOKENS)) void gemv_kernel(const __grid_constant__ Gemv g) {
     __shared__ Choices choices;
-    __shared__ Early early[TOKENS];
+    __shared__ FinishInputs finish_inputs[TOKENS];
     int index = 0;
     while (blockIdx.y >= g.parts[index].end_block) index++;
     const GemvPart &part = g.parts[index];
@@ -273,60 +188,47 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
     Term term = find_term<TOKENS>(g, part, job, choices);
     ring.start(*term.matrix, term.tile, term.first, term.end, g.ring_bytes);
 
-    float2 sums =
-        multiply_term<LAYOUTS>(term, ring, Opening<TOKENS>(g.stream, part, job, term, ring, early));
+    float2 sums = multiply_term<LAYOUTS>(
+        term, ring, Opening<TOKENS>(g.stream, part, job, term, ring, finish_inputs));
     prefetch_weights(g.prefetch, Prefetch::When::AT_END);
-    auto scale_of = [&](int t) {
-        return part.finish == Finish::RESIDUAL ? 1
-                                               : inverse_norm(g.stream, job.token + t, early[t]);
-    };
     if constexpr (TOKENS == 1) {
         sums = {lane_sum(sums.x, 1, 4) * term.share, lane_sum(sums.y, 1, 4) * term.share};
         if (lane_id() % 4 == 0) store_shared(ring.free_memory() + 2 * lane_id(), sums);
         await_copies();
-        float scale = threadIdx.x < 32 ? scale_of(0) : 1;
+        float scale = threadIdx.x < 32 ? scale_of(g.stream, part, job.token, finish_inputs[0]) : 1;
         __syncthreads();
         if (threadIdx.x < 32)
-            finish(g, part, early[0], block, job.token, sum_warps(ring.free_memory(), g.ring_bytes),
-                   scale);
+            finish(g, part, finish_inputs[0], block, job.token,
+                   sum_warps(ring.free_memory(), g.ring_bytes), scale);
     } else {
         await_copies();
         __syncthreads();
         unsigned first_sums = dynamic_shared() + SlabRing::HEAD_BYTES;
         for (int t = warp_id(); t < job.tokens; t += blockDim.x / 32)
-            finish(g, part, early[t], block, job.token + t,
-                   sum_warps(first_sums + 4 * t * QW_TILE_ROWS, g.ring_bytes), scale_of(t));
+            finish(g, part, finish_inputs[t], block, job.token + t,
+                   sum_warps(first_sums + 4 * t * QW_TILE_ROWS, g.ring_bytes),
+                   scale_of(g.stream, part, job.token + t, finish_inputs[t]));
     }
 }
 
-int capacity_for(Layouts layouts, int tokens) {
-    if (tokens == 1) return 1;
-    return layouts == Layouts::MLX_4_BITS && tokens <= FEW_TOKENS ? FEW_TOKENS : BLOCK_TOKENS;
+Layouts layouts_for(const Tiles &m) {
+    if (m.coding == QW_INT4 && m.scaling == QW_AFFINE_BF16 && m.block_shift == 6)
+        return Layouts::MLX_4_BITS;
+    return Layouts::ALL;
 }
 
-auto kernel_for(Layouts layouts, int block_tokens) {
-    if (layouts == Layouts::ALL)
-        return block_tokens == 1 ? gemv_kernel<Layouts::ALL, 1>
-                                 : gemv_kernel<Layouts::ALL, BLOCK_TOKENS>;
-    return block_tokens == 1            ? gemv_kernel<Layouts::MLX_4_BITS, 1>
-           : block_tokens == FEW_TOKENS ? gemv_kernel<Layouts::MLX_4_BITS, FEW_TOKENS>
-                                        : gemv_kernel<Layouts::MLX_4_BITS, BLOCK_TOKENS>;
+template <int TOKENS> auto kernel_for(Layouts layouts) {
+    return layouts == Layouts::ALL ? gemv_kernel<Layouts::ALL, TOKENS>
+                                   : gemv_kernel<Layouts::MLX_4_BITS, TOKENS>;
 }
 
 int slabs_of(const Tiles &m) {
     return div_up(m.units, slab_units(m.coding));
 }
 
-int largest_slab(const Gemv &g) {
-    int slab = 0;
-    for (const GemvPart *part = g.parts; part < g.parts + g.count; part++)
-        slab = std::max({slab, slab_bytes(part->first), slab_bytes(part->second)});
-    return slab;
-}
-
 /* A block's shared memory besides the rings, with what the GPU keeps for itself. */
 int overhead_bytes(int block_tokens) {
-    return 1024 + int(sizeof(Choices) + block_tokens * sizeof(Early));
+    return 1024 + int(sizeof(Choices) + block_tokens * sizeof(FinishInputs));
 }
 
 /* The same for any number of tokens. */
@@ -360,6 +262,13 @@ int split_parts(const Device &device, Gemv &g, int warps, int block_tokens) {
     return SlabRing::bytes_for(fits ? whole : largest_slab(g));
 }
 
+/* Measured on an H100: it gains a tenth of a pass of 35B from 8 tokens on, and none on 122B. */
+bool suits_mixture_kernel(const Gemv &g) {
+    const GemvPart &part = g.parts[0];
+    return part.routed && part.finish == Finish::RESIDUAL && g.tokens > 4 &&
+           part.second.units * UNIT_COLS <= 512;
+}
+
 } // namespace
 
 void launch_gemv(const Launch &launch, Gemv g) {
@@ -376,12 +285,13 @@ void launch_gemv(const Launch &launch, Gemv g) {
                             layouts_for(part->second.data ? part->second : part->first)});
     }
     int warps = choose_warps(*launch.device, g, blocks, terms);
-    int block_tokens = capacity_for(layouts, g.parts[0].routed ? 1 : g.tokens);
+    int block_tokens = g.parts[0].routed || g.tokens == 1 ? 1 : BLOCK_TOKENS;
     g.ring_bytes = split_parts(*launch.device, g, warps, block_tokens);
+    if (suits_mixture_kernel(g)) return launch_mixture(launch, g, layouts, warps / terms);
     g.prefetch.bytes = g.prefetch.bytes / size_t(blocks) & ~size_t{15};
     if (!g.prefetch.bytes) g.prefetch = {};
-    start(launch, kernel_for(layouts, block_tokens), dim3(div_up(g.tokens, block_tokens), blocks),
-          32 * warps, warps * g.ring_bytes, g);
+    start(launch, block_tokens == 1 ? kernel_for<1>(layouts) : kernel_for<BLOCK_TOKENS>(layouts),
+          dim3(div_up(g.tokens, block_tokens), blocks), 32 * warps, warps * g.ring_bytes, g);
 }
 
 } // namespace qw

@@ -1,4 +1,4 @@
-/* slab.cuh: one warp multiplies part of a tile by a step's tokens. It takes the tile in slabs,
+/* slab.cuh: one warp multiplies part of a tile by a pass's tokens. It takes the tile in slabs,
  * which are whole blocks, so copying them needs no knowledge of the layout. */
 #pragma once
 #include "backend/cuda/unpack.cuh"
@@ -163,10 +163,22 @@ template <class C, class S> struct Round {
         }
 #pragma unroll
         for (int j = 0; j < 4; j++)
-            if (mine)
-                dots[j] = BY_LINES ? fmaf(sums[j % 2 * 2 + 1][j], C::ID == QW_INT4 ? 1.0F / 16 : 1,
-                                          sums[j % 2 * 2][j])
-                                   : sums[0][j];
+            if (mine) dots[j] = BY_LINES ? join_steps(sums, j % 2, j) : sums[0][j];
+    }
+
+    /* Adds the products of a piece's two steps. INT4's high nibbles were 16 times too large. */
+    static DEVICE float join_steps(const float (&sums)[4][4], int piece, int at) {
+        return fmaf(sums[2 * piece + 1][at], C::ID == QW_INT4 ? 1.0F / 16 : 1, sums[2 * piece][at]);
+    }
+
+    /* In the order in which lane_sum adds a single token's. */
+    static DEVICE float2 sum_units(float2 (&totals)[UNITS]) {
+#pragma unroll
+        for (int gap = 1; gap < UNITS; gap *= 2)
+#pragma unroll
+            for (int i = 0; i < UNITS; i += 2 * gap)
+                totals[i] = {totals[i].x + totals[i + gap].x, totals[i].y + totals[i + gap].y};
+        return totals[0];
     }
 
     /* The lane's share of its column, if `present`; `units` moves it along the input. */
@@ -198,9 +210,12 @@ template <class C, class S> struct Round {
                                   const float (&input_sums)[4]) {
 #pragma unroll
         for (int j = 0; j < 2; j++) {
-            float shift = S::CENTRE ? -S::CENTRE * input_sums[j] : -0.0F;
-            total.x = fmaf(spans[j].scale.x, fmaf(dots[j], Codes<C>::RAW_UNIT, shift), total.x);
-            total.y = fmaf(spans[j].scale.y, fmaf(dots[2 + j], Codes<C>::RAW_UNIT, shift), total.y);
+            auto add = [&](float scale, float dot, float sum) {
+                if (!S::CENTRE) return fmaf(scale * Codes<C>::RAW_UNIT, dot, sum);
+                return fmaf(scale, fmaf(dot, Codes<C>::RAW_UNIT, -S::CENTRE * input_sums[j]), sum);
+            };
+            total = {add(spans[j].scale.x, dots[j], total.x),
+                     add(spans[j].scale.y, dots[2 + j], total.y)};
             if (!S::CENTRED && C::INTEGER)
                 total = {fmaf(spans[j].offset.x, input_sums[j], total.x),
                          fmaf(spans[j].offset.y, input_sums[j], total.y)};
@@ -232,65 +247,111 @@ template <class C, class S> struct Round {
     }
 };
 
-/* In a draft, the columns hold one unit of a set of tokens in place of a round of one token. What
- * a single token sums in different lanes is then kept apart in one, so the order is the same. */
-template <class C, class S, int TOKENS, bool UNROLLED> struct DraftRound : Round<C, S> {
+/* The two ways to multiply several tokens. Both keep apart in one lane what a single token sums in
+ * different lanes, so the order is the same.
+ *
+ * For codes that come BY_LINES, each column is a token, and each product belongs to one piece. */
+template <class C, class S> struct TokenColumns : Round<C, S> {
+    using R = Round<C, S>;
+
+    int last_unit;
+    float2 totals[2][R::UNITS] = {}; /* For the lane's two tokens. */
+    uint4 inputs[2];                 /* The next unit's pieces, loaded early. */
+
+    /* For the row's units from `first` up to `end`. Spare columns repeat the last token. */
+    DEVICE TokenColumns(const R &round, int tokens, int first, int end)
+        : R(round), last_unit(end - 1) {
+        R::input += min(R::pair, tokens - 1) * R::m.units * 8 - R::pair * 4;
+        load(first);
+    }
+
+    DEVICE void load(int unit) {
+#pragma unroll
+        for (int piece = 0; piece < 2; piece++)
+            inputs[piece] = __ldca(R::input + min(unit, last_unit) * 8 + piece * 4);
+    }
+
+    DEVICE void add_unit(unsigned slab, int origin, int unit) {
+        Codes<C> codes = R::load_codes(slab, unit);
+        Span spans[2];
+        R::load_spans(spans, slab, unit);
+        float sums[4][4] = {};
+        float input_sums[2][4] = {};
+#pragma unroll
+        for (int step = 0; step < 4; step++) {
+            Fragment a;
+            codes.raw_fragment(step, 0, a);
+            uint4 piece[2] = {inputs[step / 2]};
+            R::multiply(sums[step], a, piece, step);
+            if (step % 2) R::sum_pieces(input_sums[step / 2], piece);
+        }
+        load(origin + unit + 1);
+#pragma unroll
+        for (int token = 0; token < 2; token++) {
+            float dots[4];
+#pragma unroll
+            for (int j = 0; j < 4; j++) dots[j] = R::join_steps(sums, j % 2, j / 2 * 2 + token);
+            R::add_pieces(totals[token][unit], spans, dots,
+                          {input_sums[0][token], input_sums[1][token]});
+        }
+    }
+
+    DEVICE void add(unsigned slab, int origin, int, int count) {
+#pragma unroll
+        for (int unit = 0; unit < R::UNITS; unit++)
+            if (unit < count) add_unit(slab, origin, unit);
+    }
+
+    /* To [token][row] in shared memory. */
+    DEVICE void store(unsigned sums) {
+#pragma unroll
+        for (int token = 0; token < 2; token++)
+            store_shared(sums + 4 * ((2 * R::span + token) * QW_TILE_ROWS + 2 * R::pair),
+                         R::sum_units(totals[token]));
+    }
+};
+
+/* For other codes, the columns hold the pieces of one unit for a set of tokens. */
+template <class C, class S, int TOKENS> struct TokenSets : Round<C, S> {
     using R = Round<C, S>;
     static constexpr int SET_TOKENS = 8 / R::PIECES;
     static constexpr int SETS = TOKENS / SET_TOKENS;
-    /* Several tokens' inputs do not stay in the first-level cache. Where a lane's share is small,
-     * it is loaded this many units before its use. */
-    static constexpr int AHEAD = UNROLLED ? R::UNITS : 1;
-    static constexpr bool LOADS_AHEAD = R::BY_LINES;
 
-    int tokens, end;
+    int tokens;
     float2 totals[SETS][R::UNITS] = {};
-    uint4 inputs[AHEAD][SETS][2];
 
-    /* For the row's units from `first` up to `last`. */
-    DEVICE DraftRound(const R &round, int count, int first, int last)
-        : R(round), tokens(count), end(last) {
+    DEVICE TokenSets(const R &round, int count, int, int) : R(round), tokens(count) {
         R::input += R::pair / R::PIECES * (R::m.units - 1) * 8;
-#pragma unroll
-        for (int i = 0; i < AHEAD * SETS * LOADS_AHEAD; i++)
-            load(i / SETS, i % SETS, first + i / SETS);
     }
 
-    DEVICE void load(int place, int set, int unit) {
-        R::load_inputs(inputs[place][set], set * SET_TOKENS * R::m.units + unit,
-                       unit < end && set * SET_TOKENS + R::pair / R::PIECES < tokens);
-    }
-
-    DEVICE void add_unit(int place, unsigned slab, int origin, int unit) {
+    DEVICE void add_unit(unsigned slab, int origin, int unit) {
         Codes<C> codes = R::load_codes(slab, unit);
         Span spans[2];
         R::load_spans(spans, slab, unit);
 #pragma unroll
         for (int set = 0; set < SETS; set++) {
-            if (!UNROLLED && set > 0 && set * SET_TOKENS >= tokens) break;
-            if (!LOADS_AHEAD) load(place, set, origin + unit);
+            if (set > 0 && set * SET_TOKENS >= tokens) break;
+            uint4 inputs[2];
+            R::load_inputs(inputs, set * SET_TOKENS * R::m.units + origin + unit,
+                           set * SET_TOKENS + R::pair / R::PIECES < tokens);
             float dots[4];
             float input_sums[4] = {};
-            R::sum_pieces(input_sums, inputs[place][set]);
-            R::dot_unit(dots, codes, inputs[place][set], true);
-            if (LOADS_AHEAD) load(place, set, origin + unit + AHEAD);
-            R::add_pieces(totals[set][place], spans, dots, input_sums);
+            R::sum_pieces(input_sums, inputs);
+            R::dot_unit(dots, codes, inputs, true);
+            R::add_pieces(totals[set][0], spans, dots, input_sums);
         }
     }
 
-    /* Unless the loop is unrolled, the totals take turns in the first place. */
+    /* The loop is too long to unroll, so the totals take turns in the first place. */
     DEVICE void add(unsigned slab, int origin, int first, int count) {
 #pragma unroll 1
-        for (int unit = first; unit < first + R::UNITS; unit += AHEAD) {
-#pragma unroll
-            for (int i = 0; i < AHEAD; i++)
-                if (unit + i < count) add_unit(i, slab, origin, unit + i);
+        for (int unit = first; unit < first + R::UNITS; unit++) {
+            if (unit < count) add_unit(slab, origin, unit);
 #pragma unroll
             for (auto &own : totals) {
                 float2 done = own[0];
 #pragma unroll
-                for (int i = 0; i < R::UNITS * !UNROLLED; i++)
-                    own[i] = i + 1 < R::UNITS ? own[i + 1] : done;
+                for (int i = 0; i < R::UNITS; i++) own[i] = i + 1 < R::UNITS ? own[i + 1] : done;
             }
         }
     }
@@ -303,14 +364,10 @@ template <class C, class S, int TOKENS, bool UNROLLED> struct DraftRound : Round
 #pragma unroll
             for (float2 &total : own)
                 total = {lane_sum(total.x, 1, R::PIECES / 2), lane_sum(total.y, 1, R::PIECES / 2)};
-#pragma unroll
-            for (int gap = 1; gap < R::UNITS; gap *= 2)
-#pragma unroll
-                for (int i = 0; i < R::UNITS; i += 2 * gap)
-                    own[i] = {own[i].x + own[i + gap].x, own[i].y + own[i + gap].y};
+            float2 rows = R::sum_units(own);
             int token = set * SET_TOKENS + 2 * R::span / R::PIECES;
             if (2 * R::span % R::PIECES == 0)
-                store_shared(sums + 4 * (token * QW_TILE_ROWS + 2 * R::pair), own[0]);
+                store_shared(sums + 4 * (token * QW_TILE_ROWS + 2 * R::pair), rows);
         }
     }
 };

@@ -191,7 +191,7 @@ static void check_crowd(model m, size_t depth, const size_t *counts, size_t coun
 static void a_crowd_has_the_bits_of_single_tokens(void **state) {
     static const size_t ONES[] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
     static const size_t DRAFTS[] = {3, 1, 8, 2};
-    qw_shape split = shape_of(WIDE_EXPERTS); /* Two warps share each of its down matrices. */
+    qw_shape split = shape_of(WIDE_EXPERTS); /* Each of its down matrices has two splits. */
     split.expert_ffn = 512;
     split.ffn = 768;
     split.experts = 9;
