@@ -33,7 +33,15 @@ typedef struct {
     const counts *n;
     qw_token *prompt; /* Random tokens. */
     float *logits;    /* [2][vocab] */
+    size_t peak_bytes;
 } bench;
+
+/* Each reading starts MLX's peak anew. */
+static qw_mlx_stats read_stats(bench *b) {
+    qw_mlx_stats stats = qw_mlx_get_stats(b->backend);
+    b->peak_bytes = qw_max(b->peak_bytes, stats.peak_bytes);
+    return stats;
+}
 
 static qw_status time_prefill(bench *b, size_t depth, double *per_second, qw_error *err) {
     b->backend->ops->set_length(b->backend, b->seq, depth);
@@ -71,11 +79,11 @@ static qw_status time_decode(bench *b, size_t count, bool greedy, decode_speed *
             return QW_FAIL(err, QW_INVALID, "the logits are not finite");
         token = greedy ? best_of(&list) : b->prompt[i % b->n->prefill];
         if (i > 0) continue;
-        idle = qw_mlx_get_stats(b->backend).idle_seconds;
+        idle = read_stats(b).idle_seconds;
         start = qw_now();
     }
     out->per_second = (double)count / (qw_now() - start);
-    out->idle_ms = (qw_mlx_get_stats(b->backend).idle_seconds - idle) / (double)count * 1e3;
+    out->idle_ms = (read_stats(b).idle_seconds - idle) / (double)count * 1e3;
     return QW_OK;
 }
 
@@ -121,11 +129,12 @@ static qw_status measure_at(bench *b, size_t depth, qw_error *err) {
     bool exact = false;
     QW_TRY(qw_fill_to_depth(b->backend, b->seq, depth, err));
     QW_TRY(b->backend->ops->reserve(b->backend, b->seq, rows, err));
-    qw_mlx_get_stats(b->backend);
+    read_stats(b);
+    b->peak_bytes = 0;
     for (int round = 0; round < 2; round++) QW_TRY(time_prefill(b, depth, &prefill, err));
     QW_TRY(time_decode(b, WARM_TOKENS, true, &greedy, err));
     QW_TRY(time_decode(b, n->decode, true, &greedy, err));
-    size_t peak_bytes = qw_mlx_get_stats(b->backend).peak_bytes;
+    size_t peak_bytes = b->peak_bytes;
     QW_TRY(time_decode(b, n->decode, false, &missed, err));
     QW_TRY(check_restore(b, &exact, err));
     printf("{\"depth\": %zu, \"prefill\": %.1f, \"decode\": %.2f, \"idle_ms\": %.3f, "

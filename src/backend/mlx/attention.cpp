@@ -23,18 +23,37 @@ array call_kernel(const array &queries, const array &keys, const array &values, 
         /*force_fused=*/fused && queries.shape(2) > FEW_QUERIES);
 }
 
-/* Rows that the window hides from every query are cut out, and the others are masked. */
-array attend_causally(const array &queries, const array &keys, const array &values, int row,
-                      qw_window window, bool fused) {
-    int end = row + queries.shape(2);
-    int opening = int(qw_min(window.opening, size_t(end)));
-    int resume = std::max(int(qw_window_start(window, size_t(row))), opening);
-    auto seen = [&](const array &rows, size_t axis) {
+/* Cuts out the rows that a window hides from all of `count` queries, the first in `row`. */
+struct VisibleRows {
+    int end, opening, resume;
+
+    VisibleRows(int row, int count, qw_window window)
+        : end(row + count), opening(int(qw_min(window.opening, size_t(end)))),
+          resume(std::max(int(qw_window_start(window, size_t(row))), opening)) {}
+
+    array operator()(const array &rows, size_t axis) const {
         if (resume == opening) return cut(rows, axis, 0, end);
         if (opening == 0) return cut(rows, axis, resume, end);
         return mx::concatenate({cut(rows, axis, 0, opening), cut(rows, axis, resume, end)},
                                int(axis));
-    };
+    }
+};
+
+/* For one token. Without a fused kernel, MLX would read a KV head once for each of its query heads,
+ * so those go in as the queries of a single head. */
+array attend_by_groups(const array &queries, const array &keys, const array &values, int row,
+                       qw_window window) {
+    VisibleRows seen(row, 1, window);
+    array groups = mx::reshape(queries, {1, keys.shape(1), -1, queries.shape(3)});
+    return mx::reshape(call_kernel(groups, seen(keys, 2), seen(values, 2), false, {}, false),
+                       queries.shape());
+}
+
+/* Rows that the window hides from only some queries are masked. */
+array attend_causally(const array &queries, const array &keys, const array &values, int row,
+                      qw_window window, bool fused) {
+    VisibleRows seen(row, queries.shape(2), window);
+    auto [end, opening, resume] = seen;
     bool several = queries.shape(2) > 1;
     std::optional<array> mask;
     if (several && int(qw_window_start(window, size_t(end - 1))) > resume) {
@@ -78,6 +97,8 @@ array Attention::causal(const array &queries, const array &keys, const array &va
     size_t seen = size_t(row) + count;
     if (window.recent && window.opening < seen)
         seen = qw_min(seen, window.opening + window.recent + count);
+    if (count == 1 && !has_fused_kernel)
+        return attend_by_groups(mx::astype(queries, type), keys, values, row, window);
     return in_blocks(queries, seen, [&](const array &block, int first, bool fused) {
         return attend_causally(block, keys, values, row + first, window, fused);
     });
