@@ -14,6 +14,7 @@ constexpr int FEW_QUERIES = 8;
  * 1 s at the 2 TFLOP/s of a small Mac. On the 122B model they are 1,024 queries on 64k rows. */
 constexpr size_t MAX_FUSED_WORK = size_t(1) << 40;
 constexpr size_t FUSED_TILE_QUERIES = 64;
+constexpr int RUN_ROWS = 512;
 
 array call_kernel(const array &queries, const array &keys, const array &values, bool is_causal,
                   const std::optional<array> &mask, bool fused) {
@@ -39,14 +40,24 @@ struct VisibleRows {
     }
 };
 
-/* For one token. Without a fused kernel, MLX would read a KV head once for each of its query heads,
- * so those go in as the queries of a single head. */
-array attend_by_groups(const array &queries, const array &keys, const array &values, int row,
-                       qw_window window) {
-    VisibleRows seen(row, 1, window);
-    array groups = mx::reshape(queries, {1, keys.shape(1), -1, queries.shape(3)});
-    return mx::reshape(call_kernel(groups, seen(keys, 2), seen(values, 2), false, {}, false),
-                       queries.shape());
+/* For one token on a device without a fused kernel. MLX's own fallback sums each head's values in
+ * one block of threads, row after row. Here runs of rows are summed side by side, and each KV head
+ * is read once for all its query heads. */
+array attend_in_runs(const array &queries, const array &keys, const array &values) {
+    int kv_heads = keys.shape(1);
+    int rows = keys.shape(2);
+    int dim = keys.shape(3);
+    int runs = rows / RUN_ROWS;
+    int whole = runs * RUN_ROWS;
+    array groups = mx::reshape(queries, {1, kv_heads, -1, dim});
+    array scale(1 / std::sqrt(float(dim)), queries.dtype());
+    array weights = mx::softmax(mx::matmul(groups * scale, mx::swapaxes(keys, 2, 3)), 3, true);
+    array run_weights = mx::reshape(cut(weights, 3, 0, whole), {kv_heads, -1, runs, RUN_ROWS});
+    array run_values = mx::reshape(cut(values, 2, 0, whole), {kv_heads, runs, RUN_ROWS, dim});
+    array sum = mx::sum(to_f32(mx::matmul(mx::swapaxes(run_weights, 1, 2), run_values)), 1);
+    if (whole < rows)
+        sum = sum + mx::matmul(cut(weights, 3, whole, rows), cut(values, 2, whole, rows));
+    return mx::reshape(mx::astype(sum, queries.dtype()), queries.shape());
 }
 
 /* Rows that the window hides from only some queries are masked. */
@@ -97,8 +108,10 @@ array Attention::causal(const array &queries, const array &keys, const array &va
     size_t seen = size_t(row) + count;
     if (window.recent && window.opening < seen)
         seen = qw_min(seen, window.opening + window.recent + count);
-    if (count == 1 && !has_fused_kernel)
-        return attend_by_groups(mx::astype(queries, type), keys, values, row, window);
+    if (count == 1 && !has_fused_kernel && seen > 2 * RUN_ROWS) {
+        VisibleRows visible(row, 1, window);
+        return attend_in_runs(mx::astype(queries, type), visible(keys, 2), visible(values, 2));
+    }
     return in_blocks(queries, seen, [&](const array &block, int first, bool fused) {
         return attend_causally(block, keys, values, row + first, window, fused);
     });
