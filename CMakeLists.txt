@@ -52,9 +52,15 @@ if(QWARM_CORE_ONLY)
 endif()
 
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-  libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libcurl>=7.85
-  libedit libzstd zlib libpng libjpeg libwebp libwebpdemux)
+set(modules libmicrohttpd json-c libpcre2-8>=10.40 libutf8proc libcrypto libxxhash libzstd libpng
+  libjpeg libwebp libwebpdemux)
+if(APPLE)
+  # These are part of macOS. Homebrew's pkg-config files for them can name an SDK that is missing.
+  set(system_libraries curl edit z)
+else()
+  list(APPEND modules libcurl>=7.85 libedit zlib)
+endif()
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${modules})
 # giflib has no file for pkg-config.
 find_package(GIF 5.1 REQUIRED)
 
@@ -67,7 +73,8 @@ set(dashboard index.html style.css main.js dom.js server.js overview.js chart.js
   controls.js chat.js markdown.js)
 list(TRANSFORM dashboard PREPEND ${PROJECT_SOURCE_DIR}/src/api/admin/dashboard/)
 embed(qwarm_server ${dashboard})
-target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES GIF::GIF)
+target_link_libraries(qwarm_server PUBLIC qwarm_core PkgConfig::LIBRARIES GIF::GIF
+  ${system_libraries})
 
 include(CheckFunctionExists)
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::LIBRARIES)

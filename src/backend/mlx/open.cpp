@@ -56,12 +56,12 @@ size_t estimate_pass_bytes(const Runner &r, size_t batch, size_t score_bytes) {
 
 /* The largest batch whose buffers take at most a quarter of what the weights leave. MLX may keep as
  * much again in its cache of freed buffers. Returns the bytes for attention's scores. */
-size_t plan_buffers(Runner &r, bool gpu, size_t limit_bytes) {
+size_t plan_buffers(Runner &r, size_t limit_bytes) {
     size_t most = r.stats.fuses_attention ? MAX_SCORE_BYTES_IF_FUSED : MAX_SCORE_BYTES;
     size_t weight_bytes = qw_max(r.tensors.bytes(), r.tensors.plan.bytes);
     size_t spare = limit_bytes - qw_min(weight_bytes, limit_bytes);
-    size_t score_bytes = std::clamp(gpu ? spare / 32 : 0, MIN_SCORE_BYTES, most);
-    r.best_prefill = gpu ? GPU_BATCH : MIN_BATCH;
+    size_t score_bytes = std::clamp(r.is_like_gpu ? spare / 32 : 0, MIN_SCORE_BYTES, most);
+    r.best_prefill = r.is_like_gpu ? GPU_BATCH : MIN_BATCH;
     while (r.best_prefill > MIN_BATCH &&
            estimate_pass_bytes(r, r.best_prefill, score_bytes) > spare / 4)
         r.best_prefill /= 2;
@@ -131,7 +131,7 @@ qw_status prepare_runner(Runner &r, bool gpu, size_t limit_bytes, qw_error *err)
     r.stats.fuses_attention =
         can_fuse_attention(r.shape->heads, r.shape->kv_heads, r.shape->head_dim, attention_type);
     size_t usable = qw_min(r.device_bytes, limit_bytes ? limit_bytes : SIZE_MAX);
-    Attention attention = {attention_type, r.stats.fuses_attention, plan_buffers(r, gpu, usable)};
+    Attention attention = {attention_type, r.stats.fuses_attention, plan_buffers(r, usable)};
     size_t needed = r.tensors.plan.bytes + r.scratch_bytes + r.seq_bytes;
     if (needed > r.device_bytes)
         return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the %s has %s%s%s",

@@ -27,11 +27,11 @@ typedef struct {
 
 static double x_of(const panel *p, size_t size) {
     double along = p->doublings > 0 ? log2((double)size / p->least_size) / p->doublings : 0.5;
-    return (double)p->measure * PANEL_WIDTH + LEFT + along * (PANEL_WIDTH - LEFT - RIGHT);
+    return (double)(p->measure * PANEL_WIDTH + LEFT) + along * (PANEL_WIDTH - LEFT - RIGHT);
 }
 
 static double y_of(const panel *p, double value) {
-    return BOTTOM - value / (p->step * p->steps) * (BOTTOM - TOP);
+    return (double)BOTTOM - value / (p->step * p->steps) * (BOTTOM - TOP);
 }
 
 static panel lay_out(const qw_results *results, size_t measure) {
@@ -50,7 +50,7 @@ static panel lay_out(const qw_results *results, size_t measure) {
 
 static void put_axes(const panel *p, qw_buf *out) {
     const qw_result *rows = p->results->rows.items;
-    double left = (double)p->measure * PANEL_WIDTH + LEFT;
+    double left = (double)(p->measure * PANEL_WIDTH + LEFT);
     double width = PANEL_WIDTH - LEFT - RIGHT;
     qw_buf_printf(out, "<text x=\"%g\" y=\"24\" font-weight=\"bold\">%s</text>\n", left,
                   p->results->measures[p->measure].title);

@@ -346,6 +346,25 @@ static void layouts_that_would_double_are_refused_by_name(void **state) {
     CHECK(refused > 0);
 }
 
+/* macOS gives the GPU three quarters of such a Mac. A sequence has two snapshots beside it. */
+static void the_122b_model_leaves_a_96_gb_mac_a_long_context(void **state) {
+    qw_shape shape;
+    qw_source *source = NULL;
+    qw_weights *weights = NULL;
+    qw_backend *b = NULL;
+    qw_error err;
+    CHECK_OK(qw_random_model("122B-A10B", &shape, &source, &err));
+    CHECK_OK(qw_weights_plan(&shape, source, QW_QUANTIZE_AUTO, &weights, &err));
+    CHECK_OK(qw_mlx_open(weights, NULL, QW_MLX_REHEARSAL, 72 * QW_GIB, &b, &err));
+    size_t tokens = (72 * QW_GIB - weights->bytes - b->scratch_bytes - 3 * b->seq_bytes) /
+                    qw_shape_kv_row_bytes(&shape);
+    print_message("%zu tokens\n", tokens);
+    CHECK(b->best_prefill == 2048 && tokens > 150000 && tokens < shape.context);
+    b->ops->close(b);
+    qw_weights_free(weights);
+    source->close(source);
+}
+
 /* Two bf16 numbers for each 32 weights are one bit a weight. */
 static void quantised_floats_take_one_bit_more_than_their_codes(void **state) {
     qw_shape shape = shape_of(LLAMA);
@@ -432,6 +451,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(mlx_files_are_held_once_and_at_their_own_size),
         cmocka_unit_test(layouts_that_would_double_are_refused_by_name),
         cmocka_unit_test(quantised_floats_take_one_bit_more_than_their_codes),
+        cmocka_unit_test(the_122b_model_leaves_a_96_gb_mac_a_long_context),
         /* Last, as MLX goes on counting the memory that it was refused. */
         cmocka_unit_test(a_refused_growth_keeps_the_sequence),
     };
