@@ -34,7 +34,7 @@ FORMATS = [
 ]
 
 
-def errors_in(value: object, schema: Any) -> list[str]:
+def errors_in(value: Any, schema: Any) -> list[str]:
     checker = FormatChecker(())
     checker.checkers = {
         name: Draft202012Validator.FORMAT_CHECKER.checkers[name] for name in FORMATS

@@ -31,7 +31,7 @@ def screenshot(rng: random.Random, width: int, height: int) -> bytes:
         return b"".join(bytes([rng.choice(shades)]) * 3 for _ in range(GLYPH_WIDTH))
 
     glyphs = [[glyph_row(y) for y in range(GLYPH_HEIGHT)] for _ in range(64)]
-    rows = []
+    rows: list[bytes] = []
     while len(rows) < height:
         line = rng.choices(glyphs, k=rng.randrange(width // GLYPH_WIDTH))
         for y in range(GLYPH_HEIGHT):

@@ -102,6 +102,7 @@ typedef struct {
 
 static qw_status time_all(bench *b, const counts *n, speeds *out, qw_error *err) {
     qw_backend *backend = b->backend;
+    assert(n->batch > 0);
     for (size_t s = 0; s < n->batch; s++) QW_TRY(backend->ops->open_seq(backend, &b->seqs[s], err));
     QW_TRY(time_tokens(b, QW_PREFILL, 1, 0, n->prefill, &out->prefill, err)); /* The warm-up. */
     QW_TRY(qw_fill_to_depth(backend, b->seqs[0], n->depth, err));

@@ -21,7 +21,7 @@ qw_status qw_admission_init(qw_admission *a, const qw_engine_config *config, qw_
                         slots,
                         costs,
                         .schedule = {.deadline = config->deadline_seconds},
-                        .retry_at = INFINITY,
+                        .retry_at = HUGE_VAL,
                         .read_rate = FIRST_READ_RATE};
     size_t threads = config->store ? qw_min(READER_THREADS, slots->max_count) : 0;
     return qw_workers_start(threads, slots->inbox, &a->readers, err);
@@ -460,7 +460,7 @@ static bool start_next(qw_admission *a) {
                   : waiting.count > 0 ? q.jobs[qw_schedule_pick(&schedule, waiting, qw_now())]
                                       : next_work_ahead(a);
     if (!job) return false;
-    a->retry_at = INFINITY;
+    a->retry_at = HUGE_VAL;
     start_result result = try_to_start(a, job);
     if (result == FULL && park_work_ahead(a)) return true;
     bool lingers = isfinite(a->retry_at);
@@ -479,7 +479,7 @@ double qw_admit_jobs(qw_admission *a) {
     collect_restores(a);
     if (a->seen_changes == a->slots->changes && qw_now() < a->retry_at) return a->retry_at;
     a->seen_changes = a->slots->changes;
-    a->retry_at = INFINITY;
+    a->retry_at = HUGE_VAL;
     a->is_full = false;
     if (a->config->store) qw_slots_update_paths(a->slots);
     qw_path path = {0};
@@ -545,7 +545,7 @@ qw_room_answer qw_make_room_for(qw_admission *a, qw_job *job) {
 
 void qw_admission_note_batch(qw_admission *a, double seconds) {
     qw_job *longest = NULL;
-    double soonest = INFINITY;
+    double soonest = HUGE_VAL;
     for (size_t i = 0; i < a->job_count; i++) {
         qw_job *job = a->jobs[i];
         if (!qw_job_is_running(job)) continue;

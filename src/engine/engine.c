@@ -263,7 +263,7 @@ static void load_if_needed(qw_engine *engine) {
 
 /* When the model must make way for another. */
 static double swap_due(const qw_engine *engine) {
-    if (!engine->config.unloading.group) return INFINITY;
+    if (!engine->config.unloading.group) return HUGE_VAL;
     qw_swap_holder holder = {has_requests(engine)};
     for (size_t i = 0; i < engine->slots.count; i++)
         if (engine->slots.items[i]->expects_follow_up)
@@ -277,18 +277,18 @@ static double admit_or_swap(qw_engine *engine) {
     if (qw_now() < due) return fmin(due, qw_admit_jobs(&engine->admission));
     cancel_work_ahead(engine);
     if (qw_admission_vacate(&engine->admission)) unload(engine, QW_UNLOAD_SWAP);
-    return engine->slots.device.backend ? (double)INFINITY : 0;
+    return engine->slots.device.backend ? HUGE_VAL : 0;
 }
 
 /* Unloads the model if that is due, and otherwise returns when it will be. */
 static double unload_if_idle(qw_engine *engine) {
-    if (engine->admission.job_count > 0 || !engine->slots.device.backend) return INFINITY;
+    if (engine->admission.job_count > 0 || !engine->slots.device.backend) return HUGE_VAL;
     double seconds = engine->config.unloading.seconds;
-    double due = seconds > 0 ? engine->last_work + seconds : (double)INFINITY;
+    double due = seconds > 0 ? engine->last_work + seconds : HUGE_VAL;
     bool is_requested = atomic_load(&engine->unload_requested);
     if (!is_requested && qw_now() < due) return due;
     unload(engine, is_requested ? QW_UNLOAD_REQUESTED : QW_UNLOAD_IDLE);
-    return INFINITY;
+    return HUGE_VAL;
 }
 
 /* --- The loop --- */
@@ -303,7 +303,7 @@ static bool run_once(qw_engine *engine) {
     end_jobs(engine, refusal, &why);
     if (refusal != QW_OK && engine->admission.job_count == 0) return false;
     if (!slots->device.backend) load_if_needed(engine);
-    double wake_at = slots->device.backend ? admit_or_swap(engine) : (double)INFINITY;
+    double wake_at = slots->device.backend ? admit_or_swap(engine) : HUGE_VAL;
     bool has_run = false;
     if (slots->device.backend) {
         has_run = refusal == QW_OK && run_batch(engine);

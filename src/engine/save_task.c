@@ -71,9 +71,11 @@ static qw_status copy_rounded(qw_save_task *t, qw_units all, qw_kv_codec codec, 
 
 static qw_status fill(qw_save_task *t, extent x, size_t index, qw_payload *payload) {
     const qw_plane *plane = &t->backend->planes[index];
-    if (plane->kind == QW_PLANE_STATE)
+    if (plane->kind == QW_PLANE_STATE) {
+        assert(x.snapshot);
         return copy_exactly(t, (qw_units){t->backend, x.snapshot->handle, index, 0, plane->units},
                             payload);
+    }
     qw_units rows = {t->backend, t->rows, index, x.first, x.end - x.first};
     qw_kv_codec codec = codec_of(t, plane, x.kind);
     return codec.bits == 16 ? copy_exactly(t, rows, payload)

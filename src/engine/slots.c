@@ -57,7 +57,7 @@ qw_status qw_slots_open(qw_slots *slots, bool transient, qw_seq_slot **out, qw_e
     qw_sequence sequence;
     QW_TRY(qw_sequence_open(&sequence, &slots->device, slots->config, transient, err));
     *out = slots->items[slots->count++] = qw_alloc(1, sizeof **out);
-    **out = (qw_seq_slot){sequence, qw_store_known_epoch(slots->rules.store), .rest_at = INFINITY};
+    **out = (qw_seq_slot){sequence, qw_store_known_epoch(slots->rules.store), .rest_at = HUGE_VAL};
     return QW_OK;
 }
 
@@ -99,7 +99,7 @@ void qw_slots_claim(qw_slots *slots, qw_seq_slot *slot, qw_epoch epoch, bool res
     slot->restoring = restoring;
     slot->leaving = slot->has_rested = false;
     slot->used_at = qw_now();
-    slot->rest_at = INFINITY;
+    slot->rest_at = HUGE_VAL;
     slot->epoch = qw_min(slot->epoch, epoch);
     if (!slots->rules.store || slot->epoch != qw_store_known_epoch(slots->rules.store))
         qw_slots_discard(slots, slot);
@@ -150,7 +150,7 @@ void qw_slots_displace(qw_slots *slots, qw_seq_slot *slot, qw_save_kind tip_kind
 static double worth(const qw_seq_slot *slot) {
     const qw_sequence *s = &slot->sequence;
     if (slot->leaving || !qw_slot_can_match(slot) || (!s->has_state && s->snapshots.count == 0))
-        return -INFINITY;
+        return -HUGE_VAL;
     bool goes_on = s->continued || slot->expects_follow_up;
     return slot->used_at + (goes_on ? CONVERSATION_BONUS_SECONDS : 0);
 }
@@ -246,7 +246,7 @@ static void rest(qw_slots *slots, qw_seq_slot *slot, double now) {
     qw_device_shrink(&slots->device, slot->sequence.handle, 0);
     qw_device_close_spares(&slots->device);
     bool is_done = slot->has_rested && qw_store_is_healthy(slots->rules.store);
-    slot->rest_at = is_done ? (double)INFINITY : now + slots->config->idle_seconds;
+    slot->rest_at = is_done ? HUGE_VAL : now + slots->config->idle_seconds;
     slot->has_rested = true;
 }
 
@@ -259,7 +259,7 @@ static void begin_save(qw_slots *slots, qw_seq_slot *slot) {
 
 double qw_slots_maintain(qw_slots *slots) {
     double now = qw_now();
-    double next = INFINITY;
+    double next = HUGE_VAL;
     close_surplus(slots);
     for (size_t i = slots->count; i-- > 0;) {
         qw_seq_slot *slot = slots->items[i];
@@ -343,7 +343,7 @@ void qw_slots_detach(qw_slots *slots, bool saves_all) {
         qw_seq_slot *slot = find_victim(slots, NULL);
         bool matters = saves_all || slot->used_at == latest || slot->sequence.continued ||
                        slot->expects_follow_up;
-        slot->rest_at = INFINITY;
+        slot->rest_at = HUGE_VAL;
         if (store) qw_sequence_update_path(&slot->sequence, store, true);
         qw_slots_retire(slots, slot, QW_SAVE_TIP, matters ? 1 : slots->rules.policy.min_gain);
         size_t count = slots->count;

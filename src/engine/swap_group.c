@@ -20,7 +20,7 @@ struct qw_swap_group {
     qw_inbox *holder;
     QW_ARRAY(waiter) queue;
     double acquired_at;
-    double running_since; /* The end of the holder's first batch; INFINITY before that. */
+    double running_since; /* The end of the holder's first batch; HUGE_VAL before that. */
     /* Of the last swap and the one before, each from the start of the load to the first batch. */
     double swap_seconds[2];
 };
@@ -71,7 +71,7 @@ bool qw_swap_group_acquire(qw_swap_group *group, qw_inbox *engine) {
         dequeue(group, 0);
         group->holder = engine;
         group->acquired_at = qw_now();
-        group->running_since = INFINITY;
+        group->running_since = HUGE_VAL;
     }
     pthread_mutex_unlock(&group->lock);
     return is_free;
@@ -105,7 +105,7 @@ void qw_swap_group_note_batch(qw_swap_group *group) {
 double qw_swap_group_due(qw_swap_group *group, qw_swap_holder holder) {
     pthread_mutex_lock(&group->lock);
     double swap_seconds = fmax(group->swap_seconds[0], group->swap_seconds[1]);
-    double due = INFINITY;
+    double due = HUGE_VAL;
     if (group->queue.count > 0) {
         due = fmax(group->queue.items[0].since, group->running_since) +
               fmax(MIN_TURN_SECONDS, TURN_SWAPS * swap_seconds);

@@ -21,5 +21,5 @@ typedef struct {
     double called_tool_at; /* When a reply last ended in a tool call that is unanswered; or 0. */
 } qw_swap_holder;
 
-/* When the holder must make way: INFINITY while no other engine waits. */
+/* When the holder must make way: HUGE_VAL while no other engine waits. */
 double qw_swap_group_due(qw_swap_group *group, qw_swap_holder holder);

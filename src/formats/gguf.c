@@ -79,7 +79,7 @@ static bool same_layer_shape(const qw_shape *a, const qw_shape *b) {
 static bool add_mtp_file(qw_catalog *catalog, const qw_shape *shape, const char *path) {
     qw_catalog other = {0};
     qw_gguf_header header = {0};
-    qw_shape other_shape;
+    qw_shape other_shape = {0};
     qw_error err;
     qw_status st = read_parts(path, &other, &header, &other_shape, &err);
     if (st != QW_OK) qw_warn("ignoring an MTP layer: %s", err.message);

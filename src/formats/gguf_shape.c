@@ -53,7 +53,7 @@ static qw_status read_kv_heads(settings *s, qw_shape *shape) {
         marks_delta |= own == 0;
         if (own != 0) heads = own;
     }
-    if (!(valid && heads >= 1 && heads <= QW_MAX_HEADS && heads == floor(heads)) ||
+    if (!(valid && heads >= 1 && heads <= (double)QW_MAX_HEADS && heads == floor(heads)) ||
         (marks_delta && shape->family != QW_FAMILY_QWEN))
         return QW_FAIL(s->err, QW_UNSUPPORTED,
                        "'%s' must give every attention layer the same number of heads", s->key);

@@ -64,6 +64,7 @@ static qw_status expect(const lookup *l, const qw_entry *entry, size_t rows, siz
 
 static qw_status expect_floats(const lookup *l, const qw_entry *entry, size_t rows, size_t cols,
                                qw_coding *type) {
+    assert(entry);
     *type = !strcmp(entry->type, "BF16") ? QW_BF16 : !strcmp(entry->type, "F16") ? QW_F16 : QW_F32;
     if (*type == QW_F32 && strcmp(entry->type, "F32") != 0)
         return in_entry(l, entry,

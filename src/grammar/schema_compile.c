@@ -307,7 +307,7 @@ static qw_range expand_parts(compiler *c, qw_range parts) {
     qw_grammar *g = c->grammar;
     qw_range forms = any_value(c);
     for (size_t i = 0; i < 2 * (size_t)parts.count; i++) {
-        qw_rule_id id = g->ids.items[parts.first + i % parts.count];
+        qw_rule_id id = g->ids.items[parts.first + (i < parts.count ? i : i - parts.count)];
         qw_rule part = g->rules.items[id];
         if (part.source != QW_FROM_NEGATION && i < parts.count)
             forms = qw_intersect(g, forms, expand(c, id));

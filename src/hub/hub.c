@@ -305,7 +305,7 @@ qw_status qw_hub_fetch_optional_file(const char *repo_name, const char *file, qw
     char *marker = qw_format("%s/%s.qwarm.refused", locks, file);
     struct stat info;
     bool was_refused =
-        stat(marker, &info) == 0 && difftime(time(NULL), info.st_mtime) < ASK_AGAIN_SECONDS;
+        stat(marker, &info) == 0 && difftime(time(NULL), info.st_mtime) < (double)ASK_AGAIN_SECONDS;
     qw_status st = was_refused ? QW_FAIL(err, QW_REFUSED, "the hub refused it within the last day")
                                : fetch_one_file(repo_name, file, progress, path, err);
     qw_error ignored; /* Without the marker, the next start asks again. */

@@ -47,7 +47,7 @@ static filter make_filter(size_t from, size_t to) {
 }
 
 static uint8_t to_byte(int32_t sum, unsigned precision) {
-    int32_t value = (sum + (1 << (precision - 1))) >> precision;
+    int32_t value = (sum + (1 << precision >> 1)) >> precision;
     return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value);
 }
 

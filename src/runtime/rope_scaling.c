@@ -11,7 +11,7 @@ qw_status qw_rope_scaling_parse(const char *text, float *factor, qw_error *err) 
     if (!text || strcasecmp(text, "none") == 0) return QW_OK;
     char *end = NULL;
     if (strncasecmp(text, YARN, strlen(YARN)) == 0) *factor = strtof(text + strlen(YARN), &end);
-    if (end && !*end && *factor >= 1 && *factor <= QW_MAX_YARN_FACTOR) return QW_OK;
+    if (end && !*end && *factor >= 1 && *factor <= (float)QW_MAX_YARN_FACTOR) return QW_OK;
     return QW_FAIL(err, QW_INVALID,
                    "--rope-scaling takes none, or yarn with a factor from 1 to %d such as yarn:4; "
                    "not '%.64s'",

@@ -12,6 +12,7 @@ enum { DESCRIPTOR_TRIES = 50, DESCRIPTOR_PAUSE_NS = 20 * 1000 * 1000 };
 /* The size of a file that should be written now, or 0. A parent's segment is written before its
  * children, so one that is not on disk has failed, and then nothing could match the child. */
 static size_t bytes_to_write(qw_store *store, const qw_pending *file, uint64_t *used_ns) {
+    if (!file) return 0;
     pthread_mutex_lock(&store->own->lock);
     const qw_node *node = qw_queue_node_of(store, file);
     const qw_node *parent = node ? qw_index_parent(&store->own->index, node) : NULL;

@@ -46,9 +46,10 @@ static qw_status read_rules(qw_tokenizer *tokenizer, const qw_gguf_header *heade
 
 /* Converters fill the vocabulary up with "[PAD7]", and not all of them mark it as unused. */
 static bool is_padding(double type, qw_str text) {
-    return type == TYPE_UNUSED ||
-           (type != TYPE_NORMAL && qw_str_starts(text, "[PAD") && text.size > strlen("[PAD]") &&
-            text.data[4] >= '0' && text.data[4] <= '9' && qw_str_ends(text, "]"));
+    return type == (double)TYPE_UNUSED ||
+           (type != (double)TYPE_NORMAL && qw_str_starts(text, "[PAD") &&
+            text.size > strlen("[PAD]") && text.data[4] >= '0' && text.data[4] <= '9' &&
+            qw_str_ends(text, "]"));
 }
 
 static qw_status read_tokens(qw_vocab *vocab, const qw_gguf_header *header, qw_gguf_strings tokens,
@@ -63,7 +64,7 @@ static qw_status read_tokens(qw_vocab *vocab, const qw_gguf_header *header, qw_g
         double type = qw_gguf_number(header, types, id);
         if (is_padding(type, text)) continue;
         used = id + 1;
-        if (type == TYPE_NORMAL) {
+        if (type == (double)TYPE_NORMAL) {
             if (!qw_byte_level_add(vocab, (qw_token)id, text, scratch))
                 return QW_FAIL(err, QW_UNSUPPORTED, "token %zu is not byte-level", id);
         } else if (text.size == 0 || qw_utf8_valid_prefix(text) < text.size) {

@@ -1,4 +1,4 @@
-"""Drafts, batches, the window and a failing GPU through the server, on a GPU or on the emulated one."""
+"""Drafts, batches, the window and a failing GPU through the server, on a real or emulated GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

@@ -23,7 +23,8 @@ TUNED_YARN = YARN | {"beta_fast": 4, "beta_slow": 0.5, "attention_factor": 1.3, 
 
 
 def rope_folder(path: Path, rope: dict[str, object]) -> Path:
-    config = text_config(DENSE) | {"max_position_embeddings": 64}
+    config = text_config(DENSE)
+    config["max_position_embeddings"] = 64
     config["rope_parameters"] |= rope
     return write_hybrid(path, DENSE, text_config=config)
 

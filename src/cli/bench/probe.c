@@ -100,7 +100,7 @@ qw_status qw_probe_open(qw_probe *probe, const char *url, const char *api_key, c
                        probe->client.url);
     probe->tokens_per_word =
         (double)(more.prompt_tokens - few.prompt_tokens) / (MORE_WORDS - FEW_WORDS);
-    probe->template_tokens = (double)few.prompt_tokens - FEW_WORDS * probe->tokens_per_word;
+    probe->template_tokens = (double)few.prompt_tokens - (double)FEW_WORDS * probe->tokens_per_word;
     return QW_OK;
 }
 
@@ -157,7 +157,7 @@ qw_status qw_probe_resumes(qw_probe *probe, size_t size, size_t reply_tokens, qw
         qw_answer a = {0};
         announce(probe, TURNS[turn], size);
         if (turn == 2) st = displace(probe, err);
-        add_prose(&messages, words_for(probe, turn ? FOLLOW_UP_TOKENS
+        add_prose(&messages, words_for(probe, turn ? (double)FOLLOW_UP_TOKENS
                                                    : (double)size - probe->template_tokens));
         if (st == QW_OK) st = ask(probe, &messages, reply_tokens, &a, err);
         if (turn == 0) out->prompt_tokens = a.prompt_tokens;

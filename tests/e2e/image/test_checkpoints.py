@@ -4,8 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agent import assistant, cached, call_text, calling, force, logprobs, message_of, result
-from agent import system, tool, user
+from agent import (
+    assistant,
+    cached,
+    call_text,
+    calling,
+    force,
+    logprobs,
+    message_of,
+    result,
+    system,
+    tool,
+    user,
+)
 from harness.server import Server, prose
 from harness.vision import encoded, image_part, picture
 
@@ -83,7 +94,7 @@ def test_a_reply_is_only_restored_after_its_own_image(fresh):
 
 
 def test_a_checkpoint_inside_an_image_resumes_there(fresh):
-    """The interval's checkpoint falls in the image, and the second question cannot use a later one."""
+    """The interval's checkpoint falls in the image, and no later one serves the second question."""
     opening = fresh.filler(2000, 1)
     image = image_part(encoded(picture(384, 320)))
     chats = [

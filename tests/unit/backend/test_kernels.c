@@ -222,7 +222,7 @@ static void elementwise_kernels_match(void **state) {
         double value = (double)x[i];
         double g = (double)gate[i];
         double want[] = {value * g / (1 + exp(-g)), value / (1 + exp(-g)),
-                         2 * value * g / sqrt(squares / N + 1e-6), g / 4 + 3 * value};
+                         2 * value * g / sqrt(squares / (double)N + 1e-6), g / 4 + 3 * value};
         for (size_t j = 0; j < 4; j++)
             CHECK_NEAR(out[j][i], want[j], 1e-6 * (fabs(want[j]) + (j == 3)) + 1e-30);
     }

@@ -89,7 +89,7 @@ static double speed_of(qw_drafter *d, qw_token *text, machine m) {
         seconds += guessing + pass;
     }
     qw_lookup_state_free(&lookup);
-    return TEXT / 2.0 / seconds;
+    return (double)TEXT / 2.0 / seconds;
 }
 
 static void write_text(qw_token *text, size_t words, size_t copied_percent) {

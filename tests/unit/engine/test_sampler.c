@@ -26,7 +26,7 @@ static void check_distribution(qw_sampling settings, qw_steering steering,
     for (size_t i = 0; i < USABLE; i++) total += weights[i];
     for (size_t i = 0; i < SIZE; i++) {
         double p = i < USABLE ? weights[i] / total : 0;
-        CHECK_NEAR(counts[i], DRAWS * p, 4.5 * sqrt(DRAWS * p * (1 - p)));
+        CHECK_NEAR(counts[i], (double)DRAWS * p, 4.5 * sqrt((double)DRAWS * p * (1 - p)));
     }
     qw_sampler_free(&sampler);
 }

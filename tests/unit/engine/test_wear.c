@@ -16,7 +16,7 @@ typedef struct {
 
 static void check_wear(rig *r, const dialogue *d, pace p) {
     qw_store_flush(r->store);
-    double kv_bytes = (double)d->tokens.count * HASH_ROW_BYTES;
+    double kv_bytes = (double)(d->tokens.count * HASH_ROW_BYTES);
     double wear = (double)qw_store_get_stats(r->store).written_bytes / kv_bytes;
     if (!(wear <= 2.5))
         FAIL(
