@@ -26,7 +26,7 @@ static size_t bytes_to_write(qw_store *store, const qw_pending *file, uint64_t *
 static int write_file(qw_store *store, const qw_pending *file, qw_epoch epoch) {
     uint64_t used_ns = 0;
     size_t bytes = bytes_to_write(store, file, &used_ns);
-    if (bytes == 0) return 0;
+    if (!file || bytes == 0) return 0;
     qw_new_file out = qw_new_checkpoint_file(store, epoch, &file->header, file->part);
     for (size_t i = 0; i < file->header.section_count; i++)
         qw_new_file_append(&out, file->sections[i], file->header.sections[i].size);

@@ -17,6 +17,7 @@ import pytest
 
 from agent import call_text, force
 from harness.server import BINARY, PATIENCE, Server
+from harness.vision import encoded, picture
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -117,6 +118,20 @@ def test_claude_code(relay):
     claude = ["claude", "--permission-mode", "acceptEdits", "--print"]
     resume = [*claude, "--continue"]
     check(relay, script, claude, resume, ".claude/settings.json", json.dumps(elsewhere))
+
+
+def test_claude_code_reads_a_picture_and_stays_warm(relay):
+    path = relay.project / "screen.png"
+    path.write_bytes(encoded(picture(1024, 768)))
+    relay.home.mkdir()
+    script = [call_text("Read", file_path=path), "Fixed."]
+    first, second = converse(relay, script, ["claude", "--print", "Look at screen.png."])
+    assert second[0] >= first[1] and second[1] > 768
+    assert relay.qwarm.log.count(" images=1/") == 1
+    relay.qwarm.restart()
+    [(cached, computed)] = converse(relay, ["Fixed."], ["claude", "--print", "--continue", "Well?"])
+    assert cached > first[1] + 768 and computed < 64
+    assert "vision tower" not in relay.qwarm.log
 
 
 def test_codex(relay):

@@ -36,7 +36,7 @@ def test_several_models_editors_and_control(tmp_path, monkeypatch):
         client = ollama.Client(server.url)
         assert [m.model.removesuffix(":latest") for m in client.list().models] == ["me/big", SMALL]
         assert client.chat(SMALL, [user("Hi")], options={"num_predict": 2}).eval_count == 2
-        typing = {"model": SMALL, "input_prefix": prompt, "input_suffix": "\n", "n_predict": 2}
+        typing = {"model": SMALL, "input_prefix": prompt * 3, "input_suffix": "\n", "n_predict": 2}
         first, second = (server.post("/infill", {**typing, "prompt": key}) for key in ("a", "ab"))
         assert second["timings"]["prompt_n"] < first["timings"]["prompt_n"]
 

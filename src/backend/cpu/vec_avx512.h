@@ -45,8 +45,9 @@ VEC_INLINE void look_up_entries(const uint16_t *table, unsigned bits, const uint
     uint32_t bit_6 = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
     uint32_t bit_7 = _mm512_movepi16_mask(indices);
     ints found = indices;
+    unsigned pages = 1U << (bits - 8);
     UNROLLED
-    for (unsigned page = 0; page < 1U << (bits - 8); page++) {
+    for (unsigned page = 0; page < pages; page++) {
         ints quarters[4];
         UNROLLED
         for (size_t i = 0; i < 4; i++, table += 64)
