@@ -94,18 +94,20 @@ def text_tensors() -> dict[str, Floats]:
     return tensors
 
 
-def tower_tensors(seed: int = 0) -> dict[str, Floats]:
+def tower_tensors(
+    seed: int = 0, blocks: int = BLOCKS, width: int = WIDTH, ffn: int = FFN
+) -> dict[str, Floats]:
     """In Hugging Face's layout, without the prefix. The values fit bfloat16."""
     rng = np.random.RandomState(100 + seed)
-    shapes: dict[str, tuple[int, ...]] = {"patch_embed.proj": (WIDTH, 3, 2, 16, 16)}
-    for i in range(BLOCKS):
-        block: dict[str, tuple[int, ...]] = {"norm1": (WIDTH,), "norm2": (WIDTH,)}
-        block |= {"attn.qkv": (3 * WIDTH, WIDTH), "attn.proj": (WIDTH, WIDTH)}
-        block |= {"mlp.linear_fc1": (FFN, WIDTH), "mlp.linear_fc2": (WIDTH, FFN)}
+    shapes: dict[str, tuple[int, ...]] = {"patch_embed.proj": (width, 3, 2, 16, 16)}
+    for i in range(blocks):
+        block: dict[str, tuple[int, ...]] = {"norm1": (width,), "norm2": (width,)}
+        block |= {"attn.qkv": (3 * width, width), "attn.proj": (width, width)}
+        block |= {"mlp.linear_fc1": (ffn, width), "mlp.linear_fc2": (width, ffn)}
         shapes |= {f"blocks.{i}.{name}": shape for name, shape in block.items()}
-    shapes |= {"merger.norm": (WIDTH,), "merger.linear_fc1": (4 * WIDTH, 4 * WIDTH)}
-    shapes |= {"merger.linear_fc2": (MODEL.hidden, 4 * WIDTH)}
-    out = {"pos_embed.weight": 0.5 * rng.standard_normal((TABLE_SIDE**2, WIDTH))}
+    shapes |= {"merger.norm": (width,), "merger.linear_fc1": (4 * width, 4 * width)}
+    shapes |= {"merger.linear_fc2": (MODEL.hidden, 4 * width)}
+    out = {"pos_embed.weight": 0.5 * rng.standard_normal((TABLE_SIDE**2, width))}
     for name, shape in shapes.items():
         noise = rng.standard_normal(shape)
         out[f"{name}.weight"] = 1 + 0.2 * noise if len(shape) == 1 else noise / noise[0].size ** 0.5
