@@ -38,7 +38,8 @@ endef
 
 .PHONY: all cuda test-cuda test-emulated test-emulated-all gpu-check mlx mlx-tools test-mlx mac-check \
 	mac-cross run demo test test-quick test-unit test-e2e test-arm test-sanitizers test-agents fuzz lint format \
-	bench-tools test-tools sanitizer-tools sanitized-server sanitized-rest test-install install package clean
+	bench-tools test-tools sanitizer-tools sanitized-server sanitized-unit test-threads test-slow \
+	test-install install package clean
 
 all: $(if $(ON_MAC),$(MLX_WHEEL))
 	@scripts/install-packages build
@@ -158,21 +159,27 @@ test-agents: all $(VENV)/ready
 sanitizer-tools:
 	@scripts/install-packages build test
 	$(call compile,build/asan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=address$(COMMA)undefined,all)
-	$(call compile,build/tsan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=thread,\
-		qwarm test_model test_peers test_resume test_eviction)
 
-test-sanitizers: sanitized-server sanitized-rest
+test-sanitizers: sanitized-unit sanitized-server test-threads
 
 sanitized-server: sanitizer-tools $(VENV)/ready
 	@scripts/install-packages e2e
 	QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
 
-sanitized-rest: sanitizer-tools $(VENV)/ready
+sanitized-unit: sanitizer-tools
 	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
+
+test-threads: $(VENV)/ready
+	@scripts/install-packages build test
+	$(call compile,build/tsan,-DQWARM_TESTS=ON -DQWARM_SANITIZE=thread,\
+		qwarm test_model test_peers test_resume test_eviction test_crowd)
 	cd build/tsan && QWARM_TEST_SEEDS=2 ctest --parallel $(JOBS) --output-on-failure \
-		-R 'model|peers|resume|eviction'
+		-R 'model|peers|resume|eviction|crowd'
 	QWARM_BINARY=$(CURDIR)/build/tsan/qwarm $(VENV)/bin/pytest -m threads
 COMMA := ,
+
+# What .ci/run leaves out, on x86 Linux. Run it after a change to threads or kernels.
+test-slow: test-threads test-arm test-emulated test-cuda
 
 # libFuzzer on each of our parsers, for SECONDS each; TARGETS names some.
 fuzz: $(VENV)/ready
@@ -190,7 +197,8 @@ lint: $(VENV)/ready
 	$(call compile,build/lint,-DQWARM_TESTS=ON,qwarm)
 	@clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) $(TIDY) -p build/lint 2> /dev/null
-	$(TIDY) $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE 2> /dev/null
+	$(TIDY) $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE \
+		$$(pkg-config --cflags json-c) 2> /dev/null
 ifeq ($(shell uname -sm),Linux x86_64)
 	@scripts/install-packages arm
 	$(TIDY) $(ARM_FILES) src/backend/cpu/kernels.c -- --target=aarch64-linux-gnu \

@@ -21,7 +21,7 @@ from harness.models import Hybrid, write_hybrid
 from harness.server import BINARY, SMOLLM, Server, run
 
 ROW_BYTES = 1024
-TURNS, TURN_TOKENS = 30, 900
+TURNS, TURN_TOKENS = 30, 1800
 PAUSE_SECONDS = 16  # A conversation counts as idle after 15.
 FLAGS = ["--attention-window", "64", "--threads", "1"]  # The window only makes it quicker.
 TOOL = {"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}

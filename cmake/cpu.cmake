@@ -16,8 +16,8 @@ if(QWARM_SANITIZE)
   add_library(checked_kernels OBJECT EXCLUDE_FROM_ALL)
   target_include_directories(checked_kernels PRIVATE src)
   # Tracking the scope of every inlined vector takes minutes to compile, and checking every
-  # unrolled pointer doubles what is left. Accesses are still checked for bounds.
-  target_compile_options(checked_kernels PRIVATE
+  # unrolled pointer or optimising further doubles what is left. Accesses are still checked for bounds.
+  target_compile_options(checked_kernels PRIVATE -O1
     -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,object-size)
 else()
   add_library(checked_kernels INTERFACE)
@@ -27,7 +27,8 @@ function(instruction_set name)
   set(file src/backend/cpu/${name}.c)
   target_sources(plain_kernels PRIVATE ${file})
   set_property(SOURCE ${file} PROPERTY COMPILE_OPTIONS -g1 ${ARGN})
-  if(QWARM_SANITIZE)
+  # avx512bw is made of headers that avx2 and avx512 have too.
+  if(QWARM_SANITIZE AND NOT name STREQUAL avx512bw)
     target_sources(checked_kernels PRIVATE ${file})
   endif()
 endfunction()

@@ -64,7 +64,7 @@ endif()
 
 # The AVX-512 and AMX kernels once more, emulated, so that every machine tests them.
 find_path(SIMDE_INCLUDE simde/x86/avx512.h)
-if(SIMDE_INCLUDE)
+if(SIMDE_INCLUDE AND NOT QWARM_SANITIZE)
   add_library(emulated_x86 STATIC ../src/backend/cpu/amx.c ../src/backend/cpu/avx512.c)
   target_include_directories(emulated_x86 SYSTEM PRIVATE support/emulated ${SIMDE_INCLUDE})
   target_include_directories(emulated_x86 PRIVATE ../src)

@@ -1,5 +1,5 @@
 /* tower.h: the vision tower's dimensions and tensors, and the parts of its maths that are the same
- * on every back end. docs/images.md has the whole of it.
+ * on every back end. backend/reference_tower.c has the whole of it.
  *
  * A token is 2 by 2 patches, and a patch 16 by 16 pixels. Patches are numbered by token, and within
  * a token by rows. */

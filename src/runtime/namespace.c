@@ -1,6 +1,6 @@
 #include "runtime/namespace.h"
 
-/* Existing stores are found by the hash of this text, which docs/formats.md specifies. A new part
+/* Existing stores are found by the hash of this text, which docs/store.md specifies. A new part
  * must therefore be absent by default. */
 qw_digest qw_namespace_of(const qw_weights *weights, qw_digest tensors,
                           const qw_tokenizer *tokenizer, unsigned kv_bits, size_t window) {
