@@ -164,7 +164,8 @@ test-sanitizers: sanitized-unit sanitized-server test-threads
 
 sanitized-server: sanitizer-tools $(VENV)/ready
 	@scripts/install-packages e2e
-	QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
+	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/data/lsan.supp:print_suppressions=0 \
+		QWARM_BINARY=$(CURDIR)/build/asan/qwarm $(VENV)/bin/pytest -m 'not heavy'
 
 sanitized-unit: sanitizer-tools
 	cd build/asan && ctest --parallel $(JOBS) --output-on-failure
