@@ -74,7 +74,7 @@ test-emulated-all: $(VENV)/ready
 	@scripts/install-packages build test
 	$(call compile,build,$(EMULATED),$(addprefix sm$(ARCH)_,qwarm test_backend test_cuda dump_guesses))
 	build/sm$(ARCH)/test_backend cuda
-	build/sm$(ARCH)/test_cuda '*' 'long_batches_*'
+	build/sm$(ARCH)/test_cuda '*' 'long_*'
 	QWARM_BINARY=$(CURDIR)/build/sm$(ARCH)/qwarm $(VENV)/bin/pytest tests/cuda/test_decoding.py
 
 # On a GPU host: builds, checks and times it all.

@@ -1,4 +1,4 @@
-"""The vision tower on the CPU beside llama.cpp's, in turns, on the same mmproj file of random weights.
+"""The vision tower on the CPU beside llama.cpp's, in turns, on one mmproj of random weights.
 
 PYTHONPATH=.:tests build/venv/bin/python bench/tower.py LLAMA_CPP_BIN_FOLDER [--tower 0.8B]
 
