@@ -43,7 +43,7 @@ def time_llama(llama: Path, model: Path, mmproj: Path, file: Path, flash: str) -
     flags = f"-p Look. -n 1 -c 8192 -fa {flash} --chat-template chatml --no-warmup -v".split()
     done = subprocess.run([*map(str, command), *flags], capture_output=True, check=False)
     log = (done.stdout + done.stderr).decode(errors="replace")
-    found = re.search(r"encod\w+ in (\d+) ms", log)
+    found = re.search(r"encoding done in (\d+) ms", log)
     assert found, log[-3000:]
     return int(found[1]) / 1000
 

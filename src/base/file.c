@@ -68,6 +68,14 @@ int qw_read_at(int fd, size_t offset, void *data, size_t size) {
     return 0;
 }
 
+void qw_prefetch_file(int fd, size_t offset, size_t size) {
+#ifdef __APPLE__
+    fcntl(fd, F_RDADVISE, &(struct radvisory){(off_t)offset, (int)size});
+#else
+    posix_fadvise(fd, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
+#endif
+}
+
 int qw_write_all(int fd, const void *data, size_t size) {
     for (size_t done = 0; done < size;) {
         ssize_t put = write(fd, (const char *)data + done, qw_min(size - done, MAX_TRANSFER_BYTES));

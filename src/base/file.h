@@ -24,6 +24,9 @@ QW_MUST_USE int qw_sync(int fd); /* Returns once the bytes would survive a power
 QW_MUST_USE int qw_make_dirs(const char *path,
                              unsigned mode); /* `mode` is for the innermost folder. */
 
+/* Starts to read a range into the page cache, and does not wait. Linux may cut a long one short. */
+void qw_prefetch_file(int fd, size_t offset, size_t size);
+
 /* The variable's value, or NULL if it is unset or empty. */
 const char *qw_env(const char *name);
 

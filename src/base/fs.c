@@ -140,11 +140,7 @@ static int posix_read(const qw_fs *fs, int file, size_t offset, void *data, size
 }
 
 static void posix_prefetch(const qw_fs *fs, int file, size_t offset, size_t size) {
-#ifdef __APPLE__
-    fcntl(file, F_RDADVISE, &(struct radvisory){(off_t)offset, (int)size});
-#else
-    posix_fadvise(file, (off_t)offset, (off_t)size, POSIX_FADV_WILLNEED);
-#endif
+    qw_prefetch_file(file, offset, size);
 }
 
 static int posix_append(const qw_fs *fs, int file, const void *data, size_t size) {

@@ -9,6 +9,10 @@
 
 #include "base/file.h"
 
+/* Several threads read a file in turns, which defeats the system's own read-ahead. With this the
+ * disk works while they repack. */
+#define READ_AHEAD_BYTES (16 * QW_MIB)
+
 qw_status qw_catalog_add_file(qw_catalog *catalog, const char *path, qw_error *err) {
     /* Opening a pipe would otherwise wait for a writer. */
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -82,7 +86,10 @@ void qw_catalog_merge(qw_catalog *catalog, qw_catalog *other, const char *text) 
 qw_status qw_catalog_read(const qw_catalog *catalog, qw_file_place place, size_t at, size_t size,
                           void *out, qw_error *err) {
     const qw_model_file *file = &catalog->files.items[place.file];
-    int failure = qw_read_at(file->fd, place.offset + at, out, size);
+    size_t offset = place.offset + at;
+    for (size_t step = qw_round_up(offset, QW_MIB); step < offset + size; step += QW_MIB)
+        qw_prefetch_file(file->fd, step + READ_AHEAD_BYTES, QW_MIB);
+    int failure = qw_read_at(file->fd, offset, out, size);
     if (!failure) return QW_OK;
     return QW_FAIL(err, QW_IO, "cannot read %s: %s", file->path, strerror(failure));
 }

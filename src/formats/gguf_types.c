@@ -145,20 +145,23 @@ static void repack_q3_k(qw_byte_rows blocks, uint8_t *out) {
  * those of their minimums in 4-7. The others have nibbles in 8-11, below the first bytes' top bits.
  */
 static void put_six_bit_header(qw_byte_rows blocks, uint8_t *header) {
-    qw_quad words[3];
+    qw_quad words[4];
+    qw_quad factors[4]; /* Early scales, early minimums, late scales, late minimums. */
     put_scale_and_minimum(blocks, 0, header);
-    qw_byte_rows_gather(blocks, 4, 3, words);
-    for (size_t g = 0; g < 4; g++)
-        for (size_t field = 0; field < 2; field++) {
-            uint8_t *factors = header + field * QW_TILE_ROWS;
-            uint8_t *early = factors + qw_factors_offset(QW_NESTED_AFFINE_32, g * 32);
-            uint8_t *late = factors + qw_factors_offset(QW_NESTED_AFFINE_32, (g + 4) * 32);
-            for (size_t r = 0; r < QW_TILE_ROWS; r++) {
-                uint8_t first = byte_of(words, field * 4 + g, r);
-                early[r] = first & 63;
-                late[r] = (uint8_t)((byte_of(words, 8 + g, r) >> field * 4 & 15) | first >> 6 << 4);
-            }
+    qw_byte_rows_gather(blocks, 0, QW_COUNT(words), words);
+    for (size_t field = 0; field < 2; field++)
+        for (size_t r = 0; r < QW_TILE_ROWS; r++) {
+            uint32_t first = words[1 + field][r];
+            factors[field][r] = first & 63 * EACH_BYTE;
+            factors[2 + field][r] =
+                (words[3][r] >> field * 4 & 15 * EACH_BYTE) | (first >> 2 & 48 * EACH_BYTE);
         }
+    uint8_t bytes[NESTED_GROUPS][2][QW_TILE_ROWS];
+    for (size_t i = 0; i < QW_COUNT(factors); i++)
+        for (size_t r = 0; r < QW_TILE_ROWS; r++)
+            for (size_t g = 0; g < 4; g++)
+                bytes[i / 2 * 4 + g][i % 2][r] = ((const uint8_t *)factors[i])[r * 4 + g];
+    memcpy(header + qw_factors_offset(QW_NESTED_AFFINE_32, 0), bytes, sizeof bytes);
 }
 
 /* header 16, nibbles 128. A run of 32 bytes holds two groups. */

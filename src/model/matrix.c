@@ -29,28 +29,6 @@ void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint
     for (size_t col = 0; col < QW_GROUP_COLS; col++) codes[col] = table[codes[col]];
 }
 
-/* Writes `bits` bits of each code, from bit `first` on. */
-static inline void put_plane(qw_quad *quads, size_t first, size_t bits, uint8_t *plane) {
-    uint32_t mask = ((1U << bits) - 1) * 0x01010101;
-    for (size_t line = 0; line < bits; line++) {
-        qw_quad words = {0};
-        for (size_t i = 0; i < 8 / bits; i++)
-            for (size_t r = 0; r < QW_TILE_ROWS; r++)
-                words[r] |= (quads[line * 8 / bits + i][r] >> first & mask) << i * bits;
-        memcpy(plane + line * QW_QUAD_BYTES, words, sizeof words);
-    }
-}
-
-void qw_group_put_quads(qw_coding coding, qw_quad *quads, uint8_t *group) {
-    size_t low = qw_coding_low_bits(coding);
-    size_t high = qw_coding_bits(coding) - low;
-    if (low == 8) memcpy(group, quads, QW_GROUP_QUADS * sizeof *quads);
-    if (low == 4) put_plane(quads, 0, 4, group);
-    if (low == 2) put_plane(quads, 0, 2, group);
-    if (high == 2) put_plane(quads, low, 2, group + low * QW_QUAD_BYTES);
-    if (high == 1) put_plane(quads, low, 1, group + low * QW_QUAD_BYTES);
-}
-
 static float float_at(qw_coding coding, const uint8_t *values, size_t index) {
     if (coding == QW_F32) return ((const float *)values)[index];
     if (coding == QW_FP8) return qw_fp8_to_float(values[index]);

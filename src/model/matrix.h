@@ -47,5 +47,25 @@ void qw_group_get_codes(qw_coding coding, const uint8_t *group, size_t row, uint
 /* A quad as 16 words, each with a row's four codes. */
 typedef uint32_t qw_quad[QW_TILE_ROWS];
 
+/* Writes `bits` bits of each code, from bit `first` on. */
+QW_INLINE void qw_group_put_bits(qw_quad *quads, size_t first, size_t bits, uint8_t *plane) {
+    uint32_t mask = ((1U << bits) - 1) * 0x01010101;
+    for (size_t line = 0; line < bits; line++) {
+        qw_quad words = {0};
+        for (size_t i = 0; i < 8 / bits; i++)
+            for (size_t r = 0; r < QW_TILE_ROWS; r++)
+                words[r] |= (quads[line * 8 / bits + i][r] >> first & mask) << i * bits;
+        memcpy(plane + line * QW_QUAD_BYTES, words, sizeof words);
+    }
+}
+
 /* Writes an integer group from its 8 quads, in a coding up to QW_FP4. */
-void qw_group_put_quads(qw_coding coding, qw_quad *quads, uint8_t *group);
+QW_INLINE void qw_group_put_quads(qw_coding coding, qw_quad *quads, uint8_t *group) {
+    size_t low = qw_coding_low_bits(coding);
+    size_t high = qw_coding_bits(coding) - low;
+    if (low == 8) memcpy(group, quads, QW_GROUP_QUADS * sizeof *quads);
+    if (low == 4) qw_group_put_bits(quads, 0, 4, group);
+    if (low == 2) qw_group_put_bits(quads, 0, 2, group);
+    if (high == 2) qw_group_put_bits(quads, low, 2, group + low * QW_QUAD_BYTES);
+    if (high == 1) qw_group_put_bits(quads, low, 1, group + low * QW_QUAD_BYTES);
+}
