@@ -22,6 +22,18 @@ typedef enum {
     QW_PLANE_STATE, /* A fixed number of units, which every token changes. */
 } qw_plane_kind;
 
+/* For the back ends. The first two are always there, so they are also indices of the list. */
+typedef enum {
+    QW_PLANE_KV,
+    QW_PLANE_DELTA,
+    QW_PLANE_INDEX,
+    QW_PLANE_TOKENS,
+    QW_PLANE_NGRAM,
+    QW_PLANE_MTP_KV,
+    QW_PLANE_MTP_INDEX,
+    QW_PLANE_MTP_OUTPUT,
+} qw_plane_id;
+
 typedef struct {
     char tag[5]; /* Four characters that name the layout. Checkpoints store them. */
     qw_plane_kind kind;
@@ -29,21 +41,26 @@ typedef struct {
     size_t units;      /* Of a state plane. May be 0. */
     bool drafts_only;  /* Only `guess` depends on it, so it may be left unloaded. */
     bool compressible; /* Units are binary16 numbers, which a store may round if the user asks. */
+    qw_plane_id id;
 } qw_plane;
 
-/* Lists a model's planes, and returns how many there are. The two of the multi-token prediction
- * (MTP) layer come last, and only `with_mtp`.
+/* Lists a model's planes, and returns how many there are. Those of the multi-token prediction
+ * (MTP) layer come last, and only `with_mtp`. INDX, TOKS, NGRM and MTPI are Qwen4's.
  *
  *   KV16 rows   binary16 [attention layer][key, value][KV head][head_dim], keys rotated.
  *   STAT state  a unit per DeltaNet layer: binary32 [value head][key 128][value 128], then the
  *               convolution's last inputs [3, oldest first][channel].
+ *   INDX rows   binary16 [attention layer][128]. A block's last row has the block's finished key,
+ *               and each other row its token's raw key, so an open block needs no state.
+ *   TOKS rows   qw_logged_token of token_log.h: the id that was fed, and its rotary positions.
+ *   NGRM state  one unit: binary32 [9, oldest first][stream][hidden], the last inputs of the n-gram
+ *               layer's convolution.
  *   MTPK rows   the MTP layer's KV, laid out as one attention layer's. Row t is made from token t
  *               and the model's output before it.
- *   MTPO state  one unit: binary32 [hidden], the last token's output after the final norm. */
+ *   MTPI rows   that layer's part of INDX.
+ *   MTPO state  one unit: binary32 [hidden], the last token's output after the final norm; for
+ *               Qwen4 [stream][hidden], before the final gate. */
 size_t qw_list_planes(const qw_shape *shape, bool with_mtp, qw_plane planes[QW_MAX_PLANES]);
-
-/* Indices into that list, for the back ends. */
-enum { QW_PLANE_KV, QW_PLANE_DELTA, QW_PLANE_MTP_KV, QW_PLANE_MTP_OUTPUT };
 
 /* --- Spans --- */
 

@@ -17,22 +17,32 @@ static qw_status expect_size(const qw_json *config, const char *key, size_t only
                    only);
 }
 
-static bool is_moe(const qw_json *root) {
-    qw_str type = qw_json_get_text(root, "model_type");
-    return qw_str_is(type, "qwen3_5_moe") || qw_str_is(type, "qwen3_5_moe_text");
-}
+typedef struct {
+    const char *name; /* The same with "_text" has no vision tower. */
+    qw_family family;
+    bool has_experts, has_streams;
+} model_type;
 
-static qw_status read_family(const qw_json *root, qw_family *out, qw_error *err) {
-    qw_str type = qw_json_get_text(root, "model_type");
-    if (type.size == 0) return QW_FAIL(err, QW_INVALID, "'model_type' is missing");
-    bool qwen = qw_str_is(type, "qwen3_5") || qw_str_is(type, "qwen3_5_text") || is_moe(root);
-    if (!qwen && !qw_str_is(type, "llama"))
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "unsupported architecture '%.64s': qwarm runs the Qwen3.5 family "
-                       "(qwen3_5, qwen3_5_moe) and SmolLM2 (llama)",
-                       type.data);
-    *out = qwen ? QW_FAMILY_QWEN : QW_FAMILY_LLAMA;
-    return QW_OK;
+static qw_status read_type(const qw_json *root, model_type *out, qw_error *err) {
+    static const model_type TYPES[] = {
+        {"qwen3_5", QW_FAMILY_QWEN},
+        {"qwen3_5_moe", QW_FAMILY_QWEN, .has_experts = true},
+        {"qwen4", QW_FAMILY_QWEN, .has_streams = true},
+        {"qwen4_moe", QW_FAMILY_QWEN, .has_experts = true, .has_streams = true},
+        {"qwen4_exp", QW_FAMILY_QWEN, .has_experts = true, .has_streams = true},
+        {"llama", QW_FAMILY_LLAMA},
+    };
+    qw_str name = qw_json_get_text(root, "model_type");
+    if (name.size == 0) return QW_FAIL(err, QW_INVALID, "'model_type' is missing");
+    if (qw_str_ends(name, "_text")) name.size -= strlen("_text");
+    for (size_t i = 0; i < QW_COUNT(TYPES); i++) {
+        *out = TYPES[i];
+        if (qw_str_is(name, out->name)) return QW_OK;
+    }
+    return QW_FAIL(err, QW_UNSUPPORTED,
+                   "unsupported architecture '%.64s': qwarm runs the hybrid Qwen models (qwen3_5, "
+                   "qwen3_5_moe, qwen4, qwen4_moe, qwen4_exp) and SmolLM2 (llama)",
+                   name.data);
 }
 
 static qw_status refuse_unsupported(const qw_json *root, const qw_json *config, qw_error *err) {
@@ -100,7 +110,9 @@ static qw_status read_layer_types(const qw_json *config, qw_shape *shape, qw_err
                        qw_json_length(types), shape->layers);
     for (size_t i = 0; i < shape->layers; i++) {
         qw_str type = qw_json_text(qw_json_at(types, i));
-        shape->attends[i] = qw_str_is(type, "full_attention");
+        shape->attends[i] = qw_str_is(type, "full_attention") ||
+                            (shape->index_budget && (qw_str_is(type, "indexed_attention") ||
+                                                     qw_str_is(type, "qwen_sparse_attention")));
         if (!shape->attends[i] && !qw_str_is(type, "linear_attention"))
             return QW_FAIL(err, QW_UNSUPPORTED, "unsupported layer type '%.64s'", type.data);
     }
@@ -128,15 +140,88 @@ static qw_status read_experts(const qw_json *config, qw_shape *shape, qw_error *
     return require_size(config, "shared_expert_intermediate_size", QW_MAX_WIDTH, &shape->ffn, err);
 }
 
+static qw_status read_indexer(const qw_json *config, qw_shape *shape, qw_error *err) {
+    static const struct {
+        const char *key;
+        size_t only;
+    } FIXED[] = {{"indexer_n_heads", QW_INDEX_HEADS},
+                 {"indexer_kv_heads", 1},
+                 {"indexer_head_dim", QW_INDEX_DIM},
+                 {"indexer_compress_ratio", QW_INDEX_BLOCK}};
+    /* transformers has defaults for these, but they are not those of any released model. */
+    size_t value = 0;
+    for (size_t i = 0; i < QW_COUNT(FIXED); i++) {
+        QW_TRY(require_size(config, FIXED[i].key, SIZE_MAX, &value, err));
+        QW_TRY(expect_size(config, FIXED[i].key, FIXED[i].only, err));
+    }
+    QW_TRY(require_size(config, "indexer_budget", SIZE_MAX, &value, err));
+    return qw_shape_set_index_budget(shape, value, err);
+}
+
+static qw_status read_token(const qw_json *value, const char *key, qw_token *out, qw_error *err) {
+    size_t token = 0;
+    if (!qw_json_as_size(qw_json_length(value) ? qw_json_at(value, 0) : value, QW_MAX_VOCAB,
+                         &token))
+        return QW_FAIL(err, QW_INVALID, "the n-gram table needs a token's id as '%s'", key);
+    *out = (qw_token)token;
+    return QW_OK;
+}
+
+static qw_status read_ngram(const qw_json *root, const qw_json *config, qw_shape *shape,
+                            qw_error *err) {
+    const qw_json *layers = qw_json_get(config, "ple_layer_ids");
+    qw_ngram_shape *ngram = &shape->ngram;
+    if (!layers || (qw_json_is_array(layers) && qw_json_length(layers) == 0)) return QW_OK;
+    if (qw_json_length(layers) != 1 ||
+        !qw_json_as_size(qw_json_at(layers, 0), QW_MAX_LAYERS, &ngram->layer) || !ngram->layer--)
+        return QW_FAIL(err, QW_UNSUPPORTED, "'ple_layer_ids' must list one layer, counted from 1");
+    if (qw_json_first(qw_json_get(config, "ple_storage")).key)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "'ple_storage' keeps the n-gram table apart; qwarm needs it in the shards");
+    size_t embedding = shape->hidden;
+    size_t base = 20000000;
+    size_t seed = 1234;
+    QW_TRY(expect_size(config, "ngram_size", QW_NGRAM_ORDER, err));
+    QW_TRY(expect_size(config, "heads_per_ngram", QW_NGRAM_HEADS / 2, err));
+    QW_TRY(expect_size(config, "ple_conv_kernel_size", QW_CONV_WIDTH, err));
+    QW_TRY(
+        qw_json_read_size(config, "ple_embed_dim", QW_NGRAM_HEADS, QW_MAX_WIDTH, &embedding, err));
+    QW_TRY(qw_json_read_size(config, "ngram_vocab_size_base", 1, QW_MAX_NGRAM_BASE, &base, err));
+    QW_TRY(qw_json_read_size(config, "seed", 0, SIZE_MAX, &seed, err));
+    QW_TRY(read_token(qw_json_get(config, "eos_token_id"), "eos_token_id", &ngram->end_token, err));
+    const qw_json *image = qw_json_get(root, "image_token_id");
+    ngram->image_token = QW_DEFAULT_IMAGE_TOKEN;
+    if (image) QW_TRY(read_token(image, "image_token_id", &ngram->image_token, err));
+    ngram->width = qw_div_up(embedding, QW_NGRAM_HEADS);
+    ngram->hash = qw_ngram_hash_of(shape->vocab, base, seed);
+    return QW_OK;
+}
+
+static qw_status read_streams(const qw_json *root, const qw_json *config, qw_shape *shape,
+                              qw_error *err) {
+    qw_str gate = QW_STR("silu");
+    QW_TRY(qw_json_read_text(config, "output_gate_type", &gate, err));
+    shape->sigmoid_output_gate = qw_str_is(gate, "sigmoid");
+    if (!shape->sigmoid_output_gate && !qw_str_is(gate, "silu") && !qw_str_is(gate, "swish"))
+        return QW_FAIL(err, QW_UNSUPPORTED, "unsupported 'output_gate_type' '%.64s'", gate.data);
+    shape->stream_rank = 320;
+    QW_TRY(expect_size(config, "hc_count", QW_STREAMS, err));
+    QW_TRY(qw_json_read_size(config, "hc_lowrank", 1, QW_MAX_WIDTH, &shape->stream_rank, err));
+    QW_TRY(read_indexer(config, shape, err));
+    return read_ngram(root, config, shape, err);
+}
+
 static qw_status read_shape(const qw_json *root, qw_shape *shape, qw_error *err) {
     *shape = (qw_shape){.norm_eps = 1e-6F};
     const qw_json *config = qw_json_get(root, "text_config");
     if (!config) config = root;
-    QW_TRY(read_family(root, &shape->family, err));
+    model_type type;
+    QW_TRY(read_type(root, &type, err));
+    shape->family = type.family;
     QW_TRY(refuse_unsupported(root, config, err));
     QW_TRY(require_size(config, "num_hidden_layers", QW_MAX_LAYERS, &shape->layers, err));
     QW_TRY(require_size(config, "hidden_size", QW_MAX_WIDTH, &shape->hidden, err));
-    if (is_moe(root))
+    if (type.has_experts)
         QW_TRY(read_experts(config, shape, err));
     else
         QW_TRY(require_size(config, "intermediate_size", QW_MAX_WIDTH, &shape->ffn, err));
@@ -152,6 +237,7 @@ static qw_status read_shape(const qw_json *root, qw_shape *shape, qw_error *err)
     QW_TRY(qw_json_read_bool(config, "tie_word_embeddings", &shape->tied, err));
     QW_TRY(qw_json_read_bool(root, "tie_word_embeddings", &shape->tied, err));
     QW_TRY(read_rotary(config, shape, err));
+    if (type.has_streams) QW_TRY(read_streams(root, config, shape, err));
     qw_shape_set_period(shape, 1);
     if (shape->family == QW_FAMILY_QWEN) QW_TRY(read_delta(config, shape, err));
     return qw_shape_check(shape, err);

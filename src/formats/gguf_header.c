@@ -251,3 +251,12 @@ qw_status qw_gguf_read_float(const qw_gguf_header *header, const char *key, doub
     *out = (float)number;
     return QW_OK;
 }
+
+qw_status qw_gguf_read_words(const qw_gguf_header *header, const char *key, size_t count,
+                             uint64_t *out, qw_error *err) {
+    const qw_gguf_value *value = qw_gguf_get(header, key);
+    if (!value || value->count != count || (value->type != U64 && value->type != I64))
+        return QW_FAIL(err, QW_INVALID, "'%s' must list %zu 64-bit integers", key, count);
+    memcpy(out, header->bytes.data + value->at, count * sizeof *out);
+    return QW_OK;
+}

@@ -44,3 +44,7 @@ QW_MUST_USE qw_status qw_gguf_read_size(const qw_gguf_header *header, const char
                                         size_t max, size_t *out, qw_error *err);
 QW_MUST_USE qw_status qw_gguf_read_float(const qw_gguf_header *header, const char *key, double min,
                                          double max, float *out, qw_error *err);
+
+/* Requires an array of `count` 64-bit integers, which a double would round. */
+QW_MUST_USE qw_status qw_gguf_read_words(const qw_gguf_header *header, const char *key,
+                                         size_t count, uint64_t *out, qw_error *err);

@@ -128,7 +128,7 @@ static qw_status read_delta(settings *s, qw_shape *shape) {
 }
 
 static qw_status read_ffn(settings *s, qw_shape *shape) {
-    if (!qw_str_is(s->architecture, "qwen35moe")) {
+    if (!qw_str_is(s->architecture, "qwen35moe") && !shape->stream_rank) {
         QW_TRY(expect(s, "expert_count", 0));
         return require(s, "feed_forward_length", QW_MAX_WIDTH, &shape->ffn);
     }
@@ -139,16 +139,63 @@ static qw_status read_ffn(settings *s, qw_shape *shape) {
     return optional(s, "expert_shared_feed_forward_length", 1, QW_MAX_WIDTH, &shape->ffn);
 }
 
+static qw_status read_words(settings *s, const char *name, size_t count, uint64_t *out) {
+    return qw_gguf_read_words(s->header, key(s, name), count, out, s->err);
+}
+
+static qw_status read_ngram(settings *s, qw_ngram_shape *ngram) {
+    const qw_gguf_value *layers = qw_gguf_get(s->header, key(s, "ple.layers"));
+    if (!layers || layers->count == 0) return QW_OK;
+    size_t end_token = SIZE_MAX;
+    size_t image_token = QW_DEFAULT_IMAGE_TOKEN;
+    QW_TRY(optional(s, "ple.layers", 0, QW_MAX_LAYERS, &ngram->layer));
+    QW_TRY(expect(s, "ple.ngram_size", QW_NGRAM_ORDER));
+    QW_TRY(expect(s, "ple.heads_per_ngram", QW_NGRAM_HEADS / 2));
+    QW_TRY(expect(s, "ple.conv_kernel", QW_CONV_WIDTH));
+    QW_TRY(require(s, "embedding_length_per_layer_input", QW_MAX_WIDTH, &ngram->width));
+    QW_TRY(optional(s, "ple.image_token_id", 0, QW_MAX_VOCAB, &image_token));
+    QW_TRY(optional(s, "ple.eos_token_id", 0, QW_MAX_VOCAB, &end_token));
+    if (end_token == SIZE_MAX) return QW_FAIL(s->err, QW_INVALID, "'%s' is missing", s->key);
+    ngram->end_token = (qw_token)end_token;
+    ngram->image_token = (qw_token)image_token;
+    QW_TRY(read_words(s, "ple.layer_multipliers", QW_NGRAM_ORDER, ngram->hash.multipliers));
+    QW_TRY(read_words(s, "ple.head_vocab_sizes", QW_NGRAM_HEADS, ngram->hash.sizes));
+    return read_words(s, "ple.head_offsets", QW_NGRAM_HEADS, ngram->hash.offsets);
+}
+
+static qw_status read_streams(settings *s, qw_shape *shape) {
+    size_t budget = 0;
+    shape->sigmoid_output_gate = true;
+    QW_TRY(expect(s, "hyper_connection.count", QW_STREAMS));
+    QW_TRY(require(s, "hyper_connection.low_rank", QW_MAX_WIDTH, &shape->stream_rank));
+    QW_TRY(expect(s, "attention.indexer.head_count", QW_INDEX_HEADS));
+    QW_TRY(expect(s, "attention.indexer.key_length", QW_INDEX_DIM));
+    QW_TRY(require(s, "attention.indexer.top_k", QW_GIB, &budget));
+    QW_TRY(qw_shape_set_index_budget(shape, budget, s->err));
+    /* With a recent transformers the converter takes no layer for attention, and writes only 0. */
+    const qw_gguf_value *ratios = qw_gguf_get(s->header, key(s, "attention.compress_ratios"));
+    for (size_t i = 0; i < shape->layers; i++) {
+        double ratio = qw_gguf_number(s->header, ratios, i);
+        if (ratio != 0 && ratio != QW_INDEX_BLOCK)
+            return QW_FAIL(s->err, QW_UNSUPPORTED, "'%s' must give each layer 0 or %d", s->key,
+                           QW_INDEX_BLOCK);
+    }
+    return read_ngram(s, &shape->ngram);
+}
+
 qw_status qw_gguf_shape(const qw_gguf_header *header, qw_shape *out, qw_error *err) {
     settings s = {header, qw_gguf_text(header, "general.architecture"), "", err};
-    bool qwen = qw_str_is(s.architecture, "qwen35") || qw_str_is(s.architecture, "qwen35moe");
+    bool qwen4 = qw_str_is(s.architecture, "qwen4exp");
+    bool qwen =
+        qwen4 || qw_str_is(s.architecture, "qwen35") || qw_str_is(s.architecture, "qwen35moe");
     if (s.architecture.size == 0)
         return QW_FAIL(err, QW_INVALID, "'general.architecture' is missing");
     if (!qwen && !qw_str_is(s.architecture, "llama"))
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "unsupported architecture '%.*s': qwarm runs the Qwen3.5 family (qwen35, "
-                       "qwen35moe) and SmolLM2 (llama)",
-                       QW_GGUF_QUOTE(s.architecture));
+        return QW_FAIL(
+            err, QW_UNSUPPORTED,
+            "unsupported architecture '%.*s': qwarm runs the hybrid Qwen models (qwen35, "
+            "qwen35moe, qwen4exp) and SmolLM2 (llama)",
+            QW_GGUF_QUOTE(s.architecture));
     /* Their weights only work on rotated activations, and nothing else in the file shows that. */
     if (qw_gguf_get(header, "prism.hadamard.version"))
         return QW_FAIL(err, QW_UNSUPPORTED, "weights with a Hadamard rotation are unsupported");
@@ -164,6 +211,7 @@ qw_status qw_gguf_shape(const qw_gguf_header *header, qw_shape *out, qw_error *e
     qw_shape_set_period(out, 1);
     if (qwen) QW_TRY(read_delta(&s, out));
     QW_TRY(read_attention(&s, out));
+    if (qwen4) QW_TRY(read_streams(&s, out));
     QW_TRY(read_ffn(&s, out));
     return qw_shape_check(out, err);
 }

@@ -4,10 +4,12 @@
 #include <stdlib.h>
 
 #include "base/buffer.h"
+#include "formats/table.h"
 
 #define MTP_LAYER QW_MTP_PREFIX "layers.0."
 #define EXPERTS "mlp.experts."
 #define SCALE ".scale"
+#define TABLE "ngram_embedding"
 
 typedef struct {
     qw_reader base;
@@ -55,6 +57,33 @@ static const struct {
     {"mtp.pre_fc_norm_embedding.weight", "nextn.enorm.weight"},
     {"mtp.pre_fc_norm_hidden.weight", "nextn.hnorm.weight"},
     {"mtp.norm.weight", "nextn.shared_head_norm.weight"},
+    {"attn_hyper_connection.hc_norm.weight", "hc_attn_norm.weight"},
+    {"attn_hyper_connection.input_mix_weight_down.weight", "hc_attn_down.weight"},
+    {"attn_hyper_connection.input_mix_weight_up.weight", "hc_attn_up.weight"},
+    {"attn_hyper_connection.block_inject_weight.weight", "hc_attn_inject.weight"},
+    {"mlp_hyper_connection.hc_norm.weight", "hc_ffn_norm.weight"},
+    {"mlp_hyper_connection.input_mix_weight_down.weight", "hc_ffn_down.weight"},
+    {"mlp_hyper_connection.input_mix_weight_up.weight", "hc_ffn_up.weight"},
+    {"mlp_hyper_connection.block_inject_weight.weight", "hc_ffn_inject.weight"},
+    {"hyper_connection_mixer.hc_norm.weight", "output_hc_norm.weight"},
+    {"hyper_connection_mixer.input_mix_weight_down.weight", "output_hc_down.weight"},
+    {"hyper_connection_mixer.input_mix_weight_up.weight", "output_hc_up.weight"},
+    {"mtp.hyper_connection_mixer.hc_norm.weight", "nextn.hc_head_norm.weight"},
+    {"mtp.hyper_connection_mixer.input_mix_weight_down.weight", "nextn.hc_head_down.weight"},
+    {"mtp.hyper_connection_mixer.input_mix_weight_up.weight", "nextn.hc_head_up.weight"},
+    {"self_attn.indexer.q_proj.weight", "indexer.q_proj.weight"},
+    {"self_attn.indexer.k_proj.weight", "indexer.k_proj.weight"},
+    {"self_attn.indexer.q_layernorm.weight", "indexer.q_norm.weight"},
+    {"self_attn.indexer.k_layernorm.weight", "indexer.k_norm.weight"},
+    {"ple.key_proj.weight", "ple_key.weight"},
+    {"ple.value_proj.weight", "ple_value.weight"},
+    {"ple.norm_key.weight", "ple_norm_key.weight"},
+    {"ple.norm_query.weight", "ple_norm_query.weight"},
+    {"ple.norm_conv.weight", "ple_norm_conv.weight"},
+    {"ple.conv1d.weight", "ple_conv1d.weight"},
+    {"mtp.fc_embedding.weight", "nextn.eh_proj.weight"},
+    {"mtp.fc_hidden.weight", "nextn.eh_proj.weight"},
+    {TABLE, "per_layer_token_embd.weight"},
 };
 
 /* Tensors that hold the rows of several projections, in this order. */
@@ -66,10 +95,17 @@ static const struct {
     {"attn_qkv_gate.weight", {"linear_attn.in_proj_qkv.weight", "linear_attn.in_proj_z.weight"}},
     {"ssm_beta_alpha.weight", {"linear_attn.in_proj_b.weight", "linear_attn.in_proj_a.weight"}},
     {"ffn_gate_up_exps.weight", {EXPERTS "gate_proj.weight", EXPERTS "up_proj.weight"}},
+    {"hc_attn_down_inject.weight",
+     {"attn_hyper_connection.input_mix_weight_down.weight",
+      "attn_hyper_connection.block_inject_weight.weight"}},
+    {"hc_ffn_down_inject.weight",
+     {"mlp_hyper_connection.input_mix_weight_down.weight",
+      "mlp_hyper_connection.block_inject_weight.weight"}},
 };
 
 /* The rows of one of FUSED's parts; for experts, those of each. */
 static size_t part_rows(const qw_shape *shape, const char *part) {
+    if (strstr(part, "hyper")) return strstr(part, "inject") ? QW_STREAMS : shape->stream_rank;
     if (strstr(part, EXPERTS)) return shape->expert_ffn;
     if (strstr(part, "q_proj")) return shape->heads * qw_shape_query_stride(shape);
     if (strstr(part, "self_attn")) return shape->kv_heads * shape->head_dim;
@@ -194,10 +230,19 @@ static qw_status find_location(const gguf_reader *reader, const qw_tensor *tenso
     return out->entry ? QW_OK : QW_FAIL_MISSING(catalog, usual, err);
 }
 
+/* Qwen4's two matrices that begin the MTP layer lie side by side in one tensor. */
+static size_t column_parts(const qw_tensor *tensor) {
+    return qw_str_starts(qw_str_of(tensor->name), QW_MTP_PREFIX "fc_") ? 2 : 1;
+}
+
 static qw_status check_entry(const qw_tensor *tensor, location at, size_t count,
                              const qw_entry *scales, qw_error *err) {
     QW_TRY(qw_gguf_check_type(at.entry, err));
-    QW_TRY(qw_entry_expect(at.entry, count, at.total_rows, tensor->cols, err));
+    QW_TRY(
+        qw_entry_expect(at.entry, count, at.total_rows, column_parts(tensor) * tensor->cols, err));
+    if (tensor->cols % qw_gguf_type_named(at.entry->type)->cols != 0)
+        return QW_FAIL(err, QW_UNSUPPORTED, "has halves that are not whole blocks of %s",
+                       at.entry->type);
     qw_scaling scaling = qw_gguf_type_named(at.entry->type)->layout.scaling;
     if (scaling != QW_UNSCALED && !qw_tensor_is_matrix(tensor))
         return QW_FAIL(err, QW_UNSUPPORTED, "has type %s, and must be F32, F16 or BF16",
@@ -263,6 +308,8 @@ static qw_status find(qw_source *source, qw_tensor *tensor, qw_error *err) {
     if (reader->shape.family == QW_FAMILY_LLAMA &&
         (strstr(tensor->name, "q_proj") || strstr(tensor->name, "k_proj")))
         place->interleaved_head = reader->shape.head_dim;
+    place->column_parts = column_parts(tensor);
+    place->column_part = strcmp(tensor->name, QW_MTP_PREFIX "fc_hidden.weight") == 0;
     tensor->place = place;
     tensor->stored = place->gguf_type->layout;
     tensor->converted =
@@ -271,9 +318,24 @@ static qw_status find(qw_source *source, qw_tensor *tensor, qw_error *err) {
     return QW_OK;
 }
 
+static qw_status open_table(qw_source *source, const qw_ngram_shape *shape, qw_table **out,
+                            qw_error *err) {
+    gguf_reader *reader = (gguf_reader *)source;
+    qw_table_shard whole = {{TABLE, QW_TENSOR_EMBEDDING, .rows = 1, .cols = shape->width}};
+    location at;
+    QW_TRY(find_location(reader, &whole.tensor, &at, err));
+    whole.entries[0] = at.entry;
+    whole.tensor.rows = qw_max(at.entry->dims[0], 1);
+    QW_TRY(find(source, &whole.tensor, err));
+    qw_table_shards shards = {0};
+    QW_PUSH(&shards, whole);
+    return qw_table_open(&reader->base, shards, shape->hash, out, err);
+}
+
 qw_source *qw_gguf_source(qw_catalog catalog, const qw_shape *shape) {
     gguf_reader *reader = qw_alloc(1, sizeof *reader);
     qw_reader_init(&reader->base, catalog, find);
+    reader->base.source.open_table = open_table;
     reader->shape = *shape;
     reader->has_ollama_mtp = qw_gguf_has_mtp(&catalog, shape) && !has_mtp_block(&catalog, shape);
     return &reader->base.source;

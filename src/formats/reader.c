@@ -26,12 +26,15 @@ static qw_status read_bytes(const row_range *r, qw_file_place place, size_t at, 
 static qw_status read_rows(const row_range *r, qw_file_place place, size_t row_bytes,
                            uint8_t *out) {
     size_t head = r->tensor->place->interleaved_head;
+    size_t parts = qw_max(r->tensor->place->column_parts, 1);
     size_t base = r->matrix->first_row;
-    if (!head)
+    if (!head && parts == 1)
         return read_bytes(r, place, (base + r->first) * row_bytes, r->count * row_bytes, out);
     for (size_t row = r->first; row < r->first + r->count; row++, out += row_bytes) {
-        size_t stored = row - row % head + row % (head / 2) * 2 + row % head / (head / 2);
-        QW_TRY(read_bytes(r, place, (base + stored) * row_bytes, row_bytes, out));
+        size_t stored = row;
+        if (head) stored = row - row % head + row % (head / 2) * 2 + row % head / (head / 2);
+        size_t index = (base + stored) * parts + r->tensor->place->column_part;
+        QW_TRY(read_bytes(r, place, index * row_bytes, row_bytes, out));
     }
     return QW_OK;
 }
@@ -93,6 +96,13 @@ static void widen_in_place(qw_coding type, float *out, size_t count) {
     }
 }
 
+static qw_status check_finite(const row_range *r, const float *values, size_t count) {
+    uint32_t special = 0;
+    for (size_t i = 0; i < count; i++)
+        special |= (qw_float_bits(values[i]) & 0x7f800000) == 0x7f800000;
+    return special ? not_finite(r) : QW_OK;
+}
+
 static qw_status reader_read(qw_source *source, const qw_tensor *tensor, size_t first_row,
                              size_t rows, float *out, qw_error *err) {
     row_range r = range_of(source, tensor, first_row, rows, err);
@@ -103,10 +113,7 @@ static qw_status reader_read(qw_source *source, const qw_tensor *tensor, size_t 
     QW_TRY(read_rows(&r, r.matrix->values, row_bytes, raw));
     add_to_digest(&r, first_row, rows, raw, row_bytes);
     widen_in_place(type, out, count);
-    uint32_t special = 0;
-    for (size_t i = 0; i < count; i++)
-        special |= (qw_float_bits(out[i]) & 0x7f800000) == 0x7f800000;
-    return special ? not_finite(&r) : QW_OK;
+    return check_finite(&r, out, count);
 }
 
 static qw_status read_gguf_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
@@ -220,22 +227,65 @@ static qw_status read_int_tile(const row_range *r, uint8_t *scratch, uint8_t *ou
                    r->reader->catalog.files.items[r->matrix->values.file].path, r->tensor->name);
 }
 
+static qw_status repack_tile(const row_range *r, uint8_t *scratch, uint8_t *out) {
+    const qw_tensor *tensor = r->tensor;
+    if (tensor->stored.coding == QW_FP8)
+        QW_TRY(read_fp8_tile(r, scratch, out));
+    else if (tensor->place->gguf_type)
+        QW_TRY(read_gguf_tile(r, scratch, out));
+    else if (tensor->place->int_scheme.packing != QW_PACKING_NONE)
+        QW_TRY(read_int_tile(r, scratch, out));
+    else
+        QW_TRY(read_mlx_tile(r, scratch, out));
+    if (tensor->stored.scaling == QW_SCALED_E4M3_16)
+        qw_tile_put_matrix_scale(tensor->stored, tensor->cols, r->matrix->matrix_scale, out);
+    return qw_tile_is_finite(tensor->stored, tensor->cols, out) ? QW_OK : not_finite(r);
+}
+
 static qw_status reader_read_tile(qw_source *source, const qw_tensor *tensor, size_t tile,
                                   uint8_t *out, void *scratch, qw_error *err) {
     size_t first = tile * QW_TILE_ROWS;
     row_range r = range_of(source, tensor, first, qw_min(QW_TILE_ROWS, tensor->rows - first), err);
-    if (tensor->stored.coding == QW_FP8)
-        QW_TRY(read_fp8_tile(&r, scratch, out));
-    else if (tensor->place->gguf_type)
-        QW_TRY(read_gguf_tile(&r, scratch, out));
-    else if (tensor->place->int_scheme.packing != QW_PACKING_NONE)
-        QW_TRY(read_int_tile(&r, scratch, out));
-    else
-        QW_TRY(read_mlx_tile(&r, scratch, out));
-    if (tensor->stored.scaling == QW_SCALED_E4M3_16)
-        qw_tile_put_matrix_scale(tensor->stored, tensor->cols, r.matrix->matrix_scale, out);
-    if (!qw_tile_is_finite(tensor->stored, tensor->cols, out)) return not_finite(&r);
+    QW_TRY(repack_tile(&r, scratch, out));
     add_to_digest(&r, tile, 1, out, qw_tile_bytes(tensor->stored, tensor->cols));
+    return QW_OK;
+}
+
+/* Floats as they are, or FP8 under the matrix's one scale. */
+static bool is_plain(const qw_tensor *tensor) {
+    qw_layout layout = tensor->stored;
+    return layout.scaling == QW_UNSCALED ||
+           (layout.coding == QW_FP8 && layout.block_cols != QW_GROUP_COLS);
+}
+
+bool qw_reader_reads_rows(const qw_tensor *tensor) {
+    return is_plain(tensor) ||
+           (tensor->place->int_scheme.packing == QW_PACKING_NONE &&
+            tensor->cols % tensor->stored.block_cols == 0 && tensor->cols <= QW_MAX_NGRAM_WIDTH);
+}
+
+static qw_status read_plain_row(const row_range *r, float *out) {
+    qw_coding type = r->tensor->stored.coding;
+    size_t cols = r->tensor->cols;
+    uint8_t *raw = narrow_start(type, out, cols);
+    QW_TRY(read_rows(r, r->matrix->values, cols * qw_coding_bits(type) / 8, raw));
+    if (type != QW_FP8) widen_in_place(type, out, cols);
+    for (size_t i = 0; type == QW_FP8 && i < cols; i++) {
+        if ((raw[i] & 0x7f) == 0x7f) return not_finite(r);
+        out[i] = qw_fp8_to_float(raw[i]) * r->matrix->matrix_scale;
+    }
+    return check_finite(r, out, cols);
+}
+
+qw_status qw_reader_read_row(qw_reader *reader, const qw_tensor *tensor, size_t row, float *out,
+                             qw_error *err) {
+    row_range r = range_of(&reader->source, tensor, row, 1, err);
+    if (is_plain(tensor)) return read_plain_row(&r, out);
+    /* The row becomes the first of a tile. No scaled layout has more than 2 bytes a value. */
+    float scratch[QW_TILE_ROWS * QW_MAX_NGRAM_WIDTH];
+    float tile[QW_TILE_ROWS * QW_MAX_NGRAM_WIDTH / 2];
+    QW_TRY(repack_tile(&r, (uint8_t *)scratch, (uint8_t *)tile));
+    qw_matrix_row(&(qw_matrix){tensor->stored, 1, tensor->cols, (uint8_t *)tile}, 0, out);
     return QW_OK;
 }
 
@@ -246,6 +296,7 @@ static qw_digest reader_digest(qw_source *source) {
 
 static void reader_close(qw_source *source) {
     qw_reader *reader = (qw_reader *)source;
+    if (--reader->holders > 0) return;
     qw_catalog_free(&reader->catalog);
     free_buffered(reader);
     free(reader->buffered.items);
@@ -263,6 +314,7 @@ void qw_reader_init(qw_reader *reader, qw_catalog catalog,
                    .read_tile = reader_read_tile,
                    .digest = reader_digest,
                    .close = reader_close},
+        .holders = 1,
         .catalog = catalog,
     };
 }

@@ -1,13 +1,17 @@
 #include "formats/safetensors_tensors.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "formats/quant_config.h"
+#include "formats/table.h"
 
 #define MLX_PREFIX "language_model.model."
 #define EXPERTS ".experts."
 #define WEIGHT ".weight"
+#define INJECT "block_inject_weight.weight"
+#define FIRST_GATE "layers.0.attn_hyper_connection."
 
 typedef struct {
     qw_reader base;
@@ -32,7 +36,7 @@ static const qw_entry *find_entry(const qw_catalog *catalog, const char *name) {
 }
 
 bool qw_safetensors_has_mtp(const qw_catalog *catalog) {
-    return find_entry(catalog, QW_MTP_PREFIX "fc.weight") != NULL;
+    return find_entry(catalog, QW_MTP_PREFIX "pre_fc_norm_hidden.weight") != NULL;
 }
 
 /* An entry that should hold [matrices][rows][cols], and what is found out about it. */
@@ -296,6 +300,43 @@ static qw_status locate_experts(lookup *l, const qw_tensor *tensor, qw_matrix_pl
     return locate(l, tensor, first_row, out);
 }
 
+/* The entry whose name is the tensor's with `other` in place of `ending`, or NULL. */
+static const qw_entry *find_sibling(const qw_catalog *catalog, const qw_tensor *tensor,
+                                    const char *ending, const char *other) {
+    if (!qw_str_ends(qw_str_of(tensor->name), ending)) return NULL;
+    char name[160];
+    snprintf(name, sizeof name, "%.*s%s", (int)(strlen(tensor->name) - strlen(ending)),
+             tensor->name, other);
+    return find_entry(catalog, name);
+}
+
+/* The indexer's two projections share a tensor. In one MLX dialect, so do a gate's down and inject
+ * matrices. */
+static qw_status locate_single(lookup *l, const qw_tensor *tensor, qw_matrix_place *out) {
+    static const char DOWN[] = "input_mix_weight_down.weight";
+    static const char BOTH[] = "indexer.index_qk_proj.weight";
+    const qw_entry *joined = NULL;
+    size_t first_row = 0;
+    l->entry = find_entry(l->catalog, tensor->name);
+    if ((joined = find_sibling(l->catalog, tensor, "indexer.q_proj.weight", BOTH))) {
+        l->rows += QW_INDEX_DIM;
+    } else if ((joined = find_sibling(l->catalog, tensor, "indexer.k_proj.weight", BOTH))) {
+        first_row = (size_t)QW_INDEX_HEADS * QW_INDEX_DIM;
+    } else if (!l->entry && (joined = find_sibling(l->catalog, tensor, INJECT, DOWN))) {
+        first_row = qw_max(joined->dims[0], QW_STREAMS) - QW_STREAMS;
+    } else if (strstr(tensor->name, "_hyper_connection.") && strstr(tensor->name, DOWN) &&
+               !find_sibling(l->catalog, tensor, DOWN, INJECT)) {
+        l->rows += QW_STREAMS;
+    }
+    l->rows += first_row;
+    if (joined) l->entry = joined;
+    if (!l->entry) return QW_FAIL_MISSING(l->catalog, tensor->name, l->err);
+    QW_TRY(locate(l, tensor, first_row, out));
+    if (l->rows == tensor->rows || l->scheme.packing == QW_PACKING_NONE) return QW_OK;
+    return in_entry(l, l->entry,
+                    QW_FAIL(l->err, QW_UNSUPPORTED, "joins two matrices, and cannot be packed"));
+}
+
 static qw_status find(qw_source *source, qw_tensor *tensor, qw_error *err) {
     safetensors_reader *reader = (safetensors_reader *)source;
     qw_tensor_place *place = qw_reader_new_place(&reader->base, tensor);
@@ -305,13 +346,7 @@ static qw_status find(qw_source *source, qw_tensor *tensor, qw_error *err) {
                 .cols = tensor->cols,
                 .config_scheme = reader->scheme,
                 .err = err};
-    if (tensor->experts) {
-        QW_TRY(locate_experts(&l, tensor, place->matrices));
-    } else {
-        l.entry = find_entry(l.catalog, tensor->name);
-        if (!l.entry) return QW_FAIL_MISSING(l.catalog, tensor->name, err);
-        QW_TRY(locate(&l, tensor, 0, place->matrices));
-    }
+    QW_TRY((tensor->experts ? locate_experts : locate_single)(&l, tensor, place->matrices));
     place->int_scheme = l.scheme;
     tensor->place = place;
     tensor->stored = l.layout;
@@ -321,40 +356,127 @@ static qw_status find(qw_source *source, qw_tensor *tensor, qw_error *err) {
     return QW_OK;
 }
 
+/* "ngram_embedding." is followed by a shard's number in one of three spellings, or by none. */
+static const qw_entry *find_shard(const qw_catalog *catalog, const char *stem, size_t index) {
+    static const char *const SPELLINGS[] = {"shard_", "shards.", ""};
+    char name[160];
+    for (size_t i = 0; i < QW_COUNT(SPELLINGS); i++) {
+        snprintf(name, sizeof name, "%sngram_embedding.%s%zu" WEIGHT, stem, SPELLINGS[i], index);
+        if (find_entry(catalog, name)) return find_entry(catalog, name);
+    }
+    snprintf(name, sizeof name, "%sngram_embedding" WEIGHT, stem);
+    return index == 0 ? find_entry(catalog, name) : NULL;
+}
+
+/* An FP8 table has one scale for all its shards. */
+static qw_status locate_fp8_shard(safetensors_reader *reader, lookup *l, const char *stem,
+                                  qw_matrix_place *out) {
+    qw_tensor scale = {.kind = QW_TENSOR_BIAS, .rows = 1, .cols = 1};
+    snprintf(scale.name, sizeof scale.name, "%sngram_embedding.weight_scale", stem);
+    l->layout = (qw_layout){QW_FP8, QW_SCALED_F32, 64};
+    out->values = l->entry->place;
+    QW_TRY(expect(l, l->entry, l->rows, l->cols, 1));
+    QW_TRY(find(&reader->base.source, &scale, l->err));
+    return qw_reader_read_row(&reader->base, &scale, 0, &out->matrix_scale, l->err);
+}
+
+static qw_status add_shard(safetensors_reader *reader, const char *stem, const qw_entry *entry,
+                           size_t width, qw_table_shards *shards, qw_error *err) {
+    size_t rows = qw_max(qw_min(entry->dims[0], QW_NGRAM_HEADS * QW_MAX_NGRAM_BASE), 1);
+    qw_tensor tensor = {"ngram_embedding", QW_TENSOR_EMBEDDING, rows, width};
+    qw_tensor_place *place = qw_reader_new_place(&reader->base, &tensor);
+    lookup l = {&reader->base.catalog, entry, 1, rows, width, .err = err};
+    QW_TRY(strcmp(entry->type, "F8_E4M3") == 0 ? locate_fp8_shard(reader, &l, stem, place->matrices)
+                                               : locate(&l, &tensor, 0, place->matrices));
+    tensor.place = place;
+    tensor.stored = l.layout;
+    QW_PUSH(shards, (qw_table_shard){tensor, {entry, l.scales, l.offsets}});
+    return QW_OK;
+}
+
+/* Leaves `out` alone if the file lacks the constant. A float would round the multipliers. */
+static qw_status read_constants(const qw_catalog *catalog, const char *stem, const char *ending,
+                                size_t count, uint64_t *out, qw_error *err) {
+    char name[160];
+    snprintf(name, sizeof name, "%s%s", stem, ending);
+    lookup l = {catalog, find_entry(catalog, name), 1, .err = err};
+    if (!l.entry) return QW_OK;
+    if (strcmp(l.entry->type, "I64") != 0)
+        return in_entry(&l, l.entry,
+                        QW_FAIL(err, QW_CORRUPT, "has type %s, and must be I64", l.entry->type));
+    QW_TRY(expect(&l, l.entry, 1, count, sizeof *out));
+    return qw_catalog_read(catalog, l.entry->place, 0, count * sizeof *out, out, err);
+}
+
+static qw_status open_table(qw_source *source, const qw_ngram_shape *shape, qw_table **out,
+                            qw_error *err) {
+    safetensors_reader *reader = (safetensors_reader *)source;
+    const qw_catalog *catalog = &reader->base.catalog;
+    qw_ngram_hash hash = shape->hash;
+    char stem[48];
+    snprintf(stem, sizeof stem, "layers.%zu.ple.ple_embedding.", shape->layer);
+    QW_TRY(
+        read_constants(catalog, stem, "layer_multipliers", QW_NGRAM_ORDER, hash.multipliers, err));
+    QW_TRY(
+        read_constants(catalog, stem, "ngram_heads_vocab_sizes", QW_NGRAM_HEADS, hash.sizes, err));
+    QW_TRY(read_constants(catalog, stem, "ngram_heads_offsets", QW_NGRAM_HEADS, hash.offsets, err));
+    qw_table_shards shards = {0};
+    qw_status st = QW_OK;
+    for (const qw_entry *entry; st == QW_OK && (entry = find_shard(catalog, stem, shards.count));)
+        st = add_shard(reader, stem, entry, shape->width, &shards, err);
+    if (st == QW_OK && shards.count > 0)
+        return qw_table_open(&reader->base, shards, hash, out, err);
+    free(shards.items);
+    return st == QW_OK ? QW_FAIL_MISSING(catalog, "ngram_embedding.shard_0.weight", err) : st;
+}
+
+/* NaN if the norm cannot be read; planning it reports why. */
+static float mean_of_norm(qw_reader *reader, const char *name) {
+    qw_tensor norm = {.kind = QW_TENSOR_NORM, .rows = 1};
+    snprintf(norm.name, sizeof norm.name, "%s", name);
+    const qw_entry *entry = find_entry(&reader->catalog, name);
+    norm.cols = entry ? qw_min(qw_entry_last_dim(entry), QW_STREAMS * QW_MAX_WIDTH) : 0;
+    if (norm.cols == 0) return NAN;
+    float *values = qw_alloc(norm.cols, sizeof *values);
+    qw_error ignored;
+    bool found = find(&reader->source, &norm, &ignored) == QW_OK &&
+                 qw_reader_read_row(reader, &norm, 0, values, &ignored) == QW_OK;
+    float sum = 0;
+    for (size_t i = 0; i < norm.cols; i++) sum += values[i];
+    free(values);
+    return found ? sum / (float)norm.cols : NAN;
+}
+
 /* MLX's converter adds 1 to the offset norms, and at the same time transposes the convolution from
  * [channels, 1, taps] to [channels, taps, 1]. */
-static bool norms_are_shifted(const qw_catalog *catalog) {
+static bool is_from_mlx(const qw_catalog *catalog) {
     for (size_t i = 0; i < catalog->entries.count; i++)
         if (qw_str_ends(qw_str_of(catalog->entries.items[i].name), "linear_attn.conv1d.weight"))
             return qw_entry_last_dim(&catalog->entries.items[i]) == 1;
     return qw_catalog_find(catalog, MLX_PREFIX "norm.weight") != NULL;
 }
 
-/* That converter drops the MTP layer. Some tools that put it back shift its norms and some do not,
+/* MLX's files of Qwen4 may hold either form. Those without an inject matrix are shifted, and of the
+ * others only the values can tell: this norm's w has a reported mean of -0.1. */
+static bool norms_are_shifted(qw_reader *reader) {
+    if (!is_from_mlx(&reader->catalog)) return false;
+    return !find_entry(&reader->catalog, FIRST_GATE INJECT) ||
+           mean_of_norm(reader, FIRST_GATE "hc_norm.weight") > 0.4F;
+}
+
+/* MLX's converter drops the MTP layer. Some tools that put it back shift its norms and some do not,
  * so only the values can tell. This norm's w is negative in Qwen's models, with reported means of
  * -0.44 and -0.73, and 1 + w is positive. A wrong answer only makes the drafts useless. */
-static bool mtp_norms_are_shifted(qw_source *source) {
-    const float least_shifted_mean = 0.1F;
-    qw_tensor norm = {QW_MTP_PREFIX "pre_fc_norm_embedding.weight", QW_TENSOR_NORM, .rows = 1};
-    const qw_entry *entry = find_entry(&((qw_reader *)source)->catalog, norm.name);
-    norm.cols = entry ? qw_min(qw_entry_last_dim(entry), QW_MAX_WIDTH) : 0;
-    if (norm.cols == 0) return false;
-    float *values = qw_alloc(norm.cols, sizeof *values);
-    float sum = 0;
-    qw_error ignored; /* Planning the layer reports it. */
-    if (find(source, &norm, &ignored) == QW_OK &&
-        source->read(source, &norm, 0, 1, values, &ignored) == QW_OK)
-        for (size_t i = 0; i < norm.cols; i++) sum += values[i];
-    free(values);
-    return sum > least_shifted_mean * (float)norm.cols;
+static bool mtp_norms_are_shifted(qw_reader *reader) {
+    return mean_of_norm(reader, QW_MTP_PREFIX "pre_fc_norm_embedding.weight") > 0.1F;
 }
 
 qw_source *qw_safetensors_source(qw_catalog catalog, qw_int_scheme scheme) {
     safetensors_reader *reader = qw_alloc(1, sizeof *reader);
     qw_reader_init(&reader->base, catalog, find);
+    reader->base.source.open_table = open_table;
     reader->scheme = scheme;
-    reader->norms_shifted = norms_are_shifted(&catalog);
-    reader->mtp_norms_shifted =
-        reader->norms_shifted && mtp_norms_are_shifted(&reader->base.source);
+    reader->norms_shifted = norms_are_shifted(&reader->base);
+    reader->mtp_norms_shifted = reader->norms_shifted && mtp_norms_are_shifted(&reader->base);
     return &reader->base.source;
 }

@@ -27,11 +27,9 @@ static qw_status end_piece(const loader *l, size_t offset, size_t bytes, qw_erro
     return QW_FAIL(err, QW_CANCELLED, "loading was interrupted");
 }
 
-/* The norms come right before the rotation, which is linear. */
+/* Attention's norms come right before the rotation, which is linear. */
 static void apply_yarn_gain(const qw_shape *shape, const qw_tensor *tensor, float *values) {
-    bool rotated =
-        strstr(tensor->name, "self_attn.q_norm") || strstr(tensor->name, "self_attn.k_norm");
-    if (!rotated || shape->yarn.factor == 0) return;
+    if (!strstr(tensor->name, "self_attn.") || shape->yarn.factor == 0) return;
     for (size_t i = 0; i < shape->rotary_dim; i++) values[i] *= shape->yarn.gain;
 }
 
@@ -129,6 +127,8 @@ static qw_status load_matrix(const loader *l, const qw_slot *slot, qw_error *err
 qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_arena *arena,
                           qw_pool *pool, qw_progress progress, qw_error *err) {
     loader l = {weights, source, arena, pool, progress};
+    qw_table *table = weights->table;
+    if (table && table->find_digest) QW_TRY(table->find_digest(table, pool, progress, err));
     if (!arena) QW_TRY(qw_pages_alloc(weights->bytes, &weights->block, err));
     const uint8_t *base = arena ? arena->base : weights->block.data;
     for (size_t i = 0; i < weights->slots.count; i++) {

@@ -188,6 +188,28 @@ static qw_status random_read_tile(qw_source *source, const qw_tensor *tensor, si
     return QW_OK;
 }
 
+static qw_status read_table_row(const qw_table *table, uint64_t row, float *out, qw_error *err) {
+    uint64_t bits = qw_mix64(table->digest.words[0] + row);
+    for (size_t c = 0; c < table->width; c++)
+        out[c] = bell((uint32_t)bits + (uint32_t)c * ((uint32_t)(bits >> 32) | 1));
+    return QW_OK;
+}
+
+static void close_table(qw_table *table) {
+    free(table);
+}
+
+static qw_status random_open_table(qw_source *source, const qw_ngram_shape *shape, qw_table **out,
+                                   qw_error *err) {
+    *out = qw_alloc(1, sizeof **out);
+    **out = (qw_table){.read = read_table_row,
+                       .close = close_table,
+                       .width = shape->width,
+                       .hash = shape->hash,
+                       .digest = {{qw_mix64(((random_source *)source)->seed + 1)}}};
+    return QW_OK;
+}
+
 static qw_digest random_digest(qw_source *source) {
     const random_source *r = (random_source *)source;
     uint64_t generator = 1;
@@ -208,6 +230,7 @@ qw_source *qw_random_packed_source(uint64_t seed, const qw_layout *layouts, size
     *source = (random_source){{.find = random_find,
                                .read = random_read,
                                .read_tile = random_read_tile,
+                               .open_table = random_open_table,
                                .digest = random_digest,
                                .close = random_close},
                               seed,

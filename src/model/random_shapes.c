@@ -9,6 +9,7 @@ typedef struct {
     const char *name;
     size_t layers, hidden, heads, kv_heads, key_heads, value_heads, ffn, experts, active, vocab;
     bool tied, packed;
+    size_t stream_rank, index_budget, ngram_width, ngram_base, context; /* Of Qwen4. */
 } named_shape;
 
 static const named_shape SHAPES[] = {
@@ -23,6 +24,11 @@ static const named_shape SHAPES[] = {
     {"122B-A10B", 48, 3072, 32, 2, 16, 64, 1024, 256, 8, 248320, false, true},
     {"397B-A17B", 60, 4096, 32, 2, 16, 64, 1024, 512, 10, 248320, false, true},
     {"2.4T-A95B", 92, 8192, 64, 4, 16, 128, 2048, 512, 10, 248320, false, true},
+    {"tiny-qwen4", 4, 128, 2, 1, 1, 2, 64, 16, 4, 2048, false, false, 64, 16, 32, 1000, 262144},
+    {"Qwen4-35B-A3B", 40, 2048, 16, 2, 16, 32, 512, 256, 8, 248320, false, true, 256, 512, 128,
+     10000000, 1048576},
+    {"Flash-Next", 48, 2560, 24, 2, 16, 48, 640, 512, 10, 248320, false, true, 320, 512, 160,
+     20000000, 262144},
 };
 
 /* The types whose speed differs most from that of the usual ones. */
@@ -92,7 +98,7 @@ qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
         .layers = layers,
         .hidden = s->hidden,
         .vocab = s->vocab,
-        .context = 262144,
+        .context = s->context ? s->context : 262144,
         .ffn = s->ffn,
         .experts = s->experts,
         .active_experts = s->active,
@@ -106,8 +112,14 @@ qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
         .norm_eps = 1e-6F,
         .rope_theta = 1e7F,
         .tied = s->tied,
+        .stream_rank = s->stream_rank,
+        .index_budget = s->index_budget,
+        .sigmoid_output_gate = s->stream_rank > 0,
     };
     qw_shape_set_period(shape, qw_min(layers, 4)); /* At least one attention layer. */
+    if (s->ngram_width && layers > 2)
+        shape->ngram = (qw_ngram_shape){s->ngram_width, .layer = 1,
+                                        .hash = qw_ngram_hash_of(s->vocab, s->ngram_base, 1234)};
     *source = qw_random_packed_source(0, &layout, s->packed || *type);
     return QW_OK;
 }

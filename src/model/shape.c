@@ -38,6 +38,14 @@ qw_status qw_shape_set_yarn(qw_shape *shape, qw_yarn yarn, qw_error *err) {
     return QW_OK;
 }
 
+qw_status qw_shape_set_index_budget(qw_shape *shape, size_t tokens, qw_error *err) {
+    shape->index_budget = tokens / QW_INDEX_BLOCK;
+    if (shape->index_budget >= 1 && shape->index_budget <= QW_MAX_INDEX_BUDGET) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED,
+                   "the indexer's budget is %zu tokens; qwarm supports %d to %d", tokens,
+                   QW_INDEX_BLOCK, QW_INDEX_BLOCK * QW_MAX_INDEX_BUDGET);
+}
+
 double qw_shape_rope_stretch(const qw_shape *shape, size_t pair) {
     if (shape->yarn.factor == 0) return 1;
     double width = fmax((double)(shape->ramp_end - shape->ramp_start), 0.001);
@@ -64,8 +72,29 @@ static qw_status check_experts(const qw_shape *shape, qw_error *err) {
     return QW_OK;
 }
 
+static qw_status check_streams(const qw_shape *shape, qw_error *err) {
+    assert(shape->index_budget > 0);
+    if (shape->stream_rank % 64 != 0 || shape->ngram.width % 32 != 0 ||
+        shape->ngram.width > QW_MAX_NGRAM_WIDTH)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "the streams' rank (%zu) must be a multiple of 64, and the width of the "
+                       "n-gram table (%zu) one of 32 up to %d",
+                       shape->stream_rank, shape->ngram.width, QW_MAX_NGRAM_WIDTH);
+    if (shape->head_dim != QW_MAX_HEAD_DIM || shape->rotary_dim > 64 ||
+        shape->heads > QW_MAX_INDEXED_GROUP * shape->kv_heads)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "with an indexer, qwarm needs heads of size %d with up to 64 rotary "
+                       "dimensions, and at most %d of them per KV head",
+                       QW_MAX_HEAD_DIM, QW_MAX_INDEXED_GROUP);
+    size_t layer = shape->ngram.layer;
+    if (shape->ngram.width && (layer >= shape->layers || shape->attends[layer]))
+        return QW_FAIL(err, QW_INVALID, "the n-gram table must belong to a DeltaNet layer");
+    return QW_OK;
+}
+
 qw_status qw_shape_check(const qw_shape *shape, qw_error *err) {
     QW_TRY(check_experts(shape, err));
+    if (shape->stream_rank) QW_TRY(check_streams(shape, err));
     if (shape->hidden % 64 != 0 || shape->ffn % 64 != 0)
         return QW_FAIL(err, QW_UNSUPPORTED,
                        "the hidden size (%zu) and the FFN size (%zu) must be multiples of 64",

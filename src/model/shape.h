@@ -1,6 +1,6 @@
 /* shape.h: a model's dimensions, and the sizes that follow from them. */
 #pragma once
-#include "base/error.h"
+#include "model/ngram.h"
 
 enum {
     QW_MAX_LAYERS = 1024,
@@ -10,6 +10,12 @@ enum {
     QW_DELTA_DIM = 128, /* Of a DeltaNet key and of a value. */
     QW_CONV_WIDTH = 4,
     QW_CONV_HISTORY = QW_CONV_WIDTH - 1,
+    QW_STREAMS = 4,
+    QW_INDEX_HEADS = 4, /* The indexer's query heads, which share one key. */
+    QW_INDEX_DIM = 128,
+    QW_INDEX_BLOCK = 4, /* Tokens that are chosen together. */
+    QW_MAX_INDEX_BUDGET = 1024,
+    QW_MAX_INDEXED_GROUP = 16, /* Query heads per KV head, with an indexer. */
 };
 
 /* Far beyond any released model, and small enough that no product of sizes overflows. */
@@ -50,6 +56,14 @@ typedef struct {
     float ramp_start, ramp_end;  /* YaRN's, in rotary pairs. */
     bool tied;                   /* The embedding is also the output head. */
     bool attends[QW_MAX_LAYERS]; /* Per layer: attention, or else DeltaNet. */
+
+    /* Qwen4's parts, which are 0 in other models. */
+    /* The residual is QW_STREAMS streams, and a gate of this rank mixes each block's input. */
+    size_t stream_rank;
+    /* A token attends to this many blocks, which an indexer picks, and to the open block. */
+    size_t index_budget;
+    bool sigmoid_output_gate; /* DeltaNet's; otherwise it is SiLU. */
+    qw_ngram_shape ngram;
 } qw_shape;
 
 /* Gives attention to the last of every `period` layers. */
@@ -58,6 +72,9 @@ void qw_shape_set_period(qw_shape *shape, size_t period);
 /* Turns YaRN on or off, and sets the context to match. Call it once the rest is set. The gain needs
  * no kernel: loading multiplies the query and key norms by it. */
 QW_MUST_USE qw_status qw_shape_set_yarn(qw_shape *shape, qw_yarn yarn, qw_error *err);
+
+/* Files count the budget in tokens. */
+QW_MUST_USE qw_status qw_shape_set_index_budget(qw_shape *shape, size_t tokens, qw_error *err);
 
 /* What YaRN multiplies a rotary pair's frequency by: exactly 1 if it is off. */
 double qw_shape_rope_stretch(const qw_shape *shape, size_t pair);
@@ -74,6 +91,16 @@ size_t qw_shape_delta_layers(const qw_shape *shape);
 /* Floats per head in the query projection: the query, then its gate if the family has one. */
 static inline size_t qw_shape_query_stride(const qw_shape *shape) {
     return shape->head_dim * (shape->family == QW_FAMILY_QWEN ? 2 : 1);
+}
+
+/* Floats per token in the residual. */
+static inline size_t qw_shape_residual_width(const qw_shape *shape) {
+    return shape->hidden * (shape->stream_rank ? QW_STREAMS : 1);
+}
+
+/* The most rows that a token attends to, with an indexer. */
+static inline size_t qw_shape_indexed_rows(const qw_shape *shape) {
+    return (shape->index_budget + 1) * QW_INDEX_BLOCK - 1;
 }
 
 /* DeltaNet's convolved channels: [queries | keys | values]. */

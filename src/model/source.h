@@ -6,12 +6,13 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "model/matrix.h"
+#include "model/ngram.h"
 
 typedef enum {
     QW_TENSOR_MATRIX,
-    QW_TENSOR_GATES,  /* DeltaNet's decay and write-strength projections: small, and sensitive to
-                         rounding. */
-    QW_TENSOR_ROUTER, /* Also the shared expert's gate. */
+    QW_TENSOR_GATES,  /* Small, and sensitive to rounding: DeltaNet's decay and write strength,
+                         and Qwen4's stream gates and indexer. */
+    QW_TENSOR_ROUTER, /* Also the shared expert's gate, and the streams' shares. */
     QW_TENSOR_EMBEDDING,
     QW_TENSOR_HEAD,
     /* The rest are vectors, which are held as floats. */
@@ -27,7 +28,7 @@ typedef enum {
 #define QW_MTP_PREFIX "mtp."
 
 typedef struct {
-    char name[64]; /* Without the file's prefix: "layers.0.mlp.up_proj.weight". */
+    char name[96]; /* Without the file's prefix: "layers.0.mlp.up_proj.weight". */
     qw_tensor_kind kind;
     size_t rows, cols;
     /* If not 0, the rows are this many experts' matrices, one after another and each of whole
@@ -63,7 +64,11 @@ struct qw_source {
      * `scratch` has 64 bytes per column. Thread-safe. */
     qw_status (*read_tile)(qw_source *source, const qw_tensor *tensor, size_t tile, uint8_t *out,
                            void *scratch, qw_error *err);
-    /* A hash of the contents of all tensors. Valid after each row was read exactly once. */
+    /* For a model with an n-gram table. Reads nothing large. */
+    qw_status (*open_table)(qw_source *source, const qw_ngram_shape *shape, qw_table **out,
+                            qw_error *err);
+    /* A hash of the contents of all tensors but that table. Valid after each row was read exactly
+     * once. */
     qw_digest (*digest)(qw_source *source);
     void (*close)(qw_source *source);
 };

@@ -6,16 +6,18 @@
 
 enum { ALIGNMENT = 256 };
 
+#define FINAL_GATE "hyper_connection_mixer"
+
 typedef struct {
     qw_weights *weights;
-    char prefix[24];
+    char prefix[48];
 } lister;
 
 static qw_slot *add_slot(lister *l, const char *name, qw_tensor_kind kind, size_t rows,
                          size_t cols) {
     QW_PUSH(&l->weights->slots, (qw_slot){.tensor = {.kind = kind, .rows = rows, .cols = cols}});
     qw_slot *slot = &l->weights->slots.items[l->weights->slots.count - 1];
-    snprintf(slot->tensor.name, sizeof slot->tensor.name, "%s%s", l->prefix, name);
+    snprintf(slot->tensor.name, sizeof slot->tensor.name, "%s%.47s", l->prefix, name);
     l->weights->parameters += rows * cols;
     return slot;
 }
@@ -29,6 +31,48 @@ static void add_norm(lister *l, const char *name, size_t size, const float **vie
     add_slot(l, name, offset ? QW_TENSOR_OFFSET_NORM : QW_TENSOR_NORM, 1, size)->vector = view;
 }
 
+static void add_gates(lister *l, const char *name, size_t rows, size_t cols, qw_matrix *view) {
+    add_slot(l, name, QW_TENSOR_GATES, rows, cols)->matrix = view;
+}
+
+/* A norm of the residual, under `name`; or with streams, the norm and gate of `module`. */
+static void list_residual_norm(lister *l, const char *name, const char *module, const float **norm,
+                               qw_stream_gate *gate) {
+    const qw_shape *s = &l->weights->shape;
+    size_t width = qw_shape_residual_width(s);
+    if (!s->stream_rank) {
+        add_norm(l, name, width, norm);
+        return;
+    }
+    lister inner = {l->weights};
+    snprintf(inner.prefix, sizeof inner.prefix, "%.20s%.24s.", l->prefix, module);
+    add_norm(&inner, "hc_norm.weight", width, norm);
+    add_gates(&inner, "input_mix_weight_down.weight", s->stream_rank, width, &gate->down);
+    if (strcmp(module, FINAL_GATE) != 0)
+        add_slot(&inner, "block_inject_weight.weight", QW_TENSOR_ROUTER, QW_STREAMS, width)
+            ->matrix = &gate->inject;
+    add_gates(&inner, "input_mix_weight_up.weight", width, s->stream_rank, &gate->up);
+}
+
+static void list_ngram(lister *l, const qw_shape *s, qw_ngram_weights *w) {
+    size_t width = qw_shape_residual_width(s);
+    size_t embedding = QW_NGRAM_HEADS * s->ngram.width;
+    add_matrix(l, "ple.key_proj.weight", width, embedding, &w->key);
+    add_matrix(l, "ple.value_proj.weight", s->hidden, embedding, &w->value);
+    add_norm(l, "ple.norm_key.weight", width, &w->key_norm);
+    add_norm(l, "ple.norm_query.weight", width, &w->query_norm);
+    add_norm(l, "ple.norm_conv.weight", width, &w->conv_norm);
+    add_slot(l, "ple.conv1d.weight", QW_TENSOR_CONV, width, QW_CONV_WIDTH)->vector = &w->conv;
+}
+
+static void list_indexer(lister *l, const qw_shape *s, qw_attention_weights *w) {
+    add_gates(l, "self_attn.indexer.q_proj.weight", (size_t)QW_INDEX_HEADS * QW_INDEX_DIM,
+              s->hidden, &w->index_query);
+    add_gates(l, "self_attn.indexer.k_proj.weight", QW_INDEX_DIM, s->hidden, &w->index_key);
+    add_norm(l, "self_attn.indexer.q_layernorm.weight", QW_INDEX_DIM, &w->index_query_norm);
+    add_norm(l, "self_attn.indexer.k_layernorm.weight", QW_INDEX_DIM, &w->index_key_norm);
+}
+
 static void list_attention(lister *l, const qw_shape *s, qw_attention_weights *w) {
     size_t kv = s->kv_heads * s->head_dim;
     add_matrix(l, "self_attn.q_proj.weight", s->heads * qw_shape_query_stride(s), s->hidden,
@@ -39,6 +83,7 @@ static void list_attention(lister *l, const qw_shape *s, qw_attention_weights *w
     if (s->family != QW_FAMILY_QWEN) return;
     add_norm(l, "self_attn.q_norm.weight", s->head_dim, &w->query_norm);
     add_norm(l, "self_attn.k_norm.weight", s->head_dim, &w->key_norm);
+    if (s->index_budget) list_indexer(l, s, w);
 }
 
 static void list_delta(lister *l, const qw_shape *s, qw_delta_weights *w) {
@@ -46,8 +91,8 @@ static void list_delta(lister *l, const qw_shape *s, qw_delta_weights *w) {
     size_t channels = qw_shape_conv_channels(s);
     add_matrix(l, "linear_attn.in_proj_qkv.weight", channels, s->hidden, &w->qkv);
     add_matrix(l, "linear_attn.in_proj_z.weight", heads * QW_DELTA_DIM, s->hidden, &w->z);
-    add_slot(l, "linear_attn.in_proj_a.weight", QW_TENSOR_GATES, heads, s->hidden)->matrix = &w->a;
-    add_slot(l, "linear_attn.in_proj_b.weight", QW_TENSOR_GATES, heads, s->hidden)->matrix = &w->b;
+    add_gates(l, "linear_attn.in_proj_a.weight", heads, s->hidden, &w->a);
+    add_gates(l, "linear_attn.in_proj_b.weight", heads, s->hidden, &w->b);
     add_slot(l, "linear_attn.conv1d.weight", QW_TENSOR_CONV, channels, QW_CONV_WIDTH)->vector =
         &w->conv;
     add_slot(l, "linear_attn.A_log", QW_TENSOR_LOG_DECAY, 1, heads)->vector = &w->decay;
@@ -84,22 +129,30 @@ static void list_moe(lister *l, const qw_shape *s, qw_layer *layer) {
 
 static void list_layer(lister *l, bool attends, qw_layer *layer) {
     const qw_shape *s = &l->weights->shape;
-    add_norm(l, "input_layernorm.weight", s->hidden, &layer->mixer_norm);
+    list_residual_norm(l, "input_layernorm.weight", "attn_hyper_connection", &layer->mixer_norm,
+                       &layer->mixer_gate);
     if (attends)
         list_attention(l, s, &layer->attention);
     else
         list_delta(l, s, &layer->delta);
-    add_norm(l, "post_attention_layernorm.weight", s->hidden, &layer->ffn_norm);
+    list_residual_norm(l, "post_attention_layernorm.weight", "mlp_hyper_connection",
+                       &layer->ffn_norm, &layer->ffn_gate);
     (s->experts ? list_moe : list_dense)(l, s, layer);
 }
 
 static void list_mtp(qw_weights *w) {
     size_t hidden = w->shape.hidden;
     lister l = {w, QW_MTP_PREFIX};
-    add_matrix(&l, "fc.weight", hidden, 2 * hidden, &w->mtp.join);
+    if (w->shape.stream_rank) {
+        add_matrix(&l, "fc_embedding.weight", hidden, hidden, &w->mtp.join_embedding);
+        add_matrix(&l, "fc_hidden.weight", hidden, hidden, &w->mtp.join_stream);
+    } else {
+        add_matrix(&l, "fc.weight", hidden, 2 * hidden, &w->mtp.join);
+    }
     add_norm(&l, "pre_fc_norm_embedding.weight", hidden, &w->mtp.embedding_norm);
-    add_norm(&l, "pre_fc_norm_hidden.weight", hidden, &w->mtp.hidden_norm);
-    add_norm(&l, "norm.weight", hidden, &w->mtp.final_norm);
+    add_norm(&l, "pre_fc_norm_hidden.weight", qw_shape_residual_width(&w->shape),
+             &w->mtp.hidden_norm);
+    list_residual_norm(&l, "norm.weight", FINAL_GATE, &w->mtp.final_norm, &w->mtp.final_gate);
     list_layer(&(lister){w, QW_MTP_PREFIX "layers.0."}, true, &w->mtp.layer);
 }
 
@@ -109,10 +162,11 @@ static void list_tensors(qw_weights *w) {
     lister l = {.weights = w};
     for (size_t i = 0; i < s->layers; i++) {
         snprintf(l.prefix, sizeof l.prefix, "layers.%u.", (unsigned)i);
+        if (s->ngram.width && i == s->ngram.layer) list_ngram(&l, s, &w->ngram);
         list_layer(&l, s->attends[i], &w->layers[i]);
     }
     l.prefix[0] = '\0';
-    add_norm(&l, "norm.weight", s->hidden, &w->final_norm);
+    list_residual_norm(&l, "norm.weight", FINAL_GATE, &w->final_norm, &w->final_gate);
     if (!s->tied)
         add_slot(&l, "lm_head.weight", QW_TENSOR_HEAD, s->vocab, s->hidden)->matrix = &w->head;
     add_slot(&l, "embed_tokens.weight", QW_TENSOR_EMBEDDING, s->vocab, s->hidden)->matrix =
@@ -172,6 +226,8 @@ qw_status qw_weights_plan(const qw_shape *shape, qw_source *source, qw_quantize 
     w->layers = qw_alloc(shape->layers, sizeof *w->layers);
     list_tensors(w);
     qw_status st = find_tensors(w, source, quantize, err);
+    if (st == QW_OK && shape->ngram.width)
+        st = source->open_table(source, &shape->ngram, &w->table, err);
     if (st != QW_OK) {
         qw_weights_free(w);
         return st;
@@ -199,6 +255,7 @@ qw_status qw_weights_plan_mtp(qw_weights *w, qw_source *source, qw_error *err) {
 
 void qw_weights_free(qw_weights *weights) {
     if (!weights) return;
+    if (weights->table) weights->table->close(weights->table);
     qw_pages_free(&weights->block);
     free(weights->slots.items);
     free(weights->layers);

@@ -15,7 +15,9 @@ typedef enum {
 /* Matrices are [out][in]. A norm holds its full factor: 1 + w where Qwen stores w. */
 typedef struct {
     qw_matrix query, key, value, out;
-    const float *query_norm, *key_norm; /* [head_dim]; NULL in the Llama family. */
+    const float *query_norm, *key_norm;             /* [head_dim]; NULL in the Llama family. */
+    qw_matrix index_query, index_key;               /* The indexer's, if there is one. */
+    const float *index_query_norm, *index_key_norm; /* [128] */
 } qw_attention_weights;
 
 typedef struct {
@@ -33,8 +35,23 @@ typedef struct {
     qw_matrix gate, up, down;
 } qw_expert_weights;
 
+/* With streams, each norm of the residual has a weight for every stream, and is followed by a gate.
+ * That mixes the streams into a block's input, and gives each its share of the block's output. */
+typedef struct {
+    qw_matrix down, up;
+    qw_matrix inject; /* [stream][residual]. The last gate has none. */
+} qw_stream_gate;
+
+/* Turns a token's rows of the n-gram table into an update of the streams. */
+typedef struct {
+    qw_matrix key, value;
+    const float *key_norm, *query_norm, *conv_norm; /* [stream][hidden] */
+    const float *conv;                              /* [tap][stream][hidden] */
+} qw_ngram_weights;
+
 typedef struct {
     const float *mixer_norm, *ffn_norm;
+    qw_stream_gate mixer_gate, ffn_gate;
     qw_attention_weights attention; /* Where shape.attends says so; otherwise delta. */
     qw_delta_weights delta;
     qw_matrix gate, up, down; /* The dense FFN, or the shared expert. */
@@ -45,6 +62,9 @@ typedef struct {
 typedef struct {
     const float *embedding_norm, *hidden_norm, *final_norm;
     qw_matrix join; /* [hidden][embedding, then hidden] */
+    /* With streams, its halves stand in its place: the second multiplies each stream. */
+    qw_matrix join_embedding, join_stream;
+    qw_stream_gate final_gate;
     qw_layer layer;
 } qw_mtp_weights;
 
@@ -64,7 +84,10 @@ typedef struct {
     size_t decode_bytes; /* The bytes that decoding one token reads. */
     qw_matrix embedding, head;
     const float *final_norm;
+    qw_stream_gate final_gate;
     qw_layer *layers;
+    qw_ngram_weights ngram;
+    qw_table *table; /* NULL if there is none. It is no part of `bytes`. */
     bool has_mtp;
     qw_mtp_weights mtp;
 

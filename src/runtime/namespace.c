@@ -24,6 +24,14 @@ qw_digest qw_namespace_of(const qw_weights *weights, qw_digest tensors,
         qw_buf_printf(&text, "; yarn %08x %08x %08x %08x", qw_float_bits(s->yarn.factor),
                       qw_float_bits(s->ramp_start), qw_float_bits(s->ramp_end),
                       qw_float_bits(s->yarn.gain));
+    if (s->stream_rank)
+        qw_buf_printf(&text, "; streams %zu; indexer %zu; %s gate", s->stream_rank, s->index_budget,
+                      s->sigmoid_output_gate ? "sigmoid" : "silu");
+    const qw_table *table = weights->table;
+    if (table)
+        qw_buf_printf(&text, "; table %s %s %zu %zu %d %d", qw_digest_hex(table->digest).text,
+                      qw_digest_hex(qw_sha256(&table->hash, sizeof table->hash)).text, table->width,
+                      s->ngram.layer, s->ngram.end_token, s->ngram.image_token);
     if (window) qw_buf_printf(&text, "; window %zu", window);
     qw_digest digest = qw_sha256(text.data, text.size);
     qw_buf_free(&text);

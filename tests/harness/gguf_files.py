@@ -53,6 +53,7 @@ FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    **{f"hc_{x}_down_inject": (f"hc_{x}_down", f"hc_{x}_inject") for x in ("attn", "ffn")},
 }
 
 
@@ -176,6 +177,10 @@ class Gguf:
         path.parent.mkdir(parents=True, exist_ok=True)
         writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=tensors_per_part)
         for key, value in self.keys.items():
+            if isinstance(value, np.ndarray):
+                kinds = gguf.GGUFValueType
+                writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+                continue
             unsigned = type(value) is int and value >= 0
             kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)

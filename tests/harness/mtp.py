@@ -19,7 +19,7 @@ from harness.models import (
     write_folder,
 )
 from harness.scores import golden
-from harness.server import BINARY
+from harness.server import BINARY, Json
 
 MODELS = {"mtp": Hybrid(dtype="F32"), "mtp_moe": replace(MOE, dtype="F32")}
 # Of the prompts that the golden files hold guesses for. Some lengths end in a tie that rounding
@@ -66,8 +66,14 @@ def write_predictable(folder: Path, with_mtp: bool = True) -> Path:
 
 
 def check_guesses(path: Path, name: str, backend: str = "cpu") -> None:
+    compare_guesses(path, LENGTHS, golden(name), backend)
+
+
+def compare_guesses(
+    path: Path, lengths: tuple[int, ...], wanted: list[list[Json]], backend: str = "cpu"
+) -> None:
     program = Path(BINARY).with_name("dump_guesses")
-    for length, guesses in zip(LENGTHS, golden(name), strict=True):
+    for length, guesses in zip(lengths, wanted, strict=True):
         command = map(str, [program, backend, path, *golden_ids(length)])
         rows = np.frombuffer(subprocess.check_output(list(command)), "f4").reshape(3, -1)
         for row, want in zip(rows, guesses, strict=True):

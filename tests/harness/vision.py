@@ -116,16 +116,24 @@ def tower_tensors(
 
 
 def write_seeing_model(
-    folder: Path, tower: Tensors | None = None, prefix: str = "model.visual.", template: str = ""
+    folder: Path,
+    tower: Tensors | None = None,
+    prefix: str = "model.visual.",
+    template: str = "",
+    text: Tensors | None = None,
+    config: Json | None = None,
 ) -> Path:
+    """`text` and `config` are those of another language model."""
     tensors: Tensors = {
         name if name.startswith("lm_head") else f"model.language_model.{name}": tensor
-        for name, tensor in text_tensors().items()
+        for name, tensor in (text or text_tensors()).items()
     }
     tensors |= {prefix + name: tensor for name, tensor in (tower or tower_tensors()).items()}
     tokenizer = vision_tokenizer()
     keys = ("vision_start_token_id", "vision_end_token_id", "image_token_id")
-    config = root_config(MODEL) | dict(zip(keys, map(tokenizer.token_to_id, MARKERS), strict=True))
+    config = (config or root_config(MODEL)) | dict(
+        zip(keys, map(tokenizer.token_to_id, MARKERS), strict=True)
+    )
     config["vision_config"] = {
         **{"depth": BLOCKS, "hidden_size": WIDTH, "num_heads": HEADS, "intermediate_size": FFN},
         **{"out_hidden_size": MODEL.hidden, "num_position_embeddings": TABLE_SIDE**2},

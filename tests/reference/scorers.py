@@ -47,6 +47,16 @@ def mlx_logits(path, ids):
     return np.array(model(mx.array([ids]))[0])
 
 
+def mlx_vlm_logits(path, ids):
+    import mlx.core as mx
+    from mlx_vlm.utils import load_model
+
+    mx.disable_compile()
+    model = load_model(Path(path))
+    model.set_dtype(mx.float32)
+    return np.array(model.language_model(mx.array([ids])).logits[0])
+
+
 def llama_logits(path, ids):
     from llama_cpp import Llama
 
@@ -56,6 +66,7 @@ def llama_logits(path, ids):
 
 
 SCORERS = {"transformers": transformers_logits, "mlx-lm": mlx_logits, "llama.cpp": llama_logits}
+SCORERS["mlx-vlm"] = mlx_vlm_logits
 
 
 def log_softmax(logits):

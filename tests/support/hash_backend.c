@@ -121,7 +121,7 @@ static void *unit_at(qw_backend *b, qw_seq *seq, size_t plane, size_t unit) {
     assert(b->concurrent_copies || pthread_equal(pthread_self(), ((hash_backend *)b)->owner));
     assert(plane < b->plane_count &&
            unit < (p->kind == QW_PLANE_ROWS ? atomic_load(&s->rows_in_use) : p->units));
-    if (p->kind == QW_PLANE_ROWS) return row_at(s, plane == QW_PLANE_MTP_KV, unit);
+    if (p->kind == QW_PLANE_ROWS) return row_at(s, p->id == QW_PLANE_MTP_KV, unit);
     return plane == QW_PLANE_DELTA ? (void *)((char *)s->state + unit * p->unit_bytes) : s->output;
 }
 

@@ -5,6 +5,7 @@
 #include "support/check.h"
 
 enum {
+    SEED = 7,
     VOCAB = 100,  /* No whole number of tiles. */
     TOKENS = 300, /* More than a dense model's pass, and than a page of KV. */
     MANY_TOKENS = QW_CPU_EXPERT_BATCH + 70,
@@ -26,6 +27,23 @@ typedef enum {
     EXPERTS,      /* 21 of them, which is no whole number of tiles, and a wider shared one. */
     WIDE_EXPERTS, /* Every matrix has a multiple of 256 columns, so every layout applies. */
 } model_kind;
+
+/* While it is set, HYBRID and EXPERTS have Qwen4's parts. */
+static bool with_streams;
+
+/* Attention comes last, so that a block which rounding picks differently spoils few other tokens.
+ */
+static inline void add_streams(qw_shape *shape) {
+    shape->layers = shape->experts ? 3 : 4;
+    for (size_t i = 0; i < shape->layers; i++) shape->attends[i] = i >= 2;
+    shape->heads = shape->experts ? 10 : 3;
+    shape->kv_heads = shape->experts ? 2 : 1;
+    shape->head_dim = 256;
+    shape->stream_rank = 64;
+    shape->index_budget = shape->experts ? 70 : 5;
+    shape->sigmoid_output_gate = true;
+    shape->ngram = (qw_ngram_shape){32, 1, 3, 4, qw_ngram_hash_of(VOCAB, 1000, 1)};
+}
 
 static inline qw_shape shape_of(model_kind kind) {
     static const struct {
@@ -59,6 +77,7 @@ static inline qw_shape shape_of(model_kind kind) {
                       .rope_theta = llama ? 1e5F : 1e7F,
                       .tied = llama};
     qw_shape_set_period(&shape, llama ? 1 : 2);
+    if (with_streams && (kind == HYBRID || kind == EXPERTS)) add_streams(&shape);
     return shape;
 }
 
@@ -104,11 +123,11 @@ static inline model load_from(model_kind kind, qw_source *source, qw_quantize qu
 }
 
 static inline model load(model_kind kind, qw_quantize quantize) {
-    return load_from(kind, qw_random_source(7), quantize);
+    return load_from(kind, qw_random_source(SEED), quantize);
 }
 
 static inline model load_with_mtp(model_kind kind, qw_quantize quantize) {
-    return load_parts(shape_of(kind), qw_random_source(7), quantize, true);
+    return load_parts(shape_of(kind), qw_random_source(SEED), quantize, true);
 }
 
 static inline model load_packed(uint64_t seed, const qw_layout *layouts, size_t count) {
@@ -166,11 +185,20 @@ static inline qw_status find_in_mirror(qw_source *source, qw_tensor *tensor, qw_
     return QW_OK;
 }
 
+static inline qw_status open_table_in_mirror(qw_source *source, const qw_ngram_shape *shape,
+                                             qw_table **out, qw_error *err) {
+    qw_source *random = qw_random_source(SEED);
+    qw_status st = random->open_table(random, shape, out, err);
+    random->close(random);
+    return st;
+}
+
 /* Copies the host's weights to the device, with any changes that a test has made to them. */
 static inline qw_status open_device(model *m, const char *kernels, size_t pool, qw_backend **out,
                                     qw_error *err) {
     const qw_weights *host = m->weights;
-    mirror_source source = {{.find = find_in_mirror}, host->slots.items};
+    mirror_source source = {{.find = find_in_mirror, .open_table = open_table_in_mirror},
+                            host->slots.items};
     qw_weights *w = NULL;
     QW_TRY(qw_weights_plan(&host->shape, &source.base, QW_QUANTIZE_NONE, &w, err));
     QW_PUSH(&m->mirrors, w);
@@ -420,8 +448,8 @@ static inline void check_near(const float *got, const float *want, size_t rows,
 #define BF16_TOLERANCE 0.2
 
 /* Rounded activations flip close choices of experts, which puts a token far off: about one in five
- * at 8 bits, and one in a hundred on a GPU. So only most tokens must agree here; the tests of
- * batching compare all of them. */
+ * at 8 bits, and one in a hundred on a GPU. Rounded keys do the same to an indexer's blocks. So
+ * only most tokens must agree here; the tests of batching compare all of them. */
 static inline void check_logits(const model *m, const char *kernels, const float *got,
                                 const float *want, size_t rows) {
     const qw_weights *w = m->weights;
@@ -430,7 +458,8 @@ static inline void check_logits(const model *m, const char *kernels, const float
     double tolerance = gpu ? GPU_TOLERANCE : integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
     if (is_mlx(kernels)) tolerance = mlx_rounds_any(w) ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
     if (is_mlx(kernels) && mlx_device(kernels) != QW_MLX_CPU) tolerance = BF16_TOLERANCE;
-    if (tolerance <= FLOAT_TOLERANCE || w->shape.experts == w->shape.active_experts) {
+    bool same_experts = tolerance <= FLOAT_TOLERANCE || w->shape.experts == w->shape.active_experts;
+    if (same_experts && !w->shape.index_budget) {
         check_near(got, want, rows, tolerance);
         return;
     }
@@ -441,7 +470,8 @@ static inline void check_logits(const model *m, const char *kernels, const float
         CHECK(isfinite(squares));
         far += sqrt(squares / (double)VOCAB) > tolerance;
     }
-    if ((gpu ? 3 : 2) * far >= rows) FAIL("%zu of %zu tokens disagree", far, rows);
+    if ((tolerance <= FLOAT_TOLERANCE ? 10 : gpu ? 3 : 2) * far >= qw_max(rows, 1))
+        FAIL("%zu of %zu tokens disagree", far, rows);
 }
 
 static inline void check_same(const float *got, const float *want, size_t rows) {

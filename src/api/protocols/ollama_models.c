@@ -13,6 +13,7 @@
 /* The model's architecture, as GGUF names it. */
 static const char *family_of(const qw_shape *shape) {
     if (shape->family == QW_FAMILY_LLAMA) return "llama";
+    if (shape->stream_rank) return "qwen4exp";
     return shape->experts ? "qwen35moe" : "qwen35";
 }
 

@@ -2,7 +2,9 @@
  *
  * Each page gives a partial result, or part, with a softmax of its own, and parts are merged in
  * order. The result is therefore the same whether one task walks all pages (prefill) or the pages
- * are spread over threads (decode). */
+ * are spread over threads (decode).
+ *
+ * With an indexer each token has rows of its own, and a run of those takes the place of a page. */
 #include <math.h>
 
 #include "backend/cpu/cpu.h"
@@ -17,6 +19,7 @@ enum {
 typedef struct {
     const qw_cpu *cpu;
     const qw_attention_weights *weights;
+    qw_cpu_seq *seq;
     qw_kv *kv;
     size_t index;
     size_t pass_token; /* The first token's place in the pass. */
@@ -28,6 +31,7 @@ typedef struct {
     size_t stride;       /* Of a query, and of a part: [head_dim] sums and a qw_softmax_part. */
     size_t block_tokens; /* Per task. */
     size_t first_page, wave_pages;
+    size_t first_choice; /* The first token's place in cpu->choices. */
 } layer;
 
 /* Some tokens' queries to one KV head, as [token][group]. */
@@ -84,15 +88,7 @@ static void norm_and_rotate(const layer *l, size_t token, float *head, const flo
     const qw_shape *s = cpu->base.shape;
     if (norm)
         cpu->kernels->normalize(head, head, norm, s->head_dim, (float)s->head_dim, s->norm_eps, 1);
-    size_t half = s->rotary_dim / 2;
-    const float *cosines = qw_row(cpu->rotation, l->pass_token + token);
-    const float *sines = cosines + half;
-    for (size_t j = 0; j < half; j++) {
-        float a = head[j];
-        float b = head[half + j];
-        head[j] = a * cosines[j] - b * sines[j];
-        head[half + j] = b * cosines[j] + a * sines[j];
-    }
+    qw_rotate(head, qw_row(cpu->rotation, l->pass_token + token), s->rotary_dim / 2);
 }
 
 /* A task per key tile and head, so that no two threads write to one cache line. */
@@ -158,8 +154,32 @@ static size_t apply_window(const layer *l, size_t token, size_t page, float *sco
     return first == 0 && end == valid ? 0 : valid;
 }
 
+static void attend_chosen_rows(const layer *l, const block *b, size_t run, float *scores,
+                               float *parts) {
+    const qw_cpu *cpu = l->cpu;
+    const uint32_t *chosen =
+        qw_cpu_chosen_rows(cpu, l->first_choice + b->first_token) + run * QW_PAGE_TOKENS;
+    size_t count =
+        qw_min(cpu->choices.counts[l->first_choice + b->first_token] - run * QW_PAGE_TOKENS,
+               QW_PAGE_TOKENS);
+    const qw_half *rows[QW_PAGE_TOKENS];
+    for (size_t i = 0; i < qw_round_up(count, 4); i++)
+        rows[i] = qw_kv_row(l->kv, chosen[qw_min(i, count - 1)], l->index, b->kv_head);
+    qw_gathered gathered = {rows,     count,     b->queries, parts,
+                            l->group, l->stride, scores,     SCORE_STRIDE};
+    cpu->kernels->score_rows(&gathered);
+    for (size_t q = 0; q < l->group; q++)
+        *softmax_of(l, parts, q) = cpu->kernels->softmax(scores + q * SCORE_STRIDE, count,
+                                                         qw_round_up(count, QW_TILE_ROWS));
+    cpu->kernels->mix_rows(&gathered);
+}
+
 static void attend_page(const layer *l, const block *b, size_t page, float *scores, float *parts) {
     const qw_cpu *cpu = l->cpu;
+    if (l->kv->indexed) {
+        attend_chosen_rows(l, b, page, scores, parts);
+        return;
+    }
     size_t dim = cpu->base.shape->head_dim;
     size_t queries = b->tokens * l->group;
     size_t rows = visible(l, b->first_token + b->tokens - 1, page);
@@ -224,6 +244,9 @@ typedef struct {
 } page_list;
 
 static page_list pages_of(const layer *l, const block *b) {
+    if (l->kv->indexed)
+        return (page_list){
+            qw_div_up(l->cpu->choices.counts[l->first_choice + b->first_token], QW_PAGE_TOKENS)};
     size_t first = l->kv_row + b->first_token;
     size_t before = qw_div_up(qw_min(l->window.opening, first), QW_PAGE_TOKENS);
     size_t gap = qw_max(qw_window_start(l->window, first) / QW_PAGE_TOKENS, before) - before;
@@ -302,6 +325,7 @@ static layer layer_of(const qw_cpu *cpu, const qw_attention_weights *weights, si
     size_t group = s->heads / s->kv_heads;
     return (layer){.cpu = cpu,
                    .weights = weights,
+                   .seq = segment->seq,
                    .kv = &segment->seq->kv,
                    .index = index,
                    .pass_token = segment->first_token,
@@ -311,10 +335,17 @@ static layer layer_of(const qw_cpu *cpu, const qw_attention_weights *weights, si
                    .key_col = key_col,
                    .group = group,
                    .stride = s->head_dim + QW_PAD_FLOATS,
-                   .block_tokens = max_queries(s) / group};
+                   .block_tokens = s->index_budget ? 1 : max_queries(s) / group};
+}
+
+static qw_indexing indexing_of(const layer *l) {
+    return (qw_indexing){l->cpu,    l->weights,    l->seq,
+                         l->index,  l->pass_token, l->kv_row,
+                         l->tokens, l->window,     l->key_col + 2 * l->weights->key.rows};
 }
 
 static void store_segment(layer *l) {
+    if (l->kv->indexed) qw_cpu_store_index_keys(indexing_of(l));
     size_t tiles = qw_div_up(l->kv_row % QW_TILE_ROWS + l->tokens, QW_TILE_ROWS);
     qw_pool_run(l->cpu->pool, tiles * l->cpu->base.shape->kv_heads, store_kv, l);
 }
@@ -332,9 +363,30 @@ static void attend_segment(layer *l) {
                 l);
 }
 
+static layer some_tokens(layer l, size_t first, size_t most) {
+    l.pass_token += first;
+    l.kv_row += first;
+    l.tokens = qw_min(most, l.tokens - first);
+    return l;
+}
+
+/* Tokens go one by one, by runs of rows, if there are too few to keep the threads busy. */
+static void attend_with_indexer(const layer *l) {
+    for (size_t first = 0; first < l->tokens; first += QW_CPU_INDEX_TOKENS) {
+        layer chosen = some_tokens(*l, first, QW_CPU_INDEX_TOKENS);
+        qw_cpu_choose_rows(indexing_of(&chosen));
+        bool few = chosen.tokens * l->cpu->base.shape->kv_heads < qw_pool_threads(l->cpu->pool);
+        for (size_t t = 0; t < chosen.tokens; t += few ? 1 : chosen.tokens) {
+            layer part = some_tokens(chosen, t, few ? 1 : chosen.tokens);
+            part.first_choice = t;
+            attend_segment(&part);
+        }
+    }
+}
+
 void qw_cpu_store_kv(qw_cpu *cpu, const qw_attention_weights *weights, size_t index) {
-    const qw_matrix *matrices[] = {&weights->key, &weights->value};
-    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
+    const qw_matrix *matrices[] = {&weights->key, &weights->value, &weights->index_key};
+    qw_cpu_project(cpu, matrices, cpu->base.shape->index_budget ? 3 : 2);
     for (size_t i = 0; i < cpu->pass.segment_count; i++) {
         layer l = layer_of(cpu, weights, index, &cpu->pass.segments[i], 0);
         store_segment(&l);
@@ -342,12 +394,16 @@ void qw_cpu_store_kv(qw_cpu *cpu, const qw_attention_weights *weights, size_t in
 }
 
 void qw_cpu_attention(qw_cpu *cpu, const qw_attention_weights *weights, size_t index) {
-    const qw_matrix *matrices[] = {&weights->query, &weights->key, &weights->value};
-    qw_cpu_project(cpu, matrices, QW_COUNT(matrices));
+    const qw_matrix *matrices[] = {&weights->query, &weights->key, &weights->value,
+                                   &weights->index_key, &weights->index_query};
+    qw_cpu_project(cpu, matrices, cpu->base.shape->index_budget ? 5 : 3);
     for (size_t i = 0; i < cpu->pass.segment_count; i++) {
         layer l = layer_of(cpu, weights, index, &cpu->pass.segments[i], weights->query.rows);
         store_segment(&l);
-        attend_segment(&l);
+        if (l.kv->indexed)
+            attend_with_indexer(&l);
+        else
+            attend_segment(&l);
     }
     qw_cpu_project_back(cpu, &weights->out);
 }

@@ -15,6 +15,7 @@ static qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t
     assert(count <= from->length && count <= to->capacity);
     qw_kv_copy(((qw_cpu *)backend)->pool, &((qw_cpu_seq *)to)->kv, &((qw_cpu_seq *)from)->kv,
                count);
+    qw_token_log_copy(&((qw_cpu_seq *)to)->log, &((qw_cpu_seq *)from)->log, count);
     return QW_OK;
 }
 
@@ -46,6 +47,22 @@ static void carve_routing(qw_cpu *cpu, carver *c, size_t batch) {
     cpu->routing.hidden = carve_inputs(c, routes, s->expert_ffn, floats, integers);
 }
 
+static void carve_streams(qw_cpu *cpu, carver *c, size_t batch) {
+    const qw_shape *s = cpu->base.shape;
+    const size_t tokens = QW_CPU_INDEX_TOKENS;
+    qw_choices *choices = &cpu->choices;
+    cpu->streams = carve_rows(c, batch, qw_shape_residual_width(s));
+    cpu->shares = carve_rows(c, batch, QW_STREAMS);
+    cpu->ngram_rows = carve(c, batch, sizeof *cpu->ngram_rows);
+    cpu->drafts.ngram_inputs = carve_rows(c, QW_CPU_DECODE_TOKENS, qw_shape_residual_width(s));
+    choices->queries = carve(c, tokens * QW_INDEX_HEADS * QW_INDEX_DIM, sizeof(float));
+    choices->rank_stride =
+        qw_round_up((s->context + QW_MAX_DRAFT) / QW_INDEX_BLOCK, QW_TILE_ROWS) + QW_PAD_FLOATS;
+    choices->ranks = carve(c, tokens * choices->rank_stride, sizeof *choices->ranks);
+    choices->rows = carve(c, tokens * qw_shape_indexed_rows(s), sizeof *choices->rows);
+    choices->counts = carve(c, tokens, sizeof *choices->counts);
+}
+
 static bool has_integers(const qw_weights *weights) {
     for (size_t i = 0; i < weights->slots.count; i++) {
         const qw_matrix *matrix = weights->slots.items[i].matrix;
@@ -64,22 +81,33 @@ static size_t lay_out(qw_cpu *cpu, void *block) {
     size_t delta =
         qw_shape_conv_channels(s) + values + 2 * qw_round_up(s->value_heads, QW_TILE_ROWS);
     size_t ffn = 2 * s->ffn + QW_TILE_ROWS + qw_round_up(s->experts, QW_TILE_ROWS);
+    size_t residual = qw_shape_residual_width(s);
+    size_t projected = qw_max(ffn, qw_max(attention, delta));
+    if (s->stream_rank) {
+        input = qw_max(qw_max(input, s->stream_rank),
+                       qw_max(residual, QW_NGRAM_HEADS * s->ngram.width));
+        projected =
+            qw_max(qw_max(projected, attention + (size_t)(1 + QW_INDEX_HEADS) * QW_INDEX_DIM),
+                   qw_max(residual + s->hidden, s->stream_rank + QW_TILE_ROWS));
+    }
     size_t batch = cpu->base.best_prefill + QW_CPU_DECODE_TOKENS;
     size_t threads = qw_pool_threads(cpu->pool);
     size_t per_thread = qw_max(qw_max(qw_cpu_attention_scratch(s), qw_cpu_delta_scratch()),
                                qw_max(qw_cpu_expert_scratch(s), qw_cpu_head_scratch()));
+    per_thread = qw_max(per_thread, qw_cpu_index_scratch());
     carver c = {block, 0};
     cpu->pass.segments = carve(&c, batch, sizeof *cpu->pass.segments);
     cpu->pass.segment_of = carve(&c, batch, sizeof *cpu->pass.segment_of);
     cpu->residual = carve_rows(&c, batch, s->hidden);
     cpu->input = carve_inputs(&c, batch, input, true, has_integers(cpu->weights));
-    cpu->projected = carve_rows(&c, batch, qw_max(ffn, qw_max(attention, delta)));
+    cpu->projected = carve_rows(&c, batch, projected);
     cpu->rotation = carve_rows(&c, batch, s->rotary_dim);
     cpu->thread_scratch = carve_rows(&c, threads, per_thread);
     cpu->thread_best = carve(&c, threads * QW_CPU_HEAD_ROWS, sizeof *cpu->thread_best);
     cpu->attention_parts = carve(&c, qw_cpu_attention_parts(s), sizeof(float));
     if (s->experts) carve_routing(cpu, &c, batch);
-    cpu->drafts.outputs = carve_rows(&c, QW_CPU_DECODE_TOKENS, s->hidden);
+    if (s->stream_rank) carve_streams(cpu, &c, batch);
+    cpu->drafts.outputs = carve_rows(&c, QW_CPU_DECODE_TOKENS, residual);
     cpu->drafts.projected = carve_rows(&c, qw_shape_delta_layers(s) * QW_CPU_DECODE_TOKENS, delta);
     return c.used;
 }

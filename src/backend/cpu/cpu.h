@@ -16,6 +16,7 @@ enum {
     QW_CPU_MAX_DRAFT = 16,
     QW_CPU_DECODE_TOKENS = 32, /* Per pass, on top of the prefill tokens. */
     QW_CPU_HEAD_ROWS = 64,     /* Rows of logits per read of the output head. */
+    QW_CPU_INDEX_TOKENS = 24,  /* Per read of the indexer's keys. */
     /* Added to strides, so that rows of a power of two do not share cache sets. */
     QW_PAD_FLOATS = 16,
 };
@@ -76,8 +77,9 @@ typedef struct {
 typedef struct {
     qw_segment segments[QW_CPU_DECODE_TOKENS];
     size_t count;
-    qw_rows projected; /* [DeltaNet layer][QW_CPU_DECODE_TOKENS]: inputs of the recurrence. */
-    qw_rows outputs;   /* [QW_CPU_DECODE_TOKENS]: the model's, after the final norm. */
+    qw_rows projected;    /* [DeltaNet layer][QW_CPU_DECODE_TOKENS]: inputs of the recurrence. */
+    qw_rows outputs;      /* [QW_CPU_DECODE_TOKENS]: the model's, as in the MTPO plane. */
+    qw_rows ngram_inputs; /* [QW_CPU_DECODE_TOKENS]: those of the n-gram layer's convolution. */
 } qw_draft_records;
 
 /* One of the experts that a token is routed to, and its weight in the mixture. */
@@ -92,6 +94,15 @@ typedef struct {
     size_t *starts;   /* [busy + 1], into by_expert. */
     qw_inputs hidden; /* A row per route of by_expert, only in the forms that some layer needs. */
 } qw_routing;
+
+/* The indexer's work on up to QW_CPU_INDEX_TOKENS tokens. */
+typedef struct {
+    float *queries;  /* [token][head][128] */
+    uint32_t *ranks; /* [token][rank_stride]: each block's score, as a number to compare. */
+    size_t rank_stride;
+    uint32_t *rows; /* [token][qw_shape_indexed_rows] */
+    size_t *counts; /* [token]: of those rows. */
+} qw_choices;
 
 typedef struct {
     qw_backend base;
@@ -110,7 +121,27 @@ typedef struct {
     float *attention_parts;
     qw_routing routing;
     qw_draft_records drafts;
+
+    /* Only for Qwen4. */
+    qw_rows streams, shares;   /* The latter: how much of `residual` each stream has yet to get. */
+    qw_ngram_rows *ngram_rows; /* [token] */
+    qw_choices choices;
 } qw_cpu;
+
+/* The model's outputs, as the MTP layer takes them. */
+static inline qw_rows qw_cpu_outputs(const qw_cpu *cpu) {
+    return cpu->base.shape->stream_rank ? cpu->streams : cpu->residual;
+}
+
+/* `rotation` has each pair's cosine, and then each one's sine. */
+static inline void qw_rotate(float *head, const float *rotation, size_t pairs) {
+    for (size_t j = 0; j < pairs; j++) {
+        float a = head[j];
+        float b = head[pairs + j];
+        head[j] = a * rotation[j] - b * rotation[pairs + j];
+        head[pairs + j] = b * rotation[j] + a * rotation[pairs + j];
+    }
+}
 
 static inline const qw_segment *qw_cpu_segment_of(const qw_cpu *cpu, size_t token) {
     return &cpu->pass.segments[cpu->pass.segment_of[token]];
@@ -128,7 +159,7 @@ static inline void qw_cpu_quantize_input(const qw_cpu *cpu, size_t token, size_t
 /* --- pass.c --- */
 
 void qw_cpu_clear_pass(qw_cpu *cpu);
-void qw_cpu_add_segment(qw_cpu *cpu, qw_segment segment); /* Sets first_token. */
+void qw_cpu_add_segment(qw_cpu *cpu, qw_segment segment); /* Sets first_token, and logs it. */
 void qw_cpu_embed_token(const qw_cpu *cpu, size_t token, float *out);
 void qw_cpu_normalize_row(const qw_cpu *cpu, float *out, const float *x, const float *norm);
 void qw_cpu_normalize(qw_cpu *cpu, const float *norm); /* From the residual to the input. */
@@ -152,6 +183,43 @@ typedef struct {
 /* Multiplies the output head by the first `count` rows of the input, at most QW_CPU_HEAD_ROWS. */
 void qw_cpu_project_head(qw_cpu *cpu, const qw_head_target *targets, size_t count);
 size_t qw_cpu_head_scratch(void); /* In floats, like the other sizes below. */
+
+/* --- streams.c --- */
+
+/* Makes the input of a mixer, an FFN or the head: from the residual, or through the gate. */
+void qw_cpu_begin_block(qw_cpu *cpu, const float *norm, const qw_stream_gate *gate);
+/* The next fold then gives every stream the whole residual. */
+void qw_cpu_clear_streams(const qw_cpu *cpu, size_t token);
+/* Adds each stream's share of the residual to it, and clears the residual. */
+void qw_cpu_fold_residual(const qw_cpu *cpu, size_t token);
+
+/* --- ngram_layer.c --- */
+
+/* Finds the pass's rows of the table, which the disk fetches during the first layers. */
+void qw_cpu_prefetch_ngrams(qw_cpu *cpu);
+QW_MUST_USE qw_status qw_cpu_add_ngrams(qw_cpu *cpu, qw_error *err);
+void qw_cpu_ngram_commit(const qw_cpu *cpu, const qw_segment *draft, size_t count);
+
+/* --- indexer.c --- */
+
+/* Consecutive tokens of one sequence, in one attention layer. */
+typedef struct {
+    const qw_cpu *cpu;
+    const qw_attention_weights *weights;
+    qw_cpu_seq *seq;
+    size_t index;
+    size_t pass_token, kv_row, tokens;
+    qw_window window;
+    size_t key_col; /* Of the indexer's raw key in `projected`. Its queries follow. */
+} qw_indexing;
+
+void qw_cpu_store_index_keys(qw_indexing tokens);
+void qw_cpu_choose_rows(qw_indexing tokens); /* Fills cpu->choices. */
+size_t qw_cpu_index_scratch(void);
+
+static inline uint32_t *qw_cpu_chosen_rows(const qw_cpu *cpu, size_t token) {
+    return cpu->choices.rows + token * qw_shape_indexed_rows(cpu->base.shape);
+}
 
 /* --- attention.c and delta_net.c. These take the normalised input and add to the residual.
  * `index` counts layers of their own kind. --- */

@@ -120,8 +120,10 @@ static void mix_head(void *context, size_t task, size_t thread) {
             size_t token = segment->first_token + first + t;
             cpu->kernels->normalize(s->value[t], s->value[t], l->weights->norm, QW_DELTA_DIM,
                                     QW_DELTA_DIM, cpu->base.shape->norm_eps, 1);
-            cpu->kernels->silu_gate(qw_row(cpu->input.floats, token) + col, s->value[t],
-                                    qw_row(l->projected, token) + r.z_col + col, QW_DELTA_DIM);
+            (cpu->base.shape->sigmoid_output_gate ? cpu->kernels->sigmoid_gate
+                                                  : cpu->kernels->silu_gate)(
+                qw_row(cpu->input.floats, token) + col, s->value[t],
+                qw_row(l->projected, token) + r.z_col + col, QW_DELTA_DIM);
             qw_cpu_quantize_input(cpu, token, col, QW_DELTA_DIM);
         }
     }

@@ -20,7 +20,7 @@ void qw_cpu_feed_forward(qw_cpu *cpu, const qw_layer *layer) {
     const qw_shape *s = cpu->base.shape;
     const qw_matrix *matrices[] = {&layer->gate, &layer->up, &layer->experts.shared_gate,
                                    &layer->experts.router};
-    qw_cpu_normalize(cpu, layer->ffn_norm);
+    qw_cpu_begin_block(cpu, layer->ffn_norm, &layer->ffn_gate);
     qw_cpu_project(cpu, matrices, s->experts ? 4 : 2);
     if (s->experts) qw_cpu_experts(cpu, &layer->experts, 2 * s->ffn + QW_TILE_ROWS);
     qw_pool_run(cpu->pool, cpu->pass.tokens, activate_token, cpu);

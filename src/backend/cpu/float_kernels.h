@@ -3,7 +3,7 @@
 #pragma once
 #include <math.h>
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/gather_kernels.h"
 
 #define ROUNDING_SHIFT 0x1.8p23F /* Adding it leaves a number's integer part in the low bits. */
 
@@ -218,4 +218,5 @@ static void blend(float *out, float out_scale, const float *x, float x_scale, si
 #define FLOAT_KERNELS                                                                              \
     .quantize = quantize, .float_product = float_product, .normalize = normalize,                  \
     .silu_gate = silu_gate, .sigmoid_gate = sigmoid_gate, .convolve = convolve,                    \
-    .delta_rule = delta_rule, .softmax = softmax, .blend = blend
+    .delta_rule = delta_rule, .softmax = softmax, .blend = blend, .score_rows = score_rows,        \
+    .mix_rows = mix_rows

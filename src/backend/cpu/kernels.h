@@ -45,6 +45,19 @@ typedef struct {
     float top, total;
 } qw_softmax_part;
 
+/* One token's queries to one KV head, and the rows that an indexer chose for it. */
+typedef struct {
+    /* Each is a key and then a value, of QW_MAX_HEAD_DIM. There are valid pointers up to a multiple
+     * of 4. */
+    const qw_half *const *rows;
+    size_t count;
+    const float *queries; /* [head][stride] */
+    float *out;           /* Likewise. */
+    size_t heads, stride;
+    float *scores; /* [head][score_stride] */
+    size_t score_stride;
+} qw_gathered;
+
 typedef struct {
     const char *name;
     void (*integer_product)(const qw_product *product);
@@ -64,6 +77,8 @@ typedef struct {
     qw_softmax_part (*softmax)(float *scores, size_t valid, size_t n);
     /* out = out * out_scale + x * x_scale. */
     void (*blend)(float *out, float out_scale, const float *x, float x_scale, size_t n);
+    void (*score_rows)(const qw_gathered *gathered); /* scores = queries * keys */
+    void (*mix_rows)(const qw_gathered *gathered);   /* out = scores * values */
 } qw_kernels;
 
 extern const qw_kernels qw_kernels_portable;

@@ -14,12 +14,19 @@ void qw_kv_init(qw_kv *kv, const qw_shape *shape, size_t layers) {
     *kv = (qw_kv){.layers = layers,
                   .heads = shape->kv_heads,
                   .head_dim = shape->head_dim,
+                  .indexed = shape->index_budget > 0,
                   .pages_per_block = qw_kv_block_rows(shape, layers) / QW_PAGE_TOKENS};
     pthread_mutex_init(&kv->lock, NULL);
 }
 
+/* A layer's index keys are its blocks' in tiles, and then the raw ones as [block][3][dimension]. */
+static size_t index_offset(const qw_kv *kv, size_t layer) {
+    return qw_kv_head_offset(kv, kv->layers, 0) +
+           kv->indexed * layer * QW_PAGE_TOKENS * QW_INDEX_DIM;
+}
+
 static qw_status add_block(qw_kv *kv, qw_error *err) {
-    size_t page_halves = qw_kv_head_offset(kv, kv->layers, 0);
+    size_t page_halves = index_offset(kv, kv->layers);
     qw_pages block;
     QW_TRY(qw_pages_alloc(kv->pages_per_block * page_halves * sizeof(qw_half), &block, err));
     QW_PUSH(&kv->blocks, block);
@@ -116,8 +123,63 @@ static inline void move_run(bool importing, run r) {
                  r.flat.value + t * r.row_stride + d, QW_TILE_ROWS);
 }
 
+static void move_index(const qw_kv *kv, qw_half *page, size_t row, size_t layer, qw_half *flat,
+                       bool importing) {
+    qw_half *keys = page + index_offset(kv, layer);
+    size_t block = row % QW_PAGE_TOKENS / QW_INDEX_BLOCK;
+    size_t within = row % QW_INDEX_BLOCK;
+    if (within + 1 < QW_INDEX_BLOCK) {
+        size_t raw = QW_PAGE_TOKENS / QW_INDEX_BLOCK + block * (QW_INDEX_BLOCK - 1) + within;
+        move(importing, keys + raw * QW_INDEX_DIM, flat, QW_INDEX_DIM);
+        return;
+    }
+    size_t lane = block % QW_TILE_ROWS;
+    keys += (block - lane) * QW_INDEX_DIM + lane;
+    for (size_t d = 0; d < QW_INDEX_DIM; d++) move(importing, keys + d * QW_TILE_ROWS, flat + d, 1);
+}
+
+const qw_half *qw_kv_block_keys(const qw_kv *kv, size_t block, size_t layer) {
+    size_t page_blocks = QW_PAGE_TOKENS / QW_INDEX_BLOCK;
+    return kv->pages.items[block / page_blocks] + index_offset(kv, layer) +
+           block % page_blocks * QW_INDEX_DIM;
+}
+
+void qw_kv_put_index(qw_kv *kv, size_t row, size_t layer, const qw_half *key) {
+    move_index(kv, kv->pages.items[row / QW_PAGE_TOKENS], row, layer, (qw_half *)key, true);
+}
+
+void qw_kv_get_index(const qw_kv *kv, size_t row, size_t layer, qw_half *key) {
+    move_index(kv, kv->pages.items[row / QW_PAGE_TOKENS], row, layer, key, false);
+}
+
+static size_t row_halves(const qw_kv *kv, qw_kv_range range) {
+    return range.layers * (range.of_index ? QW_INDEX_DIM : 2 * kv->heads * kv->head_dim);
+}
+
+static void transfer_indexed_page(const qw_kv *kv, qw_half *page, qw_kv_range range, qw_half *flat,
+                                  bool importing) {
+    size_t dim = kv->head_dim;
+    for (size_t i = 0; i < range.rows * range.layers; i++) {
+        size_t row = (range.first_row + i / range.layers) % QW_PAGE_TOKENS;
+        size_t layer = range.first_layer + i % range.layers;
+        if (range.of_index) move_index(kv, page, row, layer, flat, importing);
+        for (size_t head = 0; !range.of_index && head < kv->heads; head++) {
+            qw_half *paged = page + qw_kv_head_offset(kv, layer, head) + row * 2 * dim;
+            move(importing, paged, flat + head * dim, dim);
+            move(importing, paged + dim, flat + (kv->heads + head) * dim, dim);
+        }
+        flat += row_halves(kv, range) / range.layers;
+    }
+}
+
 void qw_kv_put(qw_kv *kv, size_t row, size_t layer, size_t head, const qw_half *key,
                const qw_half *value) {
+    if (kv->indexed) {
+        qw_half *out = qw_kv_row(kv, row, layer, head);
+        memcpy(out, key, kv->head_dim * sizeof *key);
+        memcpy(out + kv->head_dim, value, kv->head_dim * sizeof *value);
+        return;
+    }
     cell paged = cell_in(kv, kv->pages.items[row / QW_PAGE_TOKENS], row, layer, head);
     move_run(true, (run){paged, {(qw_half *)key, (qw_half *)value}, 1, 0, kv->head_dim});
 }
@@ -128,6 +190,10 @@ static void transfer_page(qw_kv *kv, qw_kv_range range, qw_half *rows, bool impo
     assert(range.first_row < qw_kv_capacity(kv));
     qw_half *page = kv->pages.items[range.first_row / QW_PAGE_TOKENS];
     pthread_mutex_unlock(&kv->lock);
+    if (kv->indexed) {
+        transfer_indexed_page(kv, page, range, rows, importing);
+        return;
+    }
     size_t width = kv->heads * kv->head_dim;
     run r = {.row_stride = range.layers * 2 * width, .head_dim = kv->head_dim};
     for (size_t i = 0; i < range.layers * kv->heads; i++) {
@@ -148,12 +214,11 @@ static void transfer_page(qw_kv *kv, qw_kv_range range, qw_half *rows, bool impo
 }
 
 static void transfer(qw_kv *kv, qw_kv_range range, qw_half *rows, bool importing) {
-    size_t row_halves = range.layers * 2 * kv->heads * kv->head_dim;
     qw_kv_range part = range;
     for (size_t done = 0; done < range.rows; done += part.rows) {
         part.first_row = range.first_row + done;
         part.rows = qw_min(range.rows - done, QW_PAGE_TOKENS - part.first_row % QW_PAGE_TOKENS);
-        transfer_page(kv, part, rows + done * row_halves, importing);
+        transfer_page(kv, part, rows + done * row_halves(kv, range), importing);
     }
 }
 
@@ -172,7 +237,7 @@ typedef struct {
 static void copy_page(void *context, size_t page, size_t thread) {
     const page_copy *copy = context;
     memcpy(copy->to->pages.items[page], copy->from->pages.items[page],
-           qw_kv_head_offset(copy->from, copy->from->layers, 0) * sizeof(qw_half));
+           index_offset(copy->from, copy->from->layers) * sizeof(qw_half));
 }
 
 void qw_kv_copy(qw_pool *pool, qw_kv *to, qw_kv *from, size_t rows) {
@@ -180,7 +245,9 @@ void qw_kv_copy(qw_pool *pool, qw_kv *to, qw_kv *from, size_t rows) {
     /* The last page's other rows must stay as they are. */
     qw_kv_range rest = {rows - rows % QW_PAGE_TOKENS, rows % QW_PAGE_TOKENS, 0, 1};
     qw_half *buffer = qw_alloc(rest.rows * 2 * from->heads * from->head_dim, sizeof *buffer);
-    for (; rest.first_layer < from->layers; rest.first_layer++) {
+    for (size_t i = 0; i < from->layers * (1 + from->indexed); i++) {
+        rest.first_layer = i % from->layers;
+        rest.of_index = i >= from->layers;
         qw_kv_export(from, rest, buffer);
         qw_kv_import(to, rest, buffer);
     }

@@ -3,7 +3,10 @@
  *
  * Within a page each head's keys and values are binary16 matrices in matrix.h's float layout, so
  * attention runs on the same kernel as the weights. The keys' matrix has a row per token, and the
- * values' a row per dimension. */
+ * values' a row per dimension.
+ *
+ * With an indexer, a token reads few rows of a page, so a head is [token][key, value] instead. The
+ * indexer's keys follow the last head. */
 #pragma once
 #include <pthread.h>
 
@@ -16,6 +19,7 @@ enum { QW_PAGE_TOKENS = 256 };
 
 typedef struct {
     size_t layers, heads, head_dim;
+    bool indexed;
     size_t pages_per_block;
     QW_ARRAY(qw_pages) blocks;
     QW_ARRAY(qw_half *) pages; /* Pointers into the blocks. */
@@ -48,12 +52,26 @@ static inline qw_half *qw_kv_values(const qw_kv *kv, size_t page, size_t layer, 
     return qw_kv_keys(kv, page, layer, head) + QW_PAGE_TOKENS * kv->head_dim;
 }
 
+/* With an indexer: the row's key, and then its value. */
+static inline qw_half *qw_kv_row(const qw_kv *kv, size_t row, size_t layer, size_t head) {
+    return qw_kv_keys(kv, row / QW_PAGE_TOKENS, layer, head) +
+           row % QW_PAGE_TOKENS * 2 * kv->head_dim;
+}
+
+/* The tile of keys that begins with this block: [dimension][16 blocks]. */
+const qw_half *qw_kv_block_keys(const qw_kv *kv, size_t block, size_t layer);
+
+/* One layer's part of a row of the INDX plane. */
+void qw_kv_put_index(qw_kv *kv, size_t row, size_t layer, const qw_half *key);
+void qw_kv_get_index(const qw_kv *kv, size_t row, size_t layer, qw_half *key);
+
 void qw_kv_put(qw_kv *kv, size_t row, size_t layer, size_t head, const qw_half *key,
                const qw_half *value);
 
 typedef struct {
     size_t first_row, rows;
     size_t first_layer, layers;
+    bool of_index; /* The indexer's keys, and not attention's keys and values. */
 } qw_kv_range;
 
 /* `rows` has the layout of backend.h's planes. */

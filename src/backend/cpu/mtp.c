@@ -10,31 +10,57 @@ static size_t kv_index(const qw_cpu *cpu) {
 }
 
 static void copy_output(const qw_cpu *cpu, float *to, const float *from) {
-    memcpy(to, from, cpu->base.shape->hidden * sizeof *to);
+    memcpy(to, from, qw_shape_residual_width(cpu->base.shape) * sizeof *to);
 }
 
-/* The input is the token's embedding beside the output before it. Within a segment, those outputs
- * are in the residual. */
+/* The input is the token's embedding beside the output before it. With streams, the output
+ * waits in `projected` for products of its own. */
 static void join_token(void *context, size_t t, size_t thread) {
     const qw_cpu *cpu = context;
     const qw_mtp_weights *w = &cpu->weights->mtp;
     const qw_segment *segment = qw_cpu_segment_of(cpu, t);
     size_t width = cpu->base.shape->hidden;
     const float *output =
-        t == segment->first_token ? segment->previous_output : qw_row(cpu->residual, t - 1);
+        t == segment->first_token ? segment->previous_output : qw_row(qw_cpu_outputs(cpu), t - 1);
     float *row = qw_row(cpu->input.floats, t);
     qw_cpu_embed_token(cpu, t, row);
     qw_cpu_normalize_row(cpu, row, row, w->embedding_norm);
-    qw_cpu_normalize_row(cpu, row + width, output, w->hidden_norm);
-    qw_cpu_quantize_input(cpu, t, 0, 2 * width);
+    const qw_shape *s = cpu->base.shape;
+    size_t all = qw_shape_residual_width(s);
+    cpu->kernels->normalize(s->stream_rank ? qw_row(cpu->projected, t) : row + width, output,
+                            w->hidden_norm, all, (float)all, s->norm_eps, 1);
+    qw_cpu_quantize_input(cpu, t, 0, s->stream_rank ? width : 2 * width);
+}
+
+typedef struct {
+    const qw_cpu *cpu;
+    size_t stream;
+} joining;
+
+/* Folds in the last product, which all streams share at first, and readies the next one. */
+static void join_stream(void *context, size_t t, size_t thread) {
+    const joining *j = context;
+    const qw_cpu *cpu = j->cpu;
+    size_t width = cpu->base.shape->hidden;
+    if (j->stream == 0) qw_cpu_clear_streams(cpu, t);
+    qw_cpu_fold_residual(cpu, t);
+    for (size_t s = 0; s < QW_STREAMS; s++) qw_row(cpu->shares, t)[s] = s == j->stream;
+    memcpy(qw_row(cpu->input.floats, t), qw_row(cpu->projected, t) + j->stream * width,
+           width * sizeof(float));
+    qw_cpu_quantize_input(cpu, t, 0, width);
 }
 
 /* Turns the joined input into the layer's residual, and normalises that for its attention. */
 static void enter_layer(qw_cpu *cpu) {
     const qw_mtp_weights *w = &cpu->weights->mtp;
     memset(cpu->residual.data, 0, cpu->pass.tokens * cpu->residual.stride * sizeof(float));
-    qw_cpu_project_back(cpu, &w->join);
-    qw_cpu_normalize(cpu, w->layer.mixer_norm);
+    bool streams = cpu->base.shape->stream_rank > 0;
+    qw_cpu_project_back(cpu, streams ? &w->join_embedding : &w->join);
+    for (joining j = {cpu}; streams && j.stream < QW_STREAMS; j.stream++) {
+        qw_pool_run(cpu->pool, cpu->pass.tokens, join_stream, &j);
+        qw_cpu_project_back(cpu, &w->join_stream);
+    }
+    qw_cpu_begin_block(cpu, w->layer.mixer_norm, &w->layer.mixer_gate);
 }
 
 static void apply_final_norm(void *context, size_t t, size_t thread) {
@@ -44,7 +70,7 @@ static void apply_final_norm(void *context, size_t t, size_t thread) {
 }
 
 static void keep_outputs(const qw_cpu *cpu, const qw_segment *segment) {
-    qw_rows outputs = qw_rows_from(cpu->residual, segment->first_token);
+    qw_rows outputs = qw_rows_from(qw_cpu_outputs(cpu), segment->first_token);
     if (segment->is_draft) {
         for (size_t t = 0; t < segment->count; t++)
             copy_output(cpu, qw_row(cpu->drafts.outputs, segment->first_record + t),
@@ -58,7 +84,8 @@ static void keep_outputs(const qw_cpu *cpu, const qw_segment *segment) {
 }
 
 void qw_cpu_update_mtp(qw_cpu *cpu) {
-    qw_pool_run(cpu->pool, cpu->pass.tokens, apply_final_norm, cpu);
+    if (!cpu->base.shape->stream_rank)
+        qw_pool_run(cpu->pool, cpu->pass.tokens, apply_final_norm, cpu);
     qw_pool_run(cpu->pool, cpu->pass.tokens, join_token, cpu);
     for (size_t i = 0; i < cpu->pass.segment_count; i++) keep_outputs(cpu, &cpu->pass.segments[i]);
     enter_layer(cpu);
@@ -98,8 +125,9 @@ static bool guess_round(qw_cpu *cpu, const qw_guess *guesses, size_t count, size
     enter_layer(cpu);
     qw_cpu_attention(cpu, &w->layer.attention, kv_index(cpu));
     qw_cpu_feed_forward(cpu, &w->layer);
-    qw_cpu_normalize(cpu, w->final_norm);
-    for (size_t t = 0; t < active; t++) copy_output(cpu, outputs[t], qw_row(cpu->input.floats, t));
+    qw_cpu_begin_block(cpu, w->final_norm, &w->final_gate);
+    for (size_t t = 0; t < active; t++)
+        copy_output(cpu, outputs[t], qw_row(s->stream_rank ? cpu->streams : cpu->input.floats, t));
     qw_cpu_project_head(cpu, targets, active);
     return true;
 }

@@ -10,6 +10,8 @@ void qw_cpu_add_segment(qw_cpu *cpu, qw_segment segment) {
     assert(segment.count > 0 && segment.kv_row + segment.count <= segment.seq->base.capacity);
     assert(pass->tokens + segment.count <= cpu->base.best_prefill + QW_CPU_DECODE_TOKENS);
     segment.first_token = pass->tokens;
+    qw_token_log_write(&segment.seq->log, cpu->base.shape, segment.kv_row, segment.tokens,
+                       segment.count, segment.position, segment.image);
     for (size_t t = 0; t < segment.count; t++)
         pass->segment_of[pass->tokens++] = (uint32_t)pass->segment_count;
     pass->segments[pass->segment_count++] = segment;

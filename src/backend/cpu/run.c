@@ -12,8 +12,12 @@ typedef struct {
 static void normalize_wanted(void *context, size_t row, size_t thread) {
     const wanted_rows *wanted = context;
     const qw_cpu *cpu = wanted->cpu;
-    qw_cpu_normalize_row(cpu, qw_row(cpu->input.floats, row),
-                         qw_row(cpu->residual, wanted->tokens[row]), cpu->weights->final_norm);
+    float *input = qw_row(cpu->input.floats, row);
+    const float *residual = qw_row(cpu->residual, wanted->tokens[row]);
+    if (cpu->base.shape->stream_rank)
+        memcpy(input, residual, cpu->base.shape->hidden * sizeof *input);
+    else
+        qw_cpu_normalize_row(cpu, input, residual, cpu->weights->final_norm);
     qw_cpu_quantize_input(cpu, row, 0, cpu->base.shape->hidden);
 }
 
@@ -48,15 +52,26 @@ static bool needs_output(const qw_cpu *cpu) {
 static void embed_token(void *context, size_t t, size_t thread) {
     const qw_cpu *cpu = context;
     qw_cpu_embed_token(cpu, t, qw_row(cpu->residual, t));
+    if (cpu->base.shape->stream_rank) qw_cpu_clear_streams(cpu, t);
 }
 
-static void run_pass(qw_cpu *cpu) {
+/* Leaves the head's input in the residual, since the wanted rows are about to be gathered. */
+static void apply_final_gate(qw_cpu *cpu) {
+    qw_cpu_begin_block(cpu, cpu->weights->final_norm, &cpu->weights->final_gate);
+    for (size_t t = 0; t < cpu->pass.tokens; t++)
+        memcpy(qw_row(cpu->residual, t), qw_row(cpu->input.floats, t),
+               cpu->base.shape->hidden * sizeof(float));
+}
+
+static qw_status run_pass(qw_cpu *cpu, qw_error *err) {
     const qw_shape *s = cpu->base.shape;
+    if (s->ngram.width) qw_cpu_prefetch_ngrams(cpu);
     qw_cpu_prepare_rotation(cpu);
     qw_pool_run(cpu->pool, cpu->pass.tokens, embed_token, cpu);
     for (size_t i = 0, attended = 0; i < s->layers; i++) {
         const qw_layer *layer = &cpu->weights->layers[i];
-        qw_cpu_normalize(cpu, layer->mixer_norm);
+        if (s->ngram.width && i == s->ngram.layer) QW_TRY(qw_cpu_add_ngrams(cpu, err));
+        qw_cpu_begin_block(cpu, layer->mixer_norm, &layer->mixer_gate);
         if (s->attends[i])
             qw_cpu_attention(cpu, &layer->attention, attended++);
         else
@@ -64,6 +79,7 @@ static void run_pass(qw_cpu *cpu) {
         /* The last layer's FFN feeds only the output. */
         if (i + 1 < s->layers || needs_output(cpu)) qw_cpu_feed_forward(cpu, layer);
     }
+    if (s->stream_rank && needs_output(cpu)) apply_final_gate(cpu);
     compute_logits(cpu);
     if (cpu->base.has_mtp) qw_cpu_update_mtp(cpu);
     /* A draft's KV stays beyond its sequence's length, where nothing else reads it. */
@@ -71,6 +87,7 @@ static void run_pass(qw_cpu *cpu) {
         const qw_segment *segment = &cpu->pass.segments[i];
         if (!segment->is_draft) qw_cpu_seq_append(segment->seq, segment->count);
     }
+    return QW_OK;
 }
 
 /* `count` of the span's tokens, after the `done` that earlier passes have run. */
@@ -103,7 +120,8 @@ static qw_segment chained(const qw_cpu *cpu, qw_segment segment) {
         if (before->seq != segment.seq) continue;
         segment.chain_index = before->chain_index + 1;
         segment.kv_row = before->kv_row + before->count;
-        segment.previous_output = qw_row(cpu->residual, before->first_token + before->count - 1);
+        segment.previous_output =
+            qw_row(qw_cpu_outputs(cpu), before->first_token + before->count - 1);
         break;
     }
     return segment;
@@ -138,12 +156,11 @@ qw_status qw_cpu_run(qw_backend *backend, const qw_span *spans, size_t count, qw
             done += taken;
             room -= taken;
             if (room > 0) continue;
-            run_pass(cpu);
+            QW_TRY(run_pass(cpu, err));
             qw_cpu_clear_pass(cpu);
             room = backend->best_prefill;
         }
-    if (cpu->pass.tokens > 0) run_pass(cpu);
-    return QW_OK;
+    return cpu->pass.tokens > 0 ? run_pass(cpu, err) : QW_OK;
 }
 
 qw_status qw_cpu_commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err) {
@@ -160,7 +177,8 @@ qw_status qw_cpu_commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error
     if (backend->has_mtp)
         memcpy(qw_cpu_last_output(s, draft->seq),
                qw_row(cpu->drafts.outputs, draft->first_record + count - 1),
-               s->hidden * sizeof(float));
+               qw_shape_residual_width(s) * sizeof(float));
+    if (s->ngram.width) qw_cpu_ngram_commit(cpu, draft, count);
     qw_cpu_seq_append(draft->seq, count);
     return QW_OK;
 }

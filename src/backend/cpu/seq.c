@@ -12,8 +12,10 @@ static size_t kv_layers(const qw_backend *backend) {
 }
 
 size_t qw_cpu_seq_bytes(const qw_backend *backend) {
-    size_t output_bytes = backend->has_mtp ? backend->shape->hidden * sizeof(float) : 0;
-    return qw_shape_state_bytes(backend->shape) + output_bytes;
+    const qw_shape *shape = backend->shape;
+    size_t output_floats = backend->has_mtp ? qw_shape_residual_width(shape) : 0;
+    return qw_shape_state_bytes(shape) +
+           (qw_cpu_ngram_history_floats(shape) + output_floats) * sizeof(float);
 }
 
 size_t qw_cpu_page_rows(const qw_backend *backend) {
@@ -22,19 +24,22 @@ size_t qw_cpu_page_rows(const qw_backend *backend) {
 
 qw_status qw_cpu_open_seq(qw_backend *backend, qw_seq **out, qw_error *err) {
     *out = NULL;
-    qw_pages state;
-    QW_TRY(qw_pages_alloc(qw_cpu_seq_bytes(backend), &state, err));
     qw_cpu_seq *seq = qw_alloc(1, sizeof *seq);
-    seq->state = state;
     qw_kv_init(&seq->kv, backend->shape, kv_layers(backend));
-    *out = &seq->base;
-    return QW_OK;
+    qw_status st = qw_pages_alloc(qw_cpu_seq_bytes(backend), &seq->state, err);
+    if (st == QW_OK) st = qw_token_log_open(backend->shape, &seq->log, err);
+    if (st == QW_OK)
+        *out = &seq->base;
+    else
+        qw_cpu_close_seq(backend, &seq->base);
+    return st;
 }
 
 void qw_cpu_close_seq(qw_backend *backend, qw_seq *seq) {
     qw_cpu_seq *own = (qw_cpu_seq *)seq;
     qw_kv_free(&own->kv);
     qw_pages_free(&own->state);
+    qw_token_log_close(&own->log);
     free(own);
 }
 
@@ -98,25 +103,35 @@ static void convert_state(const qw_shape *shape, void *to, const void *from, boo
            qw_shape_layer_state_bytes(shape) - history_at);
 }
 
-static qw_kv_range range_of(const qw_shape *shape, size_t plane, size_t first, size_t count) {
+static qw_kv_range range_of(const qw_shape *shape, const qw_plane *plane, size_t first,
+                            size_t count) {
     size_t layers = qw_shape_attention_layers(shape);
-    return plane == QW_PLANE_KV ? (qw_kv_range){first, count, 0, layers}
-                                : (qw_kv_range){first, count, layers, 1};
+    bool of_index = plane->id == QW_PLANE_INDEX || plane->id == QW_PLANE_MTP_INDEX;
+    return plane->drafts_only ? (qw_kv_range){first, count, layers, 1, of_index}
+                              : (qw_kv_range){first, count, 0, layers, of_index};
+}
+
+/* Where a plane that is held in its own layout has this unit; NULL for the others. */
+static void *plain_unit(const qw_shape *shape, const qw_cpu_seq *seq, qw_plane_id id, size_t unit) {
+    if (id == QW_PLANE_TOKENS) return seq->log.rows + unit;
+    if (id == QW_PLANE_NGRAM) return qw_cpu_ngram_history(shape, seq);
+    return id == QW_PLANE_MTP_OUTPUT ? qw_cpu_last_output(shape, seq) : NULL;
 }
 
 /* Saving and loading may happen on any thread, so neither uses the pool. */
 qw_status qw_cpu_save(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
                       void *out, qw_error *err) {
     const qw_shape *shape = backend->shape;
+    const qw_plane *p = &backend->planes[plane];
     qw_cpu_seq *own = (qw_cpu_seq *)seq;
-    size_t unit_bytes = backend->planes[plane].unit_bytes;
-    if (backend->planes[plane].kind == QW_PLANE_ROWS)
-        qw_kv_export(&own->kv, range_of(shape, plane, first, count), out);
-    else if (plane == QW_PLANE_MTP_OUTPUT)
-        memcpy(out, qw_cpu_last_output(shape, own), count * unit_bytes);
+    const void *plain = plain_unit(shape, own, p->id, first);
+    if (plain)
+        memcpy(out, plain, count * p->unit_bytes);
+    else if (p->kind == QW_PLANE_ROWS)
+        qw_kv_export(&own->kv, range_of(shape, p, first, count), out);
     else
         for (size_t i = 0; i < count; i++)
-            convert_state(shape, (char *)out + i * unit_bytes,
+            convert_state(shape, (char *)out + i * p->unit_bytes,
                           qw_cpu_layer_state(shape, own, first + i), false);
     return QW_OK;
 }
@@ -124,15 +139,16 @@ qw_status qw_cpu_save(qw_backend *backend, qw_seq *seq, size_t plane, size_t fir
 qw_status qw_cpu_load(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
                       const void *bytes, qw_error *err) {
     const qw_shape *shape = backend->shape;
+    const qw_plane *p = &backend->planes[plane];
     qw_cpu_seq *own = (qw_cpu_seq *)seq;
-    size_t unit_bytes = backend->planes[plane].unit_bytes;
-    if (backend->planes[plane].kind == QW_PLANE_ROWS)
-        qw_kv_import(&own->kv, range_of(shape, plane, first, count), bytes);
-    else if (plane == QW_PLANE_MTP_OUTPUT)
-        memcpy(qw_cpu_last_output(shape, own), bytes, count * unit_bytes);
+    void *plain = plain_unit(shape, own, p->id, first);
+    if (plain)
+        memcpy(plain, bytes, count * p->unit_bytes);
+    else if (p->kind == QW_PLANE_ROWS)
+        qw_kv_import(&own->kv, range_of(shape, p, first, count), bytes);
     else
         for (size_t i = 0; i < count; i++)
             convert_state(shape, qw_cpu_layer_state(shape, own, first + i),
-                          (const char *)bytes + i * unit_bytes, true);
+                          (const char *)bytes + i * p->unit_bytes, true);
     return QW_OK;
 }

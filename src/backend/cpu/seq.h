@@ -1,12 +1,13 @@
 /* seq.h: one sequence's memory on the CPU, and the operations of backend.h that manage it. */
 #pragma once
-#include "backend/backend.h"
 #include "backend/cpu/kv.h"
+#include "backend/token_log.h"
 
 typedef struct {
     qw_seq base;
     qw_kv kv;       /* The attention layers, and then the MTP layer. */
-    qw_pages state; /* The DeltaNet layers, and then the last output. */
+    qw_pages state; /* The DeltaNet layers, the n-gram layer's history and the last output. */
+    qw_token_log log;
 } qw_cpu_seq;
 
 /* As in the STAT plane, but with each head in the strips of kernels.h. */
@@ -15,9 +16,18 @@ static inline float *qw_cpu_layer_state(const qw_shape *shape, const qw_cpu_seq 
     return (float *)seq->state.data + index * qw_shape_layer_state_bytes(shape) / sizeof(float);
 }
 
-/* [hidden]: the model's output for the last token. Only with an MTP layer. */
-static inline float *qw_cpu_last_output(const qw_shape *shape, const qw_cpu_seq *seq) {
+/* As in the NGRM plane. */
+static inline float *qw_cpu_ngram_history(const qw_shape *shape, const qw_cpu_seq *seq) {
     return (float *)seq->state.data + qw_shape_state_bytes(shape) / sizeof(float);
+}
+
+static inline size_t qw_cpu_ngram_history_floats(const qw_shape *shape) {
+    return shape->ngram.width ? QW_NGRAM_HISTORY * qw_shape_residual_width(shape) : 0;
+}
+
+/* As in the MTPO plane. Only with an MTP layer. */
+static inline float *qw_cpu_last_output(const qw_shape *shape, const qw_cpu_seq *seq) {
+    return qw_cpu_ngram_history(shape, seq) + qw_cpu_ngram_history_floats(shape);
 }
 
 /* The values of qw_backend's seq_bytes and page_rows. */

@@ -54,6 +54,12 @@ inline void find_least(Exchange **lanes) {
     for (int i = 0; i < 32; i++) lanes[i]->got = least;
 }
 
+inline void collect_votes(Exchange **lanes) {
+    unsigned votes = 0;
+    for (int i = 0; i < 32; i++) votes |= lanes[i]->given << i;
+    for (int i = 0; i < 32; i++) lanes[i]->got = votes;
+}
+
 } // namespace simt
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
@@ -74,6 +80,12 @@ inline unsigned __reduce_min_sync(unsigned, unsigned value) {
 
 inline bool __any_sync(unsigned lanes, bool value) {
     return !__reduce_min_sync(lanes, !value);
+}
+
+inline unsigned __ballot_sync(unsigned, bool value) {
+    simt::Exchange mine = {value};
+    simt::meet<simt::Exchange, simt::collect_votes>(mine);
+    return mine.got;
 }
 
 inline int atomicAdd(int *at, int value) {
@@ -104,6 +116,7 @@ template <class A, class B, class T = std::common_type_t<A, B>> constexpr T max(
 #define __fmul_rn(a, b) ((a) * (b))
 #define __fdividef(a, b) ((a) / (b))
 #define __expf expf
+#define __popc __builtin_popcount
 #define rsqrtf(x) (1 / sqrtf(x))
 #define sincospif(x, sine, cosine) sincosf(float(M_PI) * (x), sine, cosine)
 

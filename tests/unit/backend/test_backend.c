@@ -260,6 +260,83 @@ static int run_on(const char *kernels) {
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
+static void streams_agree_with_the_reference(void **state) {
+    check_against_reference(load(HYBRID, QW_QUANTIZE_NONE), *state, 45);
+    check_against_reference(load(EXPERTS, QW_QUANTIZE_8), *state, 12);
+}
+
+static void streams_ignore_batching_and_survive_a_restore(void **state) {
+    check_invariance(load(HYBRID, QW_QUANTIZE_4), *state, 60);
+    for (size_t saved = 28; saved < 28 + QW_INDEX_BLOCK; saved++)
+        check_restore(load(HYBRID, QW_QUANTIZE_NONE), *state, saved);
+}
+
+/* Most blocks get the same key, so only the rule for ties picks among them. The rest have keys of
+ * their own. The rows span several pages, and with experts several runs of chosen rows. */
+static void check_choice(const char *tested, model_kind kind, size_t depth, qw_window window) {
+    enum { EACH = 6 };
+    qw_error err;
+    model m = load(kind, QW_QUANTIZE_NONE);
+    logit_rows all[2] = {{0}};
+    for (size_t i = 0; i < 2; i++) {
+        sequence s = open_sequence(&m, i ? tested : NULL, 1);
+        s.window = window;
+        append_random_kv(s, depth, 2);
+        size_t size;
+        char *keys = save_plane(s, QW_PLANE_INDEX, &size);
+        size_t block_bytes = size / depth * QW_INDEX_BLOCK;
+        for (size_t block = 1; block < depth / QW_INDEX_BLOCK; block++)
+            if (block % 50) memcpy(keys + block * block_bytes, keys, block_bytes);
+        CHECK_OK(s.backend->ops->load(s.backend, s.seq, QW_PLANE_INDEX, 0, depth, keys, &err));
+        collect(&all[i], feed(s, &m, 0, EACH, EACH), EACH);
+        collect(&all[i], decode(s, &m, EACH, 2 * (size_t)EACH), EACH);
+        free(keys);
+        close_sequence(s);
+    }
+    check_logits(&m, tested, all[1].items, all[0].items, 2 * (size_t)EACH);
+    free(all[0].items);
+    free(all[1].items);
+    unload(&m);
+}
+
+static void the_indexer_picks_the_blocks_of_the_reference(void **state) {
+    check_choice(*state, EXPERTS, 2301, (qw_window){0});
+    check_choice(*state, HYBRID, 1018, (qw_window){6, 401});
+    check_choice(*state, HYBRID, 200, (qw_window){0, 3});
+}
+
+static void chosen_rows_agree_with_the_reference(void **state) {
+    with_streams = true;
+    check_choice(*state, EXPERTS, 301, (qw_window){0});
+    with_streams = false;
+}
+
+/* Qwen4's parts have state and drafts of their own, so the tests of those run again. */
+static int run_with_streams_on(const char *kernels) {
+    void *name = (void *)kernels;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(streams_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(streams_ignore_batching_and_survive_a_restore, name),
+        cmocka_unit_test_prestate(the_indexer_picks_the_blocks_of_the_reference, name),
+        cmocka_unit_test_prestate(a_draft_equals_decoding_as_far_as_it_is_committed, name),
+        cmocka_unit_test_prestate(mixed_batches_equal_solo_runs, name),
+        cmocka_unit_test_prestate(positions_apart_from_rows_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(images_agree_with_the_reference_however_they_are_cut, name),
+        cmocka_unit_test_prestate(guesses_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(planes_move_between_handles, name),
+        cmocka_unit_test_prestate(a_snapshot_of_the_state_undoes_later_tokens, name),
+        cmocka_unit_test_prestate(copied_rows_fork_a_sequence, name),
+        cmocka_unit_test_prestate(chained_spans_equal_separate_runs, name),
+        cmocka_unit_test_prestate(new_and_emptied_sequences_start_afresh, name),
+        cmocka_unit_test_prestate(copies_run_beside_the_owning_thread, name),
+    };
+    print_message("with streams\n");
+    with_streams = true;
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    with_streams = false;
+    return failed;
+}
+
 /* These reach every kernel, with few enough tokens for an emulator. */
 static int run_briefly_on(const char *kernels) {
     void *name = (void *)kernels;
@@ -268,6 +345,7 @@ static int run_briefly_on(const char *kernels) {
         cmocka_unit_test_prestate(a_narrow_tower_agrees_with_the_reference, name),
         cmocka_unit_test_prestate(images_agree_with_the_reference_however_they_are_cut, name),
         cmocka_unit_test_prestate(mixed_layouts_agree_and_ignore_batching, name),
+        cmocka_unit_test_prestate(chosen_rows_agree_with_the_reference, name),
         cmocka_unit_test_prestate(a_restore_of_mixed_layouts_changes_no_bit, name),
     };
     print_message("kernels: %s\n", kernels);
@@ -288,17 +366,19 @@ static int compare_on(const char *kernels) {
 
 /* With "cuda", "mlx" or "mlx-gpu" every test runs on that device; on MLX, those of batching allow
  * for rounding. With a set of kernels, or "default", the brief ones run on that. A second
- * argument is a pattern for the tests' names. */
+ * argument is a pattern for the tests' names, and a third keeps only those with Qwen4's parts. */
 int main(int argc, char **argv) {
     if (argc > 2) cmocka_set_test_filter(argv[2]);
     if (argc > 1 && (is_cuda(argv[1]) || is_mlx(argv[1]))) {
         if (lacks_device(argv[1])) return SKIPPED;
-        return compare_on(argv[1]) + run_briefly_on(argv[1]) + run_on(argv[1]);
+        if (argc > 3) return run_with_streams_on(argv[1]);
+        return compare_on(argv[1]) + run_briefly_on(argv[1]) + run_on(argv[1]) +
+               run_with_streams_on(argv[1]);
     }
     const char *usual = qw_kernels_available(0)->name;
     if (argc > 1) return run_briefly_on(strcmp(argv[1], "default") == 0 ? usual : argv[1]);
     /* What run_on adds to the brief tests is code that all sets share. */
-    int failed = compare_on(NULL) + run_on(usual);
+    int failed = compare_on(NULL) + run_on(usual) + run_with_streams_on(usual);
     for (size_t i = 0; qw_kernels_available(i); i++)
         failed += run_briefly_on(qw_kernels_available(i)->name);
     return failed;
