@@ -140,9 +140,7 @@ template <Phase PHASE> void merge(const Launch &launch, const Wave &w) {
 } // namespace
 
 void launch_placing(const Launch &launch, const Attention &a) {
-    start(launch,
-          launch.phase == Phase::DECODE ? place_kernel<Phase::DECODE>
-                                        : place_kernel<Phase::PREFILL>,
+    start(launch, FOR_PHASE(place_kernel, launch),
           dim3(a.tokens, div_up(a.heads + 2 * a.kv_heads, WARPS)), 32 * WARPS, 0, a);
 }
 

@@ -31,6 +31,27 @@ void lay_out_routing(Gpu &gpu, size_t tokens, Carver &c) {
     c.carve(b.expert_hidden, routes * s.expert_ffn);
 }
 
+void lay_out_streams(Gpu &gpu, size_t tokens, Carver &c) {
+    const qw_shape &s = gpu.weights->shape;
+    StreamBuffers &b = gpu.buffers.streams;
+    size_t width = qw_shape_residual_width(&s);
+    b.stride = int(std::max({width + s.hidden, s.stream_rank + QW_TILE_ROWS,
+                             size_t(1 + QW_INDEX_HEADS) * QW_INDEX_DIM}));
+    /* Decode takes all its tokens at once at any depth, and prefill as many as have room. */
+    b.rank_count =
+        qw_max(DECODE_TOKENS * (s.context + PAGE_TOKENS) / QW_INDEX_BLOCK, tokens * 2048);
+    c.carve(b.values, tokens * width);
+    c.carve(b.shares, tokens * QW_STREAMS);
+    c.carve(b.scales, tokens * QW_STREAMS);
+    c.carve(b.wide_input,
+            tokens * std::max({width, s.stream_rank, QW_NGRAM_HEADS * s.ngram.width}));
+    c.carve(b.products, tokens * size_t(b.stride));
+    c.carve(b.zeros, QW_STREAMS * DECODE_TOKENS * UNIT_COLS / QW_TILE_ROWS);
+    c.carve(b.index_queries, tokens * QW_INDEX_HEADS * QW_INDEX_DIM);
+    c.carve(b.ranks, b.rank_count);
+    c.carve(b.chosen, tokens * s.index_budget);
+}
+
 size_t lay_out_overlapping(Gpu &gpu, size_t tokens, Carver mixer) {
     const qw_shape &s = gpu.weights->shape;
     Buffers &b = gpu.buffers;
@@ -49,7 +70,10 @@ size_t lay_out_overlapping(Gpu &gpu, size_t tokens, Carver mixer) {
     delta.carve(b.gates, tokens * s.value_heads * 2);
 
     mixer.carve(b.queries, tokens * s.heads * s.head_dim);
-    b.part_rows = qw_max(tokens * s.heads, attention_part_rows(gpu.device, s, s.context));
+    size_t sparse_rows = DECODE_TOKENS * s.heads * size_t(sparse_parts(int(s.index_budget)));
+    b.part_rows =
+        qw_max(tokens * s.heads,
+               s.index_budget ? sparse_rows : attention_part_rows(gpu.device, s, s.context));
     mixer.carve(b.parts, b.part_rows * (s.head_dim + 2));
     return std::max({experts.used, image.used, delta.used, mixer.used});
 }
@@ -76,7 +100,9 @@ SequenceLayout sequence_layout_of(const qw_weights &weights) {
     size_t layers = qw_shape_delta_layers(&s);
     SequenceLayout at = {layers * head_floats(s)};
     at.outputs = at.history + layers * RING_SLOTS * qw_shape_conv_channels(&s);
-    at.pending = at.outputs + (weights.has_mtp ? RING_SLOTS * s.hidden : 0);
+    size_t width = qw_shape_residual_width(&s);
+    at.ngram_inputs = at.outputs + (weights.has_mtp ? RING_SLOTS * width : 0);
+    at.pending = at.ngram_inputs + (s.ngram.width ? NGRAM_SLOTS * width : 0);
     at.page_table = at.pending + layers * pending_floats(s);
     at.end = at.page_table + qw_div_up(s.context, PAGE_TOKENS) * sizeof(void *) / sizeof(float);
     return at;
@@ -100,20 +126,31 @@ size_t lay_out(Gpu &gpu, size_t tokens, void *block) {
     c.carve(b.mixed,
             tokens * std::max({s.ffn, s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM, joined}));
     if (s.experts) lay_out_routing(gpu, tokens, c);
+    if (s.stream_rank) lay_out_streams(gpu, tokens, c);
     return lay_out_overlapping(gpu, tokens, c);
 }
 
-PageRows model_rows(const Gpu &gpu) {
-    return {0, qw_shape_kv_row_bytes(gpu.base.shape)};
-}
-
-PageRows mtp_rows(const Gpu &gpu) {
-    return {PAGE_TOKENS * model_rows(gpu).row_bytes,
-            gpu.weights->has_mtp ? qw_shape_mtp_row_bytes(gpu.base.shape) : 0};
+PageRows page_rows(const Gpu &gpu, qw_plane_id plane) {
+    PageRows rows = {};
+    for (const qw_plane *p = gpu.base.planes; p < gpu.base.planes + gpu.base.plane_count; p++) {
+        if (p->kind != QW_PLANE_ROWS || p->id == QW_PLANE_TOKENS) continue;
+        if (p->id < plane) rows.offset += PAGE_TOKENS * p->unit_bytes;
+        if (p->id == plane) rows.row_bytes = p->unit_bytes;
+    }
+    return rows;
 }
 
 size_t page_bytes(const Gpu &gpu) {
-    return PAGE_TOKENS * (model_rows(gpu).row_bytes + mtp_rows(gpu).row_bytes);
+    size_t bytes = 0;
+    for (qw_plane_id plane : PAGED_PLANES) bytes += PAGE_TOKENS * page_rows(gpu, plane).row_bytes;
+    return bytes;
+}
+
+Stream normalized_stream(const Gpu &gpu, const qw_half *input) {
+    return {.input = const_cast<qw_half *>(input),
+            .squares = gpu.buffers.streams.zeros,
+            .width = UNIT_COLS,
+            .eps = 1};
 }
 
 Stream stream_of(const Gpu &gpu, const float *norm) {
@@ -141,7 +178,7 @@ Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t ind
         .projected = b.projected,
         .stride = gpu.columns.projected,
         .queries = b.queries,
-        .row_halves = int(model_rows(gpu).row_bytes / sizeof(qw_half)),
+        .row_halves = int(page_rows(gpu, QW_PLANE_KV).row_bytes / sizeof(qw_half)),
         .layer_offset = int(index * 2 * s.kv_heads * s.head_dim),
         .parts = b.parts,
         .part_rows = b.part_rows,
@@ -159,6 +196,7 @@ DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, i
         .key_heads = int(s.key_heads),
         .value_heads = int(s.value_heads),
         .cycles_key_heads = s.cycles_key_heads,
+        .sigmoid_gate = s.sigmoid_output_gate,
         .eps = s.norm_eps,
         .conv = w.conv,
         .decay = w.decay,
@@ -181,8 +219,9 @@ DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, i
 
 Attention mtp_attention_of(const Gpu &gpu, int tokens) {
     Attention a = attention_of(gpu, gpu.weights->mtp.layer.attention, 0, tokens);
-    a.row_halves = int(mtp_rows(gpu).row_bytes / sizeof(qw_half));
-    a.layer_offset = int(mtp_rows(gpu).offset / sizeof(qw_half));
+    PageRows rows = page_rows(gpu, QW_PLANE_MTP_KV);
+    a.row_halves = int(rows.row_bytes / sizeof(qw_half));
+    a.layer_offset = int(rows.offset / sizeof(qw_half));
     return a;
 }
 

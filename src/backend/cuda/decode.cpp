@@ -1,6 +1,6 @@
 /* A decode pass through the layers: six kernels for a DeltaNet layer with experts, eight with
  * attention. */
-#include "backend/cuda/gpu.h"
+#include "backend/cuda/stream_pass.h"
 
 namespace qw {
 namespace {
@@ -15,15 +15,18 @@ struct Pass {
     Launch launch;
     int tokens;
     AttentionPlan plan;
+    StreamPass streams;
 
     Pass(const Gpu &owner, const DecodeShape &pass)
         : gpu(owner), b(owner.buffers),
           shape(owner.weights->shape), launch{&owner.device, owner.stream, Phase::DECODE, false},
-          tokens(pass.tokens), plan(pass.attention) {}
+          tokens(pass.tokens), plan(pass.attention), streams(owner, launch, pass.tokens, nullptr) {}
 
+    /* With a norm it adds to the residual, and without one it takes a block's input. */
     Gemv gemv(const float *next_norm = nullptr) const {
         return {.tokens = tokens,
-                .stream = stream_of(gpu, next_norm),
+                .stream = shape.stream_rank && !next_norm ? normalized_stream(gpu, b.input)
+                                                          : stream_of(gpu, next_norm),
                 .input = b.mixed,
                 .expert_input = b.expert_hidden,
                 .router = b.routing.router};
@@ -51,6 +54,11 @@ struct Pass {
         launch.overlap = gpu.device.overlaps;
     }
 
+    /* Without streams, the last product has made the input. */
+    void begin_block(const float *norm, const qw_stream_gate &gate) {
+        if (shape.stream_rank) streams.begin_block(norm, gate);
+    }
+
     void project_back(const qw_matrix &m, const float *next_norm, Prefetch prefetch = {}) {
         Gemv g = gemv(next_norm);
         add(g, {.finish = Finish::RESIDUAL, .first = tiles_of(m)});
@@ -65,14 +73,18 @@ struct Pass {
         return g;
     }
 
-    void attention_layer(const qw_layer &layer, const Attention &a, const float *next_norm) {
+    void attention_layer(const qw_layer &layer, const Attention &a, size_t index,
+                         const float *next_norm) {
         const qw_attention_weights &w = layer.attention;
         Gemv g = mixer_gemv(w.out);
         project(g, w.query, 0);
         project(g, w.key, gpu.columns.key);
         project(g, w.value, gpu.columns.value);
         run(g);
-        launch_attention(launch, a, plan);
+        if (shape.index_budget)
+            streams.attend(a, w, index);
+        else
+            launch_attention(launch, a, plan);
         finish_layer(layer, w.out, next_norm);
     }
 
@@ -102,6 +114,7 @@ struct Pass {
         Prefetch early = later_weights(Prefetch::When::AT_END,
                                        reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
         project_back(out, layer.ffn_norm, early);
+        begin_block(layer.ffn_norm, layer.ffn_gate);
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();
         add(g, {.finish = Finish::SWIGLU,
@@ -135,7 +148,13 @@ struct Pass {
     }
 
     void enter_mtp(bool guesses) {
-        launch_join(launch, join_of(gpu, gpu.mailbox->tokens, tokens, guesses));
+        Join join = join_of(gpu, gpu.mailbox->tokens, tokens, guesses);
+        if (shape.stream_rank) {
+            /* That kernel does not wait for the one before by itself. */
+            launch_embedding({launch.device, launch.stream, launch.phase, false}, join.entry);
+            return streams.join_mtp(guesses);
+        }
+        launch_join(launch, join);
         project_back(gpu.weights->mtp.join, gpu.weights->mtp.layer.mixer_norm);
     }
 
@@ -148,7 +167,10 @@ struct Pass {
         run(g);
         Attention a = mtp_attention_of(gpu, tokens);
         a.heads = 0;
-        launch_placing(launch, a);
+        if (shape.index_budget)
+            streams.attend(a, w, qw_shape_attention_layers(&shape));
+        else
+            launch_placing(launch, a);
     }
 };
 
@@ -160,12 +182,15 @@ void enqueue_model(Pass &pass) {
                                    stream_of(gpu, w.layers[0].mixer_norm)});
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         const qw_layer &layer = w.layers[i];
+        pass.begin_block(layer.mixer_norm, layer.mixer_gate);
         if (w.shape.attends[i])
-            pass.attention_layer(layer, attention_of(gpu, layer.attention, attended++, pass.tokens),
-                                 norm_after(w, i));
+            pass.attention_layer(layer, attention_of(gpu, layer.attention, attended, pass.tokens),
+                                 attended, norm_after(w, i));
         else
             pass.delta_layer(layer, i - attended, norm_after(w, i));
+        attended += w.shape.attends[i];
     }
+    pass.begin_block(w.final_norm, w.final_gate);
     pass.score();
     if (w.has_mtp) pass.add_mtp_rows();
 }
@@ -173,7 +198,9 @@ void enqueue_model(Pass &pass) {
 void enqueue_guess(Pass &pass) {
     const qw_mtp_weights &w = pass.gpu.weights->mtp;
     pass.enter_mtp(true);
-    pass.attention_layer(w.layer, mtp_attention_of(pass.gpu, pass.tokens), w.final_norm);
+    pass.attention_layer(w.layer, mtp_attention_of(pass.gpu, pass.tokens),
+                         qw_shape_attention_layers(&pass.shape), w.final_norm);
+    pass.begin_block(w.final_norm, w.final_gate);
     pass.score();
 }
 

@@ -137,7 +137,7 @@ struct TokenWarp {
         const float *row = projected_row(d, first_token + token);
         float4 z = load4(row + d.z_col + blockIdx.x * DIM + 4 * lane_id());
         gates = gates_of(row[d.a_col + blockIdx.x] + dt_bias, row[d.b_col + blockIdx.x], decay);
-        weights = weights * z * sigmoid(z);
+        weights = (d.sigmoid_gate ? weights : weights * z) * sigmoid(z);
     }
 
     DEVICE Factors factors_of(const float (&inputs)[3][DIM]) const {

@@ -230,8 +230,9 @@ __global__ void finish_kernel(const DeltaNet d) {
         float4 out = load4(d.values + token * width + col);
         float4 z = load4(row + d.z_col + col);
         float scale = rsqrtf(sum_of_squares(out) / DIM + d.eps);
+        out = out * scale * norm;
         store_inputs<Phase::PREFILL>(d.out + token * width, col,
-                                     out * scale * norm * z * sigmoid(z));
+                                     (d.sigmoid_gate ? out : out * z) * sigmoid(z));
     }
     if (token + QW_CONV_HISTORY < d.tokens) return;
     for (int col = 4 * threadIdx.x; col < channel_heads(d) * DIM; col += 4 * blockDim.x)

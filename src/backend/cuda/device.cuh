@@ -52,6 +52,25 @@ void start(const Launch &launch, void (*kernel)(Params...), dim3 grid, dim3 bloc
     cudaLaunchKernelEx(&config, kernel, args...);
 }
 
+/* A kernel template's instance for the launch's phase. */
+#define FOR_PHASE(kernel, launch)                                                                  \
+    ((launch).phase == Phase::DECODE ? kernel<Phase::DECODE> : kernel<Phase::PREFILL>)
+
+/* For a kernel that has nothing to do until the one before has ended. */
+DEVICE void follow_previous_kernel() {
+    await_previous_kernel();
+    allow_next_kernel();
+}
+
+/* Two steps of a product of 16 rows by 8 columns. Lane 4 g + t has 8 terms of row g, the same 8 of
+ * row g + 8, and those of column g. */
+DEVICE void multiply_quads(float *sums, uint4 upper, uint4 lower, uint4 column) {
+    Fragment first = {upper.x, lower.x, upper.y, lower.y};
+    Fragment second = {upper.z, lower.z, upper.w, lower.w};
+    mma(sums, first, column.x, column.y);
+    mma(sums, second, column.z, column.w);
+}
+
 DEVICE int lane_id() {
     return threadIdx.x % 32;
 }

@@ -1,6 +1,6 @@
 /* gpu.h: what the host files of the CUDA back end share. */
 #pragma once
-#include "backend/cuda/kernels.h"
+#include "backend/cuda/stream_kernels.h"
 #include "backend/cuda/transfer.h"
 
 extern "C" {
@@ -30,8 +30,31 @@ struct Columns {
 /* A sequence's own memory, in floats. The DeltaNet layers' states come first. */
 struct SequenceLayout {
     size_t history, outputs; /* The rings; `outputs` is only there with an MTP layer. */
+    size_t ngram_inputs;     /* The n-gram layer's ring. */
     size_t pending;          /* All before this makes a snapshot. */
     size_t page_table, end;
+};
+
+/* Qwen4's part of the scratch. */
+struct StreamBuffers {
+    float *values, *shares, *scales; /* As in Streams. */
+    qw_half *wide_input;
+    float *products; /* [token][stride]: those of a gate, the n-gram layer or the indexer. */
+    int stride;
+    float *zeros; /* See normalized_stream. */
+    qw_half *index_queries;
+    unsigned *ranks;
+    size_t rank_count;
+    int *chosen;
+};
+
+/* What the host works out for each token of a Qwen4 pass. Kernels read the first two, which are
+ * pinned, where they are. */
+struct Feed {
+    Placement *placements;
+    float *embeddings; /* [token][head][width], from the n-gram table. */
+    qw_ngram_rows *rows;
+    qw_pool *pool; /* Its own: other threads use the back end's, for their copies. */
 };
 
 /* Scratch, all in one allocation. A decode pass uses the start of each buffer. */
@@ -47,6 +70,7 @@ struct Buffers {
     float *scores;
     Routing routing;
     qw_half *expert_hidden;
+    StreamBuffers streams;
 
     /* These overlap: attention's, DeltaNet's, the experts' and the last are never used together. */
     void *projected;
@@ -94,7 +118,8 @@ struct SparePages {
 struct Sequence {
     qw_seq base;
     float *memory;   /* On the device; see SequenceLayout. */
-    qw_half **pages; /* The host's copy of the table. A page has the model's rows, then MTP's. */
+    qw_half **pages; /* The host's copy of the table. A page has each plane's rows in turn. */
+    qw_token_log log;
     int slot, unsettled; /* As in Cursor. */
     int logits_row;      /* Of its first wanted logits in the last decode pass. */
 };
@@ -112,6 +137,7 @@ struct Gpu {
     void *block;
     Buffers buffers;
     Mailbox *mailbox;
+    Feed feed;
     float *host_logits; /* Pinned: one row on its way to the caller. */
     SparePages spare;
     Graphs graphs;
@@ -162,12 +188,16 @@ struct PageRows {
     }
 };
 
-PageRows model_rows(const Gpu &gpu);
-PageRows mtp_rows(const Gpu &gpu); /* Of no bytes without that layer. */
+constexpr qw_plane_id PAGED_PLANES[] = {QW_PLANE_KV, QW_PLANE_INDEX, QW_PLANE_MTP_KV,
+                                        QW_PLANE_MTP_INDEX};
+
+PageRows page_rows(const Gpu &gpu, qw_plane_id plane); /* Of no bytes if the model lacks it. */
 size_t page_bytes(const Gpu &gpu);
 
 /* These describe a whole decode pass. `index` counts layers of the mixer's own kind. */
 Stream stream_of(const Gpu &gpu, const float *norm);
+/* For a product whose input is normalised already: its sums of squares make a factor of 1. */
+Stream normalized_stream(const Gpu &gpu, const qw_half *input);
 Attention attention_of(const Gpu &gpu, const qw_attention_weights &w, size_t index, int tokens);
 DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, int tokens);
 Attention mtp_attention_of(const Gpu &gpu, int tokens);
@@ -177,6 +207,11 @@ Join join_of(const Gpu &gpu, const qw_token *tokens, int count, bool guesses);
 /* The norm that follows a layer. */
 inline const float *norm_after(const qw_weights &w, size_t layer) {
     return layer + 1 < w.shape.layers ? w.layers[layer + 1].mixer_norm : w.final_norm;
+}
+
+/* The gate behind that norm. */
+inline const qw_stream_gate &gate_after(const qw_weights &w, size_t layer) {
+    return layer + 1 < w.shape.layers ? w.layers[layer + 1].mixer_gate : w.final_gate;
 }
 
 /* --- sequence.cpp --- */
@@ -222,6 +257,19 @@ struct PrefillPass {
     size_t count;
     int tokens;
 };
+
+/* The part of a layer's attention that is span number `index`'s, which starts at token `first`. */
+inline Attention attention_of_span(const Gpu &gpu, Attention a, const PrefillPass &pass,
+                                   size_t index, size_t first) {
+    const qw_shape &s = gpu.weights->shape;
+    a.by_span = a.by_token = gpu.buffers.prefill_cursors + index;
+    a.tokens = pass.spans[index].tokens;
+    a.projected = static_cast<const qw_half *>(a.projected) + first * size_t(a.stride);
+    a.out += first * s.heads * s.head_dim;
+    a.image_first = int(pass.images[index].first);
+    a.image_cols = int(pass.images[index].cols);
+    return a;
+}
 
 /* Takes the tokens through the layers. Without `needs_output`, only KV and state come of it. */
 void enqueue_prefill(const Gpu &gpu, const PrefillPass &pass, bool needs_output);

@@ -62,7 +62,7 @@ struct alignas(16) Cursor {
     int index;               /* The row of KV of its first token. */
     int position;            /* That token's rotary position. */
     int unsettled;           /* Earlier tokens whose updates of the state are still pending. */
-    int slot;                /* The first token's, in the rings. */
+    int slot;                /* The first token's, modulo any ring's size. */
     int opening, recent;     /* As in qw_window, but with NO_WINDOW for a `recent` of 0. */
     int guessed;             /* Guesses before this one. */
     int topk_ids;            /* Only lower ids enter the top-k list. */
@@ -308,7 +308,7 @@ constexpr int PENDING_FLOATS = 2 * QW_DELTA_DIM + 4;
 struct DeltaNet {
     const Cursor *by_span;
     int tokens, spans, key_heads, value_heads;
-    bool cycles_key_heads;
+    bool cycles_key_heads, sigmoid_gate;
     float eps;
     const float *conv, *decay, *dt_bias, *norm;
 

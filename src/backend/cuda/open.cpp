@@ -98,6 +98,17 @@ cudaError_t upload_rope_freq(Gpu &gpu) {
                            cudaMemcpyHostToDevice, gpu.stream);
 }
 
+qw_status open_feed(Gpu &gpu, size_t threads, qw_error *err) {
+    size_t tokens = gpu.base.best_prefill;
+    size_t floats = qw_max(tokens * QW_NGRAM_HEADS * gpu.base.shape->ngram.width, 1);
+    Feed &feed = gpu.feed;
+    CUDA_TRY(
+        cudaMallocHost(reinterpret_cast<void **>(&feed.placements), tokens * sizeof(Placement)));
+    CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&feed.embeddings), floats * sizeof(float)));
+    feed.rows = static_cast<qw_ngram_rows *>(qw_alloc(tokens, sizeof *feed.rows));
+    return qw_pool_create(threads, &feed.pool, err);
+}
+
 qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
     cudaDeviceProp about;
     QW_TRY(find_device(&about, err));
@@ -115,6 +126,7 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.mailbox), sizeof *gpu.mailbox));
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.host_logits),
                             gpu.base.shape->vocab * sizeof(float)));
+    if (gpu.base.shape->stream_rank) QW_TRY(open_feed(gpu, qw_pool_threads(pool), err));
     void *weights = nullptr;
     CUDA_TRY(cudaMalloc(&weights, gpu.weights->bytes));
     gpu.arena = {static_cast<uint8_t *>(weights), stage_weights, send_weights};
@@ -137,6 +149,10 @@ void close_gpu(qw_backend *backend) {
         cudaFree(const_cast<uint8_t *>(gpu->arena.base));
         cudaFreeHost(gpu->mailbox);
         cudaFreeHost(gpu->host_logits);
+        cudaFreeHost(gpu->feed.placements);
+        cudaFreeHost(gpu->feed.embeddings);
+        free(gpu->feed.rows);
+        qw_pool_destroy(gpu->feed.pool);
         cudaStreamDestroy(gpu->stream);
     }
     free(gpu);

@@ -1,6 +1,6 @@
 /* A prefill pass through the layers. The products take the tokens of all its spans together.
  * Attention and DeltaNet take one span at a time. */
-#include "backend/cuda/gpu.h"
+#include "backend/cuda/stream_pass.h"
 
 namespace qw {
 namespace {
@@ -16,6 +16,7 @@ struct Pass {
     Launch launch;
     int tokens;
     const PrefillPass *spans;
+    mutable StreamPass streams = {gpu, launch, tokens, spans};
 
     /* Calls visit(the host's cursor, the device's, the span's first token). */
     template <class Visit> void for_spans(Visit visit) const {
@@ -48,15 +49,11 @@ struct Pass {
     }
 
     /* With no heads, it only appends the keys and values. */
-    void attend(const Attention &whole) const {
-        for_spans([&](const Cursor &span, const Cursor *on_device, size_t first) {
-            Attention a = whole;
-            a.by_span = a.by_token = on_device;
-            a.tokens = span.tokens;
-            a.projected = projected_from(first);
-            a.out += first * shape.heads * shape.head_dim;
-            a.image_first = int(image_of(span).first);
-            a.image_cols = int(image_of(span).cols);
+    void attend(const Attention &whole, const qw_attention_weights &w, size_t index) const {
+        if (shape.index_budget) return streams.attend(whole, w, index);
+        for_spans([&](const Cursor &span, const Cursor *, size_t first) {
+            Attention a =
+                attention_of_span(gpu, whole, *spans, size_t(&span - spans->spans), first);
             if (!a.heads) return launch_placing(launch, a);
             launch_attention(launch, a,
                              plan_attention(gpu.device, Phase::PREFILL, shape, &span, 1));
@@ -115,14 +112,28 @@ struct Pass {
         return g;
     }
 
-    void update(const qw_half *by, const qw_half *experts, const float *norm) const {
+    /* Fills the residual with the tokens' and images' embeddings. */
+    void embed() const {
+        launch_embedding(launch, {.embedding = tiles_of(gpu.weights->embedding),
+                                  .tokens = b.tokens,
+                                  .count = tokens,
+                                  .stream = stream_of(gpu, nullptr)});
+        for_spans([&](const Cursor &span, const Cursor *, size_t first) {
+            upload_image(span, b.residual + first * shape.hidden);
+        });
+    }
+
+    /* Also makes the next block's input. */
+    void update(const qw_half *by, const qw_half *experts, const float *norm,
+                const qw_stream_gate &gate) const {
         launch_update(launch, {stream_of(gpu, norm), tokens, by, experts, b.routing});
+        if (shape.stream_rank) streams.begin_block(norm, gate);
     }
 
     void attention(const qw_attention_weights &w, size_t index) const {
         launch_gemms(launch,
                      {projection(w.query, 0), paired(projection(w.key, gpu.columns.key), w.value)});
-        attend(attention_of(gpu, w, index, tokens));
+        attend(attention_of(gpu, w, index, tokens), w, index);
         launch_gemm(launch, projection_back(w.out));
     }
 
@@ -164,8 +175,9 @@ struct Pass {
                               contract});
     }
 
-    void feed_forward(const qw_layer &layer, const float *next_norm) const {
-        update(b.update, nullptr, layer.ffn_norm);
+    void feed_forward(const qw_layer &layer, const float *next_norm,
+                      const qw_stream_gate &next_gate) const {
+        update(b.update, nullptr, layer.ffn_norm, layer.ffn_gate);
         Gemm expand =
             paired(product(layer.gate, b.input, Output::SWIGLU, b.mixed, shape.ffn), layer.up);
         if (shape.experts) {
@@ -174,7 +186,7 @@ struct Pass {
             launch_gemm(launch, expand);
             launch_gemm(launch, projection_back(layer.down));
         }
-        update(b.update, shape.experts ? b.expert_updates : nullptr, next_norm);
+        update(b.update, shape.experts ? b.expert_updates : nullptr, next_norm, next_gate);
     }
 };
 
@@ -183,21 +195,15 @@ struct Pass {
 void enqueue_prefill(const Gpu &gpu, const PrefillPass &spans, bool needs_output) {
     const qw_weights &w = *gpu.weights;
     Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), spans.tokens, &spans};
-    launch_embedding(pass.launch, {.embedding = tiles_of(w.embedding),
-                                   .tokens = gpu.buffers.tokens,
-                                   .count = pass.tokens,
-                                   .stream = stream_of(gpu, nullptr)});
-    pass.for_spans([&](const Cursor &span, const Cursor *, size_t first) {
-        pass.upload_image(span, gpu.buffers.residual + first * w.shape.hidden);
-    });
-    pass.update(nullptr, nullptr, w.layers[0].mixer_norm);
+    pass.embed();
+    pass.update(nullptr, nullptr, w.layers[0].mixer_norm, w.layers[0].mixer_gate);
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
         if (w.shape.attends[i])
             pass.attention(w.layers[i].attention, attended++);
         else
             pass.delta_net(w.layers[i].delta, i - attended);
         if (needs_output || i + 1 < w.shape.layers)
-            pass.feed_forward(w.layers[i], norm_after(w, i));
+            pass.feed_forward(w.layers[i], norm_after(w, i), gate_after(w, i));
     }
 }
 
@@ -212,14 +218,19 @@ void enqueue_head(const Gpu &gpu, size_t first, size_t count) {
 void enqueue_mtp_rows(const Gpu &gpu, const PrefillPass &spans) {
     const qw_mtp_weights &w = gpu.weights->mtp;
     Pass pass = {gpu, gpu.buffers, gpu.weights->shape, launch_of(gpu), spans.tokens, &spans};
-    pass.join_mtp();
-    launch_gemm(pass.launch, pass.projection_back(w.join));
-    pass.update(gpu.buffers.update, nullptr, w.layer.mixer_norm);
+    if (pass.shape.stream_rank) {
+        pass.embed();
+        pass.streams.join_mtp(false);
+    } else {
+        pass.join_mtp();
+        launch_gemm(pass.launch, pass.projection_back(w.join));
+        pass.update(gpu.buffers.update, nullptr, w.layer.mixer_norm, w.layer.mixer_gate);
+    }
     launch_gemm(pass.launch,
                 Pass::paired(pass.projection(w.layer.attention.key, 0), w.layer.attention.value));
     Attention a = mtp_attention_of(gpu, spans.tokens);
     a.heads = 0;
-    pass.attend(a);
+    pass.attend(a, w.layer.attention, qw_shape_attention_layers(&pass.shape));
 }
 
 } // namespace qw

@@ -91,8 +91,7 @@ DEVICE void normalize(const Stream &s, const float *row, const float *norm, Take
 template <Phase PHASE> __global__ void join_kernel(const Join j) {
     const Entry &e = j.entry;
     const Stream &s = e.stream;
-    await_previous_kernel();
-    allow_next_kernel();
+    follow_previous_kernel();
     int token = enter(e);
     Cursor cursor = cursor_at<PHASE>(j.by_token, blockIdx.x);
     int offset = blockIdx.x - cursor.first_token;
@@ -161,16 +160,11 @@ __global__ void probe_kernel(Device *device) {
 } // namespace
 
 void launch_embedding(const Launch &launch, const Entry &entry) {
-    start(launch,
-          launch.phase == Phase::DECODE ? embed_kernel<Phase::DECODE>
-                                        : embed_kernel<Phase::PREFILL>,
-          entry.count, THREADS, 0, entry);
+    start(launch, FOR_PHASE(embed_kernel, launch), entry.count, THREADS, 0, entry);
 }
 
 void launch_join(const Launch &launch, const Join &join) {
-    start(launch,
-          launch.phase == Phase::DECODE ? join_kernel<Phase::DECODE> : join_kernel<Phase::PREFILL>,
-          join.entry.count, THREADS, 0, join);
+    start(launch, FOR_PHASE(join_kernel, launch), join.entry.count, THREADS, 0, join);
 }
 
 void launch_update(const Launch &launch, const Update &update) {

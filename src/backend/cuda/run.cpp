@@ -19,6 +19,31 @@ Cursor with_span(Cursor cursor, const qw_span &span, size_t offset) {
     return cursor;
 }
 
+/* Logs a span's tokens, which start at `first` in their pass, and notes what Qwen4 needs of each.
+ */
+void feed_tokens(Gpu &gpu, qw_seq *seq, const Cursor &cursor, size_t first, const qw_token *tokens,
+                 qw_image_span image = {}) {
+    const qw_token_log &log = sequence_of(seq).log;
+    if (!log.rows) return;
+    qw_token_log_write(&log, gpu.base.shape, size_t(cursor.index), tokens, size_t(cursor.tokens),
+                       size_t(cursor.position), image);
+    for (size_t t = 0; t < size_t(cursor.tokens); t++) {
+        size_t row = size_t(cursor.index) + t;
+        gpu.feed.placements[first + t] = {log.rows[row], log.rows[row - row % QW_INDEX_BLOCK]};
+        if (gpu.weights->table)
+            gpu.feed.rows[first + t] = qw_token_log_ngrams(&log, gpu.weights, row);
+    }
+}
+
+/* All rows are asked for before any is read, so that the disk fetches them side by side. */
+qw_status feed_ngrams(Gpu &gpu, int tokens, qw_error *err) {
+    const qw_table *table = gpu.weights->table;
+    if (!table) return QW_OK;
+    qw_table_prefetch(table, gpu.feed.pool, gpu.feed.rows, size_t(tokens));
+    return qw_table_gather(table, gpu.feed.pool, gpu.feed.rows, size_t(tokens), gpu.feed.embeddings,
+                           QW_NGRAM_HEADS * table->width, err);
+}
+
 cudaError_t fetch_rows(Gpu &gpu, const float *rows, size_t first, size_t count, float *logits) {
     size_t vocab = gpu.base.shape->vocab;
     for (size_t row = first; row < first + count; row++, logits += vocab) {
@@ -33,7 +58,8 @@ cudaError_t fetch_rows(Gpu &gpu, const float *rows, size_t first, size_t count, 
 
 /* --- Decode --- */
 
-void post_span(Gpu &gpu, int index, const Cursor &cursor, const qw_token *tokens) {
+void post_span(Gpu &gpu, int index, qw_seq *seq, const Cursor &cursor, const qw_token *tokens) {
+    feed_tokens(gpu, seq, cursor, size_t(cursor.first_token), tokens);
     Cursors &cursors = gpu.mailbox->cursors;
     assert(cursor.tokens <= DRAFT_TOKENS && cursor.first_token + cursor.tokens <= DECODE_TOKENS);
     cursors.by_span[index] = cursor;
@@ -82,10 +108,11 @@ qw_status run_decode(Gpu &gpu, const qw_span *spans, size_t count, qw_error *err
     for (const qw_span *span = spans; span < spans + count; span++) {
         if (span->phase != QW_DECODE) continue;
         Cursor cursor = begin_decode(gpu, *span, tokens);
-        post_span(gpu, posted++, with_span(cursor, *span, 0), span->tokens);
+        post_span(gpu, posted++, span->seq, with_span(cursor, *span, 0), span->tokens);
         tokens += cursor.tokens;
     }
     if (!posted) return QW_OK;
+    QW_TRY(feed_ngrams(gpu, tokens, err));
     CUDA_TRY(run_posted(gpu, posted, tokens, false));
     for (const qw_span *span = spans; span < spans + count; span++)
         if (span->phase == QW_DECODE) QW_TRY(collect(gpu, *span, err));
@@ -108,7 +135,7 @@ void post_guess(Gpu &gpu, int index, const qw_guess &g, size_t done) {
     cursor.position = int(g.position + done);
     cursor.recent = cursor.index + 1 - int(g.first_row);
     cursor.guessed = int(done);
-    post_span(gpu, index, cursor, done ? &g.out[done - 1] : &g.token);
+    post_span(gpu, index, g.seq, cursor, done ? &g.out[done - 1] : &g.token);
 }
 
 /* --- Prefill --- */
@@ -138,6 +165,7 @@ size_t scored_tokens(const Piece &piece, size_t tokens) {
 qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_error *err) {
     const Buffers &b = gpu.buffers;
     bool needs_output = gpu.base.has_mtp;
+    QW_TRY(feed_ngrams(gpu, pass.tokens, err));
     CUDA_TRY(cudaMemcpyAsync(b.prefill_cursors, pass.spans, pass.count * sizeof(Cursor),
                              cudaMemcpyHostToDevice, gpu.stream));
     for (size_t i = 0, at = 0; i < pass.count; at += size_t(pass.spans[i++].tokens)) {
@@ -178,6 +206,9 @@ qw_status run_prefill(Gpu &gpu, const qw_span *spans, size_t count, qw_error *er
             pass.images[pass.count] = qw_image_span_from(span->image, done, gpu.base.shape->hidden);
             pass.spans[pass.count++] =
                 with_span(begin_prefill(gpu, sequence_of(span->seq), int(tokens)), *span, done);
+            feed_tokens(gpu, span->seq, pass.spans[pass.count - 1], size_t(pass.tokens),
+                        span->image.embeddings ? nullptr : span->tokens + done,
+                        pass.images[pass.count - 1]);
             pass.tokens += int(tokens);
             done += tokens;
             if (span->snapshot && done == span->count)

@@ -3,8 +3,6 @@
  * Calls that return nothing ignore errors. Those last, so the next call reports them. */
 #include <stdlib.h>
 
-#include <initializer_list>
-
 #include "backend/cuda/gpu.h"
 
 extern "C" {
@@ -47,10 +45,10 @@ qw_half **page_table(const Gpu &gpu, const Sequence &seq) {
 
 /* A restore may leave out the MTP layer's rows, and even a masked value must be a number. */
 cudaError_t publish_pages(Gpu &gpu, Sequence &seq, size_t first, size_t end) {
-    PageRows mtp = mtp_rows(gpu);
-    for (size_t i = first; i < end && mtp.row_bytes; i++)
-        if (cudaError_t error =
-                cudaMemsetAsync(mtp.in(seq.pages[i]), 0, PAGE_TOKENS * mtp.row_bytes, gpu.stream))
+    PageRows mtp = page_rows(gpu, QW_PLANE_MTP_KV);
+    size_t bytes = page_bytes(gpu) - mtp.offset;
+    for (size_t i = first; i < end && bytes; i++)
+        if (cudaError_t error = cudaMemsetAsync(mtp.in(seq.pages[i]), 0, bytes, gpu.stream))
             return error;
     cudaError_t error =
         cudaMemcpyAsync(page_table(gpu, seq) + first, seq.pages + first,
@@ -60,7 +58,7 @@ cudaError_t publish_pages(Gpu &gpu, Sequence &seq, size_t first, size_t end) {
 
 void advance(Sequence &seq, size_t tokens) {
     seq.base.length += tokens;
-    seq.slot = int((size_t(seq.slot) + tokens) % RING_SLOTS);
+    seq.slot = int((size_t(seq.slot) + tokens) % NGRAM_SLOTS);
 }
 
 } // namespace
@@ -73,8 +71,13 @@ qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err) {
     Gpu &gpu = gpu_of(backend);
     void *memory = nullptr;
     *out = nullptr;
-    QW_TRY(allocate(gpu, &memory, gpu.layout.end * sizeof(float), "state", err));
+    qw_token_log log;
+    QW_TRY(qw_token_log_open(backend->shape, &log, err));
+    qw_status st = allocate(gpu, &memory, gpu.layout.end * sizeof(float), "state", err);
+    if (st != QW_OK) qw_token_log_close(&log);
+    QW_TRY(st);
     auto *seq = static_cast<Sequence *>(qw_alloc(1, sizeof(Sequence)));
+    seq->log = log;
     seq->memory = static_cast<float *>(memory);
     seq->pages = static_cast<qw_half **>(
         qw_alloc(qw_div_up(backend->shape->context, PAGE_TOKENS), sizeof *seq->pages));
@@ -87,6 +90,7 @@ void close_seq(qw_backend *backend, qw_seq *handle) {
     Sequence &seq = sequence_of(handle);
     release(backend, handle, 0);
     cudaFree(seq.memory);
+    qw_token_log_close(&seq.log);
     free(seq.pages);
     free(&seq);
 }
@@ -148,11 +152,14 @@ qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
     Gpu &gpu = gpu_of(backend);
     assert(count <= from->length && count <= to->capacity);
     for (size_t page = 0; page * PAGE_TOKENS < count; page++)
-        for (PageRows rows : {model_rows(gpu), mtp_rows(gpu)})
+        for (qw_plane_id plane : PAGED_PLANES) {
+            PageRows rows = page_rows(gpu, plane);
             CUDA_TRY(cudaMemcpyAsync(
                 rows.in(sequence_of(to).pages[page]), rows.in(sequence_of(from).pages[page]),
                 qw_min(PAGE_TOKENS, count - page * PAGE_TOKENS) * rows.row_bytes,
                 cudaMemcpyDeviceToDevice, gpu.stream));
+        }
+    qw_token_log_copy(&sequence_of(to).log, &sequence_of(from).log, count);
     CUDA_TRY(cudaStreamSynchronize(gpu.stream));
     return QW_OK;
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 extern "C" {
-#include "backend/backend.h"
+#include "backend/token_log.h"
 }
 
 namespace qw::mlx {

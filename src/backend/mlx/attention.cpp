@@ -3,6 +3,7 @@
 #include <mlx/fast.h>
 #include <mlx/transforms.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace qw::mlx {
@@ -75,6 +76,47 @@ array attend_causally(const array &queries, const array &keys, const array &valu
     return call_kernel(queries, seen(keys, 2), seen(values, 2), several && !mask, mask, fused);
 }
 
+/* [token][slot]: each token's rows, with -1 in the slots that it does not use. The last token must
+ * see more blocks than the budget. The sort is stable, so the lower block wins a tie. */
+array choose_rows(const array &queries, const Indexer &indexer, int row, qw_window window) {
+    int end = row + queries.shape(2);
+    int blocks = end / QW_INDEX_BLOCK;
+    array block_rows(int{QW_INDEX_BLOCK});
+    array ends = mx::expand_dims(mx::arange(row + 1, end + 1), 1);
+    array open = mx::floor_divide(ends, block_rows) * block_rows;
+    array opening(int(qw_min(window.opening, size_t(end))));
+    array resume =
+        ends - array(int(window.recent ? qw_min(window.recent, size_t(end)) : size_t(end)));
+
+    array keys = mx::swapaxes(to_f32(cut(indexer.keys, 2, 0, blocks)), 2, 3);
+    array scores = mx::sum(mx::maximum(mx::matmul(to_f32(queries), keys), array(0.0F)), {0, 1});
+    array starts = mx::arange(blocks) * block_rows;
+    scores = mx::where(starts >= opening && starts + block_rows <= resume, array(-1.0F), scores);
+    scores = mx::where(starts >= open, array(-2.0F), scores);
+    array best = mx::take(starts, cut(mx::argsort(-scores, 1), 1, 0, indexer.budget));
+
+    array chosen = mx::flatten(mx::expand_dims(best, 2) + mx::arange(int{QW_INDEX_BLOCK}), 1);
+    array tail = open + mx::arange(QW_INDEX_BLOCK - 1);
+    array rows = mx::concatenate({chosen, tail}, 1);
+    array used =
+        mx::concatenate({chosen < open, tail < ends}, 1) && (rows < opening || rows >= resume);
+    return mx::where(used, rows, array(-1));
+}
+
+/* Each token becomes a batch of its own. An unused slot reads the first token's row, since even a
+ * masked value must be a number. */
+array attend_to_rows(const array &queries, const array &keys, const array &values,
+                     const array &rows, int row) {
+    array used = rows >= array(0);
+    array taken = mx::where(used, rows, array(row));
+    auto gather = [&](const array &all) {
+        return mx::swapaxes(mx::take(mx::squeeze(all, 0), taken, 1), 0, 1);
+    };
+    array mixed = call_kernel(mx::swapaxes(queries, 0, 2), gather(keys), gather(values), false,
+                              mx::expand_dims(used, {1, 2}), false);
+    return mx::swapaxes(mixed, 0, 2);
+}
+
 } // namespace
 
 /* While all scores fit, MLX picks the kernel that it finds fastest. */
@@ -115,6 +157,29 @@ array Attention::causal(const array &queries, const array &keys, const array &va
     return in_blocks(queries, seen, [&](const array &block, int first, bool fused) {
         return attend_causally(block, keys, values, row + first, window, fused);
     });
+}
+
+array Attention::sparse(const array &queries, const array &keys, const array &values, int row,
+                        qw_window window, const Indexer &indexer) const {
+    int count = queries.shape(2);
+    int slots = (indexer.budget + 1) * QW_INDEX_BLOCK - 1;
+    int dense = std::clamp(slots - row, 0, count); /* These tokens drop no block. */
+    /* A token's gathered rows, and about eight floats for each block that it ranks. */
+    size_t token_bytes =
+        2 * size_t(slots * keys.shape(1) * keys.shape(3)) * type.size() + 8 * size_t(row + count);
+    int most = int(qw_min(qw_max(score_bytes / token_bytes, 1), size_t(count)));
+    Arrays parts;
+    if (dense > 0) parts.push_back(causal(cut(queries, 2, 0, dense), keys, values, row, window));
+    for (int first = dense; first < count; first += most) {
+        int end = std::min(first + most, count);
+        array rows = choose_rows(cut(indexer.queries, 2, first, end), indexer, row + first, window);
+        parts.push_back(
+            attend_to_rows(mx::astype(cut(queries, 2, first, end), type), keys, values, rows, row));
+        if (count - dense <= most) break;
+        mx::async_eval(parts.back());
+        if (first > dense) parts.end()[-2].wait();
+    }
+    return mx::concatenate(std::move(parts), 2);
 }
 
 array Attention::unmasked(const array &queries, const array &keys, const array &values) const {

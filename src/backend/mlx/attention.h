@@ -6,6 +6,11 @@
 
 namespace qw::mlx {
 
+struct Indexer {
+    array queries, keys; /* [1][head][token][128] and [1][1][block][128] */
+    int budget;
+};
+
 /* Queries, keys and values are [1][head][token][dim]. With many queries on many keys, these start
  * to evaluate. */
 struct Attention {
@@ -17,6 +22,9 @@ struct Attention {
     /* `row` is the first query's. */
     array causal(const array &queries, const array &keys, const array &values, int row,
                  qw_window window) const;
+    /* The same, over the blocks that the indexer picks for each token and the open one. */
+    array sparse(const array &queries, const array &keys, const array &values, int row,
+                 qw_window window, const Indexer &indexer) const;
     array unmasked(const array &queries, const array &keys, const array &values) const;
 
   private:

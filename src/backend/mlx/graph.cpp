@@ -70,7 +70,9 @@ std::vector<size_t> kind_indices(const qw_shape &s) {
 
 size_t count_leading_layers(const qw_shape &s) {
     size_t count = 0;
-    while (count < MAX_LEADING_LAYERS && count + 1 < s.layers && !s.attends[count]) count++;
+    /* The host must know a token to fetch its n-grams. */
+    size_t most = qw_min(MAX_LEADING_LAYERS, s.ngram.width ? s.ngram.layer : SIZE_MAX);
+    while (count < most && count + 1 < s.layers && !s.attends[count]) count++;
     return count;
 }
 
@@ -132,7 +134,9 @@ Graph::Graph(const Tensors &weights, Attention chosen, bool compiles, Queue &dev
       add_mixture(elementwise(add_mixture_formula, compiles)),
       unit_factors(constant(1 / std::sqrt(float(QW_DELTA_DIM)), tensors.type())),
       first_row(counting(1)), each_row(counting(qw_max(s.active_experts, 1))),
-      yarn_periods(yarn_periods_of(s)), patterns((s.layers + 1) * PARTS) {}
+      yarn_periods(yarn_periods_of(s)), patterns((s.layers + 1) * PARTS) {
+    for (size_t j = 0; j < s.rotary_dim / 2; j++) frequencies.push_back(qw_shape_rope_freq(&s, j));
+}
 
 /* The first input has a row for each token. For one token the graph is copied from a pattern. */
 Arrays Graph::run_part(Part part, size_t layer, const Arrays &inputs,
@@ -176,22 +180,25 @@ array Graph::split_heads(const array &x, const float *const *factors) const {
 /* Keys and values for every token, and queries and their gates for the last `wanted`. */
 Arrays Graph::project(const qw_layer &layer, const array &residual, int wanted) const {
     const qw_attention_weights &w = layer.attention;
-    array x = norm(residual, layer.mixer_norm);
+    auto [x, shares] = begin_block(layer.mixer_norm, layer.mixer_gate, residual);
     int dim = int(s.head_dim);
     mx::Shape kv_shape = {1, x.shape(0), int(s.kv_heads), dim};
     Arrays kv = times_pair(w.key, w.value, x);
     array values = split_heads(mx::reshape(kv[1], kv_shape), nullptr);
     array both = mx::reshape(times(w.query, last_rows(x, wanted)), {1, wanted, int(s.heads), -1});
-    return {split_heads(mx::reshape(kv[0], kv_shape), &w.key_norm), mx::astype(values, mx::float16),
-            split_heads(cut(both, 3, 0, dim), &w.query_norm),
-            s.family == QW_FAMILY_QWEN ? cut(both, 3, dim, 2 * dim) : both};
+    Arrays out = {split_heads(mx::reshape(kv[0], kv_shape), &w.key_norm),
+                  mx::astype(values, mx::float16), split_heads(cut(both, 3, 0, dim), &w.query_norm),
+                  s.family == QW_FAMILY_QWEN ? cut(both, 3, dim, 2 * dim) : both};
+    if (!s.stream_rank) return out;
+    array index_queries =
+        mx::reshape(times(w.index_query, last_rows(x, wanted)), {1, wanted, QW_INDEX_HEADS, -1});
+    out.insert(out.end(), {last_rows(shares, wanted), times(w.index_key, x),
+                           split_heads(index_queries, &w.index_query_norm)});
+    return out;
 }
 
 Rotation Graph::image_rotation(qw_image_span image, size_t count, size_t position) const {
-    size_t pairs = s.rotary_dim / 2;
-    std::vector<double> frequencies;
-    for (size_t j = 0; j < pairs; j++) frequencies.push_back(qw_shape_rope_freq(&s, j));
-    return {count, pairs, [&](size_t token, size_t j) {
+    return {count, frequencies.size(), [&](size_t token, size_t j) {
                 return double(position + qw_image_position(image.first + token, image.cols, j)) *
                        frequencies[j];
             }};
@@ -223,13 +230,16 @@ Arrays Graph::store_kv(size_t index, const Batch &batch, const array &residual, 
     });
     int first = 0;
     for (const Segment &segment : batch) {
-        array keys = rotate(cut(heads[0], 2, first, first + segment.count), segment);
-        array values = cut(heads[1], 2, first, first + segment.count);
+        array keys = rotate(cut(heads[KEYS], 2, first, first + segment.count), segment);
+        array values = cut(heads[VALUES], 2, first, first + segment.count);
         mx::Shape start = {0, 0, segment.row, 0};
         mx::Shape end = {1, int(s.kv_heads), segment.row + segment.count, int(s.head_dim)};
         array *kv = kv_at(segment, index);
         kv[0] = mx::slice_update(kv[0], mx::astype(keys, mx::float16), start, end);
         kv[1] = mx::slice_update(kv[1], values, start, end);
+        if (s.index_budget)
+            store_index_keys(index, segment,
+                             cut(heads[INDEX_KEYS], 0, first, first + segment.count));
         first += segment.count;
     }
     return heads;
@@ -244,10 +254,17 @@ array Graph::attention_layer(size_t index, const Batch &batch, const array &resi
     int first = 0;
     for (const Segment &segment : batch) {
         int count = std::min(wanted, segment.count);
-        array queries = rotate(cut(heads[2], 2, first, first + count), segment);
+        array queries = rotate(cut(heads[QUERIES], 2, first, first + count), segment);
         const array *kv = kv_at(segment, index);
-        attended.push_back(attention.causal(queries, kv[0], kv[1],
-                                            segment.row + segment.count - count, segment.window));
+        int row = segment.row + segment.count - count;
+        if (s.index_budget) {
+            Indexer indexer = {rotate(cut(heads[INDEX_QUERIES], 2, first, first + count), segment),
+                               index_at(segment, index)[1], int(s.index_budget)};
+            attended.push_back(
+                attention.sparse(queries, kv[0], kv[1], row, segment.window, indexer));
+        } else {
+            attended.push_back(attention.causal(queries, kv[0], kv[1], row, segment.window));
+        }
         first += count;
     }
     auto finish = [&](const Arrays &in) -> Arrays {
@@ -255,9 +272,11 @@ array Graph::attention_layer(size_t index, const Batch &batch, const array &resi
         mixed = s.family == QW_FAMILY_QWEN ? sigmoid_gate({in[2], mixed})[0]
                                            : mx::astype(mixed, in[0].dtype());
         mixed = times(layer.attention.out, mx::reshape(mixed, {wanted, -1}));
-        return {add_ffn(layer, in[0] + mixed)};
+        return {add_ffn(layer, end_block(in[0], in.back(), mixed))};
     };
-    Arrays in = {last_rows(residual, wanted), mx::concatenate(std::move(attended), 2), heads[3]};
+    Arrays in = {last_rows(residual, wanted), mx::concatenate(std::move(attended), 2),
+                 heads[GATES]};
+    if (s.stream_rank) in.push_back(heads[SHARES]);
     return run_part(AFTER_ATTENTION, index, in, finish)[0];
 }
 
@@ -314,7 +333,7 @@ array Graph::delta_net(const qw_delta_weights &w, const Batch &batch,
                                                   in.strength, states[i].heads);
         states[i] = {out[1], history_after(in.window, count)};
         outputs.push_back(out[0]);
-        if (batch[i].record) batch[i].record->push_back(std::move(in));
+        if (batch[i].record) batch[i].record->delta.push_back(std::move(in));
         first += count;
     }
     /* The queries were not divided by sqrt(128), so that one norm serves them and the keys. This
@@ -322,7 +341,8 @@ array Graph::delta_net(const qw_delta_weights &w, const Batch &batch,
     array mixed = mx::fast::rms_norm(mx::concatenate(std::move(outputs), 1), tensors[w.norm],
                                      s.norm_eps * float(QW_DELTA_DIM));
     mixed = regroup(mixed, s.key_heads, {1, x.shape(0), -1});
-    return times(w.out, swiglu({qkv_z[1], mx::squeeze(mixed, 0)})[0]);
+    const Formula &gate = s.sigmoid_output_gate ? sigmoid_gate : swiglu;
+    return times(w.out, gate({qkv_z[1], mx::squeeze(mixed, 0)})[0]);
 }
 
 array Graph::delta_layer(size_t index, const Batch &batch, const array &residual,
@@ -332,8 +352,9 @@ array Graph::delta_layer(size_t index, const Batch &batch, const array &residual
     auto whole = [&](const Arrays &in) -> Arrays {
         std::vector<DeltaState> states;
         for (size_t at = 1; at < in.size(); at += STATE_ARRAYS) states.push_back(state_at(in, at));
-        array mixed = delta_net(layer.delta, batch, states, norm(in[0], layer.mixer_norm));
-        Arrays out = {add_ffn(layer, last_rows(in[0] + mixed, wanted))};
+        Block block = begin_block(layer.mixer_norm, layer.mixer_gate, in[0]);
+        array mixed = delta_net(layer.delta, batch, states, block.input);
+        Arrays out = {add_ffn(layer, last_rows(end_block(in[0], block.shares, mixed), wanted))};
         for (const DeltaState &state : states) append_state(out, state);
         return out;
     };
@@ -374,21 +395,28 @@ array Graph::run_experts(const qw_expert_weights &w, const array &x, const array
 }
 
 array Graph::add_ffn(const qw_layer &layer, const array &residual) const {
-    array x = norm(residual, layer.ffn_norm);
+    Block block = begin_block(layer.ffn_norm, layer.ffn_gate, residual);
+    const array &x = block.input;
     array dense = times(layer.down, swiglu(times_pair(layer.gate, layer.up, x))[0]);
-    if (!s.experts) return residual + dense;
+    if (!s.experts) return end_block(residual, block.shares, dense);
     const qw_expert_weights &w = layer.experts;
     int passed_over = int(s.experts - s.active_experts);
     array scores = times(w.router, x);
     array chosen = cut(mx::argpartition(scores, passed_over, 1), 1, passed_over, int(s.experts));
     array shares = mx::softmax(mx::take_along_axis(scores, chosen, 1), 1, /*precise=*/true);
     array routed = mx::matmul(mx::expand_dims(shares, 1), run_experts(w, x, chosen));
-    return add_mixture({residual, mx::squeeze(routed, 1), dense, times(w.shared_gate, x)})[0];
+    array base = s.stream_rank ? mx::zeros_like(dense) : residual;
+    array sum = add_mixture({base, mx::squeeze(routed, 1), dense, times(w.shared_gate, x)})[0];
+    return s.stream_rank ? end_block(residual, block.shares, sum) : sum;
 }
 
 void Graph::submit_layer(size_t index, const Batch &batch, const array &residual) const {
     Arrays outputs = {residual};
     for (const Segment &segment : batch) {
+        if (s.attends[index] && s.index_budget)
+            outputs.insert(outputs.end(), index_at(segment, index), index_at(segment, index) + 2);
+        if (s.ngram.width && index == s.ngram.layer)
+            outputs.push_back(*segment.sequence->ngram_history);
         if (s.attends[index])
             outputs.insert(outputs.end(), kv_at(segment, index), kv_at(segment, index) + 2);
         else
@@ -398,7 +426,7 @@ void Graph::submit_layer(size_t index, const Batch &batch, const array &residual
 }
 
 array Graph::begin_pass(const Batch &batch, const array &inputs) const {
-    array residual = inputs;
+    array residual = first_residual(inputs);
     for (size_t i = 0; i < leading_layers; i++) {
         residual = delta_layer(i, batch, residual, residual.shape(0));
         submit_layer(i, batch, residual);
@@ -411,6 +439,7 @@ array Graph::end_pass(const Batch &batch, const array &inputs, array residual, i
     for (size_t i = leading_layers; i < s.layers; i++) {
         bool is_last = i + 1 == s.layers;
         int rows = is_last && !tensors.plan.has_mtp ? wanted : residual.shape(0);
+        if (s.ngram.width && i == s.ngram.layer) residual = add_ngrams(batch, residual);
         residual = s.attends[i] ? attention_layer(i, batch, residual, rows)
                                 : delta_layer(i, batch, residual, rows);
         if (!is_last && (i - leading_layers) % stage == 0) submit_layer(i, batch, residual);
@@ -424,25 +453,35 @@ array Graph::apply_head(const array &output) const {
 }
 
 array Graph::logits(const array &hidden) const {
-    return apply_head(norm(hidden, tensors.plan.final_norm));
+    return apply_head(begin_block(tensors.plan.final_norm, tensors.plan.final_gate, hidden).input);
 }
 
 /* The multi-token prediction layer. Row i of its KV comes from token i and the model's output
  * before that token. */
 
+/* Streams are taken before the final gate. */
+array Graph::as_output(const array &residual, const float *const &factors) const {
+    return s.stream_rank ? residual : norm(residual, factors);
+}
+
 array Graph::join(const array &inputs, const array &outputs) const {
     const qw_mtp_weights &w = tensors.plan.mtp;
+    if (s.stream_rank) {
+        array streams = mx::reshape(norm(outputs, w.hidden_norm), {-1, int(s.hidden)});
+        return first_residual(times(w.join_embedding, norm(inputs, w.embedding_norm))) +
+               mx::reshape(times(w.join_stream, streams), outputs.shape());
+    }
     return times(
         w.join, mx::concatenate({norm(inputs, w.embedding_norm), norm(outputs, w.hidden_norm)}, 1));
 }
 
 /* A slice would keep the rows of all tokens alive, and a gather copies. */
 array Graph::output_at(const array &residual, int row) const {
-    return norm(mx::take(residual, array({row}), 0), tensors.plan.final_norm);
+    return as_output(mx::take(residual, array({row}), 0), tensors.plan.final_norm);
 }
 
 void Graph::update_mtp(const Batch &batch, const array &inputs, const array &residual) const {
-    array outputs = norm(residual, tensors.plan.final_norm);
+    array outputs = as_output(residual, tensors.plan.final_norm);
     Arrays previous;
     int first = 0;
     for (const Segment &segment : batch) {
@@ -476,9 +515,11 @@ Arrays Graph::guess(const qw_guess *guesses, const std::vector<Sequence *> &sequ
         if (batch.empty()) break;
         array joined =
             join(embed(mx::concatenate(batch_tokens, 0)), mx::concatenate(batch_outputs, 0));
-        array output = norm(attention_layer(s.layers, batch, joined, int(batch.size())),
-                            tensors.plan.mtp.final_norm);
-        array scores = apply_head(output);
+        const qw_mtp_weights &w = tensors.plan.mtp;
+        array residual = attention_layer(s.layers, batch, joined, int(batch.size()));
+        array mixed = begin_block(w.final_norm, w.final_gate, residual).input;
+        array output = s.stream_rank ? residual : mixed;
+        array scores = apply_head(mixed);
         array best = mx::argmax(scores, 1);
         int at = 0;
         for (size_t i = 0; i < sequences.size(); i++) {

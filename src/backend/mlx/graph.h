@@ -15,14 +15,21 @@ struct DeltaInputs {
     Arrays window; /* The convolution's history, and then its new inputs [token][channel]. */
 };
 
+/* What a pass keeps of a draft. */
+struct Record {
+    std::vector<DeltaInputs> delta;    /* For each DeltaNet layer. */
+    std::optional<array> ngram_window; /* The n-gram layer's history, and then its new inputs. */
+};
+
 /* Consecutive tokens of one sequence in a pass. */
 struct Segment {
     Sequence *sequence;
     int count;
     int row, position; /* Of the first token. */
     qw_window window;
-    std::vector<DeltaInputs> *record = nullptr; /* Gets an entry for each DeltaNet layer. */
-    std::optional<Rotation> rotation = {};      /* In an image, it replaces `position`. */
+    Record *record = nullptr;
+    std::optional<Rotation> rotation = {}; /* In an image, it replaces `position`. */
+    std::optional<array> ngrams = {};      /* The tokens' rows of the n-gram table. */
 };
 
 /* Of different sequences. Matrix products cover the tokens of all, in this order, and attention
@@ -58,6 +65,9 @@ class Graph {
     /* The state after only the first `count` tokens of a recorded pass. */
     static DeltaState replay(const DeltaState &before, const DeltaInputs &inputs, int count);
 
+    /* Likewise for the n-gram layer. */
+    static array ngram_history(const array &window, int count);
+
     /* The model's output [1][hidden], for one row of a pass's result. */
     array output_at(const array &residual, int row) const;
     /* The MTP layer's logits [count][vocab] for each guess. `sequences` has one for each. */
@@ -77,6 +87,23 @@ class Graph {
     Arrays times_pair(const qw_matrix &first, const qw_matrix &second, const array &x) const;
     array apply_head(const array &output) const;
 
+    /* streams.cpp. The first three also serve a model without streams. */
+    struct Block {
+        array input;
+        array shares; /* [token][stream], of the block's output. Without them, any array. */
+    };
+    array first_residual(const array &inputs) const;
+    Block begin_block(const float *const &factors, const qw_stream_gate &gate,
+                      const array &residual) const;
+    array end_block(const array &residual, const array &shares, const array &update) const;
+    array split_streams(const array &x) const;
+    array norm_streams(const array &x, const float *const &factors) const;
+    array add_ngrams(const Batch &batch, const array &residual) const;
+    array *index_at(const Segment &segment, size_t index) const;
+    void store_index_keys(size_t index, const Segment &segment, const array &raw) const;
+
+    /* What `project` returns. The last three are only there with streams. */
+    enum Projection { KEYS, VALUES, QUERIES, GATES, SHARES, INDEX_KEYS, INDEX_QUERIES };
     array split_heads(const array &x, const float *const *factors) const;
     Arrays project(const qw_layer &layer, const array &residual, int wanted) const;
     array rotate(const array &heads, const Segment &segment) const;
@@ -98,6 +125,7 @@ class Graph {
     array run_experts(const qw_expert_weights &w, const array &x, const array &chosen) const;
     array add_ffn(const qw_layer &layer, const array &residual) const;
 
+    array as_output(const array &residual, const float *const &factors) const;
     array join(const array &inputs, const array &outputs) const;
     void update_mtp(const Batch &batch, const array &inputs, const array &residual) const;
 
@@ -110,6 +138,7 @@ class Graph {
     array unit_factors;        /* They turn an RMS norm into DeltaNet's L2 norm. */
     array first_row, each_row; /* [1][1] and [1][active expert]: indices for one token's experts. */
     std::optional<array> yarn_periods;
+    std::vector<double> frequencies;                      /* Of the rotary pairs. */
     mutable std::vector<std::optional<Pattern>> patterns; /* [layer][part], for one token. */
 };
 

@@ -22,7 +22,17 @@ Sequence &for_change(Runner &r, qw_seq *seq) {
 qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err) {
     Runner &r = runner_of(backend);
     *out = nullptr;
-    return call_mlx(r, err, [&] { *out = new Handle{{0, 0}, r.blank}; });
+    return call_mlx(r, err, [&] {
+        auto handle = std::make_unique<Handle>(Handle{{0, 0}, r.blank});
+        handle->sequence.log.reset(new qw_token_log{}, [](qw_token_log *log) {
+            qw_token_log_close(log);
+            delete log;
+        });
+        Failure failure;
+        failure.status = qw_token_log_open(r.shape, handle->sequence.log.get(), &failure.error);
+        if (failure.status != QW_OK) throw failure;
+        *out = handle.release();
+    });
 }
 
 void close_seq(qw_backend *backend, qw_seq *seq) {
@@ -80,38 +90,54 @@ qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
     return call_mlx(r, err, [&] { target.copy_rows(r.pool, handle_of(from).sequence, count); });
 }
 
-qw_status save_plane(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+/* For the two planes that are one array. */
+std::optional<array> &state_of(Sequence &sequence, qw_plane_id plane) {
+    return plane == QW_PLANE_NGRAM ? sequence.ngram_history : sequence.output;
+}
+
+qw_status save_plane(qw_backend *backend, qw_seq *seq, size_t index, size_t first, size_t count,
                      void *out, qw_error *err) {
     Runner &r = runner_of(backend);
     Sequence &sequence = handle_of(seq).sequence;
     float *floats = static_cast<float *>(out);
-    size_t unit_floats = r.planes[plane].unit_bytes / sizeof(float);
+    qw_plane_id plane = r.planes[index].id;
+    size_t unit_floats = r.planes[index].unit_bytes / sizeof(float);
     return call_mlx(r, err, [&] {
         if (plane == QW_PLANE_KV) export_rows(r.pool, sequence.kv, first, count, out);
         if (plane == QW_PLANE_MTP_KV) export_rows(r.pool, sequence.mtp_kv, first, count, out);
+        if (plane == QW_PLANE_INDEX) export_index(sequence.index, first, count, out);
+        if (plane == QW_PLANE_MTP_INDEX) export_index(sequence.mtp_index, first, count, out);
+        if (plane == QW_PLANE_TOKENS)
+            memcpy(out, sequence.log->rows + first, count * sizeof(qw_logged_token));
         for (size_t i = 0; plane == QW_PLANE_DELTA && i < count; i++)
             sequence.export_state(r.pool, *r.shape, first + i, floats + i * unit_floats);
-        if (plane != QW_PLANE_MTP_OUTPUT || count == 0) return;
-        array output = to_f32(*sequence.output);
-        output.eval();
-        memcpy(out, output.data<float>(), output.nbytes());
+        if ((plane != QW_PLANE_MTP_OUTPUT && plane != QW_PLANE_NGRAM) || count == 0) return;
+        array state = mx::contiguous(to_f32(*state_of(sequence, plane)));
+        state.eval();
+        memcpy(out, state.data<float>(), state.nbytes());
     });
 }
 
-qw_status load_plane(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
+qw_status load_plane(qw_backend *backend, qw_seq *seq, size_t index, size_t first, size_t count,
                      const void *bytes, qw_error *err) {
     Runner &r = runner_of(backend);
     Sequence &sequence = for_change(r, seq);
     const float *floats = static_cast<const float *>(bytes);
-    size_t unit_floats = r.planes[plane].unit_bytes / sizeof(float);
-    assert(r.planes[plane].kind == QW_PLANE_STATE || first + count <= seq->capacity);
+    qw_plane_id plane = r.planes[index].id;
+    size_t unit_floats = r.planes[index].unit_bytes / sizeof(float);
+    assert(r.planes[index].kind == QW_PLANE_STATE || first + count <= seq->capacity);
     return call_mlx(r, err, [&] {
         if (plane == QW_PLANE_KV) import_rows(r.pool, sequence.kv, first, count, bytes);
         if (plane == QW_PLANE_MTP_KV) import_rows(r.pool, sequence.mtp_kv, first, count, bytes);
+        if (plane == QW_PLANE_INDEX) import_index(sequence.index, first, count, bytes);
+        if (plane == QW_PLANE_MTP_INDEX) import_index(sequence.mtp_index, first, count, bytes);
+        if (plane == QW_PLANE_TOKENS)
+            memcpy(sequence.log->rows + first, bytes, count * sizeof(qw_logged_token));
         for (size_t i = 0; plane == QW_PLANE_DELTA && i < count; i++)
             sequence.import_state(r.pool, *r.shape, first + i, floats + i * unit_floats);
-        if (plane == QW_PLANE_MTP_OUTPUT && count > 0)
-            sequence.output = array(floats, {1, int(unit_floats)}, r.tensors.type());
+        if ((plane != QW_PLANE_MTP_OUTPUT && plane != QW_PLANE_NGRAM) || count == 0) return;
+        std::optional<array> &state = state_of(sequence, plane);
+        state = array(floats, state->shape(), r.tensors.type());
     });
 }
 

@@ -22,7 +22,9 @@ qw_status run_or_empty(Runner &r, const std::vector<qw_seq *> &seqs, qw_error *e
     r.queue = {};
     for (qw_seq *seq : seqs) {
         r.drafts.erase(seq);
+        std::shared_ptr<qw_token_log> log = handle_of(seq).sequence.log;
         handle_of(seq) = {{0, 0}, r.blank};
+        handle_of(seq).sequence.log = std::move(log);
     }
     return st;
 }
@@ -41,10 +43,34 @@ void wait_and_release(Runner &r, Arrays outputs) {
     mx::synchronize(r.stream);
 }
 
-Segment segment_of(const qw_span &span) {
-    assert(span.seq->length + span.count <= span.seq->capacity);
-    return {&handle_of(span.seq).sequence, int(span.count), int(span.seq->length),
-            int(span.position), span.window};
+/* [token][head * width], for tokens that are logged. */
+array fetch_ngrams(Runner &r, const qw_token_log &log, size_t row, size_t count) {
+    const qw_table *table = r.tensors.plan.table;
+    size_t width = QW_NGRAM_HEADS * table->width;
+    std::vector<qw_ngram_rows> rows;
+    for (size_t t = 0; t < count; t++)
+        rows.push_back(qw_token_log_ngrams(&log, &r.tensors.plan, row + t));
+    array values = allocate({int(count), int(width)}, mx::float32);
+    qw_table_prefetch(table, r.pool, rows.data(), count);
+    Failure failure;
+    failure.status = qw_table_gather(table, r.pool, rows.data(), count, values.data<float>(), width,
+                                     &failure.error);
+    if (failure.status != QW_OK) throw failure;
+    return mx::astype(values, r.tensors.type());
+}
+
+/* Also logs the span's tokens. */
+Segment segment_of(Runner &r, const qw_span &span) {
+    size_t row = span.seq->length;
+    assert(row + span.count <= span.seq->capacity);
+    Sequence &sequence = handle_of(span.seq).sequence;
+    Segment segment = {&sequence, int(span.count), int(row), int(span.position), span.window};
+    qw_token_log_write(sequence.log.get(), r.shape, row, span.tokens, span.count, span.position,
+                       span.image);
+    if (span.image.embeddings)
+        segment.rotation = r.graph->image_rotation(span.image, span.count, span.position);
+    if (r.tensors.plan.table) segment.ngrams = fetch_ngrams(r, *sequence.log, row, span.count);
+    return segment;
 }
 
 void copy_logits(Runner &r, const array &hidden, float *out) {
@@ -67,14 +93,15 @@ void prefill(Runner &r, const qw_span &span) {
     qw_span part = span;
     for (size_t done = 0; done < span.count; done += part.count) {
         part.count = qw_min(r.best_prefill, span.count - done);
-        part.position = span.position + done;
-        Batch batch = {segment_of(part)};
+        part.image = qw_image_span_from(span.image, done, r.shape->hidden);
+        if (!part.image.embeddings) {
+            part.tokens = span.tokens + done;
+            part.position = span.position + done;
+        }
+        Batch batch = {segment_of(r, part)};
         int count = int(part.count);
-        qw_image_span image = qw_image_span_from(span.image, done, r.shape->hidden);
-        if (image.embeddings)
-            batch[0].rotation = r.graph->image_rotation(image, part.count, span.position);
-        array inputs = image.embeddings ? embeddings_of(r, image, count)
-                                        : r.graph->embed(array(span.tokens + done, {count}));
+        array inputs = part.image.embeddings ? embeddings_of(r, part.image, count)
+                                             : r.graph->embed(array(part.tokens, {count}));
         array hidden = r.graph->run_pass(batch, inputs, want == QW_LOGITS_ALL ? count : 1);
         if (want == QW_LOGITS_ALL) copy_logits(r, hidden, span.logits + done * r.shape->vocab);
         if (want == QW_LOGITS_LAST && done + part.count == span.count)
@@ -109,7 +136,7 @@ Lookahead look_ahead(Runner &r, qw_seq *seq, const array &token) {
 
 /* One token of one sequence, which is the usual case. */
 void decode_alone(Runner &r, const qw_span &span, std::optional<Lookahead> ahead) {
-    Batch batch = {segment_of(span)};
+    Batch batch = {segment_of(r, span)};
     array input = r.graph->embed(array(span.tokens, {1}));
     bool is_begun = ahead && ahead->seq == span.seq &&
                     *ahead->token.data<uint32_t>() == uint32_t(span.tokens[0]);
@@ -136,10 +163,10 @@ void decode_together(Runner &r, const Spans &spans) {
     std::vector<Sequence> before(spans.size()); /* Only the drafts' states. */
     for (size_t i = 0; i < spans.size(); i++) {
         const qw_span &span = spans[i];
-        batch.push_back(segment_of(span));
+        batch.push_back(segment_of(r, span));
         if (span.count > 1) {
             Draft &draft = r.drafts[span.seq] = {span.count, {}, {}, {}, tokens.size()};
-            batch[i].record = &draft.inputs;
+            batch[i].record = &draft.record;
             before[i].copy_state(*batch[i].sequence);
         }
         tokens.insert(tokens.end(), span.tokens, span.tokens + span.count);
@@ -203,9 +230,12 @@ qw_status commit_draft(qw_backend *backend, qw_seq *seq, size_t count, qw_error 
         const Draft &draft = entry.mapped();
         Sequence &sequence = handle_of(seq).sequence;
         for (size_t i = 0; i < sequence.states.size(); i++)
-            sequence.states[i] = count == draft.count ? draft.after[i]
-                                                      : Graph::replay(sequence.states[i],
-                                                                      draft.inputs[i], int(count));
+            sequence.states[i] =
+                count == draft.count
+                    ? draft.after[i]
+                    : Graph::replay(sequence.states[i], draft.record.delta[i], int(count));
+        if (draft.record.ngram_window)
+            sequence.ngram_history = Graph::ngram_history(*draft.record.ngram_window, int(count));
         if (r.has_mtp)
             sequence.output =
                 r.graph->output_at(*draft.residual, int(draft.first_token + count - 1));
@@ -236,6 +266,9 @@ qw_status run_guesses(qw_backend *backend, const qw_guess *guesses, size_t count
         asked.push_back(*g);
         seqs.push_back(g->seq);
         sequences.push_back(&handle_of(g->seq).sequence);
+        /* The MTP layer needs only their positions. */
+        qw_token_log_write(sequences.back()->log.get(), r.shape, g->seq->length,
+                           std::vector<qw_token>(g->count).data(), g->count, g->position, {});
     }
     return run_or_empty(r, seqs, err, [&] {
         Arrays logits = r.graph->guess(asked.data(), sequences);
@@ -243,7 +276,8 @@ qw_status run_guesses(qw_backend *backend, const qw_guess *guesses, size_t count
         for (const array &rows : logits) best.push_back(mx::argmax(rows, 1));
         Arrays outputs = best;
         for (const Sequence *sequence : sequences)
-            outputs.insert(outputs.end(), sequence->mtp_kv.begin(), sequence->mtp_kv.end());
+            for (const Arrays *rows : {&sequence->mtp_kv, &sequence->mtp_index})
+                outputs.insert(outputs.end(), rows->begin(), rows->end());
         wait_and_release(r, std::move(outputs));
         for (size_t i = 0; i < asked.size(); i++) {
             memcpy(asked[i].out, best[i].data<qw_token>(), best[i].nbytes());

@@ -35,7 +35,7 @@ struct Lookahead {
 struct Draft {
     size_t count;
     std::vector<DeltaState> after; /* The states after all its tokens. */
-    std::vector<DeltaInputs> inputs;
+    Record record;
     std::optional<array> residual; /* The last layer's output for the whole batch. */
     size_t first_token;            /* In that batch. */
 };
@@ -71,10 +71,19 @@ inline Runner &runner_of(qw_backend *backend) {
     return *static_cast<Runner *>(backend);
 }
 
+/* Thrown for a failure of our own inside call_mlx. */
+struct Failure {
+    qw_status status;
+    qw_error error;
+};
+
 /* Describes the exception that is being handled. */
 inline qw_status failure_of_mlx(qw_error *err) {
     try {
         throw;
+    } catch (const Failure &failure) {
+        *err = failure.error;
+        return failure.status;
     } catch (const std::bad_alloc &) {
         return QW_FAIL(err, QW_NO_MEMORY, "MLX ran out of memory");
     } catch (const std::exception &e) {

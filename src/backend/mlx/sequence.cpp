@@ -27,6 +27,19 @@ void for_kv(qw_pool *pool, Arrays &kv, size_t first, size_t count, Copy copy) {
     });
 }
 
+/* Calls copy(in the array, index in the exported rows) for each layer of each row. */
+template <class Copy> void for_index(Arrays &index, size_t first, size_t count, Copy copy) {
+    size_t layers = index.size() / 2;
+    for (size_t layer = 0; layer < layers; layer++) {
+        qw_half *raw = kv_row(index[2 * layer], 0, 0);
+        qw_half *keys = kv_row(index[2 * layer + 1], 0, 0);
+        for (size_t row = first; row < first + count; row++)
+            copy((row + 1) % QW_INDEX_BLOCK ? raw + row * QW_INDEX_DIM
+                                            : keys + row / QW_INDEX_BLOCK * QW_INDEX_DIM,
+                 ((row - first) * layers + layer) * QW_INDEX_DIM);
+    }
+}
+
 /* A value head's index in MLX's order. */
 size_t place_of(const qw_shape &s, size_t head) {
     if (!s.cycles_key_heads) return head;
@@ -64,9 +77,11 @@ void copy_first_rows(qw_pool *pool, array &to, array &from, size_t count) {
 
 /* The device makes the copy, as it has more bandwidth than the host. One spare row keeps an update
  * from covering the whole array: MLX would then return the update, which need not be contiguous. */
-void resize_rows(const qw_shape &s, Arrays &kv, size_t layers, size_t capacity) {
-    mx::Shape shape = {1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)};
+void resize_rows(const qw_shape &s, Arrays &kv, size_t layers, size_t capacity, bool of_index) {
     for (size_t i = 0; i < 2 * layers; i++) {
+        mx::Shape shape = {1, int(s.kv_heads), int(capacity + 1), int(s.head_dim)};
+        if (of_index)
+            shape = {1, 1, int(capacity / (i % 2 ? QW_INDEX_BLOCK : 1) + 1), QW_INDEX_DIM};
         if (i == kv.size()) kv.push_back(zeroed(shape, mx::float16));
         if (kv[i].shape() == shape) continue;
         int kept = std::min(kv[i].shape(2), shape[2]) - 1;
@@ -85,7 +100,9 @@ void resize_rows(const qw_shape &s, Arrays &kv, size_t layers, size_t capacity) 
 
 Arrays Sequence::arrays() const {
     Arrays all = kv;
-    all.insert(all.end(), mtp_kv.begin(), mtp_kv.end());
+    for (const Arrays *more : {&mtp_kv, &index, &mtp_index})
+        all.insert(all.end(), more->begin(), more->end());
+    if (ngram_history) all.push_back(*ngram_history);
     if (output) all.push_back(*output);
     for (const DeltaState &state : states) {
         all.push_back(state.heads);
@@ -95,19 +112,29 @@ Arrays Sequence::arrays() const {
 }
 
 void Sequence::resize_kv(const qw_weights &plan, size_t capacity) {
-    resize_rows(plan.shape, kv, qw_shape_attention_layers(&plan.shape), capacity);
-    resize_rows(plan.shape, mtp_kv, plan.has_mtp, capacity);
+    size_t layers = qw_shape_attention_layers(&plan.shape);
+    resize_rows(plan.shape, kv, layers, capacity, false);
+    resize_rows(plan.shape, mtp_kv, plan.has_mtp, capacity, false);
+    if (!plan.shape.index_budget) return;
+    resize_rows(plan.shape, index, layers, capacity, true);
+    resize_rows(plan.shape, mtp_index, plan.has_mtp, capacity, true);
 }
 
 void Sequence::copy_rows(qw_pool *pool, Sequence &from, size_t count) {
     for (size_t i = 0; i < kv.size(); i++) copy_first_rows(pool, kv[i], from.kv[i], count);
     for (size_t i = 0; i < mtp_kv.size(); i++)
         copy_first_rows(pool, mtp_kv[i], from.mtp_kv[i], count);
+    for (Arrays Sequence::*keys : {&Sequence::index, &Sequence::mtp_index})
+        for (size_t i = 0; i < (this->*keys).size(); i++)
+            copy_first_rows(pool, (this->*keys)[i], (from.*keys)[i],
+                            i % 2 ? count / QW_INDEX_BLOCK : count);
+    qw_token_log_copy(log.get(), from.log.get(), count);
 }
 
 void Sequence::copy_state(const Sequence &from) {
     states = from.states;
     output = from.output;
+    ngram_history = from.ngram_history;
 }
 
 void export_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, void *rows) {
@@ -122,9 +149,23 @@ void import_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, const vo
     });
 }
 
+void export_index(Arrays &index, size_t first, size_t count, void *rows) {
+    for_index(index, first, count, [=](const qw_half *held, size_t at) {
+        memcpy(static_cast<qw_half *>(rows) + at, held, QW_INDEX_DIM * sizeof *held);
+    });
+}
+
+void import_index(Arrays &index, size_t first, size_t count, const void *rows) {
+    for_index(index, first, count, [=](qw_half *held, size_t at) {
+        memcpy(held, static_cast<const qw_half *>(rows) + at, QW_INDEX_DIM * sizeof *held);
+    });
+}
+
 void Sequence::reset_states(const qw_weights &plan, mx::Dtype type) {
     const qw_shape &s = plan.shape;
-    if (plan.has_mtp) output = zeroed({1, int(s.hidden)}, type);
+    int width = int(qw_shape_residual_width(&s));
+    if (plan.has_mtp) output = zeroed({1, width}, type);
+    if (s.ngram.width) ngram_history = zeroed({QW_NGRAM_HISTORY, width}, type);
     states.clear();
     if (qw_shape_delta_layers(&s) == 0) return;
     /* Nothing writes to a state that has another owner, so all layers can start from one. */

@@ -1,6 +1,8 @@
 /* sequence.h: a sequence's KV and state as MLX's arrays. The host copies rows straight to and from
  * them, so no running graph may use the KV then. */
 #pragma once
+#include <memory>
+
 #include "backend/mlx/arrays.h"
 
 namespace qw::mlx {
@@ -16,9 +18,13 @@ struct Sequence {
      * type on every device, so that a restore loses nothing. */
     Arrays kv;
     std::vector<DeltaState> states;
-    /* Only with an MTP layer: its key and value, and the model's last output [1][hidden]. */
+    /* Only with an MTP layer: its key and value, and the model's last output [1][residual]. */
     Arrays mtp_kv;
     std::optional<array> output;
+    /* Only for Qwen4: [attention layer][raw keys, blocks' keys], each binary16 [1][1][row][128]. */
+    Arrays index, mtp_index;
+    std::optional<array> ngram_history; /* [9, oldest first][residual] */
+    std::shared_ptr<qw_token_log> log;
 
     Arrays arrays() const;
 
@@ -36,5 +42,8 @@ struct Sequence {
 /* For `kv` or `mtp_kv`. */
 void export_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, void *rows);
 void import_rows(qw_pool *pool, Arrays &kv, size_t first, size_t count, const void *rows);
+/* For `index` or `mtp_index`. */
+void export_index(Arrays &index, size_t first, size_t count, void *rows);
+void import_index(Arrays &index, size_t first, size_t count, const void *rows);
 
 } // namespace qw::mlx

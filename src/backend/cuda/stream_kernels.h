@@ -1,0 +1,124 @@
+/* stream_kernels.h: the kernels of Qwen4's gated streams, n-gram layer and indexer. Both phases use
+ * them. Each waits for the kernel before it, and only then lets the next one start. */
+#pragma once
+#include "backend/cuda/kernels.h"
+
+extern "C" {
+#include "backend/token_log.h"
+}
+
+namespace qw {
+
+/* The n-gram layer looks further back than RING_SLOTS leaves room for beside a draft. */
+constexpr int NGRAM_SLOTS = 2 * RING_SLOTS;
+static_assert(QW_NGRAM_HISTORY + DRAFT_TOKENS <= NGRAM_SLOTS);
+
+/* --- streams.cu --- */
+
+/* A block adds its output to `residual`, which starts at zero and is folded into the streams. */
+struct Streams {
+    float *values;   /* [token][stream][width] */
+    float *shares;   /* [token][stream]: of the residual. */
+    float *scales;   /* [token][stream]: the inverse of each stream's norm. */
+    float *residual; /* [token][width] */
+    int tokens, width;
+    float eps;
+};
+
+enum class Fold {
+    NONE,
+    START,  /* Every stream becomes the residual. */
+    WHOLE,  /* Every stream gets all of it. */
+    SHARED, /* Each gets its share. */
+};
+
+/* With a norm, it also makes a product's input of all streams, each normalised by itself. */
+void launch_fold(const Launch &launch, const Streams &streams, Fold fold, const float *norm,
+                 qw_half *out);
+
+/* Rows of floats on their way to a product. */
+struct Staging {
+    const float *rows;
+    int stride, width;
+    const float *norm; /* Or NULL. */
+    /* They are a gate's low rank, which is activated. The shares follow it, if `sets_shares`. */
+    bool activates, sets_shares;
+    qw_half *out;
+};
+
+void launch_staging(const Launch &launch, const Streams &streams, const Staging &staging);
+
+/* Makes a block's input from the streams and their gates, and clears the residual. */
+void launch_mixing(const Launch &launch, const Streams &streams, const float *norm,
+                   const float *gates, int stride, qw_half *out);
+
+/* A row for each token, and a ring in its sequence's memory with the rows of earlier tokens. */
+struct History {
+    const Cursor *by_token;
+    float *rows;
+    int tokens, stride, width;
+    size_t ring;
+    int slots;
+    int depth; /* How many earlier rows are ever needed. */
+};
+
+/* Writes the rows to the rings. */
+void launch_keeping(const Launch &launch, const History &history);
+
+/* The MTP layer's input: each token gets the output before it, normalised as a whole. A later guess
+ * has that in its own row. */
+void launch_outputs(const Launch &launch, const History &outputs, const float *norm, float eps,
+                    qw_half *out);
+
+/* `rows` has each token's keys and then its value. Adds the gated value to the streams, and leaves
+ * the convolution's input in place of the keys. */
+void launch_ngram_gate(const Launch &launch, const Streams &streams,
+                       const qw_ngram_weights &weights, float *rows, int stride);
+/* Adds the convolution to streams[token][stream][width]. */
+void launch_ngram_convolution(const Launch &launch, const History &inputs, const float *taps,
+                              float *streams);
+
+/* --- indexer.cu --- */
+
+/* Where a token and the first token of its block stand. */
+struct Placement {
+    qw_logged_token own, block_start;
+};
+
+struct Indexing {
+    const Cursor *by_token;
+    const Placement *placements; /* In the host's memory. */
+    int tokens;
+    const float *projected; /* [token][key | queries] */
+    int stride;
+    const float *query_norm, *key_norm;
+    const uint64_t *rope_freq;
+    int pairs;
+    float eps;
+    int row_halves, layer_offset; /* Of the keys, in a page. */
+    qw_half *queries;             /* [token][head][128]; NULL to store only the keys. */
+
+    int budget;
+    unsigned *ranks; /* Scratch: the blocks' scores, as numbers to compare. */
+    size_t rank_count;
+    int most_blocks; /* That any of the tokens sees. */
+    int *chosen;     /* [token][budget]: blocks, in ascending order. */
+};
+
+/* Stores the tokens' keys; with queries, it also fills `chosen`. */
+void launch_indexer(const Launch &launch, const Indexing &indexing);
+
+/* --- sparse_attention.cu --- */
+
+/* Decode cuts a token's rows into parts of this many, and prefill does not cut them. */
+constexpr int SPARSE_PART_ROWS = 64;
+
+inline int sparse_parts(int budget) {
+    return int(qw_div_up(size_t(budget + 1) * QW_INDEX_BLOCK, SPARSE_PART_ROWS));
+}
+
+/* Follows launch_placing. */
+void launch_sparse_attention(const Launch &launch, const Attention &attention, const int *chosen,
+                             int budget);
+
+} // namespace qw
