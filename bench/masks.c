@@ -172,7 +172,9 @@ static qw_status time_reply(rig *r, const qw_conversation *c, const qw_tokens *r
     *best = (cost){.seconds = (double)INFINITY};
     for (int round = 0; round < ROUNDS && st == QW_OK; round++) {
         qw_constraint *constraint = NULL;
-        if (c) QW_TRY(qw_constraint_create(c, r->extended, r->index, false, &constraint, err));
+        if (c)
+            QW_TRY(qw_constraint_create(c, r->extended, r->index, (qw_reply_layout){0}, &constraint,
+                                        err));
         qw_sampler sampler = {
             {.repetition_penalty = 1, .temperature = 0.6F, .top_k = how.top_k, .top_p = 0.95F}};
         cost total = {0};

@@ -3,6 +3,7 @@
 #include <ctype.h>
 
 #include "base/utf8.h"
+#include "prompt/template.h"
 
 enum { SHOWN_BYTES = 48, LINE_TOKENS = 96, MAX_PATTERN_TEXT = 60, MIN_PATTERN_TEXT = 3 };
 enum { OWN_TEXT_BYTES = 192 };
@@ -114,6 +115,29 @@ static void find_own_text(const qw_conversation *c, const qw_prompt *prompt, siz
                                      out);
 }
 
+/* The level that the start of a prompt states. Empty if it states none. */
+static qw_str stated_effort(qw_str prompt) {
+    const qw_str lead_in = QW_STR("<|im_start|>system\n" QW_EFFORT_LEAD_IN);
+    if (!qw_str_starts(prompt, lead_in.data)) return QW_STR("");
+    qw_str level = qw_str_from(prompt, lead_in.size);
+    return qw_str_slice(level, 0, qw_min(qw_str_find(level, QW_STR(".")), level.size));
+}
+
+/* Compares with the conversation's previous prompt, or else with the nearest cached text. */
+static bool effort_differs(const qw_conversation *c, const qw_prompt *prompt, qw_str before,
+                           qw_str cached, qw_change_watch *watch) {
+    qw_buf earlier = {0};
+    qw_change_watch_earlier_text(watch, c, prompt, 0, 0, OWN_TEXT_BYTES, &earlier);
+    if (earlier.size == 0 && qw_str_starts(qw_buf_str(&prompt->text), before.data)) {
+        qw_buf_append(&earlier, before);
+        qw_buf_append(&earlier, cached);
+    }
+    bool differs = earlier.size > 0 && !qw_str_equal(stated_effort(qw_buf_str(&earlier)),
+                                                     stated_effort(qw_buf_str(&prompt->text)));
+    qw_buf_free(&earlier);
+    return differs;
+}
+
 static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt,
                                const qw_divergence *d, size_t first_proven, qw_change_watch *watch,
                                qw_explanation *e) {
@@ -128,7 +152,10 @@ static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt
     size_t region = qw_prompt_region_of(prompt, d->token);
     const qw_message *message = region < c->messages.count ? &c->messages.items[region] : NULL;
     bool in_image = d->token < prompt->tokens.count && qw_token_is_image(*at);
-    e->cause = in_image ? "an image differs" : likely_cause(c, region, qw_buf_str(&cached));
+    bool by_effort = effort_differs(c, prompt, qw_buf_str(&e->before), qw_buf_str(&cached), watch);
+    e->cause = by_effort  ? "the reasoning effort or the thinking switch changed"
+               : in_image ? "an image differs"
+                          : likely_cause(c, region, qw_buf_str(&cached));
     if (region == QW_REGION_TOOLS) qw_buf_puts(&e->place, "the tools");
     if (message)
         qw_buf_printf(&e->place, "message %zu (%s)", message->index, qw_role_name(message->role));
@@ -150,7 +177,7 @@ static void explain_divergence(const qw_conversation *c, const qw_prompt *prompt
     bool in_opening = message && !has_replies_before(c, region) &&
                       (message->role == QW_SYSTEM ||
                        (message->role == QW_USER && has_replies_before(c, SIZE_MAX)));
-    if (in_opening && !in_image) advise(e, watch, prompt->epoch);
+    if (in_opening && !in_image && !by_effort) advise(e, watch, prompt->epoch);
 }
 
 /* Counts the computed tokens that lie within the match or before the end of the last reply. All of

@@ -77,11 +77,12 @@ qw_sampling_defaults qw_sampling_defaults_of(const qw_shape *shape, qw_sampling 
     bool for_thinking = states_row(files, THINKING) || states_row(files, general);
     bool for_non_thinking =
         !for_thinking && (states_row(files, NON_THINKING) || states_row(files, SMALL_NON_THINKING));
+    qw_sampling thinking = shape->stream_rank ? general : THINKING; /* Qwen4 has one row for it. */
     qw_sampling non_thinking = is_small(shape) ? SMALL_NON_THINKING : NON_THINKING;
     return (qw_sampling_defaults){
-        .thinking = override(for_non_thinking ? THINKING : override(THINKING, files), flags),
+        .thinking = override(for_non_thinking ? thinking : override(thinking, files), flags),
         .non_thinking =
             override(for_thinking ? non_thinking : override(non_thinking, files), flags),
-        .raw = override(override(THINKING, files), flags),
+        .raw = override(override(thinking, files), flags),
     };
 }

@@ -8,7 +8,6 @@
 #include "base/log.h"
 #include "base/utf8.h"
 
-#define END_OF_REASONING "\n</think>\n\n"
 /* Tokens that come faster are delivered together. The owner then wakes by its own timer, which
  * spares the engine's thread a system call for each token. */
 #define DELIVERY_SECONDS 0.01
@@ -178,21 +177,21 @@ static qw_status encode_markup(const qw_turn *turn, qw_str text, qw_tokens *out,
 }
 
 static qw_status write_script(qw_turn *turn, qw_error *err) {
+    qw_str reasoning_end = qw_str_of(qw_render_reasoning_end(qw_chat_template(turn->chat)));
     if (is_forced(turn)) {
         if (!qw_chat_allows_forced_output(turn->chat))
             return QW_FAIL(err, QW_INVALID,
                            "'qwarm_force' needs a server started with --allow-forced-output");
         if (turn->thinking && turn->generation->forced_reasoning.data) {
             QW_TRY(encode_markup(turn, turn->generation->forced_reasoning, &turn->script, err));
-            QW_TRY(encode_markup(turn, QW_STR(END_OF_REASONING), &turn->script, err));
+            QW_TRY(encode_markup(turn, reasoning_end, &turn->script, err));
         }
         QW_TRY(encode_markup(turn, turn->generation->forced_text, &turn->script, err));
         if (!turn->generation->forced_cut)
             QW_PUSH(&turn->script, qw_chat_controls(turn->chat)->end_of_turn);
         return QW_OK;
     }
-    return turn->thinking ? encode_markup(turn, QW_STR(END_OF_REASONING), &turn->script, err)
-                          : QW_OK;
+    return turn->thinking ? encode_markup(turn, reasoning_end, &turn->script, err) : QW_OK;
 }
 
 /* The start of the answer that the request gave, as the prompt has it. Empty if there is none. */
@@ -209,7 +208,8 @@ static qw_status constrain(qw_turn *turn, qw_error *err) {
     qw_chat *chat = turn->chat;
     if (!qw_conversation_is_constrained(c)) return QW_OK;
     QW_TRY(qw_constraint_create(c, qw_chat_tokenizer(chat), qw_chat_token_index(chat),
-                                turn->thinking, &turn->constraint, err));
+                                (qw_reply_layout){turn->thinking, qw_chat_template(chat)->is_qwen4},
+                                &turn->constraint, err));
     turn->constrained = !is_forced(turn);
     if (!c->continues_last || !c->format.wanted || c->call_policy == QW_CALLS_REQUIRED)
         return QW_OK;
@@ -234,6 +234,7 @@ static void prepare_parser(qw_turn *turn) {
         .single_call = c && c->single_call,
         .value_types = turn->constrained ? qw_constraint_value_types(turn->constraint) : NULL,
         .has_think_tags = c && qw_chat_template(turn->chat)->thinks,
+        .is_compact = c && qw_chat_template(turn->chat)->is_qwen4,
         .continued = c && !has_fixed_start ? continued_text(turn) : QW_STR(""),
     };
     qw_parser_init(&turn->parser, &config, &turn->reply);

@@ -36,6 +36,20 @@ qw_strings qw_paths_below(const char *dir) {
     return paths;
 }
 
+const char *qw_paths_choose_tokenizer(const qw_strings *paths) {
+    static const char *const NAMES[] = {"tokenizer.json", QW_COMPAT_FOLDER "/tokenizer.json",
+                                        "tiktoken.model"};
+    for (size_t i = 0; i < QW_COUNT(NAMES); i++)
+        if (qw_paths_have(paths, NAMES[i])) return NAMES[i];
+    const char *first = NULL;
+    for (size_t i = 0; i < paths->count; i++) {
+        const char *path = paths->items[i];
+        if (qw_str_ends(qw_str_of(path), ".tiktoken") && (!first || strcmp(path, first) < 0))
+            first = path;
+    }
+    return first;
+}
+
 #define MTP_PREFIX "mtp-"
 #define PART_PATTERN "-00000-of-00000"
 

@@ -1,4 +1,5 @@
-/* file_names.h: which of a folder's or a repository's files hold a model's weights. */
+/* file_names.h: which of a folder's or a repository's files hold a model's weights and tokenizer.
+ */
 #pragma once
 #include "base/memory.h"
 
@@ -23,6 +24,12 @@ qw_strings qw_paths_of_mtp_beside(const char *path);
  * quantisation. One that is named for another model is left out. */
 qw_strings qw_paths_choose_mmproj(const qw_strings *paths, const char *path);
 qw_strings qw_paths_of_mmproj_beside(const char *path); /* The same among the files on disk. */
+
+/* Qwen4 keeps its tokenizer.json and chat template in this folder. */
+#define QW_COMPAT_FOLDER "tokenizer-compat"
+
+/* tokenizer.json, the one in QW_COMPAT_FOLDER, or else a tiktoken file. NULL if there is none. */
+const char *qw_paths_choose_tokenizer(const qw_strings *paths);
 
 /* The GGUF files that could be chosen, as a list for a message. The caller frees it. */
 char *qw_paths_list_gguf(const qw_strings *paths);

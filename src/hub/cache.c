@@ -74,8 +74,7 @@ static char *find_safetensors(const char *snapshot) {
     qw_strings files = qw_paths_below(snapshot);
     qw_strings shards = {0};
     qw_error ignored;
-    bool complete = qw_paths_have(&files, "config.json") &&
-                    qw_paths_have(&files, "tokenizer.json") &&
+    bool complete = qw_paths_have(&files, "config.json") && qw_paths_choose_tokenizer(&files) &&
                     (qw_paths_have(&files, "tokenizer_config.json") ||
                      qw_paths_have(&files, "chat_template.jinja")) &&
                     qw_safetensors_shards(snapshot, &files, &shards, &ignored) == QW_OK &&

@@ -16,15 +16,10 @@
 
 enum { MAX_PAGES = 1000, ASK_AGAIN_SECONDS = 24 * 60 * 60 };
 
-/* The small files that qwarm reads, where a model has them. The first two are required. */
+/* The small files that qwarm reads beside the config and the tokenizer, where a model has them. */
 static const char *const SETTINGS[] = {
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    QW_SAFETENSORS_INDEX,
-    "preprocessor_config.json",
+    "tokenizer_config.json",  "chat_template.jinja", (QW_COMPAT_FOLDER "/chat_template.jinja"),
+    "generation_config.json", QW_SAFETENSORS_INDEX,  "preprocessor_config.json",
     "processor_config.json",
 };
 
@@ -157,11 +152,12 @@ static qw_status fetch_weights(repository *repo, const qw_strings *names, qw_err
 static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw_error *err) {
     /* A model that qwarm cannot run is refused before its weights are fetched. */
     qw_shape shape;
-    QW_TRY(fetch_file(repo, SETTINGS[0], err));
+    QW_TRY(fetch_file(repo, "config.json", err));
     QW_TRY(qw_config_read(repo->snapshot, &shape, err));
-    for (size_t i = 1; i < QW_COUNT(SETTINGS); i++)
-        if (i == 1 || qw_json_get(repo->files, SETTINGS[i]))
-            QW_TRY(fetch_file(repo, SETTINGS[i], err));
+    const char *tokenizer = qw_paths_choose_tokenizer(files);
+    QW_TRY(fetch_file(repo, tokenizer ? tokenizer : "tokenizer.json", err));
+    for (size_t i = 0; i < QW_COUNT(SETTINGS); i++)
+        if (qw_json_get(repo->files, SETTINGS[i])) QW_TRY(fetch_file(repo, SETTINGS[i], err));
     qw_strings shards;
     qw_status st = qw_safetensors_shards(repo->snapshot, files, &shards, err);
     if (st == QW_OK) st = fetch_weights(repo, &shards, err);

@@ -6,7 +6,7 @@
 
 typedef enum { QW_SYSTEM, QW_USER, QW_ASSISTANT, QW_TOOL } qw_role;
 typedef enum { QW_UNSET, QW_OFF, QW_ON } qw_switch;
-typedef enum { QW_EFFORT_HIGH, QW_EFFORT_MEDIUM, QW_EFFORT_LOW } qw_effort;
+typedef enum { QW_EFFORT_HIGH, QW_EFFORT_MEDIUM, QW_EFFORT_LOW, QW_EFFORT_XHIGH } qw_effort;
 typedef enum { QW_CALLS_AUTO, QW_CALLS_NONE, QW_CALLS_REQUIRED } qw_call_policy;
 
 typedef struct {
@@ -41,6 +41,7 @@ typedef struct {
      */
     qw_str reply_id;
     qw_str call_id; /* For a tool result: the call that it answers. */
+    bool is_block;  /* One of the blocks that make up Anthropic's `system`. */
     bool is_error;  /* The client marked this tool result as a failure. */
 
     bool shows_reasoning; /* Set by qw_choose_reasoning. */

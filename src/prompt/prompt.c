@@ -31,6 +31,10 @@ void qw_prompt_put_control(qw_prompt *p, qw_token control) {
     if (control != QW_NO_TOKEN) qw_tokenizer_decode(p->tokenizer, &control, 1, &p->text);
 }
 
+void qw_prompt_put_break(qw_prompt *p) {
+    qw_prompt_put_control(p, QW_NO_TOKEN);
+}
+
 void qw_prompt_put_markup(qw_prompt *p, const char *markup) {
     for (qw_str rest = qw_str_of(markup); rest.size > 0;) {
         qw_token control = QW_NO_TOKEN;
@@ -95,6 +99,7 @@ size_t qw_prompt_region_of(const qw_prompt *p, size_t token) {
 static qw_place run_start(const qw_prompt *p, size_t run) {
     if (run == 0) return (qw_place){0, 0};
     const qw_text_run *before = &p->runs.items[run - 1];
+    if (before->control == QW_NO_TOKEN) return before->end;
     size_t control_bytes = qw_vocab_piece(&p->tokenizer->vocab, before->control).size;
     size_t tokens = before->image ? qw_grid_tokens(before->image->grid) : 1;
     return (qw_place){before->end.offset + control_bytes, before->end.token + tokens};
@@ -152,7 +157,7 @@ static void locate(const qw_prompt *p, cursor *c, qw_place *place) {
 
 qw_status qw_prompt_tokenize(qw_prompt *p, qw_token_cache *cache, size_t max_tokens,
                              qw_error *err) {
-    qw_prompt_put_control(p, QW_NO_TOKEN); /* Ends the last run. */
+    qw_prompt_put_break(p); /* Ends the last run. */
     for (size_t i = 0; i < p->runs.count; i++) QW_TRY(encode_run(p, i, cache, max_tokens, err));
     cursor c = {0};
     for (size_t i = 0; i < p->save_points.count; i++) locate(p, &c, &p->save_points.items[i].place);

@@ -14,11 +14,11 @@ typedef struct {
     size_t offset, token;
 } qw_place;
 
-/* A run is the plain text between two control tokens. Each is tokenized on its own. */
+/* A run is plain text up to a control token or a break. Each is tokenized on its own. */
 typedef struct {
     qw_place end;
-    qw_token control; /* The token that follows it, or QW_NO_TOKEN at the end of the prompt. */
-    bool verbatim;    /* The model generated it, so it gets no Unicode normalisation. */
+    qw_token control;           /* The token that follows it, or QW_NO_TOKEN. */
+    bool verbatim;              /* The model generated it, so it gets no Unicode normalisation. */
     const qw_image_part *image; /* Its tokens take the place of `control`; or NULL. */
 } qw_text_run;
 
@@ -56,6 +56,8 @@ void qw_prompt_put_text(qw_prompt *prompt, qw_str text);
 /* Text as the model generated it. The whole run becomes verbatim. */
 void qw_prompt_put_generated(qw_prompt *prompt, qw_str text);
 void qw_prompt_put_control(qw_prompt *prompt, qw_token control);
+/* No token spans a break. */
+void qw_prompt_put_break(qw_prompt *prompt);
 /* Text with the message's images in their places. If it has any, `text` must be a part of its own.
  */
 void qw_prompt_put_content(qw_prompt *prompt, const qw_message *message, qw_str text);

@@ -1,6 +1,6 @@
 /* render.h: the chat templates, written in C. For what a template accepts, the text is byte for
- * byte what Jinja gives. Beyond that, system messages at the start are joined into one, and a later
- * one gets a turn of its own where it stands. */
+ * byte what Jinja gives. Beyond that, before Qwen4, system messages at the start are joined into
+ * one, and a later one gets a turn of its own where it stands. */
 #pragma once
 #include "prompt/prompt.h"
 #include "prompt/template.h"
@@ -10,6 +10,9 @@ bool qw_render_thinks(const qw_template *template, const qw_conversation *conver
 
 /* What follows "<|im_start|>assistant\n" before the model's first token. */
 const char *qw_render_opening(const qw_template *template, bool thinking);
+
+/* What ends the reasoning. */
+const char *qw_render_reasoning_end(const qw_template *template);
 
 /* Whether it is a human message: a user message that is not wrapped in <tool_response>. */
 bool qw_is_query(const qw_message *message);

@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/utf8.h"
+#include "formats/file_names.h"
 #include "prompt/jinja_text.h"
 
 /* qwarm's own tool instructions, for a model that has none. */
@@ -91,6 +92,17 @@ static void take_reworded_instructions(qw_template *t, const qw_strings *pieces,
     set_text(&t->tools_after, after, "");
 }
 
+/* The sample call ends them. */
+static void take_qwen4_instructions(qw_template *t, qw_str text) {
+    qw_str before = find_span(text, QW_STR("# Tools"), QW_STR("<tools>\n"));
+    if (before.size == 0) return;
+    qw_str rest = qw_str_from(text, (size_t)(before.data - text.data) + before.size);
+    qw_str after = find_span(rest, QW_STR("</tools>"), QW_STR("</tool_call>"));
+    if (!qw_str_has(after, "<function=")) return;
+    set_text(&t->tools_before, qw_str_slice(before, 0, before.size - 1), "");
+    set_text(&t->tools_after, qw_str_from(after, strlen("</tools>")), "");
+}
+
 static qw_str find_default_system(const qw_strings *pieces) {
     const qw_str open = QW_STR("<|im_start|>system\n");
     const qw_str close = QW_STR("<|im_end|>");
@@ -98,22 +110,39 @@ static qw_str find_default_system(const qw_strings *pieces) {
     return turn.size > 0 ? qw_str_slice(turn, open.size, turn.size - close.size) : turn;
 }
 
+static void read_qwen3_prose(qw_template *t, const qw_strings *pieces, qw_str text, bool qwen) {
+    take_reworded_instructions(t, pieces, text);
+    t->lacks_tool_instructions = !take_trained_instructions(t, text) && qwen;
+    set_text(&t->default_system, find_default_system(pieces), "");
+    set_text(&t->effort[QW_EFFORT_XHIGH], find_piece(pieces, "is set to xhigh"), "");
+    set_text(&t->effort[QW_EFFORT_HIGH], find_piece(pieces, "is set to xhigh"), "");
+    set_text(&t->effort[QW_EFFORT_MEDIUM], QW_STR(""), "");
+    set_text(&t->effort[QW_EFFORT_LOW], find_piece(pieces, "is set to low"), "");
+}
+
+static void read_qwen4_prose(qw_template *t, qw_str text) {
+    take_qwen4_instructions(t, text);
+    t->default_system = qw_strdup("");
+    t->effort[QW_EFFORT_XHIGH] = qw_strdup(QW_EFFORT_LEAD_IN "xhigh.");
+    t->effort[QW_EFFORT_HIGH] = qw_strdup(QW_EFFORT_LEAD_IN "high.");
+    t->effort[QW_EFFORT_MEDIUM] = qw_strdup(QW_EFFORT_LEAD_IN "high.");
+    t->effort[QW_EFFORT_LOW] = qw_strdup(QW_EFFORT_LEAD_IN "low.");
+}
+
 static void read_prose(qw_template *t, qw_str source, bool qwen) {
     qw_strings pieces = qw_jinja_text(source);
     qw_buf text = join(&pieces);
     t->tools_before = qw_strdup(TOOLS_BEFORE);
     t->tools_after = qw_strdup(TOOLS_AFTER);
-    take_reworded_instructions(t, &pieces, qw_buf_str(&text));
-    t->lacks_tool_instructions = !take_trained_instructions(t, qw_buf_str(&text)) && qwen;
-    set_text(&t->default_system, find_default_system(&pieces), "");
-    set_text(&t->effort[QW_EFFORT_HIGH], find_piece(&pieces, "is set to xhigh"), "");
-    set_text(&t->effort[QW_EFFORT_MEDIUM], QW_STR(""), "");
-    set_text(&t->effort[QW_EFFORT_LOW], find_piece(&pieces, "is set to low"), "");
+    if (t->is_qwen4)
+        read_qwen4_prose(t, qw_buf_str(&text));
+    else
+        read_qwen3_prose(t, &pieces, qw_buf_str(&text), qwen);
     qw_buf_free(&text);
     qw_strings_free(&pieces);
 }
 
-static qw_template recognise(qw_str source, bool qwen) {
+static qw_template recognise_qwen3(qw_str source, bool qwen) {
     qw_template t = {0};
     t.thinks = source.size > 0 ? qw_str_has(source, "<think>") : qwen;
     t.has_effort = qw_str_has(source, "reasoning_effort");
@@ -126,17 +155,37 @@ static qw_template recognise(qw_str source, bool qwen) {
              : t.has_effort   ? "Qwen3.8"
              : t.can_preserve ? "Qwen3.6"
                               : "Qwen3.5";
+    return t;
+}
+
+static qw_template recognise(qw_str source, bool qwen) {
+    static const qw_template QWEN4 = {.name = "Qwen4",
+                                      .thinks = true,
+                                      .thinks_by_default = true,
+                                      .can_preserve = true,
+                                      .preserves_by_default = true,
+                                      .json_scalars = true,
+                                      .has_effort = true,
+                                      .is_qwen4 = true,
+                                      .knows_tools = true};
+    bool is_qwen4 = qw_str_has(source, QW_EFFORT_LEAD_IN) && !qw_str_has(source, "<tool_response>");
+    qw_template t = is_qwen4 ? QWEN4 : recognise_qwen3(source, qwen);
     read_prose(&t, source, qwen);
     return t;
 }
 
-/* Leaves `out` empty if the model has no template. */
-static qw_status read_source(const char *dir, qw_buf *out, qw_error *err) {
-    char *path = qw_format("%s/chat_template.jinja", dir);
+static qw_status read_file(const char *dir, const char *name, qw_buf *out, qw_error *err) {
+    char *path = qw_format("%s/%s", dir, name);
     qw_status st = qw_file_read(path, QW_MIB, out, err);
     if (st == QW_OK && qw_utf8_valid_prefix(qw_buf_str(out)) < out->size)
         st = QW_FAIL(err, QW_INVALID, "%s is not UTF-8", path);
     free(path);
+    return st;
+}
+
+/* Leaves `out` empty if the model has no template. */
+static qw_status read_source(const char *dir, qw_buf *out, qw_error *err) {
+    qw_status st = read_file(dir, "chat_template.jinja", out, err);
     if (st != QW_NOT_FOUND) return st;
     qw_json *config = NULL;
     st = qw_json_load(dir, "tokenizer_config.json", &config, err);
@@ -146,6 +195,8 @@ static qw_status read_source(const char *dir, qw_buf *out, qw_error *err) {
         if (qw_str_is(qw_json_get_text(qw_json_at(named, i), "name"), "default"))
             qw_buf_append(out, qw_json_get_text(qw_json_at(named, i), "template"));
     qw_json_free(config);
+    if (out->size == 0 && (st == QW_OK || st == QW_NOT_FOUND))
+        st = read_file(dir, QW_COMPAT_FOLDER "/chat_template.jinja", out, err);
     return st == QW_NOT_FOUND ? QW_OK : st;
 }
 

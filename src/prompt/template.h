@@ -3,6 +3,9 @@
 #pragma once
 #include "prompt/conversation.h"
 
+/* How a system turn states the reasoning effort. The level and a full stop follow. */
+#define QW_EFFORT_LEAD_IN "Reasoning effort is set to "
+
 typedef struct {
     const char *name;
     bool thinks; /* Replies have a <think> block, and message texts are trimmed. */
@@ -11,8 +14,12 @@ typedef struct {
     bool can_preserve;      /* It has the preserve_thinking switch. */
     bool preserves_by_default;
     bool json_scalars; /* An argument is spelled true, not True. */
-    bool has_effort;   /* Qwen3.8: see `effort`. It also leaves <think> in a text alone. */
-    bool knows_tools;  /* The model was trained to call tools. */
+    bool has_effort;   /* From Qwen3.8 on: see `effort`. It also leaves <think> in a text alone. */
+    /* Qwen4's format: the effort and the tools have a turn of their own, and so has each system
+     * message and tool result. No line breaks part a reply's reasoning, text and calls. Only a
+     * reply's text is trimmed, and markup and text are tokenized apart. */
+    bool is_qwen4;
+    bool knows_tools; /* The model was trained to call tools. */
     /* A Qwen model whose template is missing, or does not hold the tool instructions that the model
      * was trained on. */
     bool lacks_tool_instructions;
@@ -20,7 +27,7 @@ typedef struct {
     /* Fixed text from the model's own template. Never NULL. */
     char *default_system;
     char *tools_before, *tools_after;
-    char *effort[3]; /* By qw_effort; the first sentence of the system turn. */
+    char *effort[4]; /* By qw_effort; the start of the first system turn. */
 } qw_template;
 
 /* Recognises the template of the model in `dir`, and warns if it is none of those that qwarm is

@@ -152,11 +152,11 @@ const qw_value_types *qw_constraint_value_types(const qw_constraint *c) {
 }
 
 qw_status qw_constraint_create(const qw_conversation *conversation, const qw_tokenizer *tokenizer,
-                               const qw_token_index *index, bool thinking, qw_constraint **out,
-                               qw_error *err) {
+                               const qw_token_index *index, qw_reply_layout layout,
+                               qw_constraint **out, qw_error *err) {
     *out = NULL;
     qw_token end_of_thought = qw_tokenizer_control(tokenizer, "</think>");
-    if (thinking && end_of_thought == QW_NO_TOKEN)
+    if (layout.after_reasoning && end_of_thought == QW_NO_TOKEN)
         return QW_FAIL(
             err, QW_UNSUPPORTED,
             "the tokenizer lacks </think>, so output can only be constrained with thinking off");
@@ -166,14 +166,13 @@ qw_status qw_constraint_create(const qw_conversation *conversation, const qw_tok
     c->end_of_turn = qw_tokenizer_control(tokenizer, "<|im_end|>");
     c->end_of_text = qw_tokenizer_control(tokenizer, "<|endoftext|>");
     c->end_of_thought = end_of_thought;
-    c->reasoning = thinking;
+    c->reasoning = layout.after_reasoning;
     c->bit_words = qw_div_up(c->vocab->size, 64);
     c->plain_masks = (qw_plain_masks){index, c->bit_words};
     c->bits = qw_alloc(c->bit_words, sizeof *c->bits);
     bool marks_calls = qw_tokenizer_control(tokenizer, QW_CALL_START) != QW_NO_TOKEN &&
                        qw_tokenizer_control(tokenizer, QW_CALL_END) != QW_NO_TOKEN;
-    qw_status st = qw_reply_matcher_init(&c->matcher, conversation,
-                                         (qw_reply_layout){thinking, marks_calls}, err);
+    qw_status st = qw_reply_matcher_init(&c->matcher, conversation, layout, marks_calls, err);
     if (st != QW_OK) {
         qw_constraint_free(c);
         return st;

@@ -8,11 +8,11 @@
 
 typedef struct qw_constraint qw_constraint;
 
-/* Borrows its arguments until it is freed. With `thinking` the reply starts in the reasoning, where
- * anything but its end may come. On failure *out is NULL. */
+/* Borrows its arguments until it is freed. In the reasoning, anything but the end of the turn may
+ * come. On failure *out is NULL. */
 QW_MUST_USE qw_status qw_constraint_create(const qw_conversation *conversation,
                                            const qw_tokenizer *tokenizer,
-                                           const qw_token_index *index, bool thinking,
+                                           const qw_token_index *index, qw_reply_layout layout,
                                            qw_constraint **out, qw_error *err);
 void qw_constraint_free(qw_constraint *constraint); /* Accepts NULL. */
 

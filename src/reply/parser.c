@@ -275,7 +275,7 @@ static bool read_after_call(qw_parser *p) {
 static qw_call_start find_call(const qw_parser *p, qw_markdown_place place) {
     /* A constraint does not follow calls in the reasoning. */
     if (!p->config.tools || p->doubtful_end.exists || p->at < p->no_calls_before ||
-        (p->in_reasoning && p->config.value_types))
+        (p->in_reasoning && (p->config.value_types || p->config.is_compact)))
         return (qw_call_start){QW_NO};
     qw_output output = output_for_call(p, p->at);
     qw_call_start start = qw_find_call_start(&output, p->at, place);
@@ -284,6 +284,10 @@ static qw_call_start find_call(const qw_parser *p, qw_markdown_place place) {
     bool end_is_forced = p->config.value_types && p->config.single_call;
     if ((p->in_quoted_wrapper && !start.wrapped) || (end_is_forced && place.context != QW_IN_PROSE))
         start.evidence = QW_IS_EXAMPLE;
+    /* A compact call goes on from the text's last line, which may be a quotation. */
+    if (p->config.is_compact && start.wrapped && !place.starts_line &&
+        start.evidence == QW_IS_EXAMPLE)
+        start.evidence = QW_NEEDS_TURN_END;
     return start;
 }
 
@@ -405,7 +409,7 @@ void qw_parser_feed(qw_parser *p, qw_str bytes) {
 
 void qw_parser_feed_think_end(qw_parser *p, bool binding) {
     append(p, QW_STR(""), true);
-    qw_think_tokens_add(&p->think_tokens, qw_buf_str(&p->output), binding);
+    qw_think_tokens_add(&p->think_tokens, qw_buf_str(&p->output), binding || p->config.is_compact);
     qw_parser_feed(p, QW_STR(QW_THINK_END));
 }
 

@@ -20,7 +20,10 @@ typedef struct {
      * The last entry may narrow to a string's while that value is sampled. */
     const qw_value_types *value_types;
     bool has_think_tags; /* The model knows <think>, and may repeat a tag before its answer. */
-    qw_str continued;    /* The text that the output continues. Only read by qw_parser_init. */
+    /* No line breaks part the reasoning, the text and the calls, as in Qwen4. The first </think>
+     * then ends the reasoning, and nothing before it is a call. */
+    bool is_compact;
+    qw_str continued; /* The text that the output continues. Only read by qw_parser_init. */
 } qw_parser_config;
 
 typedef enum { QW_READING_PROSE, QW_READING_CALL, QW_AFTER_CALL, QW_PARSER_DONE } qw_parser_phase;

@@ -43,3 +43,9 @@ void qw_reply_free(qw_reply *reply);
 /* Appends all text of one kind. */
 void qw_reply_join(const qw_reply *reply, qw_item_kind kind, qw_buf *out);
 size_t qw_reply_complete_calls(const qw_reply *reply);
+
+/* How the model lays out what follows the prompt. */
+typedef struct {
+    bool after_reasoning; /* The reply starts with reasoning. */
+    bool is_compact;      /* No line breaks part the reasoning, the text and the calls. */
+} qw_reply_layout;

@@ -27,6 +27,8 @@ enum {
 typedef struct {
     qw_reply_matcher *matcher;
     const qw_conversation *conversation;
+    qw_reply_layout layout;
+    bool marks_calls;
     qw_enforcement not_strict; /* For the schemas that are not strict. */
     bool used_not_strict;
 } setup;
@@ -127,12 +129,13 @@ static qw_answer_kind answer_kind_of(const qw_conversation *c) {
     return c->format.regex.data || c->format.choices ? QW_ANSWER_STRING : QW_ANSWER_JSON;
 }
 
-static qw_status set_up(setup *s, qw_reply_layout layout, qw_error *err) {
+static qw_status set_up(setup *s, qw_error *err) {
     qw_reply_matcher *m = s->matcher;
     const qw_conversation *c = s->conversation;
     *m = (qw_reply_matcher){.answer = answer_kind_of(c),
                             .answer_rule = QW_RULE_OBJECT,
-                            .layout = layout,
+                            .layout = s->layout,
+                            .marks_calls = s->marks_calls,
                             .single_call = c->single_call || is_named(c)};
     qw_grammar_init(&m->grammar);
     qw_status st = m->answer >= QW_ANSWER_JSON ? add_format(s, &c->format, err) : QW_OK;
@@ -151,14 +154,14 @@ static qw_status set_up(setup *s, qw_reply_layout layout, qw_error *err) {
 /* If the schemas that are not strict cannot be compiled in full, they are tried again with only
  * their basic keywords. */
 qw_status qw_reply_matcher_init(qw_reply_matcher *m, const qw_conversation *c,
-                                qw_reply_layout layout, qw_error *err) {
-    setup s = {m, c, QW_ENFORCE_POSSIBLE};
-    qw_status st = set_up(&s, layout, err);
+                                qw_reply_layout layout, bool marks_calls, qw_error *err) {
+    setup s = {m, c, layout, marks_calls, QW_ENFORCE_POSSIBLE};
+    qw_status st = set_up(&s, err);
     if (st == QW_OK || !s.used_not_strict) return st;
     qw_error first = *err;
     qw_reply_matcher_free(m);
     s.not_strict = QW_ENFORCE_BASIC;
-    QW_TRY(set_up(&s, layout, err));
+    QW_TRY(set_up(&s, err));
     qw_warn("the schemas that are not strict are held only to their basic keywords: %s",
             first.message);
     return QW_OK;
@@ -173,7 +176,8 @@ void qw_reply_matcher_free(qw_reply_matcher *m) {
 
 qw_reply_cursor qw_reply_start(qw_reply_matcher *m) {
     if (m->answer == QW_ANSWER_FREE) return (qw_reply_cursor){.phase = TEXT};
-    qw_reply_cursor c = {.phase = START, .tag = m->layout.after_reasoning ? "\n\n" : NULL};
+    bool has_gap = m->layout.after_reasoning && !m->layout.is_compact;
+    qw_reply_cursor c = {.phase = START, .tag = has_gap ? "\n\n" : NULL};
     if (m->answer != QW_ANSWER_NONE) c.json = qw_cursor_start(&m->json, m->answer_rule, true, 0);
     if (m->answer == QW_ANSWER_STRING) qw_cursor_take(&m->json, &c.json, '"');
     return c;
@@ -304,18 +308,25 @@ static bool take_in_text(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte) 
 static bool take_call_tag(const qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte,
                           bool marked) {
     const char *tag = c->phase == CALL_END ? QW_CALL_END : QW_CALL_START;
-    if (marked != m->layout.marks_calls || byte != (uint8_t)tag[c->offset++]) return false;
+    if (marked != m->marks_calls || byte != (uint8_t)tag[c->offset++]) return false;
     if (tag[c->offset]) return true;
     if (c->phase != CALL_END) return begin_call(m, c);
     return expect(c, NULL, m->answer == QW_ANSWER_FREE && !m->single_call ? TEXT : AFTER_CALL);
 }
 
 static bool take_first(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool marked) {
-    if (byte == '<' && m->names.count > 0 && marked == m->layout.marks_calls)
+    if (byte == '<' && m->names.count > 0 && marked == m->marks_calls)
         return expect(c, NULL, CALL_START) && take_call_tag(m, c, byte, marked);
     if (marked) return false;
     c->phase = m->answer == QW_ANSWER_STRING ? STRING : JSON;
     return qw_reply_take(m, c, byte, false);
+}
+
+static bool take_after_call(const qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte,
+                            bool marked) {
+    if (m->single_call) return false;
+    expect(c, NULL, CALL_START);
+    return m->layout.is_compact ? take_call_tag(m, c, byte, marked) : byte == '\n';
 }
 
 bool qw_reply_take(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool marked) {
@@ -333,7 +344,7 @@ bool qw_reply_take(qw_reply_matcher *m, qw_reply_cursor *c, uint8_t byte, bool m
     case MEMBER: return take_member(m, c, byte);
     case KEY: return take_in_key(m, c, byte);
     case VALUE: return take_in_value(m, c, byte);
-    case AFTER_CALL: return byte == '\n' && !m->single_call && expect(c, NULL, CALL_START);
+    case AFTER_CALL: return take_after_call(m, c, byte, marked);
     default: return take_call_tag(m, c, byte, marked);
     }
 }
@@ -352,7 +363,8 @@ bool qw_reply_expects_control(const qw_reply_cursor *c, qw_str spelling) {
     if (c->phase == TEXT) return true;
     if (c->tag) return false;
     if (c->phase == CALL_END) return qw_str_is(spelling, QW_CALL_END);
-    return (c->phase == START || c->phase == CALL_START) && qw_str_is(spelling, QW_CALL_START);
+    return (c->phase == START || c->phase == CALL_START || c->phase == AFTER_CALL) &&
+           qw_str_is(spelling, QW_CALL_START);
 }
 
 bool qw_reply_open_strings(const qw_reply_matcher *m, const qw_reply_cursor *c,

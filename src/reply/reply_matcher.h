@@ -6,6 +6,7 @@
 #pragma once
 #include "grammar/cursor_query.h"
 #include "prompt/conversation.h"
+#include "reply/reply.h"
 
 #define QW_CALL_START "<tool_call>"
 #define QW_CALL_END "</tool_call>"
@@ -30,11 +31,6 @@ typedef struct {
 typedef enum { QW_ANSWER_NONE, QW_ANSWER_FREE, QW_ANSWER_JSON, QW_ANSWER_STRING } qw_answer_kind;
 
 typedef struct {
-    bool after_reasoning;
-    bool marks_calls; /* The tags around a call are control tokens, and are not spelled out. */
-} qw_reply_layout;
-
-typedef struct {
     qw_grammar grammar;
     qw_json_matcher json;
     qw_entries names;      /* Of the tools that may be called, each with a final '>'. */
@@ -42,13 +38,15 @@ typedef struct {
     qw_rule_id answer_rule;
     qw_rule_id unchecked_arguments; /* QW_RULE_ANY until a tool needs it. */
     qw_reply_layout layout;
+    bool marks_calls; /* The tags around a call are control tokens, and are not spelled out. */
     bool single_call;
 } qw_reply_matcher;
 
 /* Borrows the conversation's schemas. Free the matcher even after a failure. */
 QW_MUST_USE qw_status qw_reply_matcher_init(qw_reply_matcher *matcher,
                                             const qw_conversation *conversation,
-                                            qw_reply_layout layout, qw_error *err);
+                                            qw_reply_layout layout, bool marks_calls,
+                                            qw_error *err);
 void qw_reply_matcher_free(qw_reply_matcher *matcher);
 
 qw_reply_cursor qw_reply_start(qw_reply_matcher *matcher);

@@ -36,10 +36,9 @@ static qw_status open_safetensors(const char *dir, qw_model_files *f, qw_error *
     QW_TRY(qw_safetensors_open(dir, &f->source, err));
     QW_TRY(qw_tokenizer_load(dir, &f->tokenizer, err));
     if (f->tokenizer->vocab.size > f->shape.vocab)
-        return QW_FAIL(
-            err, QW_CORRUPT,
-            "%s: tokenizer.json has %zu tokens, and config.json a vocab_size of only %zu", dir,
-            f->tokenizer->vocab.size, f->shape.vocab);
+        return QW_FAIL(err, QW_CORRUPT,
+                       "%s: the tokenizer has %zu tokens, and config.json a vocab_size of only %zu",
+                       dir, f->tokenizer->vocab.size, f->shape.vocab);
     QW_TRY(qw_chat_check_tokenizer(f->tokenizer, err));
     QW_TRY(load_sampling(dir, &f->sampling, err));
     return qw_template_load(dir, f->shape.family == QW_FAMILY_QWEN, &f->template, err);

@@ -147,7 +147,8 @@ void qw_bpe_encode(qw_bpe *bpe, qw_str word, size_t max_tokens, qw_tokens *out) 
     /* Most words are one token, and one look-up replaces their merges. */
     qw_token whole = qw_vocab_find(bpe->vocab, word);
     atomic_uchar *reach = whole == QW_NO_TOKEN ? NULL : &bpe->vocab->reachable[whole];
-    if (reach && atomic_load_explicit(reach, memory_order_relaxed) == REACHABLE) {
+    if (reach && (bpe->vocab->takes_whole_words ||
+                  atomic_load_explicit(reach, memory_order_relaxed) == REACHABLE)) {
         QW_PUSH(out, whole);
         return;
     }

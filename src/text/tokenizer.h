@@ -14,7 +14,7 @@ typedef struct {
     size_t unhashed_tokens; /* The last tokens, which qw_tokenizer_digest leaves out. */
 } qw_tokenizer;
 
-/* Reads dir/tokenizer.json. */
+/* Reads the file in `dir` that qw_paths_choose_tokenizer picks. */
 QW_MUST_USE qw_status qw_tokenizer_load(const char *dir, qw_tokenizer **out, qw_error *err);
 
 struct qw_gguf_header;

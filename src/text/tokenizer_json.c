@@ -1,10 +1,9 @@
 /* Reads Hugging Face's tokenizer.json, and refuses the features that would change the ids. */
 #include <stdlib.h>
 
-#include "base/json.h"
 #include "model/shape.h"
 #include "text/byte_level.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer_files.h"
 
 #define MAX_ID (QW_MAX_VOCAB - 1)
 
@@ -26,19 +25,25 @@ static qw_status count_ids(const qw_json *pieces, const qw_json *added, size_t *
     return QW_OK;
 }
 
+qw_status qw_read_added_token(qw_vocab *vocab, qw_token id, const qw_json *token, qw_error *err) {
+    qw_str text = qw_json_get_text(token, "content");
+    if (text.size == 0) return QW_FAIL(err, QW_INVALID, "added token %d is empty", id);
+    if (qw_json_is_true(qw_json_get(token, "lstrip")) ||
+        qw_json_is_true(qw_json_get(token, "rstrip")) ||
+        qw_json_is_true(qw_json_get(token, "single_word")))
+        return QW_FAIL(
+            err, QW_UNSUPPORTED,
+            "added token '%.64s' uses lstrip, rstrip or single_word, which are unsupported",
+            text.data);
+    qw_vocab_add_control(vocab, id, text);
+    return QW_OK;
+}
+
 static qw_status read_controls(qw_vocab *vocab, const qw_json *added, qw_error *err) {
     for (size_t i = 0; i < qw_json_length(added); i++) {
         const qw_json *token = qw_json_at(added, i);
-        qw_str text = qw_json_get_text(token, "content");
-        if (text.size == 0) return QW_FAIL(err, QW_INVALID, "added token %zu is empty", i);
-        if (qw_json_is_true(qw_json_get(token, "lstrip")) ||
-            qw_json_is_true(qw_json_get(token, "rstrip")) ||
-            qw_json_is_true(qw_json_get(token, "single_word")))
-            return QW_FAIL(
-                err, QW_UNSUPPORTED,
-                "added token '%.64s' uses lstrip, rstrip or single_word, which are unsupported",
-                text.data);
-        qw_vocab_add_control(vocab, json_object_get_int(qw_json_get(token, "id")), text);
+        QW_TRY(
+            qw_read_added_token(vocab, json_object_get_int(qw_json_get(token, "id")), token, err));
     }
     return QW_OK;
 }
@@ -128,21 +133,14 @@ static qw_status read_splitter(qw_tokenizer *tokenizer, const qw_json *step, qw_
     return QW_FAIL(err, QW_UNSUPPORTED, "unsupported pre-tokenizer '%.64s'", type.data);
 }
 
-qw_status qw_tokenizer_load(const char *dir, qw_tokenizer **out, qw_error *err) {
-    *out = NULL;
+qw_status qw_tokenizer_read_json(qw_tokenizer *tokenizer, const char *dir, const char *name,
+                                 qw_error *err) {
     qw_json *root = NULL;
-    QW_TRY(qw_json_load(dir, "tokenizer.json", &root, err));
-    qw_tokenizer *tokenizer = qw_alloc(1, sizeof *tokenizer);
+    QW_TRY(qw_json_load(dir, name, &root, err));
     qw_status st = read_normalizer(tokenizer, qw_json_get(root, "normalizer"), err);
     if (st == QW_OK) st = read_splitter(tokenizer, qw_json_get(root, "pre_tokenizer"), err);
     if (st == QW_OK) st = read_model(&tokenizer->vocab, root, err);
     qw_json_free(root);
-    qw_heap_trim();
-    if (st == QW_OK) {
-        *out = tokenizer;
-    } else {
-        qw_error_prefix(err, "%s/tokenizer.json", dir);
-        qw_tokenizer_free(tokenizer);
-    }
+    if (st != QW_OK) qw_error_prefix(err, "%s/%s", dir, name);
     return st;
 }

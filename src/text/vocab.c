@@ -9,16 +9,21 @@ static size_t table_size(size_t entries) {
     return size;
 }
 
+static void reserve_merges(qw_vocab *vocab, size_t count) {
+    free(vocab->merges);
+    vocab->merges_size = table_size(count);
+    vocab->merges = qw_alloc(vocab->merges_size, sizeof *vocab->merges);
+    for (size_t i = 0; i < vocab->merges_size; i++) vocab->merges[i].left = QW_NO_TOKEN;
+}
+
 void qw_vocab_init(qw_vocab *vocab, size_t size, size_t max_merges) {
-    *vocab = (qw_vocab){
-        .size = size, .by_text_size = table_size(size), .merges_size = table_size(max_merges)};
+    *vocab = (qw_vocab){.size = size, .by_text_size = table_size(size)};
     qw_buf_extend(&vocab->text, 0);
     vocab->pieces = qw_alloc(size, sizeof *vocab->pieces);
     vocab->reachable = qw_alloc(size, sizeof *vocab->reachable);
     vocab->by_text = qw_alloc(vocab->by_text_size, sizeof *vocab->by_text);
-    vocab->merges = qw_alloc(vocab->merges_size, sizeof *vocab->merges);
+    reserve_merges(vocab, max_merges);
     for (size_t i = 0; i < vocab->by_text_size; i++) vocab->by_text[i] = QW_NO_TOKEN;
-    for (size_t i = 0; i < vocab->merges_size; i++) vocab->merges[i].left = QW_NO_TOKEN;
     for (size_t i = 0; i < QW_COUNT(vocab->of_byte); i++) vocab->of_byte[i] = QW_NO_TOKEN;
 }
 
@@ -70,6 +75,24 @@ bool qw_vocab_add_merge(qw_vocab *vocab, qw_str bytes, size_t split) {
         return false;
     *merge_slot(vocab, merge.left, merge.right) = merge;
     return true;
+}
+
+void qw_vocab_merge_by_ids(qw_vocab *vocab) {
+    QW_ARRAY(qw_merge) merges = {0};
+    for (qw_token id = 0; (size_t)id < vocab->size; id++) {
+        qw_str bytes = qw_vocab_piece(vocab, id);
+        for (size_t split = 1; split < bytes.size && !vocab->pieces[id].control; split++) {
+            qw_merge merge = {qw_vocab_find(vocab, qw_str_slice(bytes, 0, split)),
+                              qw_vocab_find(vocab, qw_str_from(bytes, split)), id, (uint32_t)id};
+            if (merge.left != QW_NO_TOKEN && merge.right != QW_NO_TOKEN) QW_PUSH(&merges, merge);
+        }
+    }
+    reserve_merges(vocab, merges.count);
+    for (size_t i = 0; i < merges.count; i++)
+        *merge_slot(vocab, merges.items[i].left, merges.items[i].right) = merges.items[i];
+    vocab->merge_count = merges.count;
+    vocab->takes_whole_words = true;
+    free(merges.items);
 }
 
 qw_token qw_vocab_find(const qw_vocab *vocab, qw_str bytes) {

@@ -28,6 +28,7 @@ typedef struct {
     size_t by_text_size;
     qw_merge *merges;
     size_t merges_size, merge_count;
+    bool takes_whole_words; /* A word that is a token is that token, whatever its merges give. */
 
     /* Per token, filled in on first use: whether BPE of its own bytes gives just that token. */
     atomic_uchar *reachable;
@@ -43,6 +44,10 @@ void qw_vocab_add_control(qw_vocab *vocab, qw_token id, qw_str text);
 
 /* Adds the next merge by rank: bytes[0, split) with the rest. False if a token is unknown. */
 QW_MUST_USE bool qw_vocab_add_merge(qw_vocab *vocab, qw_str bytes, size_t split);
+
+/* Sets tiktoken's rule in place of listed merges: any two tokens that spell a third merge, and the
+ * lowest id goes first. */
+void qw_vocab_merge_by_ids(qw_vocab *vocab);
 
 /* Empty for a token of an image. */
 static inline qw_str qw_vocab_piece(const qw_vocab *vocab, qw_token id) {

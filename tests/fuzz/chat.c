@@ -134,8 +134,8 @@ static void walk(const qw_conversation *c, uint64_t seed) {
     qw_constraint *constraint = NULL;
     qw_buf text = {0};
     qw_error err;
-    if (qw_constraint_create(c, qw_chat_tokenizer(chat), qw_chat_token_index(chat), false,
-                             &constraint, &err) != QW_OK)
+    if (qw_constraint_create(c, qw_chat_tokenizer(chat), qw_chat_token_index(chat),
+                             (qw_reply_layout){0}, &constraint, &err) != QW_OK)
         return;
     for (size_t step = 0; step < 48; step++) {
         const qw_mask *mask = qw_constraint_mask(constraint);

@@ -42,8 +42,9 @@ static qw_status read_system_block(void *context, const qw_json *block, size_t i
     qw_generation_request *request = context;
     qw_content content = {request, QW_SYSTEM};
     qw_status st = qw_content_add_part(&content, block, err);
-    qw_content_finish(&content,
-                      qw_conversation_add(&request->conversation, QW_SYSTEM, index, QW_STR("")));
+    qw_message *message = qw_conversation_add(&request->conversation, QW_SYSTEM, index, QW_STR(""));
+    qw_content_finish(&content, message);
+    message->is_block = true;
     return st;
 }
 

@@ -59,6 +59,7 @@ static void read_level(qw_conversation *c, const qw_json *value, bool turns_on) 
     if (meaning == QW_UNSET && level.size > 0) {
         c->effort = qw_is_one_of(level, "minimal low") ? QW_EFFORT_LOW
                     : qw_is_one_of(level, "medium")    ? QW_EFFORT_MEDIUM
+                    : qw_is_one_of(level, "xhigh max") ? QW_EFFORT_XHIGH
                                                        : QW_EFFORT_HIGH;
         meaning = QW_ON;
     }

@@ -48,8 +48,8 @@ template <class T> T device_fact(const Runner &r, const char *key, T otherwise) 
 size_t estimate_pass_bytes(const Runner &r, size_t batch, size_t score_bytes) {
     const qw_shape &s = *r.shape;
     size_t mixer = qw_max(qw_shape_conv_channels(&s), s.heads * qw_shape_query_stride(&s));
-    size_t token_floats =
-        8 * qw_shape_residual_width(&s) + 6 * mixer + 3 * s.ffn + 3 * s.active_experts * (s.hidden + s.expert_ffn);
+    size_t token_floats = 8 * qw_shape_residual_width(&s) + 6 * mixer + 3 * s.ffn +
+                          3 * s.active_experts * (s.hidden + s.expert_ffn);
     return batch * token_floats * r.tensors.type().size() + 2 * score_bytes +
            2 * LOGIT_ROWS * s.vocab * sizeof(float);
 }

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -20,6 +21,7 @@ from gguf import GGMLQuantizationType as Type
 
 from agent import tool, user
 from harness.gguf_files import llama_gguf
+from harness.qwen4_chat import give_chat_format
 from harness.server import BINARY, SMOLLM, Server, run
 
 COMMIT = "1" * 40
@@ -124,6 +126,19 @@ def test_a_download_is_shared_with_other_clients_and_starts_offline(hub, tmp_pat
     with open(path, "rb") as shard:
         assert shard.read() == hub.files[SHARD]
     assert not huggingface_hub.scan_cache_dir(tmp_path / "hf" / "hub").warnings
+
+
+def test_qwen4s_tokenizer_and_template_are_downloaded(hub, hybrid, tmp_path):
+    folder = give_chat_format(shutil.copytree(hybrid, tmp_path / "model"))
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    hub.listing = [entry(*file) for file in hub.files.items()]
+    with Server("owner/model", tmp_path / "cache", env=hub.env) as server:
+        hub.requests.clear()
+        server.restart()
+        assert hub.requests == []
+        prompt = server.post("/apply-template", {"messages": [user("x")]})["prompt"]
+        assert prompt.endswith("assistant\n<think>")
 
 
 def leave_a_partial_download(hub):

@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from agent import assistant, system, tool, user
+from harness import qwen4_chat
 from harness.server import Server
 
 TEXTS = [
@@ -146,3 +147,32 @@ def test_an_edited_template_gives_the_trained_tool_instructions(edit, templates,
         body = {"messages": [user("x")], "tools": [tool()]}
         assert server.post("/apply-template", body)["prompt"] == jinja(original).render(**body)
         assert "tool instructions" not in server.log
+
+
+def as_one_text(message):
+    given = message["content"] or ""
+    text = given if isinstance(given, str) else "".join(part["text"] for part in given)
+    return {**message, "content": text}
+
+
+def test_qwen4s_format(hybrid, tmp_path):
+    folder = qwen4_chat.give_chat_format(shutil.copytree(hybrid, tmp_path / "model"))
+    template = jinja(qwen4_chat.TEMPLATE, BREAK=qwen4_chat.BREAK, MARKUP=qwen4_chat.MARKUP)
+    encoding = qwen4_chat.make_encoding()
+    rng = random.Random(4)
+    levels = {"minimal": "low", "low": "low", "medium": "high", "xhigh": "xhigh", "max": "xhigh"}
+    with Server(folder, tmp_path / "cache", "--strict-prompt") as server:
+        assert "using the rules of Qwen4" in server.log
+        for round in range(300):
+            messages, tools, switches = random_chat(rng, [*TEXTS, *MARKED[:2], "<|im_end|>", "a."])
+            for _ in range(rng.randint(0, 2)):
+                messages.insert(rng.randint(0, len(messages)), system(rng.choice(TEXTS)))
+            level = rng.choice([*levels])
+            switches["reasoning_effort"] = levels[level]
+            want = template.render(messages=[*map(as_one_text, messages)], tools=tools, **switches)
+            switches["reasoning_effort"] = level
+            body = {"messages": messages, "tools": tools, "chat_template_kwargs": switches}
+            assert server.post("/apply-template", body)["prompt"] == qwen4_chat.plain_text(want)
+            if round < 60:
+                usage = server.chat(**body, max_tokens=1)["usage"]
+                assert usage["prompt_tokens"] == len(qwen4_chat.encode_pieces(encoding, want))

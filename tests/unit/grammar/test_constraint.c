@@ -124,7 +124,8 @@ static int tear_down(void **state) {
 static qw_constraint *create(const rig *r, const qw_conversation *c, bool thinking) {
     qw_constraint *constraint = NULL;
     qw_error err;
-    CHECK_OK(qw_constraint_create(c, &r->tokenizer, r->index, thinking, &constraint, &err));
+    CHECK_OK(qw_constraint_create(c, &r->tokenizer, r->index, (qw_reply_layout){thinking},
+                                  &constraint, &err));
     return constraint;
 }
 
@@ -386,7 +387,7 @@ static void a_vocabulary_that_lacks_a_byte_leaves_only_an_end_that_is_rejected(v
     qw_conversation c = {.format = {.wanted = true, .regex = QW_STR("b")}};
     qw_constraint *constraint = NULL;
     qw_error err;
-    CHECK_OK(qw_constraint_create(&c, &tokenizer, index, false, &constraint, &err));
+    CHECK_OK(qw_constraint_create(&c, &tokenizer, index, (qw_reply_layout){0}, &constraint, &err));
     const qw_mask *mask = qw_constraint_mask(constraint);
     CHECK(mask->fill(mask->context)[0] == 2 && !qw_constraint_take(constraint, 1));
     qw_constraint_free(constraint);
