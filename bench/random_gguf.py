@@ -1,4 +1,4 @@
-"""GGUF files of random weights at Qwen3.5's shapes, written block by block without quantising."""
+"""GGUF files of random weights at Qwen's shapes, written block by block without quantising."""
 
 import itertools
 import math
@@ -31,26 +31,57 @@ class Shape:
     vocab: int = 248320
     kv_heads: int = 2
     tied: bool = True
+    stream_rank: int = 0  # Above 0, it is a Qwen4.
 
     def thin(self) -> "Shape":
         """The cheapest model with the same KV and state."""
+        if self.stream_rank:  # llama.cpp has no dense one, and ties the table's width to `hidden`.
+            return replace(self, hidden=512, heads=self.kv_heads, ffn=256, experts=8, vocab=512)
         return replace(self, hidden=256, heads=self.kv_heads, ffn=256, experts=0, vocab=512)
 
 
 SHAPES = {
     "0.8B": Shape(24, 1024, 8, 16, 3584),
     "35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256, tied=False),
+    "Qwen4-35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256, tied=False, stream_rank=256),
     "27B": Shape(64, 5120, 24, 48, 17408, kv_heads=4, tied=False),
     "27B:8": Shape(8, 5120, 24, 48, 17408, kv_heads=4, tied=False),
 }
+STREAMS, TABLE_HEADS = 4, 16
+TABLE_HEAD_ROWS = 500_009  # A twentieth of the model's.
 # The deviation of a block's values under a scale of 1.
 SPREADS = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}
-SPREADS |= {Type.IQ2_S: 52, Type.IQ3_XXS: 140, Type.IQ3_S: 140}
+SPREADS |= {Type.Q5_0: 9.2, Type.IQ4_NL: 68, Type.IQ2_S: 52, Type.IQ3_XXS: 140, Type.IQ3_S: 140}
+
+
+def gate_tensors(s: Shape, stem: str) -> dict[str, Dims]:
+    wide, rank = STREAMS * s.hidden, s.stream_rank
+    return {f"{stem}_norm": (wide,), f"{stem}_down": (rank, wide), f"{stem}_up": (wide, rank)}
+
+
+def qwen4_layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
+    found = gate_tensors(s, "hc_attn") | gate_tensors(s, "hc_ffn")
+    found |= dict.fromkeys(("hc_attn_inject", "hc_ffn_inject"), (STREAMS, STREAMS * s.hidden))
+    if attends:
+        found |= {"indexer.q_proj": (512, s.hidden), "indexer.k_proj": (128, s.hidden)}
+        found |= {"indexer.q_norm": (128,), "indexer.k_norm": (128,)}
+    return found
+
+
+def qwen4_tensors(s: Shape) -> dict[str, Dims]:
+    d, wide = s.hidden, STREAMS * s.hidden
+    found = gate_tensors(s, "output_hc")
+    found["per_layer_token_embd"] = (TABLE_HEADS * TABLE_HEAD_ROWS, d // TABLE_HEADS)
+    found |= {"blk.1.ple_key": (wide, d), "blk.1.ple_value": (d, d), "blk.1.ple_conv1d": (wide, 4)}
+    found |= {f"blk.1.ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
+    return {name + ".weight": dims for name, dims in found.items()}
 
 
 def layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
     d, values = s.hidden, 128 * s.value_heads
     found: dict[str, Dims] = {"attn_norm": (d,), "post_attention_norm": (d,)}
+    if s.stream_rank:
+        found = qwen4_layer_tensors(s, attends)
     if attends:
         kv = (256 * s.kv_heads, d)
         found |= {"attn_q": (512 * s.heads, d), "attn_k": kv, "attn_v": kv}
@@ -69,7 +100,8 @@ def layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
 
 
 def tensors(s: Shape) -> dict[str, Dims]:
-    found = {"token_embd.weight": (s.vocab, s.hidden), "output_norm.weight": (s.hidden,)}
+    found: dict[str, Dims] = {"token_embd.weight": (s.vocab, s.hidden)}
+    found |= qwen4_tensors(s) if s.stream_rank else {"output_norm.weight": (s.hidden,)}
     if not s.tied:
         found["output.weight"] = (s.vocab, s.hidden)
     for i in range(s.layers):
@@ -93,10 +125,32 @@ def add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_eos_token_id(len(plain) + CONTROLS.index("<|im_end|>"))
 
 
+def add_qwen4_keys(writer: gguf.GGUFWriter, s: Shape) -> None:
+    sizes = {"hyper_connection.count": STREAMS, "hyper_connection.low_rank": s.stream_rank}
+    sizes |= {"attention.indexer.head_count": 4, "attention.indexer.key_length": 128}
+    sizes |= {"attention.indexer.top_k": 2048, "ple.eos_token_id": 0, "ple.conv_kernel": 4}
+    sizes |= {"ple.ngram_size": 3, "ple.heads_per_ngram": TABLE_HEADS // 2}
+    sizes["embedding_length_per_layer_input"] = s.hidden // TABLE_HEADS
+    for key, value in sizes.items():
+        writer.add_uint32(f"qwen4exp.{key}", value)
+    writer.add_array("qwen4exp.attention.compress_ratios", [0, 0, 0, 4] * (s.layers // 4))
+    writer.add_array("qwen4exp.ple.layers", [1])
+    constants = {
+        "layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
+        "head_vocab_sizes": [TABLE_HEAD_ROWS] * TABLE_HEADS,
+        "head_offsets": [TABLE_HEAD_ROWS * head for head in range(TABLE_HEADS)],
+    }
+    kinds = gguf.GGUFValueType
+    for key, words in constants.items():
+        writer.add_key_value(f"qwen4exp.ple.{key}", words, kinds.ARRAY, kinds.UINT64)
+
+
 def start_file(path: Path, s: Shape, types: dict[str, Type]) -> gguf.GGUFWriter:
     """Writes all but the tensors' data."""
-    architecture = "qwen35moe" if s.experts else "qwen35"
+    architecture = "qwen4exp" if s.stream_rank else "qwen35moe" if s.experts else "qwen35"
     writer = gguf.GGUFWriter(path, architecture)
+    if s.stream_rank:
+        add_qwen4_keys(writer, s)
     sizes = {"block_count": s.layers, "context_length": 262144, "embedding_length": s.hidden}
     sizes |= {"full_attention_interval": 4, "rope.dimension_count": 64, "ssm.conv_kernel": 4}
     sizes |= {"attention.head_count": s.heads, "attention.head_count_kv": s.kv_heads}
@@ -167,7 +221,7 @@ def random_blocks(rng: np.random.Generator, kind: Type, count: int, deviation: f
 def random_tensor(rng: np.random.Generator, s: Shape, name: str, dims: Dims, kind: Type) -> Bytes:
     # A strong embedding keeps tokens apart in every layer, so they spread over the experts.
     deviation = 1 if s.experts and name == "token_embd.weight" else dims[-1] ** -0.5
-    if kind != Type.F32:
+    if kind not in (Type.F32, Type.F16):
         count = math.prod(dims) // gguf.GGML_QUANT_SIZES[kind][0]
         return random_blocks(rng, kind, count, deviation)
     values = rng.standard_normal(dims) * deviation
@@ -175,7 +229,7 @@ def random_tensor(rng: np.random.Generator, s: Shape, name: str, dims: Dims, kin
         values += 1
     if name.endswith("ssm_a"):
         values = -np.exp(rng.uniform(-6, 0, dims))
-    return values.astype(np.float32).view(np.uint8)
+    return values.astype(np.float32 if kind == Type.F32 else np.float16).view(np.uint8)
 
 
 def ensure_file(llama: Path, folder: Path, name: str, s: Shape, mix: str) -> Path:

@@ -146,7 +146,8 @@ static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err)
     double bandwidth = 0;
     QW_TRY(time_backend(backend, window, n, &speed, err));
     QW_TRY(best_read_rate(setup->pool, &bandwidth, err));
-    size_t row_bytes = qw_shape_kv_row_bytes(backend->shape);
+    size_t row_bytes =
+        qw_shape_kv_row_bytes(backend->shape) + qw_shape_index_row_bytes(backend->shape);
     size_t state_bytes = qw_shape_state_bytes(backend->shape);
     size_t rows = window.recent ? qw_min(n->depth, window.recent) : n->depth;
     printf("{\"kernels\": \"%s\", \"threads\": %zu, \"prefill\": %.1f, \"decode\": %.2f, ",
@@ -156,7 +157,9 @@ static qw_status measure(qw_runtime *runtime, const void *fields, qw_error *err)
     printf("\"weight_bytes\": %zu, \"kv_row_bytes\": %zu, \"state_bytes\": %zu, "
            "\"decode_bytes\": %zu, \"read_bytes_per_second\": %.0f}\n",
            setup->weights->bytes, row_bytes, state_bytes,
-           setup->weights->decode_bytes + rows * row_bytes + state_bytes, bandwidth);
+           setup->weights->decode_bytes + qw_shape_attended_bytes(backend->shape, rows) +
+               state_bytes,
+           bandwidth);
     return QW_OK;
 }
 

@@ -42,14 +42,14 @@ static double prefill_flops(const qw_weights *w, size_t positions) {
         size_t rows = t->experts ? t->rows / t->experts * s->active_experts : t->rows;
         if (t->kind <= QW_TENSOR_ROUTER) weights += (double)(rows * t->cols);
     }
-    return 2 * weights +
-           (double)(4 * qw_shape_attention_layers(s) * s->heads * s->head_dim * positions);
+    return 2 * weights + (double)(4 * qw_shape_attention_layers(s) * s->heads * s->head_dim *
+                                  qw_shape_attended_rows(s, positions));
 }
 
 /* The state is read and written. */
 static double decode_bytes(const qw_weights *w, size_t positions) {
     return (double)(w->decode_bytes + 2 * qw_shape_state_bytes(&w->shape) +
-                    positions * qw_shape_kv_row_bytes(&w->shape));
+                    qw_shape_attended_bytes(&w->shape, positions));
 }
 
 static qw_span span_of(const bench *b, size_t agent, qw_phase phase, size_t first, size_t count) {

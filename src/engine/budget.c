@@ -17,7 +17,8 @@ size_t qw_default_interval(const qw_shape *shape) {
 }
 
 size_t qw_queue_bytes(const qw_shape *shape, size_t interval) {
-    return interval * qw_shape_kv_row_bytes(shape) + 2 * qw_shape_state_bytes(shape);
+    size_t row_bytes = qw_shape_kv_row_bytes(shape) + qw_shape_index_row_bytes(shape);
+    return interval * row_bytes + 2 * qw_shape_state_bytes(shape);
 }
 
 qw_status qw_budget_fit(qw_budget *budget, size_t wanted, qw_error *err) {

@@ -36,6 +36,8 @@ static const struct {
     const char *name;
     qw_layout layout;
 } TYPES[] = {
+    {"BF16", {QW_BF16}},
+    {"MLX_4BIT_G32", {QW_INT4, QW_AFFINE_BF16, 32}},
     {"Q1_0", {QW_SIGNS, QW_CENTRED, 128}},
     {"TQ1_0", {QW_TRITS, QW_CENTRED, 256}},
     {"Q2_0", {QW_INT2, QW_CENTRED, 64}},
@@ -120,6 +122,6 @@ qw_status qw_random_model(const char *name, qw_shape *shape, qw_source **source,
     if (s->ngram_width && layers > 2)
         shape->ngram = (qw_ngram_shape){s->ngram_width, .layer = 1,
                                         .hash = qw_ngram_hash_of(s->vocab, s->ngram_base, 1234)};
-    *source = qw_random_packed_source(0, &layout, s->packed || *type);
+    *source = qw_random_packed_source(0, &layout, *type ? layout.coding != QW_BF16 : s->packed);
     return QW_OK;
 }

@@ -131,6 +131,16 @@ size_t qw_shape_kv_row_bytes(const qw_shape *shape) {
            sizeof(qw_half);
 }
 
+size_t qw_shape_index_row_bytes(const qw_shape *shape) {
+    return shape->index_budget ? qw_shape_attention_layers(shape) * QW_INDEX_DIM * sizeof(qw_half)
+                               : 0;
+}
+
+size_t qw_shape_attended_bytes(const qw_shape *shape, size_t rows) {
+    return qw_shape_attended_rows(shape, rows) * qw_shape_kv_row_bytes(shape) +
+           rows / QW_INDEX_BLOCK * qw_shape_index_row_bytes(shape);
+}
+
 size_t qw_shape_layer_state_bytes(const qw_shape *shape) {
     return (shape->value_heads * QW_DELTA_DIM * QW_DELTA_DIM +
             QW_CONV_HISTORY * qw_shape_conv_channels(shape)) *

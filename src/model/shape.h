@@ -103,6 +103,10 @@ static inline size_t qw_shape_indexed_rows(const qw_shape *shape) {
     return (shape->index_budget + 1) * QW_INDEX_BLOCK - 1;
 }
 
+static inline size_t qw_shape_attended_rows(const qw_shape *shape, size_t rows) {
+    return shape->index_budget ? qw_min(rows, qw_shape_indexed_rows(shape)) : rows;
+}
+
 /* DeltaNet's convolved channels: [queries | keys | values]. */
 static inline size_t qw_shape_conv_channels(const qw_shape *shape) {
     return (2 * shape->key_heads + shape->value_heads) * QW_DELTA_DIM;
@@ -116,6 +120,12 @@ static inline size_t qw_shape_key_head(const qw_shape *shape, size_t value_head)
 
 /* One token's keys and values in all layers, as backend.h exports them. */
 size_t qw_shape_kv_row_bytes(const qw_shape *shape);
+
+/* One token's keys for the indexers of all layers. */
+size_t qw_shape_index_row_bytes(const qw_shape *shape);
+
+/* What attention and any indexers read for a token that follows `rows` others. */
+size_t qw_shape_attended_bytes(const qw_shape *shape, size_t rows);
 
 static inline size_t qw_shape_mtp_row_bytes(const qw_shape *shape) {
     return 2 * shape->kv_heads * shape->head_dim * sizeof(uint16_t);

@@ -123,6 +123,8 @@ static void log_loading(const qw_engine_setup *s) {
            s->load_seconds, qw_format_bytes(w->bytes).text,
            w->prequantized ? "as stored" : "at --quantize ",
            w->prequantized ? "" : qw_quantize_name(w->quantize), where, s->budget.context);
+    if (w->table && w->table->file_bytes > 0)
+        qw_log("the n-gram table, %s, stays on disk", qw_format_bytes(w->table->file_bytes).text);
     if (b->has_mtp) qw_log("drafting with the model's MTP layer");
     if (*s->mtp_problem.message)
         qw_warn("drafting without the MTP layer: %s", s->mtp_problem.message);

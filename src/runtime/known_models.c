@@ -10,7 +10,9 @@ const qw_known_model QW_KNOWN_MODELS[] = {
     {"Qwen/Qwen3.5-9B", "9B", true},
     {"Qwen/Qwen3.8-27B", "27B", true},
     {"mlx-community/Qwen3.6-35B-A3B-4bit", "35B-A3B", false},
+    {"Qwen/Qwen4-35B-A3B", "Qwen4-35B-A3B@BF16", true},
     {"mlx-community/Qwen3.5-122B-A10B-4bit", "122B-A10B", false},
+    {"mlx-community/Qwen3.8-Flash-Next-4bit", "Flash-Next@MLX_4BIT_G32", false},
     {"mlx-community/Qwen3.5-397B-A17B-4bit", "397B-A17B", false},
 };
 

@@ -8,7 +8,7 @@ typedef struct {
     bool has_mtp;
 } qw_known_model;
 
-enum { QW_KNOWN_MODEL_COUNT = 8 };
+enum { QW_KNOWN_MODEL_COUNT = 10 };
 
 /* From the smallest to the largest. */
 extern const qw_known_model QW_KNOWN_MODELS[QW_KNOWN_MODEL_COUNT];
