@@ -154,7 +154,7 @@ static qw_status inspect_mlx(lookup *l) {
 }
 
 /* As in MLX files, each module's bits and group size follow from its shapes. */
-static qw_status infer_int_scheme(lookup *l) {
+static qw_status infer_int_scheme(lookup *l, size_t *group_count) {
     qw_packing packing = l->config_scheme.packing;
     bool transposed = packing != QW_PACKING_COMPRESSED_TENSORS;
     if (packing == QW_PACKING_NONE || l->entry->rank != 2 || l->matrices != 1)
@@ -180,6 +180,7 @@ static qw_status infer_int_scheme(lookup *l) {
     l->scheme = l->config_scheme;
     l->scheme.bits = bits;
     l->scheme.group_cols = l->cols / groups;
+    *group_count = groups;
     return QW_OK;
 }
 
@@ -202,8 +203,8 @@ static qw_status check_group_order(const lookup *l, const char *dropped, const c
 }
 
 static qw_status inspect_packed_ints(lookup *l) {
-    QW_TRY(infer_int_scheme(l));
-    size_t groups = l->cols / l->scheme.group_cols;
+    size_t groups = 0;
+    QW_TRY(infer_int_scheme(l, &groups));
     size_t col_words = l->cols * l->scheme.bits / 32;
     size_t row_words = qw_div_up(l->rows * l->scheme.bits, 32);
     if (l->scheme.packing == QW_PACKING_COMPRESSED_TENSORS) {

@@ -1,5 +1,5 @@
-"""Converts the seeded Qwen4 model with llama.cpp's and mlx-vlm's converters, and compares qwarm with
-each program on its own files. Writes tests/data/golden/qwen4_converter.json.
+"""Converts the seeded Qwen4 model with llama.cpp's and mlx-vlm's converters, and compares qwarm
+with each program on its own files. Writes tests/data/golden/qwen4_converter.json.
 
 pip install torch transformers accelerate sentencepiece mlx-vlm llama-cpp-python
 PYTHONPATH=tests:$LLAMA_CPP:$LLAMA_CPP/gguf-py python tests/reference/check_qwen4_peers.py
@@ -51,7 +51,7 @@ def convert_to_gguf(m: qwen4.Qwen4, original: Path, has_mtp: bool) -> Path:
     config = json.loads((original / "config.json").read_text())
     config["architectures"] = ["Qwen4ExpForConditionalGeneration"]
     (original / "config.json").write_text(json.dumps(config))
-    # transformers renames the attention layers, and llama.cpp would then run them without the indexer.
+    # transformers renames the attention layers, and llama.cpp would then leave out the indexer.
     with mock.patch("conversion.base.AutoConfig.from_pretrained", side_effect=ValueError):
         return convert(original, original.with_suffix(".gguf"), "f32", *["--no-mtp"][has_mtp:])
 

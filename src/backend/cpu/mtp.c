@@ -44,7 +44,8 @@ static void join_stream(void *context, size_t t, size_t thread) {
     size_t width = cpu->base.shape->hidden;
     if (j->stream == 0) qw_cpu_clear_streams(cpu, t);
     qw_cpu_fold_residual(cpu, t);
-    for (size_t s = 0; s < QW_STREAMS; s++) qw_row(cpu->shares, t)[s] = s == j->stream;
+    for (size_t s = 0; s < QW_STREAMS; s++)
+        qw_row(cpu->shares, t)[s] = s == j->stream ? 1.0f : 0.0f;
     memcpy(qw_row(cpu->input.floats, t), qw_row(cpu->projected, t) + j->stream * width,
            width * sizeof(float));
     qw_cpu_quantize_input(cpu, t, 0, width);
