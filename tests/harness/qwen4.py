@@ -216,10 +216,8 @@ def write_mlx(folder: Path, dialect: str) -> dict[str, Floats]:
         settings[mlx_name(module)] = {"group_size": 32, "bits": 4}
     for name in [k for k in packed if "block_inject" in k and dialect == "mlx-lm"]:
         down = name.replace("block_inject_weight", "input_mix_weight_down")
-        words, scales, offsets = map(
-            np.concatenate, zip(packed[down], packed.pop(name), strict=True)
-        )
-        packed[down] = (words, scales, offsets)
+        joined = [np.concatenate(p) for p in zip(packed[down], packed.pop(name), strict=True)]
+        packed[down] = (joined[0], joined[1], joined[2])
     for name, (words, scales, offsets) in packed.items():
         module = name.removesuffix(".weight")
         tensors |= {name: Packed("U32", words), f"{module}.scales": scales}
