@@ -45,14 +45,14 @@ typedef struct {
 } qw_plane;
 
 /* Lists a model's planes, and returns how many there are. Those of the multi-token prediction
- * (MTP) layer come last, and only `with_mtp`. INDX, TOKS, NGRM and MTPI are Qwen4's.
+ * (MTP) layer come last, and only `with_mtp`. INDX, TLOG, NGRM and MTPI are Qwen4's.
  *
  *   KV16 rows   binary16 [attention layer][key, value][KV head][head_dim], keys rotated.
  *   STAT state  a unit per DeltaNet layer: binary32 [value head][key 128][value 128], then the
  *               convolution's last inputs [3, oldest first][channel].
  *   INDX rows   binary16 [attention layer][128]. A block's last row has the block's finished key,
  *               and each other row its token's raw key, so an open block needs no state.
- *   TOKS rows   qw_logged_token of token_log.h: the id that was fed, and its rotary positions.
+ *   TLOG rows   qw_logged_token of token_log.h: the id that was fed, and its rotary positions.
  *   NGRM state  one unit: binary32 [9, oldest first][stream][hidden], the last inputs of the n-gram
  *               layer's convolution.
  *   MTPK rows   the MTP layer's KV, laid out as one attention layer's. Row t is made from token t

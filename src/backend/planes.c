@@ -15,7 +15,7 @@ size_t qw_list_planes(const qw_shape *shape, bool with_mtp, qw_plane planes[QW_M
                             {"STAT", QW_PLANE_STATE, qw_shape_layer_state_bytes(shape),
                              qw_shape_delta_layers(shape)}},
         [QW_PLANE_INDEX] = {indexed, {"INDX", QW_PLANE_ROWS, qw_shape_index_row_bytes(shape)}},
-        [QW_PLANE_TOKENS] = {indexed, {"TOKS", QW_PLANE_ROWS, sizeof(qw_logged_token)}},
+        [QW_PLANE_TOKENS] = {indexed, {"TLOG", QW_PLANE_ROWS, sizeof(qw_logged_token)}},
         [QW_PLANE_NGRAM] = {shape->ngram.width > 0,
                             {"NGRM", QW_PLANE_STATE, QW_NGRAM_HISTORY * output_bytes, 1}},
         [QW_PLANE_MTP_KV] = {with_mtp, {"MTPK", QW_PLANE_ROWS, qw_shape_mtp_row_bytes(shape)}},

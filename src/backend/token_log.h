@@ -1,4 +1,4 @@
-/* token_log.h: the TOKS plane, which every back end keeps on the host. Qwen4 looks back at earlier
+/* token_log.h: the TLOG plane, which every back end keeps on the host. Qwen4 looks back at earlier
  * tokens in two ways: its n-grams hash their ids, and its indexer rotates a block's key to the
  * position of the block's first token. */
 #pragma once
