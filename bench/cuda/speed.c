@@ -1,12 +1,14 @@
 /* Times the CUDA back end alone, on random weights, beside the card's measured limits.
  * Prints a row of a Markdown table per depth. With --window, attention has a window of 8,192
- * tokens. With --agents, it times short prompts, and several sequences decoding together. */
+ * tokens. With --agents, it times short prompts, and several sequences decoding together. With
+ * --gpu-memory GIB, the experts stay on the host. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "../depth.h"
 #include "backend/backend.h"
+#include "backend/cuda/stats.h"
 #include "base/clock.h"
 #include "base/machine.h"
 #include "card.h"
@@ -191,12 +193,27 @@ static void print_heading(const bench *b, bool agents, double seconds) {
     puts("|-|-|-|-|-|-|-|-|-|");
 }
 
+static void print_cache(qw_backend *gpu) {
+    qw_expert_stats stats = qw_cuda_expert_stats(gpu);
+    printf(
+        "%zu of %zu experts are cached, and %.0f%% of decode's hit. All cross the bus in %.2f s.\n",
+        stats.cached, gpu->shape->experts, 100 - 100 * (double)stats.fetched / (double)stats.used,
+        gpu->streaming_seconds);
+}
+
 int main(int argc, char **argv) {
     bool k_quants = take_flag(&argc, &argv, "--q4-k-m");
     bool windowed = take_flag(&argc, &argv, "--window");
     bool agents = take_flag(&argc, &argv, "--agents");
+    size_t limit = 0;
+    if (argc > 2 && take_flag(&argc, &argv, "--gpu-memory")) {
+        limit = strtoul(argv[1], NULL, 10) << 30;
+        take_flag(&argc, &argv, argv[1]);
+    }
     if (argc < 2) {
-        fputs("usage: bench_cuda [--q4-k-m] [--window] [--agents] SHAPE [DEPTH...]\n", stderr);
+        fputs("usage: bench_cuda [--q4-k-m] [--window] [--agents] [--gpu-memory GIB] SHAPE "
+              "[DEPTH...]\n",
+              stderr);
         return 2;
     }
     bench b = {.read_rate = read_bytes_per_second(), .flop_rate = flops_per_second()};
@@ -210,7 +227,8 @@ int main(int argc, char **argv) {
     if (st == QW_OK && k_quants) source->find = find_k_quant;
     if (st == QW_OK) st = qw_pool_create(qw_machine_cores(), &pool, &err);
     if (st == QW_OK) st = qw_weights_plan(&shape, source, QW_QUANTIZE_4, &weights, &err);
-    if (st == QW_OK) st = qw_cuda_open(weights, pool, 0, &b.backend, &err);
+    if (st == QW_OK && limit) qw_weights_keep_experts_on_host(weights);
+    if (st == QW_OK) st = qw_cuda_open(weights, pool, limit, &b.backend, &err);
     if (st == QW_OK)
         st = qw_weights_load(weights, source, b.backend->arena, pool, (qw_progress){0}, &err);
     if (st == QW_OK) st = b.backend->ops->open_seq(b.backend, &b.seqs[0], &err);
@@ -223,6 +241,7 @@ int main(int argc, char **argv) {
     for (int i = 2; i < (argc > 2 ? argc : 3) && st == QW_OK; i++)
         st = (agents ? measure_agents : measure)(&b, argv[1],
                                                  i < argc ? strtoul(argv[i], NULL, 10) : 0, &err);
+    if (st == QW_OK && limit) print_cache(b.backend);
     if (st != QW_OK) fprintf(stderr, "bench_cuda: %s\n", err.message);
     free(b.logits);
     for (size_t i = 0; i < MAX_AGENTS && b.seqs[i]; i++)

@@ -257,8 +257,11 @@ struct qw_backend {
      *   - `load` on a sequence that was just given a length, and that no other call uses. */
     bool concurrent_copies;
 
-    size_t min_prefill;       /* Shorter prefill spans are much slower per token. */
-    size_t best_prefill;      /* Longer ones are no faster per token. */
+    size_t min_prefill;  /* Shorter prefill spans are much slower per token. */
+    size_t best_prefill; /* Longer ones are no faster per token. */
+    /* How long all the weights that the host keeps take to reach the device, which even a prefill
+     * of `min_prefill` can need. It is 0 if there are none, and until the weights are loaded. */
+    double streaming_seconds;
     size_t max_draft;         /* At most QW_MAX_DRAFT; 1 if it takes no drafts. */
     size_t max_decode_tokens; /* At least max_draft. */
 
@@ -298,7 +301,8 @@ QW_MUST_USE qw_status qw_cpu_tower_open(const qw_tower_weights *weights, qw_pool
 extern const bool qw_cuda_is_built;
 
 /* The first NVIDIA GPU. `limit_bytes` caps its memory, unless it is 0. QW_NOT_FOUND means that
- * there is none to use, and any other failure that there is one. Prefill and decode round
+ * there is none to use, and any other failure that there is one. Only this back end takes weights
+ * with `host_bytes`, which change no bit. Prefill and decode round
  * differently. Within a phase, a token's bits depend on nothing but its own sequence. */
 QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
                                    qw_backend **out, qw_error *err);

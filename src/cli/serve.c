@@ -12,6 +12,7 @@ static qw_status recommend_model(const qw_options *options, qw_error *err) {
     qw_runtime_config config = qw_runtime_config_default();
     config.backend = options->runtime.backend;
     config.kernels = options->runtime.kernels;
+    config.gpu_memory = options->runtime.gpu_memory;
     config.memory_limit =
         qw_min(options->runtime.memory_limit, qw_machine_memory_now("").total_bytes);
     qw_model_survey survey;

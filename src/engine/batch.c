@@ -36,7 +36,7 @@ void qw_batcher_follow_backend(qw_batcher *b) {
     b->lists = NULL;
     if (!backend) return;
     b->limits = (qw_batch_limits){backend->min_prefill, backend->best_prefill, backend->max_draft,
-                                  backend->max_decode_tokens};
+                                  backend->max_decode_tokens, backend->streaming_seconds};
     size_t rows = b->slots->max_count + QW_TRANSIENT_SLOTS +
                   (backend->has_topk ? 0 : backend->max_decode_tokens);
     b->row.size = backend->shape->vocab;

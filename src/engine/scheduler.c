@@ -13,6 +13,9 @@
 #define REPLY_SHARE 0.1
 /* Where decoding is slow, the gap grows so that prefill keeps most of the time. */
 #define PREFILL_PER_DECODE 3.0
+/* Where weights stream from the host, every batch waits for them, so it may last this many times as
+ * long as they take. */
+#define STREAMINGS_PER_BATCH 3.0
 /* A prompt that was passed over for this long gets the next batch. */
 #define STARVING_SECONDS 5.0
 /* At about this depth attention has doubled the time of a token. */
@@ -26,7 +29,8 @@ static size_t chunk_size(qw_batch_limits limits, qw_batch_costs costs, size_t de
     size_t least = qw_max(limits.min_prefill, FIRST_CHUNK);
     if (costs.token_seconds == 0) return least;
     double deeper = ((double)depth + DOUBLING_DEPTH) / ((double)costs.token_depth + DOUBLING_DEPTH);
-    double timely = seconds / (costs.token_seconds * fmax(deeper, 1));
+    double timely = fmax(seconds, STREAMINGS_PER_BATCH * limits.streaming_seconds) /
+                    (costs.token_seconds * fmax(deeper, 1));
     /* The back end's least size is worth a longer batch, but not one of any length. */
     double tokens = fmin(fmax(timely, fmin((double)least, 4 * timely)),
                          (double)qw_max(limits.best_prefill, least));
@@ -124,6 +128,9 @@ qw_batch_costs qw_update_batch_costs(qw_batch_costs costs, qw_batch_limits limit
      * a longer one, except that it is no worse. */
     double token_seconds = (t.seconds - decode) / (double)t.prompt_tokens;
     bool is_short = t.prompt_tokens < qw_max(limits.min_prefill, CHUNK_STEP);
+    if (2 * t.prompt_tokens < limits.min_prefill &&
+        t.seconds < STREAMINGS_PER_BATCH * limits.streaming_seconds)
+        return costs;
     if (t.seconds < QUICK_SECONDS &&
         (costs.token_seconds > 0 ? token_seconds > costs.token_seconds : is_short))
         return costs;

@@ -18,6 +18,7 @@ typedef struct {
 /* The back end's; see backend.h. */
 typedef struct {
     size_t min_prefill, best_prefill, max_draft, max_decode_tokens;
+    double streaming_seconds;
 } qw_batch_limits;
 
 /* What batches have taken. Starts zeroed. */

@@ -15,15 +15,21 @@ typedef struct {
     qw_weight_arena *arena;
     qw_pool *pool;
     qw_progress progress;
+    size_t arena_bytes; /* The offsets from this one on lie in `host`. */
+    uint8_t *host;
+    size_t done_bytes;
 } loader;
 
 static uint8_t *begin_piece(const loader *l, size_t offset) {
-    return l->arena ? l->arena->stage(l->arena) : (uint8_t *)l->weights->block.data + offset;
+    if (offset < l->arena_bytes) return l->arena->stage(l->arena);
+    return l->host + (offset - l->arena_bytes);
 }
 
-static qw_status end_piece(const loader *l, size_t offset, size_t bytes, qw_error *err) {
-    if (l->arena) QW_TRY(l->arena->send(l->arena, offset, bytes, err));
-    if (qw_progress_report(l->progress, "loading", offset, l->weights->bytes)) return QW_OK;
+static qw_status end_piece(loader *l, size_t offset, size_t bytes, qw_error *err) {
+    if (offset < l->arena_bytes) QW_TRY(l->arena->send(l->arena, offset, bytes, err));
+    size_t before = l->done_bytes;
+    l->done_bytes += bytes;
+    if (qw_progress_report(l->progress, "loading", before, l->weights->bytes)) return QW_OK;
     return QW_FAIL(err, QW_CANCELLED, "loading was interrupted");
 }
 
@@ -33,7 +39,7 @@ static void apply_yarn_gain(const qw_shape *shape, const qw_tensor *tensor, floa
     for (size_t i = 0; i < shape->rotary_dim; i++) values[i] *= shape->yarn.gain;
 }
 
-static qw_status load_vector(const loader *l, const qw_slot *slot, qw_error *err) {
+static qw_status load_vector(loader *l, const qw_slot *slot, qw_error *err) {
     const qw_tensor *tensor = &slot->tensor;
     size_t count = tensor->rows * tensor->cols;
     float *out = (float *)begin_piece(l, slot->offset);
@@ -101,7 +107,7 @@ static void pack_tiles(void *context, size_t task, size_t thread) {
     }
 }
 
-static qw_status load_matrix(const loader *l, const qw_slot *slot, qw_error *err) {
+static qw_status load_matrix(loader *l, const qw_slot *slot, qw_error *err) {
     size_t tile_bytes = qw_matrix_tile_bytes(slot->matrix);
     size_t tiles = qw_matrix_tiles(slot->matrix);
     size_t threads = qw_pool_threads(l->pool);
@@ -124,16 +130,29 @@ static qw_status load_matrix(const loader *l, const qw_slot *slot, qw_error *err
     return p.status;
 }
 
+static qw_status open_host_part(loader *l, qw_error *err) {
+    qw_weights *w = l->weights;
+    if (l->arena) return w->host_bytes ? l->arena->open_host_part(l->arena, &l->host, err) : QW_OK;
+    QW_TRY(qw_pages_alloc(w->bytes, &w->block, err));
+    l->host = w->block.data;
+    return QW_OK;
+}
+
+static const uint8_t *address_of(const loader *l, size_t offset) {
+    if (offset >= l->arena_bytes) return l->host + (offset - l->arena_bytes);
+    return l->arena->base ? l->arena->base + offset : NULL;
+}
+
 qw_status qw_weights_load(qw_weights *weights, qw_source *source, qw_weight_arena *arena,
                           qw_pool *pool, qw_progress progress, qw_error *err) {
-    loader l = {weights, source, arena, pool, progress};
+    loader l = {weights, source,   arena,
+                pool,    progress, arena ? qw_weights_arena_bytes(weights) : 0};
     qw_table *table = weights->table;
     if (table && table->find_digest) QW_TRY(table->find_digest(table, pool, progress, err));
-    if (!arena) QW_TRY(qw_pages_alloc(weights->bytes, &weights->block, err));
-    const uint8_t *base = arena ? arena->base : weights->block.data;
+    QW_TRY(open_host_part(&l, err));
     for (size_t i = 0; i < weights->slots.count; i++) {
         const qw_slot *slot = &weights->slots.items[i];
-        const uint8_t *data = base ? base + slot->offset : NULL;
+        const uint8_t *data = address_of(&l, slot->offset);
         if (slot->matrix) {
             slot->matrix->data = data;
             QW_TRY(load_matrix(&l, slot, err));

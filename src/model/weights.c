@@ -203,15 +203,22 @@ static qw_status find_tensors(qw_weights *w, qw_source *source, qw_quantize quan
     return QW_OK;
 }
 
+size_t qw_slot_bytes(const qw_slot *slot) {
+    if (slot->matrix) return qw_matrix_bytes(slot->matrix);
+    return slot->tensor.rows * slot->tensor.cols * sizeof(float);
+}
+
+static void append_slot(qw_weights *w, qw_slot *slot) {
+    slot->offset = w->bytes;
+    w->bytes += qw_round_up(qw_slot_bytes(slot), ALIGNMENT);
+}
+
 static void place_slot(qw_weights *w, qw_slot *slot) {
     const qw_tensor *tensor = &slot->tensor;
-    size_t bytes = tensor->rows * tensor->cols * sizeof(float);
-    if (slot->matrix) {
+    if (slot->matrix)
         *slot->matrix = (qw_matrix){choose_layout(w, tensor), tensor->rows, tensor->cols, NULL};
-        bytes = qw_matrix_bytes(slot->matrix);
-    }
-    slot->offset = w->bytes;
-    w->bytes += qw_round_up(bytes, ALIGNMENT);
+    append_slot(w, slot);
+    size_t bytes = qw_slot_bytes(slot);
     if (tensor->experts)
         w->decode_bytes += bytes / tensor->experts * w->shape.active_experts;
     else if (tensor->kind != QW_TENSOR_EMBEDDING || w->shape.tied)
@@ -251,6 +258,16 @@ qw_status qw_weights_plan_mtp(qw_weights *w, qw_source *source, qw_error *err) {
     w->decode_bytes = before.decode_bytes;
     w->has_mtp = true;
     return QW_OK;
+}
+
+void qw_weights_keep_experts_on_host(qw_weights *w) {
+    w->bytes = 0;
+    for (size_t i = 0; i < w->slots.count; i++)
+        if (!w->slots.items[i].tensor.experts) append_slot(w, &w->slots.items[i]);
+    size_t arena_bytes = w->bytes;
+    for (size_t i = 0; i < w->slots.count; i++)
+        if (w->slots.items[i].tensor.experts) append_slot(w, &w->slots.items[i]);
+    w->host_bytes = w->bytes - arena_bytes;
 }
 
 void qw_weights_free(qw_weights *weights) {

@@ -76,11 +76,14 @@ typedef struct {
     size_t offset;
 } qw_slot;
 
+size_t qw_slot_bytes(const qw_slot *slot);
+
 typedef struct {
     qw_shape shape;
     qw_quantize quantize; /* Never AUTO. */
     bool prequantized;    /* Some tensors are integers in the file, and stay as they are. */
     size_t parameters, bytes;
+    size_t host_bytes;   /* The last of `bytes`, which stay out of an arena. */
     size_t decode_bytes; /* The bytes that decoding one token reads. */
     qw_matrix embedding, head;
     const float *final_norm;
@@ -103,17 +106,26 @@ QW_MUST_USE qw_status qw_weights_plan(const qw_shape *shape, qw_source *source,
  * if the source has none. */
 QW_MUST_USE qw_status qw_weights_plan_mtp(qw_weights *weights, qw_source *source, qw_error *err);
 
+/* Moves the routed experts to the end of a finished plan, and makes them its `host_bytes`. */
+void qw_weights_keep_experts_on_host(qw_weights *weights);
+
+static inline size_t qw_weights_arena_bytes(const qw_weights *weights) {
+    return weights->bytes - weights->host_bytes;
+}
+
 /* Memory for the weights that the host cannot address, such as a GPU's. It is filled a piece at a
  * time, so the host never holds the model. */
 typedef struct qw_weight_arena qw_weight_arena;
 struct qw_weight_arena {
-    /* Of the planned `bytes`, aligned to 256. NULL if the arena keeps them in a form of its own:
+    /* Of qw_weights_arena_bytes, aligned to 256. NULL if the arena keeps them in a form of its own:
      * the views then hold no data. Pieces come in order, and are whole tiles or a whole vector. */
     const uint8_t *base;
     /* QW_PIECE_BYTES of host memory for the next piece. */
     void *(*stage)(qw_weight_arena *arena);
     /* Starts to copy that piece to base + offset. */
     qw_status (*send)(qw_weight_arena *arena, size_t offset, size_t bytes, qw_error *err);
+    /* For weights with `host_bytes`: allocates that much memory, which the device can read. */
+    qw_status (*open_host_part)(qw_weight_arena *arena, uint8_t **out, qw_error *err);
 };
 
 #define QW_PIECE_BYTES (64 * QW_MIB) /* Holds one F32 tile of QW_MAX_WIDTH columns. */

@@ -23,6 +23,7 @@ typedef struct {
     const char *kernels; /* The CPU's instruction set; NULL for the best. */
     size_t threads;      /* 0: one per core. */
     size_t memory_limit; /* In bytes; 0 for the machine's. */
+    size_t gpu_memory;   /* Of an NVIDIA GPU, in bytes; 0 for `memory_limit`. */
 
     size_t quantize;          /* QW_QUANTIZE_... */
     size_t context;           /* In tokens; 0 for the model's, or what fits. */

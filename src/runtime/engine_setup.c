@@ -29,14 +29,16 @@ static qw_status plan_mtp(qw_engine_setup *s, qw_source *source, qw_error *err) 
     return required ? st : QW_OK;
 }
 
+static size_t gpu_limit(const qw_engine_setup *s) {
+    if (s->gpu_share_bytes) return s->gpu_share_bytes;
+    return s->config->gpu_memory ? s->config->gpu_memory : s->config->memory_limit;
+}
+
 static qw_status open_backend(qw_engine_setup *s, qw_error *err) {
     size_t choice = s->placement.backend;
     switch (choice) {
     case QW_BACKEND_REFERENCE: return qw_reference_open(s->weights, &s->backend, err);
-    case QW_BACKEND_CUDA:
-        return qw_cuda_open(s->weights, s->pool,
-                            s->gpu_share_bytes ? s->gpu_share_bytes : s->config->memory_limit,
-                            &s->backend, err);
+    case QW_BACKEND_CUDA: return qw_cuda_open(s->weights, s->pool, gpu_limit(s), &s->backend, err);
     case QW_BACKEND_MLX:
     case QW_BACKEND_MLX_CPU:
         return qw_mlx_open(s->weights, s->pool, choice == QW_BACKEND_MLX ? QW_MLX_GPU : QW_MLX_CPU,
@@ -60,6 +62,7 @@ static qw_status plan_model(qw_engine_setup *s, const qw_model_files *files, qw_
     QW_TRY(qw_weights_plan(&files->shape, files->source, s->placement.quantize, &s->weights, err));
     if (!s->pool) QW_TRY(qw_pool_create(threads, &s->pool, err));
     if (s->placement.backend != QW_BACKEND_REFERENCE) QW_TRY(plan_mtp(s, files->source, err));
+    if (s->placement.experts_on_host) qw_weights_keep_experts_on_host(s->weights);
     QW_TRY(open_backend(s, err));
     return check_abilities(s->backend, s->config, err);
 }
@@ -86,6 +89,8 @@ qw_status qw_engine_setup_plan(qw_engine_setup *s, qw_placement placement, qw_fi
     if (s->weights) *fit = (qw_fit){s->weights->bytes, s->weights->quantize};
     if (st != QW_OK) return st;
     qw_memory_inputs inputs = memory_inputs(s);
+    QW_TRY(qw_check_host_experts(&inputs, err));
+    fit->host_expert_bytes = s->weights->host_bytes;
     fit->context = qw_context_that_fits(&inputs);
     fit->room = qw_room_of(&inputs);
     fit->demand = qw_demand_of(&inputs);
@@ -107,7 +112,19 @@ static qw_digest namespace_of(const qw_engine_setup *s, qw_source *source) {
 
 static qw_footprint footprint_of(const qw_weights *w, const qw_backend *b) {
     size_t bytes = w->bytes + b->scratch_bytes;
-    return (qw_footprint){w->parameters, w->bytes, b->arena ? bytes : 0, b->arena ? 0 : bytes};
+    if (!b->arena) return (qw_footprint){w->parameters, w->bytes, 0, bytes};
+    /* The expert cache takes the rest of the GPU's memory. */
+    return (qw_footprint){w->parameters, w->bytes, qw_min(bytes, b->device_bytes), w->host_bytes};
+}
+
+static void log_split(const qw_engine_setup *s) {
+    const qw_weights *w = s->weights;
+    size_t cache_bytes = qw_min(s->budget.limit_bytes - s->budget.fixed_bytes, w->host_bytes);
+    qw_log("%s of experts are in host memory and cross the bus at %.0f GB/s; the GPU has the other "
+           "%s of weights, and caches up to %zu%% of the experts",
+           qw_format_bytes(w->host_bytes).text,
+           (double)w->host_bytes / s->backend->streaming_seconds / 1e9,
+           qw_format_bytes(qw_weights_arena_bytes(w)).text, 100 * cache_bytes / w->host_bytes);
 }
 
 static void log_loading(const qw_engine_setup *s) {
@@ -123,6 +140,7 @@ static void log_loading(const qw_engine_setup *s) {
            s->load_seconds, qw_format_bytes(w->bytes).text,
            w->prequantized ? "as stored" : "at --quantize ",
            w->prequantized ? "" : qw_quantize_name(w->quantize), where, s->budget.context);
+    if (w->host_bytes) log_split(s);
     if (w->table && w->table->file_bytes > 0)
         qw_log("the n-gram table, %s, stays on disk", qw_format_bytes(w->table->file_bytes).text);
     if (b->has_mtp) qw_log("drafting with the model's MTP layer");

@@ -8,6 +8,7 @@
 typedef struct {
     size_t backend; /* Never QW_BACKEND_AUTO. */
     qw_quantize quantize;
+    bool experts_on_host; /* Only with QW_BACKEND_CUDA. */
 } qw_placement;
 
 /* How a model fits with one placement. */
@@ -17,6 +18,7 @@ typedef struct {
     size_t context;       /* See qw_context_that_fits. */
     qw_room room;
     qw_memory_demand demand;
+    size_t host_expert_bytes; /* Of `weight_bytes`. */
 } qw_fit;
 
 /* What a loaded model holds, besides its sequences. */

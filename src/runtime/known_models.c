@@ -26,11 +26,18 @@ static qw_status plan(const qw_known_model *model, const qw_runtime_config *conf
     qw_status st = qw_random_model(model->shape, &files.shape, &files.source, err);
     if (st == QW_OK)
         st = *backend == QW_BACKEND_AUTO ? qw_choose_placement(&setup, fit, err)
-                                         : qw_choose_precision(&setup, *backend, fit, err);
+                                         : qw_fit_to_backend(&setup, *backend, fit, err);
     *backend = setup.placement.backend;
     qw_engine_setup_close(&setup);
     qw_model_files_close(&files);
     return st == QW_NO_MEMORY ? QW_OK : st;
+}
+
+/* With less than an eighth of the experts cached, about half of those that a token uses cross the
+ * bus. */
+static bool runs_well(const qw_fit *fit) {
+    return fit->context >= QW_LONG_CONTEXT &&
+           fit->demand.least_bytes + fit->host_expert_bytes / 8 <= fit->demand.limit_bytes;
 }
 
 qw_status qw_survey_models(const qw_runtime_config *config, qw_model_survey *out, qw_error *err) {
@@ -47,9 +54,9 @@ qw_status qw_survey_models(const qw_runtime_config *config, qw_model_survey *out
     host.total_bytes = host.total_bytes / 4 * 3;
     for (size_t i = 1; i < QW_KNOWN_MODEL_COUNT; i++) {
         qw_fit fit = out->fits[i];
-        if (fit.context >= QW_LONG_CONTEXT && !out->room.dedicated)
+        if (fit.context >= QW_LONG_CONTEXT && (!out->room.dedicated || fit.host_expert_bytes))
             QW_TRY(plan(&QW_KNOWN_MODELS[i], config, host, &backend, &fit, err));
-        if (fit.context >= QW_LONG_CONTEXT) out->best = &QW_KNOWN_MODELS[i];
+        if (runs_well(&fit)) out->best = &QW_KNOWN_MODELS[i];
     }
     return QW_OK;
 }

@@ -17,7 +17,8 @@ typedef struct {
     qw_room room;
     qw_fit fits[QW_KNOWN_MODEL_COUNT];
     /* The largest one that holds a long conversation, with a quarter of the host's memory
-     * left for other programs. The smallest if none does. */
+     * left for other programs, and with an eighth of any experts there cached on the GPU.
+     * The smallest if none does. */
     const qw_known_model *best;
 } qw_model_survey;
 

@@ -39,7 +39,8 @@ qw_room qw_room_of(const qw_memory_inputs *in) {
 /* What the back end takes with one sequence that has no rows yet. */
 static size_t backend_bytes(const qw_memory_inputs *in) {
     size_t handles = 1 + (in->config->cache_disabled ? 0 : QW_BUDGETED_SNAPSHOTS);
-    return in->weights->bytes + in->backend->scratch_bytes + handles * in->backend->seq_bytes;
+    return qw_weights_arena_bytes(in->weights) + in->backend->scratch_bytes +
+           handles * in->backend->seq_bytes;
 }
 
 static size_t max_sequences(const qw_memory_inputs *in) {
@@ -60,15 +61,35 @@ static size_t wanted_context(const qw_memory_inputs *in) {
     return in->config->context ? qw_min(in->config->context, most) : most;
 }
 
-static qw_budget host_budget(const qw_memory_inputs *in) {
+/* What the host holds on any back end. */
+static size_t process_bytes(const qw_memory_inputs *in) {
     const qw_shape *shape = &in->weights->shape;
     const qw_backend *b = in->backend;
     size_t queue_bytes = qw_write_queue_bytes(shape, qw_min(in->interval, wanted_context(in)));
     size_t logit_rows = b->has_topk ? 1 : b->max_draft;
+    return PROCESS_BYTES + shape->vocab * (BYTES_PER_ID + logit_rows * sizeof(float)) +
+           (in->config->cache_disabled ? 0 : queue_bytes);
+}
+
+qw_status qw_check_host_experts(const qw_memory_inputs *in, qw_error *err) {
+    size_t needed = in->weights->host_bytes + process_bytes(in);
+    size_t room = qw_min(in->host.total_bytes, in->host.available_bytes);
+    if (!in->weights->host_bytes || needed <= room) return QW_OK;
+    return QW_FAIL(err, QW_NO_MEMORY,
+                   "the model does not fit the GPU's %s, and keeping its experts on the host needs "
+                   "%s there, where %s is %s",
+                   qw_format_bytes(in->backend->device_bytes).text, qw_format_bytes(needed).text,
+                   qw_format_bytes(room).text,
+                   room == in->config->memory_limit
+                       ? "the limit (--gpu-memory limits the GPU alone)"
+                       : "free");
+}
+
+static qw_budget host_budget(const qw_memory_inputs *in) {
+    const qw_backend *b = in->backend;
     return (qw_budget){
         .limit_bytes = host_limit(in),
-        .fixed_bytes = PROCESS_BYTES + shape->vocab * (BYTES_PER_ID + logit_rows * sizeof(float)) +
-                       backend_bytes(in) + (in->config->cache_disabled ? 0 : queue_bytes),
+        .fixed_bytes = process_bytes(in) + backend_bytes(in),
         .token_bytes = qw_plane_bytes(b, QW_PLANE_ROWS) + KEY_BYTES_PER_TOKEN,
         .max_sequences = max_sequences(in),
         .system_root = "",
@@ -103,7 +124,7 @@ qw_memory_demand qw_demand_of(const qw_memory_inputs *in) {
     return (qw_memory_demand){
         .limit_bytes = budget.limit_bytes,
         .least_bytes = budget.fixed_bytes + least * budget.token_bytes,
-        .full_bytes = budget.fixed_bytes + context * budget.token_bytes,
+        .full_bytes = budget.fixed_bytes + context * budget.token_bytes + in->weights->host_bytes,
         .kept_bytes = dedicated ? 0 : in->weights->shape.vocab * BYTES_PER_ID,
         .dedicated = dedicated,
     };

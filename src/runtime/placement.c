@@ -12,7 +12,7 @@ qw_status qw_check_backend_is_built(const qw_runtime_config *config, qw_error *e
     return QW_OK;
 }
 
-qw_status qw_choose_precision(qw_engine_setup *setup, size_t backend, qw_fit *fit, qw_error *err) {
+static qw_status choose_bits(qw_engine_setup *setup, size_t backend, qw_fit *fit, qw_error *err) {
     const qw_runtime_config *config = setup->config;
     qw_placement placement = {backend, (qw_quantize)config->quantize};
     qw_status st = qw_engine_setup_plan(setup, placement, fit, err);
@@ -24,18 +24,37 @@ qw_status qw_choose_precision(qw_engine_setup *setup, size_t backend, qw_fit *fi
     return qw_engine_setup_plan(setup, (qw_placement){backend, QW_QUANTIZE_4}, fit, err);
 }
 
+qw_status qw_fit_to_backend(qw_engine_setup *setup, size_t backend, qw_fit *fit, qw_error *err) {
+    const qw_runtime_config *config = setup->config;
+    const qw_shape *shape = &setup->files->shape;
+    size_t wanted = qw_min(config->context ? config->context : QW_LONG_CONTEXT, shape->context);
+    qw_status st = choose_bits(setup, backend, fit, err);
+    bool too_large = st == QW_NO_MEMORY || (st == QW_OK && fit->context < wanted);
+    if (backend != QW_BACKEND_CUDA || !shape->experts || !too_large) return st;
+
+    qw_placement whole = setup->placement;
+    size_t whole_context = fit->context;
+    st = qw_engine_setup_plan(setup, (qw_placement){backend, whole.quantize, true}, fit, err);
+    if (st != QW_OK && whole_context == 0) return st;
+    /* Where the CPU would serve instead, it is better than a short context. */
+    bool has_fallback = whole_context == 0 && config->backend == QW_BACKEND_AUTO;
+    size_t least = has_fallback ? wanted : whole_context + 1;
+    if (st == QW_OK && fit->room.dedicated && fit->context >= least) return QW_OK;
+    return qw_engine_setup_plan(setup, whole, fit, err);
+}
+
 qw_status qw_choose_placement(qw_engine_setup *setup, qw_fit *fit, qw_error *err) {
     size_t wanted = setup->config->backend;
     bool tries_gpu = !setup->config->kernels && (qw_cuda_is_built || qw_mlx_is_built);
     if (wanted == QW_BACKEND_AUTO && tries_gpu) {
         size_t gpu = qw_cuda_is_built ? QW_BACKEND_CUDA : QW_BACKEND_MLX;
-        qw_status st = qw_choose_precision(setup, gpu, fit, err);
+        qw_status st = qw_fit_to_backend(setup, gpu, fit, err);
         if (st == QW_OK || fit->weight_bytes == 0) return st; /* Bad files fail on the CPU too. */
         (st == QW_NOT_FOUND ? qw_log : qw_warn)("%s; using the CPU", err->message);
     }
     qw_status st =
-        qw_choose_precision(setup, wanted == QW_BACKEND_AUTO ? QW_BACKEND_CPU : wanted, fit, err);
+        qw_fit_to_backend(setup, wanted == QW_BACKEND_AUTO ? QW_BACKEND_CPU : wanted, fit, err);
     if (st != QW_NOT_FOUND || wanted != QW_BACKEND_MLX || fit->weight_bytes == 0) return st;
     qw_warn("%s; its CPU device is much slower than --backend cpu", err->message);
-    return qw_choose_precision(setup, QW_BACKEND_MLX_CPU, fit, err);
+    return qw_fit_to_backend(setup, QW_BACKEND_MLX_CPU, fit, err);
 }

@@ -5,10 +5,11 @@
 /* Fails if the configured back end was left out of this build. */
 QW_MUST_USE qw_status qw_check_backend_is_built(const qw_runtime_config *config, qw_error *err);
 
-/* Plans the model on one back end at the configured precision, and logs nothing. `auto` is 8 bits,
- * or 4 if 8 leave no room for QW_LONG_CONTEXT tokens or a shorter configured context. */
-QW_MUST_USE qw_status qw_choose_precision(qw_engine_setup *setup, size_t backend, qw_fit *fit,
-                                          qw_error *err);
+/* Plans the model on one back end, and logs nothing. `--quantize auto` is 8 bits, or 4 if 8 leave
+ * no room for QW_LONG_CONTEXT tokens or a shorter configured context. If an NVIDIA GPU still has no
+ * room for the configured context, or by default that long one, the experts go to the host. */
+QW_MUST_USE qw_status qw_fit_to_backend(qw_engine_setup *setup, size_t backend, qw_fit *fit,
+                                        qw_error *err);
 
 /* Plans the model on the configured back end. `auto` is the GPU, or the CPU with a notice. */
 QW_MUST_USE qw_status qw_choose_placement(qw_engine_setup *setup, qw_fit *fit, qw_error *err);

@@ -12,7 +12,7 @@ from harness.formats import FORMATS
 from harness.gpu import HAS_GPU
 from harness.models import VARIANTS, make_tensors, write_hybrid
 from harness.scores import errors, golden, prompt_logprobs
-from harness.server import BINARY, Server
+from harness.server import BINARY, Server, run
 from harness.windows import WINDOW, prompts
 
 EMULATED = Path(BINARY).parent.name in ("sm90", "sm86")
@@ -42,6 +42,32 @@ def test_drafts_change_no_bit_across_a_restore(tmp_path):
     for plain, drafted in zip(answers["none"], answers["auto"], strict=True):
         assert logprobs(drafted) == logprobs(plain)
         assert "draft_n" not in plain["timings"] and drafted["timings"]["draft_n_accepted"] > 0
+
+
+@pytest.mark.heavy
+def test_a_conversation_has_the_same_bits_when_its_experts_move_to_the_host(tmp_path):
+    """The second limit leaves 262,144 tokens no room beside the experts, but some beside the rest."""
+    settings = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "enable_thinking": False}
+    model = "random:tiny-moe", *CUDA, "--quantize", "none", "--ctx-size", 262144
+    answers = []
+    for name, limits in {"whole": ([], []), "moved": ([], ["--gpu-memory", "800M"])}.items():
+        messages = []
+        for limit in limits:
+            with Server(model[0], tmp_path / name, *model[1:], *limit) as server:
+                messages.append(user(server.filler(90, len(messages))))
+                answer = server.chat(messages, **settings)
+                messages.append(assistant(message_of(answer)["content"]))
+                assert ("of experts are in host memory" in server.log) == bool(limit)
+        assert cached(answer) > 90
+        answers.append(logprobs(answer))
+    assert answers[0] == answers[1]
+
+
+def test_too_little_host_memory_for_the_experts_is_refused_with_figures():
+    limits = "--gpu-memory", "1200M", "--memory-limit", "500M"
+    done = run("serve", "random:35B-A3B:4@Q1_0", *CUDA, *limits, "--quantize", "none", "--port", 0)
+    assert done.returncode == 1
+    assert "keeping its experts on the host needs" in done.stderr and "500.0 MiB" in done.stderr
 
 
 def test_a_copy_is_drafted_by_lookup(tmp_path):

@@ -52,7 +52,7 @@ def test_an_old_driver_is_named_with_both_versions(tmp_path):
 def test_a_model_that_is_too_large_for_the_gpu_is_refused_with_figures():
     done = run("serve", "random:35B-A3B", "--backend", "cuda", "--memory-limit", "8G", "--port", 0)
     assert done.returncode == 1
-    assert "GiB of GPU memory, and the limit is 8.0 GiB" in done.stderr
+    assert "does not fit the GPU's 8.0 GiB" in done.stderr and "--gpu-memory" in done.stderr
 
 
 @needs_gpu

@@ -86,6 +86,7 @@ typedef struct {
     QW_ARRAY(qw_weights *) mirrors; /* Views of copies on the GPU. */
     qw_pool *pools[2];              /* Of one thread and of three. */
     qw_token tokens[MANY_TOKENS];
+    size_t gpu_bytes; /* Unless it is 0, CUDA opens with this limit and the experts on the host. */
 } model;
 
 /* Shrinks the router's rows by 1, 2, 4 or 8, so that some experts are seldom among the best. */
@@ -193,6 +194,16 @@ static inline qw_status open_table_in_mirror(qw_source *source, const qw_ngram_s
     return st;
 }
 
+static inline qw_status send_weights(qw_weight_arena *arena, size_t offset, const uint8_t *bytes,
+                                     size_t count, qw_error *err) {
+    for (size_t at = 0; at < count; at += QW_PIECE_BYTES) {
+        size_t size = qw_min(QW_PIECE_BYTES, count - at);
+        memcpy(arena->stage(arena), bytes + at, size);
+        QW_TRY(arena->send(arena, offset + at, size, err));
+    }
+    return QW_OK;
+}
+
 /* Copies the host's weights to the device, with any changes that a test has made to them. */
 static inline qw_status open_device(model *m, const char *kernels, size_t pool, qw_backend **out,
                                     qw_error *err) {
@@ -203,21 +214,26 @@ static inline qw_status open_device(model *m, const char *kernels, size_t pool, 
     QW_TRY(qw_weights_plan(&host->shape, &source.base, QW_QUANTIZE_NONE, &w, err));
     QW_PUSH(&m->mirrors, w);
     if (host->has_mtp) QW_TRY(qw_weights_plan_mtp(w, &source.base, err));
+    if (m->gpu_bytes) qw_weights_keep_experts_on_host(w);
     QW_TRY(is_mlx(kernels) ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
-                           : qw_cuda_open(w, m->pools[pool], 0, out, err));
+                           : qw_cuda_open(w, m->pools[pool], m->gpu_bytes, out, err));
     qw_weight_arena *arena = (*out)->arena;
     CHECK(w->bytes == host->bytes);
-    for (size_t i = 0; arena->base && i < w->slots.count; i++) {
+    uint8_t *host_part = NULL;
+    if (w->host_bytes) QW_TRY(arena->open_host_part(arena, &host_part, err));
+    for (size_t i = 0; i < w->slots.count; i++) {
         const qw_slot *slot = &w->slots.items[i];
-        if (slot->matrix) slot->matrix->data = arena->base + slot->offset;
-        if (slot->vector) *slot->vector = (const float *)(arena->base + slot->offset);
+        const uint8_t *from = (const uint8_t *)host->block.data + host->slots.items[i].offset;
+        size_t bytes = qw_slot_bytes(slot);
+        const uint8_t *data = arena->base ? arena->base + slot->offset : NULL;
+        if (host_part && slot->tensor.experts)
+            data = memcpy(host_part + (slot->offset - qw_weights_arena_bytes(w)), from, bytes);
+        else
+            QW_TRY(send_weights(arena, slot->offset, from, bytes, err));
+        if (slot->matrix) slot->matrix->data = data;
+        if (slot->vector) *slot->vector = (const float *)data;
     }
     if (w->shape.tied) w->head = w->embedding;
-    for (size_t at = 0; at < w->bytes; at += QW_PIECE_BYTES) {
-        size_t size = qw_min(QW_PIECE_BYTES, w->bytes - at);
-        memcpy(arena->stage(arena), (const char *)host->block.data + at, size);
-        QW_TRY(arena->send(arena, at, size, err));
-    }
     return QW_OK;
 }
 

@@ -103,7 +103,8 @@ struct Pass {
     }
 
     Prefetch later_weights(Prefetch::When when, const uint8_t *from, size_t bytes) const {
-        return {when, from, qw_min(bytes, size_t(gpu.arena.base + gpu.weights->bytes - from))};
+        const uint8_t *end = gpu.arena.base + qw_weights_arena_bytes(gpu.weights);
+        return {when, from, qw_min(bytes, size_t(end - from))};
     }
 
     /* Until the routing is known, the memory has little to fetch for this layer. It gets the shared
@@ -128,14 +129,14 @@ struct Pass {
         store(g, w.router, b.scores, gpu.columns.scores, 0);
         store(g, w.shared_gate, b.scores, gpu.columns.scores, gpu.columns.gate);
         run(g);
+        ExpertTiles experts = fetch_experts(gpu, launch, layer, tokens);
         g = gemv();
-        add(g, {Finish::SWIGLU, tiles_of(w.gate, shape.experts), tiles_of(w.up, shape.experts),
-                true, b.expert_hidden});
+        add(g, {Finish::SWIGLU, experts.gate, experts.up, true, b.expert_hidden});
         g.prefetch = later_weights(Prefetch::When::AT_START, early.data + early.bytes,
                                    ROUTING_PREFETCH_BYTES);
         run(g);
         g = gemv(next_norm);
-        add(g, {Finish::RESIDUAL, tiles_of(layer.down), tiles_of(w.down, shape.experts), true});
+        add(g, {Finish::RESIDUAL, tiles_of(layer.down), experts.down, true});
         run(g);
     }
 

@@ -62,6 +62,13 @@ DEVICE void follow_previous_kernel() {
     allow_next_kernel();
 }
 
+/* `expert` is 0 for a dense matrix. */
+DEVICE const uint8_t *tile_of(const Tiles &m, int expert, int tile) {
+    if (!m.addresses) return m.data + size_t(expert * m.tiles + tile) * m.tile_bytes;
+    return reinterpret_cast<const uint8_t *>(__ldcg(m.addresses + expert)) +
+           size_t(tile) * m.tile_bytes;
+}
+
 /* Two steps of a product of 16 rows by 8 columns. Lane 4 g + t has 8 terms of row g, the same 8 of
  * row g + 8, and those of column g. */
 DEVICE void multiply_quads(float *sums, uint4 upper, uint4 lower, uint4 column) {

@@ -137,9 +137,7 @@ template <class Layout> DEVICE void produce(const Plan &plan, Ring &ring, const 
     int thread = threadIdx.x % PRODUCERS;
     const Half half = Layout::half(plan, thread / 64);
     int tile = item.tile + half.first_tile + thread / 8 % 8;
-    const uint8_t *weights =
-        half.matrix.data +
-        (size_t(item.run.expert) * half.matrix.tiles + tile) * half.matrix.tile_bytes;
+    const uint8_t *weights = tile_of(half.matrix, item.run.expert, tile);
     unsigned chunks[TOKENS / 16];
 #pragma unroll
     for (int i = 0; i < TOKENS / 16; i++) {

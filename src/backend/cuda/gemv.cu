@@ -75,16 +75,18 @@ DEVICE Term find_term(const Gemv &g, const GemvPart &part, Job job, Choices &cho
     }
     term.input += row * term.matrix->units * UNIT_COLS;
     int tile = job.block;
+    int expert = 0;
     if (TOKENS == 1 && part.routed) {
         bool expanding = part.finish == Finish::SWIGLU;
         int slot = expanding ? quotient(job.block, part.first.tiles) : 0;
         if (expanding) await_previous_kernel();
         route(g.router, job.token, expanding ? slot + 1 : g.router.active, !expanding, choices);
         Choice choice = choices[expanding ? slot + 1 : index];
-        tile += (__shfl_sync(ALL_LANES, choice.expert, 0) - slot) * part.second.tiles;
+        expert = __shfl_sync(ALL_LANES, choice.expert, 0);
+        tile -= slot * part.first.tiles;
         if (!expanding) term.share = choice.share;
     }
-    term.tile = term.matrix->data + size_t(tile) * term.matrix->tile_bytes;
+    term.tile = tile_of(*term.matrix, expert, tile);
     return term;
 }
 
@@ -262,11 +264,12 @@ int split_parts(const Device &device, Gemv &g, int warps, int block_tokens) {
     return SlabRing::bytes_for(fits ? whole : largest_slab(g));
 }
 
-/* Measured on an H100: it gains a tenth of a pass of 35B from 8 tokens on, and none on 122B. */
+/* Measured on an H100: it gains a tenth of a pass of 35B from 8 tokens on, and none on 122B. It
+ * has no register left for experts' addresses. */
 bool suits_mixture_kernel(const Gemv &g) {
     const GemvPart &part = g.parts[0];
     return part.routed && part.finish == Finish::RESIDUAL && g.tokens > 4 &&
-           part.second.units * UNIT_COLS <= 512;
+           part.second.units * UNIT_COLS <= 512 && !part.second.addresses;
 }
 
 } // namespace

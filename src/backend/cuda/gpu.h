@@ -1,5 +1,6 @@
 /* gpu.h: what the host files of the CUDA back end share. */
 #pragma once
+#include "backend/cuda/expert_cache.h"
 #include "backend/cuda/stream_kernels.h"
 #include "backend/cuda/transfer.h"
 
@@ -17,6 +18,10 @@ namespace qw {
 
 constexpr size_t LOGIT_ROWS = 32;    /* Per pass over the head, when every token is scored. */
 constexpr size_t PREFILL_SPANS = 16; /* The most in a prefill pass. */
+
+constexpr size_t ALLOCATION_BYTES = 2 * QW_MIB; /* The driver rounds up to this. */
+/* Of the GPU's free memory, the expert cache leaves this much to the driver and other programs. */
+constexpr size_t CACHE_HEADROOM_BYTES = 256 * QW_MIB;
 
 /* Where a layer's first products put their results, side by side in a row. */
 struct Columns {
@@ -140,6 +145,8 @@ struct Gpu {
     Feed feed;
     float *host_logits; /* Pinned: one row on its way to the caller. */
     SparePages spare;
+    size_t allocated_bytes; /* By `allocate`. */
+    ExpertCache experts;
     Graphs graphs;
 };
 
@@ -214,6 +221,15 @@ inline const qw_stream_gate &gate_after(const qw_weights &w, size_t layer) {
     return layer + 1 < w.shape.layers ? w.layers[layer + 1].mixer_gate : w.final_gate;
 }
 
+/* --- allocation.cpp --- */
+
+/* Spare pages and cached experts give way to it. `what` is for the error. */
+qw_status allocate(Gpu &gpu, void **out, size_t bytes, const char *what, qw_error *err);
+void deallocate(Gpu &gpu, void *memory, size_t bytes); /* Accepts NULL. */
+qw_status take_page(Gpu &gpu, qw_half **out, qw_error *err);
+void give_back_page(Gpu &gpu, qw_half *page);
+void free_spare_pages(Gpu &gpu);
+
 /* --- sequence.cpp --- */
 
 qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err);
@@ -224,7 +240,6 @@ void set_length(qw_backend *backend, qw_seq *seq, size_t length);
 qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err);
 qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err);
 qw_status commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err);
-void free_spare_pages(Gpu &gpu);
 
 /* Enqueues the pending updates of the state. Only decode can start without this. */
 void settle(Gpu &gpu, Sequence &seq);

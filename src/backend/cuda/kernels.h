@@ -88,6 +88,8 @@ template <Phase PHASE> __device__ const Cursor &cursor_at(const Cursor *by_token
     return by_token[PHASE == Phase::DECODE ? token : 0];
 }
 
+using ExpertAddress = unsigned long long;
+
 /* A qw_matrix, or each of a stack of experts, with the sizes that kernels need worked out. */
 struct Tiles {
     const uint8_t *data;
@@ -96,6 +98,8 @@ struct Tiles {
     int tiles, units;
     int block_shift; /* log2 of the columns. */
     unsigned header_bytes, block_bytes, tile_bytes;
+    const ExpertAddress
+        *addresses; /* [expert], if they do not lie at `data`: see expert_cache.h. */
 };
 
 inline Tiles tiles_of(const qw_matrix &m, size_t experts = 1) {

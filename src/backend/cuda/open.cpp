@@ -21,7 +21,6 @@ constexpr size_t MIN_PREFILL = 256;
 constexpr size_t DRIVER_RESERVE_BYTES = 128 * QW_MIB;
 /* What its context is taken to have cost, against a limit that the user gave. */
 constexpr size_t CONTEXT_BYTES = 640 * QW_MIB;
-constexpr size_t ALLOCATION_BYTES = 2 * QW_MIB; /* The driver rounds up to this. */
 
 qw_status find_device(cudaDeviceProp *about, qw_error *err) {
     int driver = 0;
@@ -52,16 +51,20 @@ qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *
     /* A GPU that shares the host's memory reports the page cache as used. */
     if (base.shares_memory) free_bytes = qw_machine_memory_now("").available_bytes;
     base.device_bytes = qw_min(free_bytes + CONTEXT_BYTES, limit_bytes ? limit_bytes : SIZE_MAX);
-    size_t taken = gpu.weights->bytes + CONTEXT_BYTES + DRIVER_RESERVE_BYTES;
+    size_t weight_bytes = qw_weights_arena_bytes(gpu.weights);
+    size_t fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES + lay_out_staging(gpu, nullptr);
+    size_t taken = weight_bytes + fixed_bytes;
     size_t spare = base.device_bytes - qw_min(taken, base.device_bytes);
     base.best_prefill = MAX_PREFILL;
     while (base.best_prefill > MIN_PREFILL && lay_out(gpu, base.best_prefill, nullptr) > spare / 4)
         base.best_prefill /= 2;
-    base.min_prefill = qw_min(base.best_prefill, 2 * MIN_PREFILL);
-    base.scratch_bytes =
-        CONTEXT_BYTES + DRIVER_RESERVE_BYTES + lay_out(gpu, base.best_prefill, nullptr);
+    base.min_prefill = gpu.weights->host_bytes ? base.best_prefill / 2
+                                               : qw_min(base.best_prefill, 2 * MIN_PREFILL);
+    base.scratch_bytes = fixed_bytes + lay_out(gpu, base.best_prefill, nullptr);
+    size_t usable = qw_min(base.device_bytes, free_bytes + CONTEXT_BYTES - CACHE_HEADROOM_BYTES);
+    gpu.experts.room_bytes = usable - qw_min(weight_bytes + base.scratch_bytes, usable);
     base.seq_bytes = qw_round_up(gpu.layout.end * sizeof(float), ALLOCATION_BYTES);
-    size_t needed = gpu.weights->bytes + base.scratch_bytes + base.seq_bytes + page_bytes(gpu);
+    size_t needed = weight_bytes + base.scratch_bytes + base.seq_bytes + page_bytes(gpu);
     if (needed <= base.device_bytes) return QW_OK;
     if (base.device_bytes == limit_bytes)
         return QW_FAIL(err, QW_NO_MEMORY, "the model needs %s of GPU memory, and the limit is %s",
@@ -85,6 +88,12 @@ qw_status send_weights(qw_weight_arena *arena, size_t offset, size_t bytes, qw_e
     Transfer &transfer = gpu.transfer;
     CUDA_TRY(transfer.send(const_cast<uint8_t *>(arena->base) + offset, bytes));
     CUDA_TRY(cudaStreamWaitEvent(gpu.stream, transfer.idle[transfer.current], 0));
+    return QW_OK;
+}
+
+qw_status open_host_part(qw_weight_arena *arena, uint8_t **out, qw_error *err) {
+    QW_TRY(pin_experts(gpu_of(arena), err));
+    *out = gpu_of(arena).experts.host;
     return QW_OK;
 }
 
@@ -128,8 +137,9 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
                             gpu.base.shape->vocab * sizeof(float)));
     if (gpu.base.shape->stream_rank) QW_TRY(open_feed(gpu, qw_pool_threads(pool), err));
     void *weights = nullptr;
-    CUDA_TRY(cudaMalloc(&weights, gpu.weights->bytes));
-    gpu.arena = {static_cast<uint8_t *>(weights), stage_weights, send_weights};
+    CUDA_TRY(cudaMalloc(&weights, qw_weights_arena_bytes(gpu.weights)));
+    gpu.arena = {static_cast<uint8_t *>(weights), stage_weights, send_weights, open_host_part};
+    if (gpu.weights->host_bytes) CUDA_TRY(open_expert_cache(gpu));
     size_t bytes = lay_out(gpu, gpu.base.best_prefill, nullptr);
     CUDA_TRY(cudaMalloc(&gpu.block, bytes));
     CUDA_TRY(cudaMemsetAsync(gpu.block, 0, bytes, gpu.stream));
@@ -144,6 +154,7 @@ void close_gpu(qw_backend *backend) {
         cudaStreamSynchronize(gpu->stream);
         free_spare_pages(*gpu);
         free_graphs(*gpu);
+        close_expert_cache(*gpu);
         gpu->transfer.close();
         cudaFree(gpu->block);
         cudaFree(const_cast<uint8_t *>(gpu->arena.base));

@@ -16,6 +16,7 @@ struct Pass {
     Launch launch;
     int tokens;
     const PrefillPass *spans;
+    ExpertStream expert_stream = {};
     mutable StreamPass streams = {gpu, launch, tokens, spans};
 
     /* Calls visit(the host's cursor, the device's, the span's first token). */
@@ -145,7 +146,8 @@ struct Pass {
     }
 
     /* `expand` and `contract` are the shared expert's. */
-    void mixture(const qw_expert_weights &w, const Gemm &expand, const Gemm &contract) const {
+    void mixture(const qw_layer &layer, const Gemm &expand, const Gemm &contract) const {
+        const qw_expert_weights &w = layer.experts;
         Routing r = b.routing;
         r.tokens = tokens;
         launch_gemms(launch, {expand, paired(product(w.router, b.input, Output::FLOATS, b.scores,
@@ -153,8 +155,10 @@ struct Pass {
                                              w.shared_gate)});
         launch_routing(launch, r);
         int rows = tokens * r.router.active;
-        launch_gemm(launch, {.first = tiles_of(w.gate, shape.experts),
-                             .second = tiles_of(w.up, shape.experts),
+        ExpertTiles experts = fetch_experts(gpu, launch, layer, expert_stream.is_on() ? 0 : tokens);
+        expert_stream.await(EXPANDING);
+        launch_gemm(launch, {.first = experts.gate,
+                             .second = experts.up,
                              .input = b.input,
                              .rows = rows,
                              .output = Output::SWIGLU,
@@ -163,7 +167,9 @@ struct Pass {
                              .runs = r.runs,
                              .run_count = r.run_count,
                              .gather = r.gather});
-        launch_gemms(launch, {{.first = tiles_of(w.down, shape.experts),
+        expert_stream.release(EXPANDING, layer);
+        expert_stream.await(CONTRACTING);
+        launch_gemms(launch, {{.first = experts.down,
                                .input = b.expert_hidden,
                                .rows = rows,
                                .output = Output::HALVES,
@@ -173,6 +179,7 @@ struct Pass {
                                .runs = r.runs,
                                .run_count = r.run_count},
                               contract});
+        expert_stream.release(CONTRACTING, layer);
     }
 
     void feed_forward(const qw_layer &layer, const float *next_norm,
@@ -181,7 +188,7 @@ struct Pass {
         Gemm expand =
             paired(product(layer.gate, b.input, Output::SWIGLU, b.mixed, shape.ffn), layer.up);
         if (shape.experts) {
-            mixture(layer.experts, expand, projection_back(layer.down));
+            mixture(layer, expand, projection_back(layer.down));
         } else {
             launch_gemm(launch, expand);
             launch_gemm(launch, projection_back(layer.down));
@@ -194,7 +201,9 @@ struct Pass {
 
 void enqueue_prefill(const Gpu &gpu, const PrefillPass &spans, bool needs_output) {
     const qw_weights &w = *gpu.weights;
+    size_t whole_layers = w.shape.layers - !needs_output;
     Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), spans.tokens, &spans};
+    pass.expert_stream = ExpertStream(gpu, spans.tokens, whole_layers);
     pass.embed();
     pass.update(nullptr, nullptr, w.layers[0].mixer_norm, w.layers[0].mixer_gate);
     for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
@@ -202,8 +211,7 @@ void enqueue_prefill(const Gpu &gpu, const PrefillPass &spans, bool needs_output
             pass.attention(w.layers[i].attention, attended++);
         else
             pass.delta_net(w.layers[i].delta, i - attended);
-        if (needs_output || i + 1 < w.shape.layers)
-            pass.feed_forward(w.layers[i], norm_after(w, i), gate_after(w, i));
+        if (i < whole_layers) pass.feed_forward(w.layers[i], norm_after(w, i), gate_after(w, i));
     }
 }
 

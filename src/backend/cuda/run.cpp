@@ -70,7 +70,10 @@ void post_span(Gpu &gpu, int index, qw_seq *seq, const Cursor &cursor, const qw_
 cudaError_t run_posted(Gpu &gpu, int spans, int tokens, bool guesses) {
     AttentionPlan plan = plan_attention(gpu.device, Phase::DECODE, *gpu.base.shape,
                                         gpu.mailbox->cursors.by_span, spans);
-    cudaError_t error = launch_decode(gpu, {tokens, plan, guesses});
+    /* One slot at a time, so that filling the cache puts no long gap in a reply. */
+    cudaError_t error = grow_expert_cache(gpu, 1);
+    if (gpu.experts.slots) gpu.experts.slots->clock++;
+    if (!error) error = launch_decode(gpu, {tokens, plan, guesses});
     return error ? error : cudaStreamSynchronize(gpu.stream);
 }
 
@@ -165,6 +168,7 @@ size_t scored_tokens(const Piece &piece, size_t tokens) {
 qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_error *err) {
     const Buffers &b = gpu.buffers;
     bool needs_output = gpu.base.has_mtp;
+    CUDA_TRY(grow_expert_cache(gpu, SIZE_MAX));
     QW_TRY(feed_ngrams(gpu, pass.tokens, err));
     CUDA_TRY(cudaMemcpyAsync(b.prefill_cursors, pass.spans, pass.count * sizeof(Cursor),
                              cudaMemcpyHostToDevice, gpu.stream));

@@ -5,39 +5,8 @@
 
 #include "backend/cuda/gpu.h"
 
-extern "C" {
-#include "base/units.h"
-}
-
 namespace qw {
 namespace {
-
-qw_status allocate(Gpu &gpu, void **out, size_t bytes, const char *what, qw_error *err) {
-    cudaError_t error = cudaMalloc(out, bytes);
-    if (error == cudaErrorMemoryAllocation && gpu.spare.count) {
-        cudaGetLastError();
-        free_spare_pages(gpu);
-        error = cudaMalloc(out, bytes);
-    }
-    if (error != cudaErrorMemoryAllocation) return error ? cuda_failure(error, err) : QW_OK;
-    cudaGetLastError();
-    return QW_FAIL(err, QW_NO_MEMORY, "the GPU has no room for %s more of %s",
-                   qw_format_bytes(bytes).text, what);
-}
-
-qw_status take_page(Gpu &gpu, qw_half **out, qw_error *err) {
-    if (!gpu.spare.count)
-        return allocate(gpu, reinterpret_cast<void **>(out), qw_max(page_bytes(gpu), 1), "KV", err);
-    *out = gpu.spare.pages[--gpu.spare.count];
-    return QW_OK;
-}
-
-void give_back_page(Gpu &gpu, qw_half *page) {
-    if (gpu.spare.count < QW_COUNT(gpu.spare.pages))
-        gpu.spare.pages[gpu.spare.count++] = page;
-    else
-        cudaFree(page);
-}
 
 qw_half **page_table(const Gpu &gpu, const Sequence &seq) {
     return reinterpret_cast<qw_half **>(seq.memory + gpu.layout.page_table);
@@ -63,10 +32,6 @@ void advance(Sequence &seq, size_t tokens) {
 
 } // namespace
 
-void free_spare_pages(Gpu &gpu) {
-    while (gpu.spare.count) cudaFree(gpu.spare.pages[--gpu.spare.count]);
-}
-
 qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err) {
     Gpu &gpu = gpu_of(backend);
     void *memory = nullptr;
@@ -89,7 +54,7 @@ qw_status open_seq(qw_backend *backend, qw_seq **out, qw_error *err) {
 void close_seq(qw_backend *backend, qw_seq *handle) {
     Sequence &seq = sequence_of(handle);
     release(backend, handle, 0);
-    cudaFree(seq.memory);
+    deallocate(gpu_of(backend), seq.memory, gpu_of(backend).layout.end * sizeof(float));
     qw_token_log_close(&seq.log);
     free(seq.pages);
     free(&seq);

@@ -28,6 +28,7 @@ struct Tower {
 
     /* Of the image that is being encoded, all in `scratch`. */
     void *scratch;
+    size_t scratch_bytes;
     qw_grid grid;
     uint8_t *rgb;
     float *residual, *embeddings;
@@ -151,17 +152,17 @@ struct Stage {
 };
 
 void free_image(Tower &t) {
-    cudaFree(t.scratch);
+    deallocate(*t.gpu, t.scratch, t.scratch_bytes);
     t.scratch = nullptr;
 }
 
 qw_status begin_image(Tower &t, qw_pixels pixels, qw_error *err) {
     free_image(t);
     t.grid = pixels.grid;
-    size_t bytes = lay_out_image(t, nullptr);
-    CUDA_TRY(cudaMalloc(&t.scratch, bytes));
+    t.scratch_bytes = lay_out_image(t, nullptr);
+    QW_TRY(allocate(*t.gpu, &t.scratch, t.scratch_bytes, "an image's activations", err));
     lay_out_image(t, t.scratch);
-    CUDA_TRY(cudaMemsetAsync(t.scratch, 0, bytes, t.gpu->stream));
+    CUDA_TRY(cudaMemsetAsync(t.scratch, 0, t.scratch_bytes, t.gpu->stream));
     CUDA_TRY(cudaMemcpyAsync(t.rgb, pixels.rgb,
                              qw_grid_tokens(t.grid) * QW_TOKEN_PATCHES * QW_PATCH_VALUES,
                              cudaMemcpyHostToDevice, t.gpu->stream));
@@ -197,7 +198,7 @@ qw_status run_stage(qw_tower *base, qw_pixels pixels, size_t block, float *embed
 void close_tower(qw_tower *base) {
     auto *t = reinterpret_cast<Tower *>(base);
     free_image(*t);
-    cudaFree(t->weights);
+    deallocate(*t->gpu, t->weights, t->base.bytes);
     free(t->layers);
     free(t);
 }
@@ -257,7 +258,7 @@ cudaError_t upload(Gpu &gpu, const qw_tower_layer &from, const Layer &to) {
 qw_status load_layers(Tower &t, const qw_tower_weights *weights, qw_error *err) {
     Gpu &gpu = *t.gpu;
     t.base.bytes = lay_out_layers(t, weights, nullptr);
-    CUDA_TRY(cudaMalloc(&t.weights, t.base.bytes));
+    QW_TRY(allocate(gpu, &t.weights, t.base.bytes, "the vision tower", err));
     CUDA_TRY(cudaMemsetAsync(t.weights, 0, t.base.bytes, gpu.stream));
     lay_out_layers(t, weights, t.weights);
     for (size_t i = 0; i < qw_tower_layer_count(&t.shape); i++) {

@@ -1,5 +1,4 @@
-/* The part of CUDA's runtime that the back end calls, on an emulated GPU whose streams are
- * all one. */
+/* The part of CUDA's runtime that the back end calls, on an emulated GPU. */
 #pragma once
 #include <stddef.h>
 

@@ -1,17 +1,38 @@
-/* Kernels wait in a queue until something needs their results, so that they can overlap. */
+/* Kernels wait in a queue until something needs their results, so that they can overlap. On a
+ * stream without kernels, an upload spoils its target at once, and lands only when it is awaited.
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <utility>
 
 #include "simt.h"
 
-struct EmulatedStream {};
-struct EmulatedEvent {};
+struct EmulatedStream {
+    std::atomic<bool> has_kernels;
+    std::deque<std::pair<void *, std::vector<char>>> uploads;
+    size_t landed = 0;
+
+    size_t started() const {
+        return landed + uploads.size();
+    }
+
+    void land(size_t end = SIZE_MAX) {
+        for (; landed < end && !uploads.empty(); landed++, uploads.pop_front())
+            memcpy(uploads.front().first, uploads.front().second.data(),
+                   uploads.front().second.size());
+    }
+};
+
+struct EmulatedEvent {
+    cudaStream_t stream;
+    size_t uploads;
+};
 
 struct EmulatedGraph {
     std::vector<simt::Kernel> kernels;
@@ -32,8 +53,6 @@ struct Mapping {
     bool on_device;
 };
 
-EmulatedStream any_stream;
-EmulatedEvent any_event;
 /* Per thread, so that a copy on another thread runs beside the kernels and waits for none. */
 thread_local std::vector<simt::Kernel> queue;
 thread_local cudaGraph_t capture;
@@ -121,34 +140,44 @@ cudaError_t cudaFreeHost(void *memory) {
     return cudaFree(memory);
 }
 
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind,
-                            cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    if (kind == cudaMemcpyHostToDevice && !stream->has_kernels && !has_failed()) {
+        auto *first = static_cast<const char *>(from);
+        stream->uploads.emplace_back(to, std::vector<char>(first, first + bytes));
+        memset(to, 0xff, bytes);
+        return cudaSuccess;
+    }
+    stream->land();
     if (cudaError_t error = drain()) return error;
     memcpy(to, from, bytes);
     return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t) {
+cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t stream) {
+    stream->land();
     drain();
     memset(to, byte, bytes);
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned) {
-    *out = &any_stream;
+    *out = new EmulatedStream();
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamDestroy(cudaStream_t) {
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    delete stream;
     return drain();
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t) {
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    stream->land();
     return drain();
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) {
-    return cudaSuccess;
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t event, unsigned) {
+    return cudaEventSynchronize(event);
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -156,19 +185,24 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned) {
-    *out = &any_event;
+    *out = new EmulatedEvent();
     return cudaSuccess;
 }
 
-cudaError_t cudaEventDestroy(cudaEvent_t) {
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
     return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) {
-    return drain();
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    *event = {stream, stream->started()};
+    return has_failed() ? cudaErrorIllegalAddress : cudaSuccess;
 }
 
-cudaError_t cudaEventSynchronize(cudaEvent_t) {
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    if (!event->stream) return cudaSuccess;
+    if (event->stream->has_kernels) return drain();
+    event->stream->land(event->uploads);
     return cudaSuccess;
 }
 
@@ -208,6 +242,8 @@ cudaError_t emulate_launch(const cudaLaunchConfig_t &c, std::function<void()> bo
     if (threads - 1 >= 1024 || grid.x - 1 >= 0x7fffffff || grid.y - 1 >= 0xffff ||
         grid.z - 1 >= 0xffff || c.dynamicSmemBytes > SHARED_BYTES || (c.numAttrs && !IS_HOPPER))
         simt::fail("a launch is past the GPU's limits");
+    if (c.stream) c.stream->has_kernels = true;
+    if (c.stream) c.stream->land();
     (capture ? capture->kernels : queue)
         .push_back({std::move(body), grid, c.blockDim, int(c.dynamicSmemBytes), c.numAttrs > 0});
     return cudaSuccess;

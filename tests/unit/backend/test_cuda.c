@@ -1,5 +1,6 @@
 /* What test_backend leaves open on a GPU: decode's own kernels, the released head counts, depths
  * past a segment, and the limits of memory. It ends with status 77 where there is no GPU. */
+#include "backend/cuda/stats.h"
 #include "support/small_models.h"
 
 /* Decodes tokens one at a time. A draft of the first few goes before, and must have the same bits.
@@ -353,6 +354,97 @@ static void released_rows_serve_another_sequence(void **state) {
     unload(&m);
 }
 
+/* What the back end sets aside for the driver. A small model's slot of the expert cache, a page and
+ * a sequence's state then count as 2 MiB each. */
+#define DRIVER_BYTES (768 * QW_MIB)
+
+/* Every way in which experts are reached: a prefill that streams them, one that fetches them,
+ * single tokens, a draft with more experts than the cache has slots, and the MTP layer. */
+static float *run_each_kind_of_pass(model *m, size_t *cached, size_t *rows) {
+    sequence gpu = open_sequence(m, CUDA, 1);
+    const qw_shape *shape = &m->weights->shape;
+    size_t at = qw_div_up(8 * shape->experts, shape->active_experts);
+    run_span(gpu, next_span(gpu, QW_PREFILL, m->tokens, at, NULL));
+    const size_t counts[] = {at, 3, 5, 8, GUESSES};
+    float *parts[] = {feed(gpu, m, 0, at, at), feed(gpu, m, at, at + 3, 3), decode(gpu, m, 0, 5),
+                      run_draft(gpu, m, 5, 13), m->weights->has_mtp ? guess(gpu, 1) : NULL};
+    float *logits = qw_alloc((at + 16 + GUESSES) * VOCAB, sizeof *logits);
+    *rows = 0;
+    for (size_t i = 0; i < QW_COUNT(parts) && parts[i]; *rows += counts[i++]) {
+        memcpy(logits + *rows * VOCAB, parts[i], counts[i] * VOCAB * sizeof *logits);
+        free(parts[i]);
+    }
+    *cached = qw_cuda_expert_stats(gpu.backend).cached;
+    close_sequence(gpu);
+    return logits;
+}
+
+/* Takes over the model. `limits` are in MiB besides the driver's, and give the cache ever more
+ * slots: the last one for every expert. */
+static void check_host_experts(model m, const size_t *limits, size_t count) {
+    size_t cached = 0;
+    size_t rows = 0;
+    float *want = run_each_kind_of_pass(&m, &cached, &rows);
+    for (size_t i = 0; i < count; i++) {
+        size_t before = cached;
+        m.gpu_bytes = DRIVER_BYTES + limits[i] * QW_MIB;
+        float *got = run_each_kind_of_pass(&m, &cached, &rows);
+        print_message("%zu MiB: %zu slots\n", limits[i], cached);
+        check_same(got, want, rows);
+        CHECK(i == 0 || cached > before);
+        free(got);
+    }
+    CHECK(cached == m.weights->shape.experts);
+    free(want);
+    unload(&m);
+}
+
+static void host_experts_change_no_bit(void **state) {
+    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_4), (size_t[]){6, 10, 26, 100}, 4);
+    with_streams = true;
+    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_8), (size_t[]){50, 120}, 2);
+    with_streams = false;
+    /* Each matrix of each layer has a layout of its own. */
+    check_host_experts(load_packed(4, qw_all_layouts, qw_all_layouts_count), (size_t[]){10, 60}, 2);
+}
+
+static uint64_t count_fetches(sequence gpu, const model *m, size_t first, size_t end) {
+    uint64_t before = qw_cuda_expert_stats(gpu.backend).fetched;
+    set_length(gpu, 0);
+    free(decode(gpu, m, first, end));
+    return qw_cuda_expert_stats(gpu.backend).fetched - before;
+}
+
+/* The same token on an empty sequence has the same experts. */
+static void host_experts_stay_cached_and_give_way_to_kv(void **state) {
+    model m = load(EXPERTS, QW_QUANTIZE_4);
+    m.gpu_bytes = DRIVER_BYTES + 20 * QW_MIB;
+    sequence gpu = open_sequence(&m, CUDA, 1);
+    float *want = feed(gpu, &m, 0, 4, 4);
+    size_t slots = qw_cuda_expert_stats(gpu.backend).cached;
+    CHECK(slots == 6); /* The experts of two tokens. */
+    uint64_t fetched = 0;
+    for (size_t i = 0; i < 12; i++) {
+        fetched += count_fetches(gpu, &m, 1 + i, 2 + i);
+        if (i > 0) CHECK(count_fetches(gpu, &m, 0, 1) == 0);
+        if (i == 0) count_fetches(gpu, &m, 0, 1);
+    }
+    CHECK(fetched > 12);
+
+    reserve_more(gpu, 24 * gpu.backend->page_rows);
+    CHECK(qw_cuda_expert_stats(gpu.backend).cached == 0);
+    CHECK(count_fetches(gpu, &m, 0, 1) == 2 * m.weights->shape.active_experts);
+    set_length(gpu, 0);
+    gpu.backend->ops->release(gpu.backend, gpu.seq, 0);
+    float *got = feed(gpu, &m, 0, 4, 4);
+    check_same(got, want, 4);
+    CHECK(qw_cuda_expert_stats(gpu.backend).cached == slots);
+    free(got);
+    free(want);
+    close_sequence(gpu);
+    unload(&m);
+}
+
 static void too_little_memory_is_refused_with_figures(void **state) {
     static const struct {
         const char *name, *figures;
@@ -395,6 +487,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_restore_between_tokens_changes_no_bit),
         cmocka_unit_test(a_topk_covers_the_usual_settings),
         cmocka_unit_test(released_rows_serve_another_sequence),
+        cmocka_unit_test(host_experts_change_no_bit),
+        cmocka_unit_test(host_experts_stay_cached_and_give_way_to_kv),
         cmocka_unit_test(too_little_memory_is_refused_with_figures),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -142,6 +142,14 @@ static void a_prompt_alone_runs_in_whole_passes_and_beside_a_reply_in_short_ones
     }
 }
 
+/* A desktop's bus takes 2.5 s for the experts, however few tokens a pass has. */
+static void passes_stay_long_while_weights_stream(void **state) {
+    device d = {2.5, 150e-6, 0.03, {4096, 8192, 8, 16, 2.5}};
+    CHECK(passes_alone(&d, 40000) <= 7);
+    for (int follow_up = 0; follow_up < 5; follow_up++) passes_alone(&d, 60);
+    CHECK(passes_alone(&d, 8000) == 1);
+}
+
 static void the_follow_ups_of_eight_agents_take_two_passes(void **state) {
     device d = H100_35B;
     passes_alone(&d, 16000);
@@ -155,6 +163,7 @@ static void the_follow_ups_of_eight_agents_take_two_passes(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_prompt_alone_runs_in_whole_passes_and_beside_a_reply_in_short_ones),
+        cmocka_unit_test(passes_stay_long_while_weights_stream),
         cmocka_unit_test(the_follow_ups_of_eight_agents_take_two_passes),
         cmocka_unit_test(the_live_conversation_wins_among_equals_and_a_much_cheaper_one_over_it),
         cmocka_unit_test(a_reply_is_left_to_finish_beside_an_equal),

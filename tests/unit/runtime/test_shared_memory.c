@@ -14,7 +14,7 @@ static size_t context_with(bool shares_memory, size_t available_gib, qw_room *ro
     qw_error err;
     CHECK_OK(qw_random_model("122B-A10B", &files.shape, &files.source, &err));
     qw_engine_setup_init(&setup, &config, &files, host);
-    CHECK_OK(qw_choose_precision(&setup, QW_BACKEND_CPU, &fit, &err));
+    CHECK_OK(qw_fit_to_backend(&setup, QW_BACKEND_CPU, &fit, &err));
 
     qw_weight_arena arena = {0};
     qw_backend gpu = *setup.backend;

@@ -1,0 +1,13 @@
+/* stats.h: what tests and benchmarks can ask of the CUDA back end. */
+#pragma once
+#include "backend/backend.h"
+
+/* All zeros for a model that lies wholly on the GPU. */
+typedef struct {
+    size_t cached; /* Experts of each layer that are on the GPU now. */
+    /* The different experts of each layer of each decode pass so far, and those of them that
+     * crossed the bus. */
+    uint64_t used, fetched;
+} qw_expert_stats;
+
+qw_expert_stats qw_cuda_expert_stats(qw_backend *backend);
