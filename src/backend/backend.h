@@ -48,6 +48,7 @@ typedef struct {
  * (MTP) layer come last, and only `with_mtp`. INDX, TLOG, NGRM and MTPI are Qwen4's.
  *
  *   KV16 rows   binary16 [attention layer][key, value][KV head][head_dim], keys rotated.
+ *   KVQ8 rows   in its place with `quantized_kv`: the same, with the cells of kv_cell.h for heads.
  *   STAT state  a unit per DeltaNet layer: binary32 [value head][key 128][value 128], then the
  *               convolution's last inputs [3, oldest first][channel].
  *   INDX rows   binary16 [attention layer][128]. A block's last row has the block's finished key,
@@ -57,6 +58,7 @@ typedef struct {
  *               layer's convolution.
  *   MTPK rows   the MTP layer's KV, laid out as one attention layer's. Row t is made from token t
  *               and the model's output before it.
+ *   MTP8 rows   in its place with `quantized_kv`.
  *   MTPI rows   that layer's part of INDX.
  *   MTPO state  one unit: binary32 [hidden], the last token's output after the final norm; for
  *               Qwen4 [stream][hidden], before the final gate. */

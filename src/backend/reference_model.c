@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "backend/kv_cell.h"
 #include "backend/token_log.h"
 
 typedef qw_reference_seq sequence;
@@ -91,8 +92,8 @@ static void store_index_key(const qw_shape *s, const qw_attention_weights *w, la
         memset(key, 0, QW_INDEX_DIM * sizeof *key);
         for (size_t t = first; t <= at.row; t++)
             for (size_t i = 0; i < QW_INDEX_DIM; i++)
-                key[i] +=
-                    qw_half_to_float(kv.first_index[t * kv.index_stride + i]) / QW_INDEX_BLOCK;
+                key[i] += qw_half_to_float(kv.first_index[t * kv.index_stride + i]) /
+                          (float)QW_INDEX_BLOCK;
         norm_and_rotate(s, key, QW_INDEX_DIM, w->index_key_norm, &at.log[first]);
         for (size_t i = 0; i < QW_INDEX_DIM; i++) row[i] = qw_half_from_float(key[i]);
     }
@@ -135,13 +136,14 @@ static void drop_blocks(const qw_shape *s, const qw_attention_weights *w, layer_
 
 static void attend(const qw_shape *s, const float *query, layer_kv kv, size_t kv_head,
                    const bool *visible, size_t length, float *out) {
-    const qw_half *keys = kv.first_row + kv_head * s->head_dim;
-    const qw_half *values = keys + s->kv_heads * s->head_dim;
+    const qw_half *keys = kv.first_row + kv_head * qw_shape_cell_halves(s);
+    const qw_half *values = keys + s->kv_heads * qw_shape_cell_halves(s);
+    float cell[QW_MAX_HEAD_DIM];
     float *score = vector(length);
     float top = -INFINITY;
     for (size_t t = 0; t < length; t++) {
-        for (size_t i = 0; i < s->head_dim; i++)
-            score[t] += query[i] * qw_half_to_float(keys[t * kv.stride + i]);
+        qw_kv_cell_unpack(s, keys + t * kv.stride, cell);
+        for (size_t i = 0; i < s->head_dim; i++) score[t] += query[i] * cell[i];
         score[t] /= sqrtf((float)s->head_dim);
         if (!visible[t]) score[t] = -INFINITY;
         top = fmaxf(top, score[t]);
@@ -150,8 +152,8 @@ static void attend(const qw_shape *s, const float *query, layer_kv kv, size_t kv
     for (size_t t = 0; t < length; t++) {
         float weight = expf(score[t] - top);
         total += weight;
-        for (size_t i = 0; i < s->head_dim; i++)
-            out[i] += weight * qw_half_to_float(values[t * kv.stride + i]);
+        qw_kv_cell_unpack(s, values + t * kv.stride, cell);
+        for (size_t i = 0; i < s->head_dim; i++) out[i] += weight * cell[i];
     }
     for (size_t i = 0; i < s->head_dim; i++) out[i] /= total;
     free(score);
@@ -159,16 +161,15 @@ static void attend(const qw_shape *s, const float *query, layer_kv kv, size_t kv
 
 static void attention(const qw_shape *s, const qw_attention_weights *w, layer_kv kv, place at,
                       const float *x, float *residual) {
-    size_t width = s->kv_heads * s->head_dim;
+    size_t halves = qw_shape_cell_halves(s);
     qw_half *row = kv.first_row + at.row * kv.stride;
     float *queries = times(&w->query, x);
     float *keys = times(&w->key, x);
     float *values = times(&w->value, x);
-    for (size_t h = 0; h < s->kv_heads; h++)
+    for (size_t h = 0; h < s->kv_heads; h++) {
         norm_and_rotate(s, keys + h * s->head_dim, s->head_dim, w->key_norm, &at.log[at.row]);
-    for (size_t i = 0; i < width; i++) {
-        row[i] = qw_half_from_float(keys[i]);
-        row[width + i] = qw_half_from_float(values[i]);
+        qw_kv_cell_pack(s, keys + h * s->head_dim, row + h * halves);
+        qw_kv_cell_pack(s, values + h * s->head_dim, row + (s->kv_heads + h) * halves);
     }
     bool *visible = qw_alloc(at.row + 1, sizeof *visible);
     for (size_t t = 0; t <= at.row; t++) visible[t] = in_window(at, t);
@@ -316,13 +317,13 @@ static block begin_block(const qw_shape *s, const float *norm, const qw_stream_g
     if (!s->stream_rank) return (block){normed, vector(s->hidden), {1}};
     block b = {vector(s->hidden), vector(s->hidden)};
     float *low = times(&gate->down, normed);
-    for (size_t i = 0; i < s->stream_rank; i++) low[i] = silu(low[i] / QW_STREAMS);
+    for (size_t i = 0; i < s->stream_rank; i++) low[i] = silu(low[i] / (float)QW_STREAMS);
     float *mix = times(&gate->up, low);
     for (size_t i = 0; i < qw_shape_residual_width(s); i++)
-        b.x[i % s->hidden] += sigmoid(mix[i]) * normed[i] / QW_STREAMS;
+        b.x[i % s->hidden] += sigmoid(mix[i]) * normed[i] / (float)QW_STREAMS;
     float *inject = times(&gate->inject, normed);
     for (size_t i = 0; i < gate->inject.rows; i++)
-        b.shares[i] = 2 * sigmoid(inject[i] / QW_STREAMS);
+        b.shares[i] = 2 * sigmoid(inject[i] / (float)QW_STREAMS);
     free(inject);
     free(mix);
     free(low);
@@ -425,7 +426,7 @@ static void mtp_layer(const qw_weights *w, sequence *seq, const float *embedding
     const qw_shape *s = &w->shape;
     const qw_mtp_weights *mtp = &w->mtp;
     size_t width = qw_shape_residual_width(s);
-    layer_kv kv = {seq->planes[QW_PLANE_MTP_KV], qw_shape_mtp_row_bytes(s) / sizeof(qw_half),
+    layer_kv kv = {seq->planes[QW_PLANE_MTP_KV], qw_shape_layer_row_bytes(s) / sizeof(qw_half),
                    seq->planes[QW_PLANE_MTP_INDEX], QW_INDEX_DIM};
     float *x = vector(s->hidden + width);
     rms_norm(x, embedding, mtp->embedding_norm, s->hidden, s->norm_eps);
@@ -458,7 +459,7 @@ qw_status qw_reference_append(const qw_weights *w, const qw_span *span, size_t t
         if (w->table && i == s->ngram.layer) st = look_up_ngrams(w, seq, residual, err);
         run_layer(s, &w->layers[i], kv, s->attends[i] ? NULL : state, at, residual);
         if (!s->attends[i]) state += qw_shape_layer_state_bytes(s) / sizeof *state;
-        if (s->attends[i]) kv.first_row += 2 * s->kv_heads * s->head_dim;
+        if (s->attends[i]) kv.first_row += qw_shape_layer_row_bytes(s) / sizeof(qw_half);
         if (s->attends[i] && s->index_budget) kv.first_index += QW_INDEX_DIM;
     }
     end_token(w, w->final_norm, &w->final_gate, residual, logits);

@@ -67,6 +67,7 @@ const qw_flag QW_MACHINE_FLAGS[] = {
 const qw_flag QW_MODEL_FLAGS[] = {
     {QW_FLAG("quantize", CHOICE, runtime.quantize), "auto|none|8|4", "bits for unquantised weights; auto is 8, or 4 if 8 would leave no room for 64k tokens"},
     {QW_FLAG("ctx-size", COUNT, runtime.context), "TOKENS", "the longest conversation (default: the model's, or what fits)", 0, 0x1p30},
+    {QW_FLAG("kv-bits", CHOICE, runtime.kv_bits), "16|8", "bits for KV in memory; 8 nearly doubles the context that fits (default: 16)"},
     {QW_FLAG("max-num-seqs", COUNT, runtime.max_num_seqs), "N", "the most conversations that run at once and stay in memory (default: what fits)", 1, 0x1p63},
     {QW_FLAG("draft", CHOICE, runtime.draft), "auto|none|lookup|mtp", "speculative decoding; auto uses lookup and mtp when they are faster"},
     {QW_FLAG("draft-tokens", COUNT, runtime.draft_tokens), "N", "a fixed length for drafts (default: adaptive)", 0, 15},
@@ -89,7 +90,7 @@ const qw_flag QW_FOLDER_FLAGS[] = {
 
 const qw_flag QW_CHECKPOINT_FLAGS[] = {
     {QW_FLAG("cache-bits", CHOICE, runtime.cache_bits), "16|8|4", "bits for KV on disk; only 16 restores exactly (default: 16)"},
-    {QW_FLAG("kv-cache-dtype", CHOICE, runtime.cache_bits), "bf16|int8|int4", "qMLX's name for --cache-bits; KV in memory has 16 bits in any case"},
+    {QW_FLAG("kv-cache-dtype", CHOICE, runtime.cache_bits), "bf16|int8|int4", "qMLX's name for --cache-bits; see also --kv-bits"},
     {QW_FLAG("kv-disk-checkpoint-interval", COUNT, runtime.interval), "N", "tokens between checkpoints, if more than the model's default", 0, 0x1p30},
     {QW_FLAG("cache-read-dir", LIST, runtime.read_dirs), "DIR", "also resume from another server's cache folder; repeatable"},
     {QW_FLAG("disable-prefix-cache", SWITCH, runtime.cache_disabled), NULL, "compute every prompt in full, and write nothing"},

@@ -193,8 +193,9 @@ static void note_read(qw_admission *a, const qw_resume_plan *plan, double second
     if (plan->read_bytes >= QW_MIB && seconds > 0)
         a->read_rate = 0.7 * a->read_rate + 0.3 * (double)plan->read_bytes / seconds;
     bool mostly_rows = plan->read_bytes > 2 * plan->checkpoint.snapshot_bytes;
-    if (seconds < SLOW_RESTORE_SECONDS || !mostly_rows || a->config->policy.kv_bits < 16 ||
-        a->suggested_fewer_bits)
+    bool could_round = a->config->policy.kv_bits == 16 &&
+                       a->slots->device.backend->planes[QW_PLANE_KV].compressible;
+    if (seconds < SLOW_RESTORE_SECONDS || !mostly_rows || !could_round || a->suggested_fewer_bits)
         return;
     a->suggested_fewer_bits = true;
     qw_log("restoring %s took %.1f s; --cache-bits 8 would nearly halve that, at a small loss",

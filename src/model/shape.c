@@ -127,8 +127,7 @@ size_t qw_shape_delta_layers(const qw_shape *shape) {
 }
 
 size_t qw_shape_kv_row_bytes(const qw_shape *shape) {
-    return qw_shape_attention_layers(shape) * 2 * shape->kv_heads * shape->head_dim *
-           sizeof(qw_half);
+    return qw_shape_attention_layers(shape) * qw_shape_layer_row_bytes(shape);
 }
 
 size_t qw_shape_index_row_bytes(const qw_shape *shape) {

@@ -54,6 +54,7 @@ typedef struct {
     float norm_eps, rope_theta;
     qw_yarn yarn;                /* All 0 if it is off, and otherwise complete. */
     float ramp_start, ramp_end;  /* YaRN's, in rotary pairs. */
+    bool quantized_kv;           /* KV has 8 bits: see backend/kv_cell.h. No file sets it. */
     bool tied;                   /* The embedding is also the output head. */
     bool attends[QW_MAX_LAYERS]; /* Per layer: attention, or else DeltaNet. */
 
@@ -118,7 +119,19 @@ static inline size_t qw_shape_key_head(const qw_shape *shape, size_t value_head)
                                    : value_head * shape->key_heads / shape->value_heads;
 }
 
-/* One token's keys and values in all layers, as backend.h exports them. */
+enum { QW_KV_SCALES = 8 };
+
+/* The size of one head's key or value, in units of two bytes. */
+static inline size_t qw_shape_cell_halves(const qw_shape *shape) {
+    return shape->quantized_kv ? shape->head_dim / 2 + QW_KV_SCALES : shape->head_dim;
+}
+
+/* One token's keys and values, as backend.h exports them: in one layer, and in all but the MTP
+ * layer. */
+static inline size_t qw_shape_layer_row_bytes(const qw_shape *shape) {
+    return 2 * shape->kv_heads * qw_shape_cell_halves(shape) * sizeof(uint16_t);
+}
+
 size_t qw_shape_kv_row_bytes(const qw_shape *shape);
 
 /* One token's keys for the indexers of all layers. */
@@ -126,10 +139,6 @@ size_t qw_shape_index_row_bytes(const qw_shape *shape);
 
 /* What attention and any indexers read for a token that follows `rows` others. */
 size_t qw_shape_attended_bytes(const qw_shape *shape, size_t rows);
-
-static inline size_t qw_shape_mtp_row_bytes(const qw_shape *shape) {
-    return 2 * shape->kv_heads * shape->head_dim * sizeof(uint16_t);
-}
 
 /* The recurrent state of one DeltaNet layer, and of all of them. */
 size_t qw_shape_layer_state_bytes(const qw_shape *shape);

@@ -13,6 +13,7 @@ enum {
 };
 enum { QW_DRAFT_AUTO, QW_DRAFT_NONE, QW_DRAFT_LOOKUP, QW_DRAFT_MTP };
 enum { QW_PRESERVE_AUTO, QW_PRESERVE_ON, QW_PRESERVE_OFF };
+enum { QW_KV_16_BITS, QW_KV_8_BITS };
 enum { QW_CACHE_16_BITS, QW_CACHE_8_BITS, QW_CACHE_4_BITS };
 
 /* A choice among the constants above is a size_t, which is what the flag parser writes. */
@@ -27,6 +28,7 @@ typedef struct {
 
     size_t quantize;          /* QW_QUANTIZE_... */
     size_t context;           /* In tokens; 0 for the model's, or what fits. */
+    size_t kv_bits;           /* QW_KV_..._BITS, in memory. */
     size_t max_num_seqs;      /* The most sequences that run at once; 0 for what fits. */
     size_t draft;             /* QW_DRAFT_... */
     size_t draft_tokens;      /* 0: chosen from the acceptance rate. */

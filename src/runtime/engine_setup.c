@@ -169,7 +169,11 @@ qw_status qw_engine_setup_load(qw_engine_setup *s, qw_progress progress, qw_erro
     s->backend_name = s->backend->name;
     s->quantize_name = qw_quantize_name(s->weights->quantize);
     s->footprint = footprint_of(s->weights, s->backend);
-    s->policy = (qw_save_policy){inputs.interval, QW_MIN_GAIN, 16U >> config->cache_bits};
+    bool rounds = s->backend->planes[QW_PLANE_KV].compressible;
+    if (!rounds && config->cache_bits != QW_CACHE_16_BITS)
+        qw_log("--cache-bits has no effect: with --kv-bits 8, KV is saved as it is");
+    s->policy =
+        (qw_save_policy){inputs.interval, QW_MIN_GAIN, rounds ? 16U >> config->cache_bits : 16};
     s->write_queue_bytes = qw_write_queue_bytes(&s->files->shape, inputs.interval);
     QW_TRY(describe_window(s, err));
     QW_TRY(qw_plan_memory(&inputs, s->files->name, &s->budget, err));
@@ -206,6 +210,7 @@ static qw_status reload(void *context, qw_backend **out, qw_error *err) {
     qw_status st = qw_model_files_reopen(s->files, &files, err);
     if (st == QW_OK && s->config->rope_scaling)
         st = qw_rope_scaling_apply(fmaxf(s->files->shape.yarn.factor, 1), &files.shape, err);
+    files.shape.quantized_kv = s->files->shape.quantized_kv;
     if (st == QW_OK) st = plan_model(s, &files, err);
     if (st == QW_OK)
         st = qw_weights_load(s->weights, files.source, s->backend->arena, s->pool, progress, err);

@@ -32,6 +32,7 @@ qw_digest qw_namespace_of(const qw_weights *weights, qw_digest tensors,
         qw_buf_printf(&text, "; table %s %s %zu %zu %d %d", qw_digest_hex(table->digest).text,
                       qw_digest_hex(qw_sha256(&table->hash, sizeof table->hash)).text, table->width,
                       s->ngram.layer, s->ngram.end_token, s->ngram.image_token);
+    if (s->quantized_kv) qw_buf_printf(&text, "; live kv 8");
     if (window) qw_buf_printf(&text, "; window %zu", window);
     qw_digest digest = qw_sha256(text.data, text.size);
     qw_buf_free(&text);

@@ -1,6 +1,7 @@
 #include "runtime/placement.h"
 
 #include "base/log.h"
+#include "base/units.h"
 
 /* Opening a back end that was left out only reports how to get it. */
 qw_status qw_check_backend_is_built(const qw_runtime_config *config, qw_error *err) {
@@ -36,11 +37,15 @@ qw_status qw_fit_to_backend(qw_engine_setup *setup, size_t backend, qw_fit *fit,
     size_t whole_context = fit->context;
     st = qw_engine_setup_plan(setup, (qw_placement){backend, whole.quantize, true}, fit, err);
     if (st != QW_OK && whole_context == 0) return st;
+    if (st != QW_OK || !fit->room.dedicated || fit->context <= whole_context)
+        return qw_engine_setup_plan(setup, whole, fit, err);
     /* Where the CPU would serve instead, it is better than a short context. */
-    bool has_fallback = whole_context == 0 && config->backend == QW_BACKEND_AUTO;
-    size_t least = has_fallback ? wanted : whole_context + 1;
-    if (st == QW_OK && fit->room.dedicated && fit->context >= least) return QW_OK;
-    return qw_engine_setup_plan(setup, whole, fit, err);
+    if (whole_context > 0 || config->backend != QW_BACKEND_AUTO || fit->context >= wanted)
+        return QW_OK;
+    return QW_FAIL(err, QW_NO_MEMORY,
+                   "even with the experts on the host, the GPU's %s hold only %zu tokens of %zu "
+                   "(--backend cuda accepts that)",
+                   qw_format_bytes(fit->room.bytes).text, fit->context, wanted);
 }
 
 qw_status qw_choose_placement(qw_engine_setup *setup, qw_fit *fit, qw_error *err) {

@@ -35,6 +35,7 @@ qw_status qw_runtime_open_files(qw_runtime *rt, const char *model, const qw_runt
     QW_TRY(qw_rope_scaling_parse(config->rope_scaling, &yarn_factor, err));
     QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
     QW_TRY(qw_rope_scaling_apply(yarn_factor, &rt->files.shape, err));
+    rt->files.shape.quantized_kv = config->kv_bits == QW_KV_8_BITS;
     QW_TRY(qw_tower_setup_open(config, &rt->files, &rt->tower, err));
     rt->vision = rt->tower.vision;
     qw_find_tool_instructions(&rt->files, progress);

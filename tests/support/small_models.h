@@ -1,6 +1,7 @@
 /* small_models.h: seeded models of every kind, and ways to drive and compare back ends on them. */
 #pragma once
 #include "backend/cpu/cpu.h"
+#include "backend/kv_cell.h"
 #include "model/random.h"
 #include "support/check.h"
 
@@ -30,6 +31,7 @@ typedef enum {
 
 /* While it is set, HYBRID and EXPERTS have Qwen4's parts. */
 static bool with_streams;
+static bool with_quantized_kv;
 
 /* Attention comes last, so that a block which rounding picks differently spoils few other tokens.
  */
@@ -75,6 +77,7 @@ static inline qw_shape shape_of(model_kind kind) {
                       .cycles_key_heads = kind == CYCLED_HEADS,
                       .norm_eps = 1e-6F,
                       .rope_theta = llama ? 1e5F : 1e7F,
+                      .quantized_kv = with_quantized_kv,
                       .tied = llama};
     qw_shape_set_period(&shape, llama ? 1 : 2);
     if (with_streams && (kind == HYBRID || kind == EXPERTS)) add_streams(&shape);
@@ -438,6 +441,15 @@ static inline void append_random_kv(sequence s, size_t count, float amplitude) {
         uint64_t seed = 5;
         for (size_t i = 0; i < halves; i++)
             rows[i] = qw_half_from_float(amplitude * random_unit(&seed));
+        bool has_cells =
+            b->planes[plane].id == QW_PLANE_KV || b->planes[plane].id == QW_PLANE_MTP_KV;
+        for (size_t at = 0; has_cells && b->shape->quantized_kv && at < halves;
+             at += qw_shape_cell_halves(b->shape)) {
+            float values[QW_MAX_HEAD_DIM];
+            for (size_t i = 0; i < b->shape->head_dim; i++)
+                values[i] = amplitude * random_unit(&seed);
+            qw_kv_cell_pack(b->shape, values, rows + at);
+        }
         CHECK_OK(b->ops->load(b, s.seq, plane, s.seq->length, count, rows, &err));
         free(rows);
     }
@@ -472,6 +484,8 @@ static inline void check_logits(const model *m, const char *kernels, const float
     bool integer = qw_coding_is_integer(w->head.layout.coding) || w->prequantized;
     bool gpu = is_cuda(kernels);
     double tolerance = gpu ? GPU_TOLERANCE : integer ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
+    /* Rounding puts some of the 8-bit codes a whole step from the reference's. */
+    if (w->shape.quantized_kv && gpu) tolerance *= 2;
     if (is_mlx(kernels)) tolerance = mlx_rounds_any(w) ? INTEGER_TOLERANCE : FLOAT_TOLERANCE;
     if (is_mlx(kernels) && mlx_device(kernels) != QW_MLX_CPU) tolerance = BF16_TOLERANCE;
     bool same_experts = tolerance <= FLOAT_TOLERANCE || w->shape.experts == w->shape.active_experts;

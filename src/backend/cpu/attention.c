@@ -8,6 +8,7 @@
 #include <math.h>
 
 #include "backend/cpu/cpu.h"
+#include "backend/kv_cell.h"
 
 enum {
     BLOCK_QUERIES = 48, /* Per task; a multiple of every float kernel's block. */
@@ -106,10 +107,8 @@ static void store_kv(void *context, size_t task, size_t thread) {
         const float *value = key + l->weights->key.rows;
         norm_and_rotate(l, token, key, l->weights->key_norm);
         qw_half narrow[2][QW_MAX_HEAD_DIM];
-        for (size_t i = 0; i < s->head_dim; i++) {
-            narrow[0][i] = qw_half_from_float(key[i]);
-            narrow[1][i] = qw_half_from_float(value[i]);
-        }
+        qw_kv_cell_pack(s, key, narrow[0]);
+        qw_kv_cell_pack(s, value, narrow[1]);
         qw_kv_put(l->kv, row, l->index, head, narrow[0], narrow[1]);
     }
 }
@@ -165,13 +164,48 @@ static void attend_chosen_rows(const layer *l, const block *b, size_t run, float
     const qw_half *rows[QW_PAGE_TOKENS];
     for (size_t i = 0; i < qw_round_up(count, 4); i++)
         rows[i] = qw_kv_row(l->kv, chosen[qw_min(i, count - 1)], l->index, b->kv_head);
-    qw_gathered gathered = {rows,     count,     b->queries, parts,
-                            l->group, l->stride, scores,     SCORE_STRIDE};
+    qw_gathered gathered = {rows,      count,  b->queries,   parts,           l->group,
+                            l->stride, scores, SCORE_STRIDE, l->kv->quantized};
     cpu->kernels->score_rows(&gathered);
     for (size_t q = 0; q < l->group; q++)
         *softmax_of(l, parts, q) = cpu->kernels->softmax(scores + q * SCORE_STRIDE, count,
                                                          qw_round_up(count, QW_TILE_ROWS));
     cpu->kernels->mix_rows(&gathered);
+}
+
+/* 8-bit KV is expanded a tile at a time, which then stays in the first-level cache. */
+static void score_page(const layer *l, const block *b, size_t page, size_t rows, float *scores) {
+    const qw_kernels *k = l->cpu->kernels;
+    const qw_kv *kv = l->kv;
+    const qw_half *keys = qw_kv_keys(kv, page, l->index, b->kv_head);
+    _Alignas(64) float expanded[QW_MAX_HEAD_DIM * QW_TILE_ROWS];
+    for (size_t at = 0; at < rows; at += QW_TILE_ROWS) {
+        const void *tile = keys + at * kv->cell_halves;
+        if (kv->quantized) k->expand_keys(expanded, tile, kv->head_dim);
+        k->float_product(&(qw_product){qw_plain_layout(kv->quantized ? QW_F32 : QW_F16),
+                                       kv->quantized ? expanded : tile, kv->head_dim, b->queries,
+                                       l->stride, b->tokens * l->group, scores + at, SCORE_STRIDE,
+                                       false});
+    }
+}
+
+static void mix_page(const layer *l, const block *b, size_t page, size_t rows, const float *weights,
+                     float *parts) {
+    const qw_kernels *k = l->cpu->kernels;
+    const qw_kv *kv = l->kv;
+    const qw_half *values = qw_kv_values(kv, page, l->index, b->kv_head);
+    _Alignas(64) float expanded[QW_PAGE_TOKENS * QW_TILE_ROWS];
+    float scales[QW_PAGE_TOKENS * QW_KV_SCALES];
+    if (kv->quantized)
+        k->widen_halves(scales, values + kv->head_dim / 2 * QW_PAGE_TOKENS,
+                        qw_round_up(rows, 4) * QW_KV_SCALES);
+    for (size_t d = 0; d < kv->head_dim; d += QW_TILE_ROWS) {
+        const void *tile = values + (kv->quantized ? d / 2 : d) * QW_PAGE_TOKENS;
+        if (kv->quantized) k->expand_values(expanded, tile, scales + d / QW_KV_SCALE_CODES, rows);
+        k->float_product(&(qw_product){qw_plain_layout(kv->quantized ? QW_F32 : QW_F16),
+                                       kv->quantized ? expanded : tile, rows, weights, SCORE_STRIDE,
+                                       b->tokens * l->group, parts + d, l->stride, false});
+    }
 }
 
 static void attend_page(const layer *l, const block *b, size_t page, float *scores, float *parts) {
@@ -180,15 +214,9 @@ static void attend_page(const layer *l, const block *b, size_t page, float *scor
         attend_chosen_rows(l, b, page, scores, parts);
         return;
     }
-    size_t dim = cpu->base.shape->head_dim;
     size_t queries = b->tokens * l->group;
     size_t rows = visible(l, b->first_token + b->tokens - 1, page);
-    const qw_half *keys = qw_kv_keys(l->kv, page, l->index, b->kv_head);
-    const qw_half *values = qw_kv_values(l->kv, page, l->index, b->kv_head);
-    for (size_t at = 0; at < rows; at += QW_TILE_ROWS)
-        cpu->kernels->float_product(&(qw_product){qw_plain_layout(QW_F16), keys + at * dim, dim,
-                                                  b->queries, l->stride, queries, scores + at,
-                                                  SCORE_STRIDE, false});
+    score_page(l, b, page, rows, scores);
     for (size_t q = 0; q < queries; q++) {
         size_t valid =
             apply_window(l, b->first_token + q / l->group, page, scores + q * SCORE_STRIDE);
@@ -197,10 +225,7 @@ static void attend_page(const layer *l, const block *b, size_t page, float *scor
                                        : cpu->kernels->softmax(scores + q * SCORE_STRIDE, valid,
                                                                qw_round_up(rows, QW_TILE_ROWS));
     }
-    for (size_t d = 0; d < dim; d += QW_TILE_ROWS)
-        cpu->kernels->float_product(
-            &(qw_product){qw_plain_layout(QW_F16), values + d * QW_PAGE_TOKENS, rows, scores,
-                          SCORE_STRIDE, queries, parts + d, l->stride, false});
+    mix_page(l, b, page, rows, scores, parts);
 }
 
 /* exp(x), or 0 where that is far below rounding. */

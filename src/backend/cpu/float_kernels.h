@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "backend/cpu/gather_kernels.h"
+#include "backend/cpu/kv_kernels.h"
 
 #define ROUNDING_SHIFT 0x1.8p23F /* Adding it leaves a number's integer part in the low bits. */
 
@@ -219,4 +220,5 @@ static void blend(float *out, float out_scale, const float *x, float x_scale, si
     .quantize = quantize, .float_product = float_product, .normalize = normalize,                  \
     .silu_gate = silu_gate, .sigmoid_gate = sigmoid_gate, .convolve = convolve,                    \
     .delta_rule = delta_rule, .softmax = softmax, .blend = blend, .score_rows = score_rows,        \
-    .mix_rows = mix_rows
+    .mix_rows = mix_rows, .widen_halves = widen_halves, .expand_keys = expand_keys,                \
+    .expand_values = expand_values

@@ -2,6 +2,7 @@
  * it. Each sum has one order, however many heads are taken at once. */
 #pragma once
 #include "backend/cpu/kernels.h"
+#include "backend/kv_cell.h"
 
 enum {
     /* With four rows or four vectors each, the sums of this many heads fit the registers. */
@@ -9,15 +10,34 @@ enum {
     GATHER_RUN = 32, /* Rows whose values stay in the first-level cache for all heads. */
 };
 
-/* `heads` is a constant wherever these are inlined. */
-VEC_INLINE void score_four_rows(const qw_gathered *g, size_t row, size_t head, size_t heads) {
+/* A row's key or value, with its scales as floats if it has any. */
+typedef struct {
+    const qw_half *data;
+    float scales[VEC_LANES];
+} gathered_cell;
+
+/* `quantized` and `heads` are constants wherever these are inlined. */
+VEC_INLINE void open_cell(gathered_cell *cell, const qw_half *row, bool is_value, bool quantized) {
+    cell->data =
+        row + is_value * (quantized ? QW_MAX_HEAD_DIM / 2 + QW_KV_SCALES : QW_MAX_HEAD_DIM);
+    if (quantized) vec_store(cell->scales, vec_load_f16(cell->data + QW_MAX_HEAD_DIM / 2));
+}
+
+VEC_INLINE vec load_cell(const gathered_cell *cell, size_t dim, bool quantized) {
+    if (!quantized) return vec_load_f16(cell->data + dim);
+    return vec_mul(vec_load_int8((const uint8_t *)cell->data + dim),
+                   vec_splat(cell->scales[dim / QW_KV_SCALE_CODES]));
+}
+
+VEC_INLINE void score_four_rows(const qw_gathered *g, const gathered_cell keys[4], size_t row,
+                                size_t head, size_t heads, bool quantized) {
     vec sums[GATHER_HEADS][4];
     UNROLLED
     for (size_t i = 0; i < 4 * heads; i++) sums[i / 4][i % 4] = vec_splat(0);
     for (size_t d = 0; d < QW_MAX_HEAD_DIM; d += VEC_LANES) {
         UNROLLED
         for (size_t r = 0; r < 4; r++) {
-            vec key = vec_load_f16(g->rows[row + r] + d);
+            vec key = load_cell(keys + r, d, quantized);
             UNROLLED
             for (size_t h = 0; h < heads; h++)
                 sums[h][r] =
@@ -29,19 +49,30 @@ VEC_INLINE void score_four_rows(const qw_gathered *g, size_t row, size_t head, s
         g->scores[(head + i / 4) * g->score_stride + row + i % 4] = vec_sum(sums[i / 4][i % 4]);
 }
 
-static void score_rows(const qw_gathered *g) {
+VEC_INLINE void score_cells(const qw_gathered *g, bool quantized) {
     for (size_t row = 0; row < g->count; row += 4) {
         for (size_t next = row + 4; next < qw_min(row + 8, g->count); next++)
-            for (size_t at = 0; at < QW_MAX_HEAD_DIM; at += 32)
+            for (size_t at = 0; at < (quantized ? QW_MAX_HEAD_DIM / 2 + 32 : QW_MAX_HEAD_DIM);
+                 at += 32)
                 __builtin_prefetch(g->rows[next] + at);
+        gathered_cell keys[4];
+        for (size_t r = 0; r < 4; r++) open_cell(keys + r, g->rows[row + r], false, quantized);
         size_t head = 0;
         for (; head + GATHER_HEADS <= g->heads; head += GATHER_HEADS)
-            score_four_rows(g, row, head, GATHER_HEADS);
-        for (; head < g->heads; head++) score_four_rows(g, row, head, 1);
+            score_four_rows(g, keys, row, head, GATHER_HEADS, quantized);
+        for (; head < g->heads; head++) score_four_rows(g, keys, row, head, 1, quantized);
     }
 }
 
-VEC_INLINE void mix_run(const qw_gathered *g, size_t first, size_t dim, size_t head, size_t heads) {
+static void score_rows(const qw_gathered *g) {
+    if (g->quantized)
+        score_cells(g, true);
+    else
+        score_cells(g, false);
+}
+
+VEC_INLINE void mix_run(const qw_gathered *g, const gathered_cell *values, size_t first, size_t dim,
+                        size_t head, size_t heads, bool quantized) {
     float *out = g->out + head * g->stride + dim;
     vec sums[GATHER_HEADS][4];
     UNROLLED
@@ -51,7 +82,7 @@ VEC_INLINE void mix_run(const qw_gathered *g, size_t first, size_t dim, size_t h
     for (size_t row = first; row < qw_min(first + GATHER_RUN, g->count); row++) {
         UNROLLED
         for (size_t v = 0; v < 4; v++) {
-            vec value = vec_load_f16(g->rows[row] + QW_MAX_HEAD_DIM + dim + v * VEC_LANES);
+            vec value = load_cell(values + (row - first), dim + v * VEC_LANES, quantized);
             UNROLLED
             for (size_t h = 0; h < heads; h++)
                 sums[h][v] = vec_fma(
@@ -63,12 +94,23 @@ VEC_INLINE void mix_run(const qw_gathered *g, size_t first, size_t dim, size_t h
         vec_store(out + i / 4 * g->stride + i % 4 * VEC_LANES, sums[i / 4][i % 4]);
 }
 
-static void mix_rows(const qw_gathered *g) {
-    for (size_t first = 0; first < g->count; first += GATHER_RUN)
+VEC_INLINE void mix_cells(const qw_gathered *g, bool quantized) {
+    for (size_t first = 0; first < g->count; first += GATHER_RUN) {
+        gathered_cell values[GATHER_RUN];
+        for (size_t row = first; row < qw_min(first + GATHER_RUN, g->count); row++)
+            open_cell(values + (row - first), g->rows[row], true, quantized);
         for (size_t dim = 0; dim < QW_MAX_HEAD_DIM; dim += (size_t)4 * VEC_LANES) {
             size_t head = 0;
             for (; head + GATHER_HEADS <= g->heads; head += GATHER_HEADS)
-                mix_run(g, first, dim, head, GATHER_HEADS);
-            for (; head < g->heads; head++) mix_run(g, first, dim, head, 1);
+                mix_run(g, values, first, dim, head, GATHER_HEADS, quantized);
+            for (; head < g->heads; head++) mix_run(g, values, first, dim, head, 1, quantized);
         }
+    }
+}
+
+static void mix_rows(const qw_gathered *g) {
+    if (g->quantized)
+        mix_cells(g, true);
+    else
+        mix_cells(g, false);
 }

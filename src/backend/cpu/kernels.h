@@ -56,6 +56,7 @@ typedef struct {
     size_t heads, stride;
     float *scores; /* [head][score_stride] */
     size_t score_stride;
+    bool quantized; /* They are 8-bit cells, and 16 bytes after a row can be read too. */
 } qw_gathered;
 
 typedef struct {
@@ -79,6 +80,11 @@ typedef struct {
     void (*blend)(float *out, float out_scale, const float *x, float x_scale, size_t n);
     void (*score_rows)(const qw_gathered *gathered); /* scores = queries * keys */
     void (*mix_rows)(const qw_gathered *gathered);   /* out = scores * values */
+    void (*widen_halves)(float *out, const qw_half *x, size_t n);
+    /* From a tile of 8-bit KV in kv.h's layout to an f32 one. Token t's values have the scale
+     * scales[t * QW_KV_SCALES]; `rows` is rounded up to a multiple of 4. */
+    void (*expand_keys)(float *out, const qw_half *tile, size_t dim);
+    void (*expand_values)(float *out, const qw_half *tile, const float *scales, size_t rows);
 } qw_kernels;
 
 extern const qw_kernels qw_kernels_portable;

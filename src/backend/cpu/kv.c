@@ -6,7 +6,7 @@
 #define MIN_BLOCK_BYTES (8 * QW_MIB)
 
 size_t qw_kv_block_rows(const qw_shape *shape, size_t layers) {
-    size_t row_bytes = qw_max(layers, 1) * 2 * shape->kv_heads * shape->head_dim * sizeof(qw_half);
+    size_t row_bytes = qw_max(layers, 1) * qw_shape_layer_row_bytes(shape);
     return qw_round_up(qw_div_up(MIN_BLOCK_BYTES, row_bytes), QW_PAGE_TOKENS);
 }
 
@@ -14,6 +14,8 @@ void qw_kv_init(qw_kv *kv, const qw_shape *shape, size_t layers) {
     *kv = (qw_kv){.layers = layers,
                   .heads = shape->kv_heads,
                   .head_dim = shape->head_dim,
+                  .cell_halves = qw_shape_cell_halves(shape),
+                  .quantized = shape->quantized_kv,
                   .indexed = shape->index_budget > 0,
                   .pages_per_block = qw_kv_block_rows(shape, layers) / QW_PAGE_TOKENS};
     pthread_mutex_init(&kv->lock, NULL);
@@ -60,17 +62,24 @@ void qw_kv_free(qw_kv *kv) {
     free((void *)kv->pages.items);
 }
 
-/* Where one token's key and value of one head start. */
+/* Where a key and a value of one head start. */
 typedef struct {
     qw_half *key, *value;
-} cell;
+} pair;
 
-static cell cell_in(const qw_kv *kv, qw_half *page, size_t row, size_t layer, size_t head) {
+/* A run of tokens within one key tile, and the same run in a plane's layout. */
+typedef struct {
+    pair paged; /* The tile, and the page's values. */
+    pair flat;
+    size_t first; /* In the page. */
+    size_t count, row_stride, head_dim;
+} run;
+
+static pair pair_in(const qw_kv *kv, qw_half *page, size_t row, size_t layer, size_t head) {
     qw_half *keys = page + qw_kv_head_offset(kv, layer, head);
-    size_t at = row % QW_PAGE_TOKENS;
-    size_t lane = at % QW_TILE_ROWS;
-    return (cell){keys + (at - lane) * kv->head_dim + lane,
-                  keys + QW_PAGE_TOKENS * kv->head_dim + at * QW_TILE_ROWS};
+    size_t tile = row % QW_PAGE_TOKENS / QW_TILE_ROWS;
+    return (pair){keys + tile * QW_TILE_ROWS * kv->cell_halves,
+                  keys + QW_PAGE_TOKENS * kv->cell_halves};
 }
 
 typedef uint16_t eight __attribute__((vector_size(16), aligned(2), may_alias));
@@ -92,21 +101,37 @@ static inline void transpose_block(qw_half *out, size_t out_stride, const qw_hal
     for (size_t r = 0; r < 8; r++) *(eight *)(out + r * out_stride) = rows[r];
 }
 
-/* A run of tokens within one key tile, and the same run in a plane's layout. */
-typedef struct {
-    cell paged, flat;
-    size_t count, row_stride, head_dim;
-} run;
+typedef uint8_t sixteen __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Likewise for 16 by 16 bytes, with strides in bytes. */
+static inline void transpose_bytes(uint8_t *out, size_t out_stride, const uint8_t *in,
+                                   size_t in_stride) {
+    sixteen rows[16];
+    for (size_t r = 0; r < 16; r++) rows[r] = *(const sixteen *)(in + r * in_stride);
+    for (size_t round = 0; round < 4; round++) {
+        sixteen next[16];
+        for (size_t r = 0; r < 8; r++) {
+            next[2 * r] = __builtin_shufflevector(rows[r], rows[r + 8], 0, 16, 1, 17, 2, 18, 3, 19,
+                                                  4, 20, 5, 21, 6, 22, 7, 23);
+            next[2 * r + 1] = __builtin_shufflevector(rows[r], rows[r + 8], 8, 24, 9, 25, 10, 26,
+                                                      11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+        }
+        memcpy(rows, next, sizeof rows);
+    }
+    for (size_t r = 0; r < 16; r++) *(sixteen *)(out + r * out_stride) = rows[r];
+}
 
 static inline void move(bool importing, qw_half *paged, qw_half *flat, size_t count) {
     memcpy(importing ? paged : flat, importing ? flat : paged, count * sizeof(qw_half));
 }
 
-static inline void move_run(bool importing, run r) {
+/* Columns `first` to `end` of the keys, in units of two bytes. */
+static inline void move_key_halves(bool importing, run r, size_t first, size_t end) {
+    qw_half *tile = r.paged.key + r.first % QW_TILE_ROWS;
     size_t t = 0;
     for (; t + 8 <= r.count; t += 8)
-        for (size_t d = 0; d < r.head_dim; d += 8) {
-            qw_half *paged = r.paged.key + d * QW_TILE_ROWS + t;
+        for (size_t d = first; d < end; d += 8) {
+            qw_half *paged = tile + d * QW_TILE_ROWS + t;
             qw_half *flat = r.flat.key + t * r.row_stride + d;
             if (importing)
                 transpose_block(paged, QW_TILE_ROWS, flat, r.row_stride);
@@ -114,13 +139,45 @@ static inline void move_run(bool importing, run r) {
                 transpose_block(flat, r.row_stride, paged, QW_TILE_ROWS);
         }
     for (; t < r.count; t++)
+        for (size_t d = first; d < end; d++)
+            move(importing, tile + d * QW_TILE_ROWS + t, r.flat.key + t * r.row_stride + d, 1);
+}
+
+static inline void move_key_codes(bool importing, run r) {
+    uint8_t *tile = (uint8_t *)r.paged.key + r.first % QW_TILE_ROWS;
+    uint8_t *flat = (uint8_t *)r.flat.key;
+    size_t stride = r.row_stride * sizeof(qw_half);
+    bool is_whole = r.count == QW_TILE_ROWS;
+    for (size_t d = 0; is_whole && d < r.head_dim; d += 16)
+        if (importing)
+            transpose_bytes(tile + d * QW_TILE_ROWS, QW_TILE_ROWS, flat + d, stride);
+        else
+            transpose_bytes(flat + d, stride, tile + d * QW_TILE_ROWS, QW_TILE_ROWS);
+    for (size_t t = 0; !is_whole && t < r.count; t++, tile++, flat += stride)
         for (size_t d = 0; d < r.head_dim; d++)
-            move(importing, r.paged.key + d * QW_TILE_ROWS + t, r.flat.key + t * r.row_stride + d,
-                 1);
-    for (size_t d = 0; d < r.head_dim; d += QW_TILE_ROWS)
-        for (t = 0; t < r.count; t++)
-            move(importing, r.paged.value + d * QW_PAGE_TOKENS + t * QW_TILE_ROWS,
-                 r.flat.value + t * r.row_stride + d, QW_TILE_ROWS);
+            if (importing)
+                tile[d * QW_TILE_ROWS] = flat[d];
+            else
+                flat[d] = tile[d * QW_TILE_ROWS];
+}
+
+/* A value lies in pieces of `piece` halves, one in each tile. */
+static inline void move_values(bool importing, run r, size_t halves, size_t piece) {
+    for (size_t d = 0; d < halves; d += piece)
+        for (size_t t = 0; t < r.count; t++)
+            move(importing, r.paged.value + d * QW_PAGE_TOKENS + (r.first + t) * piece,
+                 r.flat.value + t * r.row_stride + d, piece);
+}
+
+/* Each call is inlined with a constant direction. */
+static inline void move_run(const qw_kv *kv, bool importing, run r) {
+    move_key_halves(importing, r, kv->quantized ? kv->head_dim / 2 : 0, kv->cell_halves);
+    if (kv->quantized) {
+        move_key_codes(importing, r);
+        move_values(importing, r, kv->cell_halves, QW_TILE_ROWS / 2);
+    } else {
+        move_values(importing, r, kv->cell_halves, QW_TILE_ROWS);
+    }
 }
 
 static void move_index(const qw_kv *kv, qw_half *page, size_t row, size_t layer, qw_half *flat,
@@ -153,12 +210,12 @@ void qw_kv_get_index(const qw_kv *kv, size_t row, size_t layer, qw_half *key) {
 }
 
 static size_t row_halves(const qw_kv *kv, qw_kv_range range) {
-    return range.layers * (range.of_index ? QW_INDEX_DIM : 2 * kv->heads * kv->head_dim);
+    return range.layers * (range.of_index ? QW_INDEX_DIM : 2 * kv->heads * kv->cell_halves);
 }
 
 static void transfer_indexed_page(const qw_kv *kv, qw_half *page, qw_kv_range range, qw_half *flat,
                                   bool importing) {
-    size_t dim = kv->head_dim;
+    size_t dim = kv->cell_halves;
     for (size_t i = 0; i < range.rows * range.layers; i++) {
         size_t row = (range.first_row + i / range.layers) % QW_PAGE_TOKENS;
         size_t layer = range.first_layer + i % range.layers;
@@ -176,12 +233,13 @@ void qw_kv_put(qw_kv *kv, size_t row, size_t layer, size_t head, const qw_half *
                const qw_half *value) {
     if (kv->indexed) {
         qw_half *out = qw_kv_row(kv, row, layer, head);
-        memcpy(out, key, kv->head_dim * sizeof *key);
-        memcpy(out + kv->head_dim, value, kv->head_dim * sizeof *value);
+        memcpy(out, key, kv->cell_halves * sizeof *key);
+        memcpy(out + kv->cell_halves, value, kv->cell_halves * sizeof *value);
         return;
     }
-    cell paged = cell_in(kv, kv->pages.items[row / QW_PAGE_TOKENS], row, layer, head);
-    move_run(true, (run){paged, {(qw_half *)key, (qw_half *)value}, 1, 0, kv->head_dim});
+    pair paged = pair_in(kv, kv->pages.items[row / QW_PAGE_TOKENS], row, layer, head);
+    pair flat = {(qw_half *)key, (qw_half *)value};
+    move_run(kv, true, (run){paged, flat, row % QW_PAGE_TOKENS, 1, 0, kv->head_dim});
 }
 
 /* The range lies within one page. */
@@ -194,7 +252,7 @@ static void transfer_page(qw_kv *kv, qw_kv_range range, qw_half *rows, bool impo
         transfer_indexed_page(kv, page, range, rows, importing);
         return;
     }
-    size_t width = kv->heads * kv->head_dim;
+    size_t width = kv->heads * kv->cell_halves;
     run r = {.row_stride = range.layers * 2 * width, .head_dim = kv->head_dim};
     for (size_t i = 0; i < range.layers * kv->heads; i++) {
         size_t layer = i / kv->heads;
@@ -202,13 +260,14 @@ static void transfer_page(qw_kv *kv, qw_kv_range range, qw_half *rows, bool impo
         for (size_t done = 0; done < range.rows; done += r.count) {
             size_t row = range.first_row + done;
             r.count = qw_min(range.rows - done, QW_TILE_ROWS - row % QW_TILE_ROWS);
-            r.paged = cell_in(kv, page, row, range.first_layer + layer, head);
-            r.flat.key = rows + done * r.row_stride + layer * 2 * width + head * kv->head_dim;
+            r.first = row % QW_PAGE_TOKENS;
+            r.paged = pair_in(kv, page, row, range.first_layer + layer, head);
+            r.flat.key = rows + done * r.row_stride + layer * 2 * width + head * kv->cell_halves;
             r.flat.value = r.flat.key + width;
-            if (importing) /* Each call is inlined with a constant direction. */
-                move_run(true, r);
+            if (importing)
+                move_run(kv, true, r);
             else
-                move_run(false, r);
+                move_run(kv, false, r);
         }
     }
 }

@@ -5,6 +5,9 @@
  * attention runs on the same kernel as the weights. The keys' matrix has a row per token, and the
  * values' a row per dimension.
  *
+ * At 8 bits a tile of keys is its codes, [dimension][token], and then its scales, [8][token]. The
+ * values' codes lie as their 16-bit form does, and their scales follow as [token][8].
+ *
  * With an indexer, a token reads few rows of a page, so a head is [token][key, value] instead. The
  * indexer's keys follow the last head. */
 #pragma once
@@ -19,7 +22,8 @@ enum { QW_PAGE_TOKENS = 256 };
 
 typedef struct {
     size_t layers, heads, head_dim;
-    bool indexed;
+    size_t cell_halves;
+    bool indexed, quantized;
     size_t pages_per_block;
     QW_ARRAY(qw_pages) blocks;
     QW_ARRAY(qw_half *) pages; /* Pointers into the blocks. */
@@ -39,7 +43,7 @@ static inline size_t qw_kv_capacity(const qw_kv *kv) {
 }
 
 static inline size_t qw_kv_head_offset(const qw_kv *kv, size_t layer, size_t head) {
-    return (layer * kv->heads + head) * 2 * QW_PAGE_TOKENS * kv->head_dim;
+    return (layer * kv->heads + head) * 2 * QW_PAGE_TOKENS * kv->cell_halves;
 }
 
 /* [token / 16][dimension][token % 16] */
@@ -49,13 +53,13 @@ static inline qw_half *qw_kv_keys(const qw_kv *kv, size_t page, size_t layer, si
 
 /* [dimension / 16][token][dimension % 16] */
 static inline qw_half *qw_kv_values(const qw_kv *kv, size_t page, size_t layer, size_t head) {
-    return qw_kv_keys(kv, page, layer, head) + QW_PAGE_TOKENS * kv->head_dim;
+    return qw_kv_keys(kv, page, layer, head) + QW_PAGE_TOKENS * kv->cell_halves;
 }
 
 /* With an indexer: the row's key, and then its value. */
 static inline qw_half *qw_kv_row(const qw_kv *kv, size_t row, size_t layer, size_t head) {
     return qw_kv_keys(kv, row / QW_PAGE_TOKENS, layer, head) +
-           row % QW_PAGE_TOKENS * 2 * kv->head_dim;
+           row % QW_PAGE_TOKENS * 2 * kv->cell_halves;
 }
 
 /* The tile of keys that begins with this block: [dimension][16 blocks]. */
@@ -65,6 +69,7 @@ const qw_half *qw_kv_block_keys(const qw_kv *kv, size_t block, size_t layer);
 void qw_kv_put_index(qw_kv *kv, size_t row, size_t layer, const qw_half *key);
 void qw_kv_get_index(const qw_kv *kv, size_t row, size_t layer, qw_half *key);
 
+/* Takes the cells of kv_cell.h. */
 void qw_kv_put(qw_kv *kv, size_t row, size_t layer, size_t head, const qw_half *key,
                const qw_half *value);
 

@@ -104,6 +104,37 @@ DEVICE void copy_tile(unsigned to, const qw_half *from, size_t stride, int valid
     }
 }
 
+/* Likewise from 8-bit cells, through registers. */
+template <int DIM>
+DEVICE void expand_tile(unsigned to, const qw_half *from, int stride, int valid) {
+    constexpr int THREADS_PER_ROW = DIM / 16;
+    constexpr int STEP = PRODUCERS / THREADS_PER_ROW;
+    constexpr int AT_ONCE = DIM == 64 ? 2 : 4; /* More would outgrow a producer's registers. */
+    int thread = threadIdx.x % PRODUCERS;
+    int col = thread % THREADS_PER_ROW * 16;
+    to += col / 64 * PANEL_BYTES;
+#pragma unroll 1
+    for (int first = thread / THREADS_PER_ROW; first < 64; first += AT_ONCE * STEP) {
+        uint4 codes[AT_ONCE];
+        qw_half scales[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const qw_half *cell = from + min(first + i * STEP, valid - 1) * stride;
+            codes[i] = __ldcg(reinterpret_cast<const uint4 *>(cell + col / 2));
+            scales[i] = __ldcg(cell + DIM / 2 + col / QW_KV_SCALE_CODES);
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            int row = first + i * STEP;
+            qw_half scale = row < valid ? scales[i] : 0;
+            store_shared(to + panel_offset(row, col % 64 / 8),
+                         dequantize({codes[i].x, codes[i].y}, scale));
+            store_shared(to + panel_offset(row, col % 64 / 8 + 1),
+                         dequantize({codes[i].z, codes[i].w}, scale));
+        }
+    }
+}
+
 template <int DIM> DEVICE void copy_queries(const Wave &w, const Rows &rows, const Ring &ring) {
     for (int team = 0; team < rows.teams(); team++) {
         int row = rows.first + 64 * team;
@@ -127,14 +158,39 @@ DEVICE void produce(const Attention &a, const Task &t, Ring &ring) {
     }
 }
 
+/* Loads wait for their data, so the next keys and values are prefetched meanwhile. */
+template <int DIM, bool WINDOWED>
+DEVICE void produce_from_codes(const Attention &a, const Task &t, Ring &ring) {
+    int thread = threadIdx.x % PRODUCERS;
+    await_copies(); /* The queries count as part of the first tile. */
+    for (int key = t.first_key, next; key < t.end_key; key = next) {
+        next = t.tile_from<WINDOWED>(key + KEY_TILE);
+        if (next + thread / 2 < t.end_key) {
+            const qw_half *cell =
+                key_at(a, t.pages, next + thread / 2, blockIdx.y + thread % 2 * a.kv_heads);
+#pragma unroll
+            for (int at = 0; at <= DIM / 2; at += 64) prefetch_line(cell + at);
+        }
+#pragma unroll 1
+        for (int values = 0; values < 2; values++) {
+            ring.await_empty();
+            expand_tile<DIM>(ring.memory + (TEAMS + ring.slot) * (DIM / 64 * PANEL_BYTES),
+                             key_at(a, t.pages, key, blockIdx.y + values * a.kv_heads),
+                             a.row_halves, t.end_key - key);
+            ring.publish_stores();
+        }
+    }
+}
+
 /* In decode, the first keys and values are prefetched while the query is being computed. */
 template <int DIM> DEVICE void warm_keys(const Attention &a, const Task &t) {
     constexpr int LINES = DIM / 64;
     const qw_half *keys = key_at(a, t.pages, t.first_key, blockIdx.y);
     for (int i = threadIdx.x; i < min(KEY_TILE, t.end_key - t.first_key) * 2 * LINES;
          i += blockDim.x)
-        prefetch_line(keys + i / (2 * LINES) * a.row_halves + i / LINES % 2 * a.kv_heads * DIM +
-                      i % LINES * 64);
+        prefetch_line(keys + i / (2 * LINES) * a.row_halves +
+                      i / LINES % 2 * a.kv_heads * a.cell_halves +
+                      min(i % LINES * 64, a.cell_halves - 1));
 }
 
 /* Of a lane's two rows. */
@@ -258,7 +314,7 @@ DEVICE void consume(const Wave &w, const Task &t, Ring &ring, int row, int team)
 }
 
 /* The grid is blocks of rows by KV heads by segments. */
-template <int DIM, bool WINDOWED>
+template <int DIM, bool WINDOWED, bool QUANTIZED>
 __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
                              1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
     allow_next_kernel();
@@ -272,7 +328,9 @@ __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
     if (warp >= 4 * TEAMS) {
         become_producer();
         copy_queries<DIM>(w, rows, ring);
-        do produce<DIM, WINDOWED>(w.a, t, ring);
+        do
+            QUANTIZED ? produce_from_codes<DIM, WINDOWED>(w.a, t, ring)
+                      : produce<DIM, WINDOWED>(w.a, t, ring);
         while (advance<WINDOWED>(w, rows, t));
         await_copies();
     } else {
@@ -293,10 +351,10 @@ int decode_segments(const Device &device, int kv_heads) {
     return std::max(1, device.multiprocessors / kv_heads);
 }
 
-template <bool WINDOWED> auto kernel_for(int head_dim) {
-    return head_dim == 256   ? attend_kernel<256, WINDOWED>
-           : head_dim == 128 ? attend_kernel<128, WINDOWED>
-                             : attend_kernel<64, WINDOWED>;
+template <bool WINDOWED, bool QUANTIZED> auto kernel_for(int head_dim) {
+    return head_dim == 256   ? attend_kernel<256, WINDOWED, QUANTIZED>
+           : head_dim == 128 ? attend_kernel<128, WINDOWED, QUANTIZED>
+                             : attend_kernel<64, WINDOWED, QUANTIZED>;
 }
 
 void launch_wave(const Launch &launch, const Wave &w, const AttentionPlan &plan) {
@@ -307,10 +365,12 @@ void launch_wave(const Launch &launch, const Wave &w, const AttentionPlan &plan)
     /* Later waves would only queue up, each with all of a multiprocessor's shared memory. */
     Launch attending = launch;
     attending.overlap &= w.first_token == 0;
-    start(attending,
-          plan.windowed ? kernel_for<true>(w.a.head_dim) : kernel_for<false>(w.a.head_dim),
-          dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments), 128 * teams + PRODUCERS,
-          (teams + slots) * tile_bytes + RING_BYTES, w, slots);
+    /* The kernel for windows also serves a sequence without one, with the same bits. */
+    auto kernel = w.a.quantized   ? kernel_for<true, true>(w.a.head_dim)
+                  : plan.windowed ? kernel_for<true, false>(w.a.head_dim)
+                                  : kernel_for<false, false>(w.a.head_dim);
+    start(attending, kernel, dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments),
+          128 * teams + PRODUCERS, (teams + slots) * tile_bytes + RING_BYTES, w, slots);
     launch_merging(launch, w);
 }
 

@@ -7,6 +7,10 @@
 #pragma once
 #include "backend/cuda/device.cuh"
 
+extern "C" {
+#include "backend/kv_cell.h"
+}
+
 namespace qw {
 
 constexpr int KEY_TILE = 64;
@@ -76,7 +80,18 @@ struct Wave {
 
 DEVICE qw_half *key_at(const Attention &a, qw_half *const *pages, int index, int kv_head) {
     return pages[index / PAGE_TOKENS] + size_t(index % PAGE_TOKENS) * a.row_halves +
-           a.layer_offset + kv_head * a.head_dim;
+           a.layer_offset + kv_head * a.cell_halves;
+}
+
+/* From 8 codes of a cell to 8 binary16. A code plus 128 becomes the low byte of 1,024. */
+DEVICE uint4 dequantize(uint2 codes, qw_half scale) {
+    half2 factor = bits_as<half2>(scale * 0x10001U);
+    auto pair = [&](unsigned word, unsigned selector) {
+        half2 shifted = bits_as<half2>(__byte_perm(word ^ 0x80808080, 0x64646464, selector));
+        return bits_as<unsigned>(__hsub2(shifted, bits_as<half2>(0x64806480U)) * factor);
+    };
+    return {pair(codes.x, 0x4140), pair(codes.x, 0x4342), pair(codes.y, 0x4140),
+            pair(codes.y, 0x4342)};
 }
 
 /* attention_rows.cu */

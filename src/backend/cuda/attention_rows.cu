@@ -20,6 +20,28 @@ DEVICE float2 rotation_of(const Attention &a, int first_position, int token, int
     return out;
 }
 
+/* As qw_kv_cell_pack. `row` has zeros from `dim` on, and eight lanes share a scale. */
+DEVICE void store_codes(qw_half *cell, const float *row, int dim) {
+#pragma unroll
+    for (int i = 0, at = 4 * lane_id(); i < QW_MAX_HEAD_DIM / 128; i++, at += 128) {
+        unsigned largest = 0;
+        for (int j = 0; j < 4; j++)
+            largest = max(largest, __float_as_uint(row[at + j]) & 0x7fffffff);
+        for (int bit = 1; bit < 8; bit *= 2)
+            largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
+        unsigned scale_bits = pack(__uint_as_float(largest) / 127, 0);
+        float scale = unpack(scale_bits).x;
+        float inverse = scale > 0 ? 1 / scale : 0;
+        unsigned codes = 0;
+        for (int j = 0; j < 4; j++) {
+            float code = fmaxf(fminf(__fmul_rn(row[at + j], inverse), 127), -127);
+            codes |= (__float_as_uint(code + 0x1.8p23F) & 255) << 8 * j;
+        }
+        if (at < dim) reinterpret_cast<unsigned *>(cell)[at / 4] = codes;
+        if (lane_id() % 8 == 0) cell[dim / 2 + at / QW_KV_SCALE_CODES] = qw_half(scale_bits);
+    }
+}
+
 /* A warp per token and head, of the queries, the keys and then the values. */
 template <Phase PHASE> __global__ void place_kernel(const Attention a) {
     alignas(16) __shared__ float heads[WARPS][QW_MAX_HEAD_DIM];
@@ -71,6 +93,7 @@ template <Phase PHASE> __global__ void place_kernel(const Attention a) {
         rotation = rotation_of<PHASE>(a, position, offset, j + 32, pairs);
     }
     __syncwarp();
+    if (a.quantized && !is_query) return store_codes(out, row, dim);
     for (int at = 4 * lane_id(); at < dim; at += 128) store4(out + at, load4(row + at));
 }
 

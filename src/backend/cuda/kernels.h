@@ -277,7 +277,8 @@ struct Attention {
     const void *projected; /* [token][queries | keys | values]: floats in decode, else halves. */
     int stride;
     qw_half *queries; /* [KV head][token][head][dim] */
-    int row_halves, layer_offset;
+    int row_halves, layer_offset, cell_halves;
+    bool quantized; /* See kv_cell.h. */
 
     float *parts; /* Room for part_rows * (head_dim + 2). */
     size_t part_rows;

@@ -85,6 +85,12 @@ DEVICE void store_shared(unsigned at, float2 pair) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(at), "f"(pair.x), "f"(pair.y) : "memory");
 }
 
+DEVICE void store_shared(unsigned at, uint4 words) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(at), "r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w)
+                 : "memory");
+}
+
 /* As predicates: the compiler would branch around each store. */
 DEVICE void store_if(bool valid, char *at, unsigned word) {
     asm volatile(

@@ -40,6 +40,13 @@ struct Ring {
         advance();
     }
 
+    /* Likewise, for a slot that the producers have filled with ordinary stores. */
+    DEVICE void publish_stores() {
+        admit_async();
+        arrive(barriers + 16 * slot);
+        advance();
+    }
+
     DEVICE void await_full() const {
         await_barrier(barriers + 16 * slot, round);
     }

@@ -49,6 +49,13 @@ struct Slots {
     }
 };
 
+/* Values 8 * index and the next seven of a key or a value. */
+template <bool QUANTIZED> DEVICE uint4 load_eight(const qw_half *cell, int index) {
+    if (!QUANTIZED) return reinterpret_cast<const uint4 *>(cell)[index];
+    return dequantize(reinterpret_cast<const uint2 *>(cell)[index],
+                      cell[DIM / 2 + 8 * index / QW_KV_SCALE_CODES]);
+}
+
 /* Lane 4 g + t has heads g and g + 8. In sums[i][j] it has dimension 64 i + 16 t + j of each, and
  * the one 8 further. */
 struct Accumulator {
@@ -82,13 +89,14 @@ struct Accumulator {
 
     /* The lane has the values of slots 2 t, 2 t + 1, and those 8 further. A product pairs the
      * values of neighbouring slots. */
-    DEVICE void add(const Fragment &weights, const uint4 *const (&values)[4]) {
+    template <bool QUANTIZED>
+    DEVICE void add(const Fragment &weights, const qw_half *const (&values)[4]) {
 #pragma unroll
         for (int i = 0; i < DIM / 64; i++) {
             unsigned words[4][4];
 #pragma unroll
             for (int v = 0; v < 4; v++) {
-                uint4 quad = values[v][8 * i + lane_id() / 4];
+                uint4 quad = load_eight<QUANTIZED>(values[v], 8 * i + lane_id() / 4);
                 memcpy(words[v], &quad, sizeof quad);
             }
 #pragma unroll
@@ -122,7 +130,8 @@ struct Accumulator {
 };
 
 /* The grid is a warp for each token and part, by KV heads. */
-template <Phase PHASE> __global__ __launch_bounds__(32 * WARPS) void attend_kernel(const Sparse s) {
+template <Phase PHASE, bool QUANTIZED>
+__global__ __launch_bounds__(32 * WARPS) void attend_kernel(const Sparse s) {
     follow_previous_kernel();
     const Attention &a = s.a;
     int task = blockIdx.x * WARPS + warp_id();
@@ -142,8 +151,7 @@ template <Phase PHASE> __global__ __launch_bounds__(32 * WARPS) void attend_kern
     }
     /* A hidden slot reads the token's own row, since even a masked value must be a number. */
     auto key_of = [&](int row) {
-        return reinterpret_cast<const uint4 *>(
-            key_at(a, cursor.pages, row < 0 ? slots.own_row : row, blockIdx.y));
+        return key_at(a, cursor.pages, row < 0 ? slots.own_row : row, blockIdx.y);
     };
     Accumulator all = {.top = {LOWEST, LOWEST}};
     int first = task % s.parts * SPARSE_PART_ROWS;
@@ -152,23 +160,24 @@ template <Phase PHASE> __global__ __launch_bounds__(32 * WARPS) void attend_kern
     for (int slot = first; slot < end; slot += 16) {
         int own = slots.row(slot + lane_id() % 16);
         float scores[2][4] = {};
-        const uint4 *values[4];
+        const qw_half *values[4];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const uint4 *key = key_of(__shfl_sync(ALL_LANES, own, 8 * half + g));
+            const qw_half *key = key_of(__shfl_sync(ALL_LANES, own, 8 * half + g));
 #pragma unroll
             for (int i = 0; i < DIM / 32; i++)
-                multiply_quads(scores[half], queries[0][i], queries[1][i], key[4 * i + t]);
+                multiply_quads(scores[half], queries[0][i], queries[1][i],
+                               load_eight<QUANTIZED>(key, 4 * i + t));
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 int row = __shfl_sync(ALL_LANES, own, 8 * half + 2 * t + i);
-                values[2 * half + i] = key_of(row) + a.kv_heads * DIM / 8;
+                values[2 * half + i] = key_of(row) + a.kv_heads * a.cell_halves;
                 if (row < 0) scores[half][i] = scores[half][2 + i] = -INFINITY;
             }
         }
         Fragment weights;
         all.weigh(scores, weights);
-        all.add(weights, values);
+        all.add<QUANTIZED>(weights, values);
     }
     all.store(s, token, blockIdx.y, task % s.parts);
 }
@@ -199,12 +208,16 @@ template <Phase PHASE> __global__ void merge_kernel(const Sparse s) {
                         sums * (1 / total) * sigmoid(load4(gates + col)));
 }
 
+template <Phase PHASE> auto kernel_for(const Attention &a) {
+    return a.quantized ? attend_kernel<PHASE, true> : attend_kernel<PHASE, false>;
+}
+
 } // namespace
 
 void launch_sparse_attention(const Launch &launch, const Attention &a, const int *chosen,
                              int budget) {
     Sparse s = {a, chosen, budget, launch.phase == Phase::DECODE ? sparse_parts(budget) : 1};
-    start(launch, FOR_PHASE(attend_kernel, launch),
+    start(launch, FOR_PHASE(kernel_for, launch)(a),
           dim3(div_up(a.tokens * s.parts, WARPS), a.kv_heads), 32 * WARPS, 0, s);
     start(launch, FOR_PHASE(merge_kernel, launch), dim3(a.tokens, a.heads), DIM / 4, 0, s);
 }

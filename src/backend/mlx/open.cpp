@@ -166,6 +166,8 @@ qw_status qw_mlx_open(const qw_weights *weights, qw_pool *pool, qw_mlx_device de
         bool is_like_gpu = device != QW_MLX_CPU;
         if (gpu && !mx::is_available(mx::Device::gpu))
             return QW_FAIL(err, QW_NOT_FOUND, "MLX sees no GPU");
+        if (weights->shape.quantized_kv)
+            return QW_FAIL(err, QW_UNSUPPORTED, "the MLX back end does not have --kv-bits 8");
         QW_TRY(check_layouts(*weights, err));
         qw_coding type = is_like_gpu ? activation_type(*weights) : QW_F32;
         auto runner = std::make_unique<Runner>(*weights, pool, stream_of(gpu), type,

@@ -337,6 +337,36 @@ static int run_with_streams_on(const char *kernels) {
     return failed;
 }
 
+/* Every size of head, and the rows that an indexer picks. */
+static void quantized_kv_agrees_with_the_reference(void **state) {
+    if (is_mlx(*state)) skip();
+    with_quantized_kv = true;
+    check_against_reference(load(HYBRID, QW_QUANTIZE_NONE), *state, 20);
+    check_against_reference(load(LLAMA, QW_QUANTIZE_NONE), *state, 20);
+    with_streams = true;
+    check_choice(*state, EXPERTS, 301, (qw_window){0});
+    with_streams = with_quantized_kv = false;
+}
+
+static int run_with_quantized_kv_on(const char *kernels) {
+    void *name = (void *)kernels;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(batching_and_threads_change_no_bit, name),
+        cmocka_unit_test_prestate(a_restore_changes_no_bit, name),
+        cmocka_unit_test_prestate(attends_across_many_pages, name),
+        cmocka_unit_test_prestate(a_window_agrees_with_the_reference, name),
+        cmocka_unit_test_prestate(mixed_batches_equal_solo_runs, name),
+        cmocka_unit_test_prestate(guesses_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(copied_rows_fork_a_sequence, name),
+    };
+    if (is_mlx(kernels)) return 0;
+    print_message("with quantized KV\n");
+    with_quantized_kv = true;
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    with_quantized_kv = false;
+    return failed;
+}
+
 /* These reach every kernel, with few enough tokens for an emulator. */
 static int run_briefly_on(const char *kernels) {
     void *name = (void *)kernels;
@@ -346,6 +376,7 @@ static int run_briefly_on(const char *kernels) {
         cmocka_unit_test_prestate(images_agree_with_the_reference_however_they_are_cut, name),
         cmocka_unit_test_prestate(mixed_layouts_agree_and_ignore_batching, name),
         cmocka_unit_test_prestate(chosen_rows_agree_with_the_reference, name),
+        cmocka_unit_test_prestate(quantized_kv_agrees_with_the_reference, name),
         cmocka_unit_test_prestate(a_restore_of_mixed_layouts_changes_no_bit, name),
     };
     print_message("kernels: %s\n", kernels);
@@ -366,19 +397,23 @@ static int compare_on(const char *kernels) {
 
 /* With "cuda", "mlx" or "mlx-gpu" every test runs on that device; on MLX, those of batching allow
  * for rounding. With a set of kernels, or "default", the brief ones run on that. A second
- * argument is a pattern for the tests' names, and a third keeps only those with Qwen4's parts. */
+ * argument is a pattern for the tests' names, and a third, "streams" or "kv", keeps only those with
+ * Qwen4's parts or with quantized KV. */
 int main(int argc, char **argv) {
     if (argc > 2) cmocka_set_test_filter(argv[2]);
     if (argc > 1 && (is_cuda(argv[1]) || is_mlx(argv[1]))) {
         if (lacks_device(argv[1])) return SKIPPED;
-        if (argc > 3) return run_with_streams_on(argv[1]);
+        if (argc > 3)
+            return (strcmp(argv[3], "kv") ? run_with_streams_on
+                                          : run_with_quantized_kv_on)(argv[1]);
         return compare_on(argv[1]) + run_briefly_on(argv[1]) + run_on(argv[1]) +
-               run_with_streams_on(argv[1]);
+               run_with_streams_on(argv[1]) + run_with_quantized_kv_on(argv[1]);
     }
     const char *usual = qw_kernels_available(0)->name;
     if (argc > 1) return run_briefly_on(strcmp(argv[1], "default") == 0 ? usual : argv[1]);
     /* What run_on adds to the brief tests is code that all sets share. */
-    int failed = compare_on(NULL) + run_on(usual) + run_with_streams_on(usual);
+    int failed = compare_on(NULL) + run_on(usual) + run_with_streams_on(usual) +
+                 run_with_quantized_kv_on(usual);
     for (size_t i = 0; qw_kernels_available(i); i++)
         failed += run_briefly_on(qw_kernels_available(i)->name);
     return failed;

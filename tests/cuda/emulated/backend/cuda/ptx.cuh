@@ -40,8 +40,8 @@ template <class T> T load_shared(unsigned at) {
     return shared_at<T>(at);
 }
 
-inline void store_shared(unsigned at, float2 pair) {
-    shared_at<float2>(at) = pair;
+template <class T> void store_shared(unsigned at, T value) {
+    shared_at<T>(at) = value;
 }
 
 template <class T> void store_if(bool valid, void *at, T value) {
