@@ -173,20 +173,14 @@ static void attend_chosen_rows(const layer *l, const block *b, size_t run, float
     cpu->kernels->mix_rows(&gathered);
 }
 
-/* 8-bit KV is expanded a tile at a time, which then stays in the first-level cache. */
 static void score_page(const layer *l, const block *b, size_t page, size_t rows, float *scores) {
     const qw_kernels *k = l->cpu->kernels;
     const qw_kv *kv = l->kv;
     const qw_half *keys = qw_kv_keys(kv, page, l->index, b->kv_head);
-    _Alignas(64) float expanded[QW_MAX_HEAD_DIM * QW_TILE_ROWS];
-    for (size_t at = 0; at < rows; at += QW_TILE_ROWS) {
-        const void *tile = keys + at * kv->cell_halves;
-        if (kv->quantized) k->expand_keys(expanded, tile, kv->head_dim);
-        k->float_product(&(qw_product){qw_plain_layout(kv->quantized ? QW_F32 : QW_F16),
-                                       kv->quantized ? expanded : tile, kv->head_dim, b->queries,
-                                       l->stride, b->tokens * l->group, scores + at, SCORE_STRIDE,
-                                       false});
-    }
+    for (size_t at = 0; at < rows; at += QW_TILE_ROWS)
+        (kv->quantized ? k->key_product : k->float_product)(&(qw_product){
+            qw_plain_layout(QW_F16), keys + at * kv->cell_halves, kv->head_dim, b->queries,
+            l->stride, b->tokens * l->group, scores + at, SCORE_STRIDE, false});
 }
 
 static void mix_page(const layer *l, const block *b, size_t page, size_t rows, const float *weights,
@@ -194,17 +188,19 @@ static void mix_page(const layer *l, const block *b, size_t page, size_t rows, c
     const qw_kernels *k = l->cpu->kernels;
     const qw_kv *kv = l->kv;
     const qw_half *values = qw_kv_values(kv, page, l->index, b->kv_head);
-    _Alignas(64) float expanded[QW_PAGE_TOKENS * QW_TILE_ROWS];
     float scales[QW_PAGE_TOKENS * QW_KV_SCALES];
     if (kv->quantized)
         k->widen_halves(scales, values + kv->head_dim / 2 * QW_PAGE_TOKENS,
-                        qw_round_up(rows, 4) * QW_KV_SCALES);
+                        qw_round_up(rows * QW_KV_SCALES, QW_TILE_ROWS));
     for (size_t d = 0; d < kv->head_dim; d += QW_TILE_ROWS) {
-        const void *tile = values + (kv->quantized ? d / 2 : d) * QW_PAGE_TOKENS;
-        if (kv->quantized) k->expand_values(expanded, tile, scales + d / QW_KV_SCALE_CODES, rows);
-        k->float_product(&(qw_product){qw_plain_layout(kv->quantized ? QW_F32 : QW_F16),
-                                       kv->quantized ? expanded : tile, rows, weights, SCORE_STRIDE,
-                                       b->tokens * l->group, parts + d, l->stride, false});
+        const qw_half *tile = values + (kv->quantized ? d / 2 : d) * QW_PAGE_TOKENS;
+        qw_product p = {qw_plain_layout(QW_F16), tile, rows,     weights, SCORE_STRIDE,
+                        b->tokens * l->group,    NULL, l->stride};
+        p.out = parts + d;
+        if (kv->quantized)
+            k->value_product(&p, scales + d / QW_KV_SCALE_CODES);
+        else
+            k->float_product(&p);
     }
 }
 

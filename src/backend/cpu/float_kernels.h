@@ -220,5 +220,5 @@ static void blend(float *out, float out_scale, const float *x, float x_scale, si
     .quantize = quantize, .float_product = float_product, .normalize = normalize,                  \
     .silu_gate = silu_gate, .sigmoid_gate = sigmoid_gate, .convolve = convolve,                    \
     .delta_rule = delta_rule, .softmax = softmax, .blend = blend, .score_rows = score_rows,        \
-    .mix_rows = mix_rows, .widen_halves = widen_halves, .expand_keys = expand_keys,                \
-    .expand_values = expand_values
+    .mix_rows = mix_rows, .widen_halves = widen_halves, .key_product = key_product,                \
+    .value_product = value_product

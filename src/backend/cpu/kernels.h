@@ -81,10 +81,10 @@ typedef struct {
     void (*score_rows)(const qw_gathered *gathered); /* scores = queries * keys */
     void (*mix_rows)(const qw_gathered *gathered);   /* out = scores * values */
     void (*widen_halves)(float *out, const qw_half *x, size_t n);
-    /* From a tile of 8-bit KV in kv.h's layout to an f32 one. Token t's values have the scale
-     * scales[t * QW_KV_SCALES]; `rows` is rounded up to a multiple of 4. */
-    void (*expand_keys)(float *out, const qw_half *tile, size_t dim);
-    void (*expand_values)(float *out, const qw_half *tile, const float *scales, size_t rows);
+    /* As float_product without `accumulate`, for a tile of 8-bit KV in kv.h's layout. Column t of
+     * the values has the scale scales[t * QW_KV_SCALES]. */
+    void (*key_product)(const qw_product *product);
+    void (*value_product)(const qw_product *product, const float *scales);
 } qw_kernels;
 
 extern const qw_kernels qw_kernels_portable;
