@@ -7,7 +7,8 @@
 enum {
     /* With four rows or four vectors each, the sums of this many heads fit the registers. */
     GATHER_HEADS = VEC_PRODUCT_TOKENS >= 12 ? 4 : 1,
-    GATHER_RUN = 32, /* Rows whose values stay in the first-level cache for all heads. */
+    GATHER_AHEAD = 8, /* Rows. */
+    GATHER_RUN = 32,  /* Rows whose values stay in the first-level cache for all heads. */
 };
 
 /* A row's key or value, with its scales as floats if it has any. */
@@ -51,10 +52,12 @@ VEC_INLINE void score_four_rows(const qw_gathered *g, const gathered_cell keys[4
 
 VEC_INLINE void score_cells(const qw_gathered *g, bool quantized) {
     for (size_t row = 0; row < g->count; row += 4) {
-        for (size_t next = row + 4; next < qw_min(row + 8, g->count); next++)
-            for (size_t at = 0; at < (quantized ? QW_MAX_HEAD_DIM / 2 + 32 : QW_MAX_HEAD_DIM);
-                 at += 32)
-                __builtin_prefetch(g->rows[next] + at);
+        /* The values follow their keys, and wait in the second-level cache for mix_rows. */
+        size_t halves = 2 * (quantized ? QW_MAX_HEAD_DIM / 2 + QW_KV_SCALES : QW_MAX_HEAD_DIM);
+        for (size_t next = row + GATHER_AHEAD; next < qw_min(row + GATHER_AHEAD + 4, g->count);
+             next++)
+            for (size_t at = 0; at < halves; at += CACHE_LINE_BYTES / sizeof(qw_half))
+                __builtin_prefetch(g->rows[next] + at, 0, 2);
         gathered_cell keys[4];
         for (size_t r = 0; r < 4; r++) open_cell(keys + r, g->rows[row + r], false, quantized);
         size_t head = 0;
