@@ -52,6 +52,7 @@ TABLE_HEAD_ROWS = 500_009  # A twentieth of the model's.
 # The deviation of a block's values under a scale of 1.
 SPREADS = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}
 SPREADS |= {Type.Q5_0: 9.2, Type.IQ4_NL: 68, Type.IQ2_S: 52, Type.IQ3_XXS: 140, Type.IQ3_S: 140}
+SPREADS |= {Type.Q3_K: 43}
 
 
 def gate_tensors(s: Shape, stem: str) -> dict[str, Dims]:
@@ -206,7 +207,7 @@ def random_blocks(rng: np.random.Generator, kind: Type, count: int, deviation: f
     words = rng.bit_generator.random_raw(count * size // 8 + 1)
     blocks = words.view(np.uint8)[: count * size].reshape(count, size)
     scales = rng.choice(np.array([-1.1, -0.9, 0.9, 1.1]) * deviation / SPREADS[kind], count)
-    at = size - 2 if kind == Type.Q6_K else 0
+    at = size - 2 if kind in (Type.Q3_K, Type.Q6_K) else 0
     blocks[:, at : at + 2] = halves(scales)
     if kind in (Type.Q4_K, Type.Q5_K):
         # Each span's minimum has the factor of its scale, and lies half the range away.
