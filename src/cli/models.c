@@ -42,7 +42,7 @@ static void print_table(const qw_model_survey *survey) {
         printf("%-38s %10s %9s %13s  %s", name, qw_format_bytes(fit->weight_bytes).text,
                fit->quantize == QW_QUANTIZE_NONE ? "as stored" : qw_quantize_name(fit->quantize),
                context, qw_hub_has(name) ? "yes" : "no");
-        if (fit->host_expert_bytes)
+        if (fit->host_expert_bytes && fit->context)
             printf("  (%s in host memory)", qw_format_bytes(fit->host_expert_bytes).text);
         putchar('\n');
     }

@@ -86,11 +86,12 @@ qw_status qw_engine_setup_plan(qw_engine_setup *s, qw_placement placement, qw_fi
     s->placement = placement;
     qw_status st = plan_model(s, s->files, err);
     *fit = (qw_fit){0};
-    if (s->weights) *fit = (qw_fit){s->weights->bytes, s->weights->quantize};
+    if (s->weights)
+        *fit = (qw_fit){s->weights->bytes, s->weights->quantize,
+                        .host_expert_bytes = s->weights->host_bytes};
     if (st != QW_OK) return st;
     qw_memory_inputs inputs = memory_inputs(s);
     QW_TRY(qw_check_host_experts(&inputs, err));
-    fit->host_expert_bytes = s->weights->host_bytes;
     fit->context = qw_context_that_fits(&inputs);
     fit->room = qw_room_of(&inputs);
     fit->demand = qw_demand_of(&inputs);

@@ -46,7 +46,7 @@ def test_drafts_change_no_bit_across_a_restore(tmp_path):
 
 @pytest.mark.heavy
 def test_a_conversation_has_the_same_bits_when_its_experts_move_to_the_host(tmp_path):
-    """The second limit leaves 262,144 tokens no room beside the experts, but some beside the rest."""
+    """Under the limit, a longer context fits without the experts than with them."""
     settings = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "enable_thinking": False}
     model = "random:tiny-moe", *CUDA, "--quantize", "none", "--ctx-size", 262144
     answers = []

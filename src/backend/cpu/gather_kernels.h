@@ -11,6 +11,10 @@ enum {
     GATHER_RUN = 32,  /* Rows whose values stay in the first-level cache for all heads. */
 };
 
+VEC_INLINE size_t cell_halves(bool quantized) {
+    return quantized ? QW_MAX_HEAD_DIM / 2 + QW_KV_SCALES : QW_MAX_HEAD_DIM;
+}
+
 /* A row's key or value, with its scales as floats if it has any. */
 typedef struct {
     const qw_half *data;
@@ -19,8 +23,7 @@ typedef struct {
 
 /* `quantized` and `heads` are constants wherever these are inlined. */
 VEC_INLINE void open_cell(gathered_cell *cell, const qw_half *row, bool is_value, bool quantized) {
-    cell->data =
-        row + is_value * (quantized ? QW_MAX_HEAD_DIM / 2 + QW_KV_SCALES : QW_MAX_HEAD_DIM);
+    cell->data = row + is_value * cell_halves(quantized);
     if (quantized) vec_store(cell->scales, vec_load_f16(cell->data + QW_MAX_HEAD_DIM / 2));
 }
 
@@ -53,10 +56,10 @@ VEC_INLINE void score_four_rows(const qw_gathered *g, const gathered_cell keys[4
 VEC_INLINE void score_cells(const qw_gathered *g, bool quantized) {
     for (size_t row = 0; row < g->count; row += 4) {
         /* The values follow their keys, and wait in the second-level cache for mix_rows. */
-        size_t halves = 2 * (quantized ? QW_MAX_HEAD_DIM / 2 + QW_KV_SCALES : QW_MAX_HEAD_DIM);
         for (size_t next = row + GATHER_AHEAD; next < qw_min(row + GATHER_AHEAD + 4, g->count);
              next++)
-            for (size_t at = 0; at < halves; at += CACHE_LINE_BYTES / sizeof(qw_half))
+            for (size_t at = 0; at < 2 * cell_halves(quantized);
+                 at += CACHE_LINE_BYTES / sizeof(qw_half))
                 __builtin_prefetch(g->rows[next] + at, 0, 2);
         gathered_cell keys[4];
         for (size_t r = 0; r < 4; r++) open_cell(keys + r, g->rows[row + r], false, quantized);

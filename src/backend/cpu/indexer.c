@@ -23,7 +23,7 @@ static void finish_block(const qw_indexing *x, size_t block, const qw_half *last
         bool is_last = t + 1 == QW_INDEX_BLOCK;
         if (!is_last) qw_kv_get_index(&x->seq->kv, first + t, x->index, earlier);
         for (size_t i = 0; i < QW_INDEX_DIM; i++)
-            key[i] += qw_half_to_float(is_last ? last[i] : earlier[i]) / QW_INDEX_BLOCK;
+            key[i] += qw_half_to_float(is_last ? last[i] : earlier[i]) / (float)QW_INDEX_BLOCK;
     }
     x->cpu->kernels->normalize(key, key, x->weights->index_key_norm, QW_INDEX_DIM, QW_INDEX_DIM,
                                s->norm_eps, 1);

@@ -41,11 +41,11 @@ static void activate_low_rank(void *context, size_t t, size_t thread) {
     const qw_cpu *cpu = g->cpu;
     size_t rank = cpu->base.shape->stream_rank;
     float *low = qw_row(cpu->projected, t);
-    for (size_t i = 0; i < rank; i++) low[i] /= QW_STREAMS;
+    for (size_t i = 0; i < rank; i++) low[i] /= (float)QW_STREAMS;
     cpu->kernels->sigmoid_gate(qw_row(cpu->input.floats, t), low, low, rank);
     qw_cpu_quantize_input(cpu, t, 0, rank);
     for (size_t s = 0; s < g->gate->inject.rows; s++)
-        qw_row(cpu->shares, t)[s] = 2 / (1 + expf(-low[rank + s] / QW_STREAMS));
+        qw_row(cpu->shares, t)[s] = 2 / (1 + expf(-low[rank + s] / (float)QW_STREAMS));
 }
 
 /* The input no longer holds the normalised streams, so they are made again. */
@@ -59,7 +59,7 @@ static void mix_streams(void *context, size_t t, size_t thread) {
     for (size_t at = 0; at < QW_STREAMS * hidden; at += hidden) {
         qw_cpu_normalize_row(cpu, term, qw_row(cpu->streams, t) + at, g->norm + at);
         cpu->kernels->sigmoid_gate(term, term, qw_row(cpu->projected, t) + at, hidden);
-        cpu->kernels->blend(mixed, 1, term, 1.0F / QW_STREAMS, hidden);
+        cpu->kernels->blend(mixed, 1, term, 1.0F / (float)QW_STREAMS, hidden);
     }
     qw_cpu_quantize_input(cpu, t, 0, hidden);
 }
