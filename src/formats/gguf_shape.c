@@ -176,7 +176,7 @@ static qw_status read_streams(settings *s, qw_shape *shape) {
     const qw_gguf_value *ratios = qw_gguf_get(s->header, key(s, "attention.compress_ratios"));
     for (size_t i = 0; i < shape->layers; i++) {
         double ratio = qw_gguf_number(s->header, ratios, i);
-        if (ratio != 0 && ratio != QW_INDEX_BLOCK)
+        if (ratio != 0 && ratio != (double)QW_INDEX_BLOCK)
             return QW_FAIL(s->err, QW_UNSUPPORTED, "'%s' must give each layer 0 or %d", s->key,
                            QW_INDEX_BLOCK);
     }
