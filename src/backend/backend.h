@@ -202,9 +202,16 @@ typedef struct {
     /* Copies the state planes, and no rows. A sequence without rows can so hold a snapshot. */
     qw_status (*copy_state)(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err);
     /* Copies the first `count` rows of every plane of rows. They must be in use in `from`, and
-     * reserved in `to`, whose length stays as it is. */
+     * reserved in `to`, whose length stays as it is. Pages that the two share are skipped. */
     qw_status (*copy_rows)(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
                            qw_error *err);
+    /* These two are NULL on a back end that shares no pages. The first gives `to`, which has no
+     * room yet, the whole pages among `from`'s first `count` rows; `copy_rows` must follow. The
+     * second counts the rows of `seq` in pages that `other` has too, or with NULL any sequence.
+     * Those rows must not be loaded or computed again. */
+    qw_status (*share_rows)(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
+                            qw_error *err);
+    size_t (*shared_rows)(qw_backend *backend, qw_seq *seq, qw_seq *other);
 
     /* Runs spans of different sequences. Together, the decode spans have at most
      * `max_decode_tokens`. After a failure, those sequences must be given a length of 0. */

@@ -234,17 +234,26 @@ static size_t length_after(const qw_job *job, const qw_resume_plan *plan) {
     return plan->length + job->key.tokens.count - plan->covered;
 }
 
+/* Saving the source may have found a part of its path gone, which leaves fewer rows to keep. */
+static void update_kept_rows(qw_resume_plan *plan, const qw_path *path) {
+    if (plan->origin != QW_FROM_DISK || !plan->source) return;
+    size_t shared = qw_shared_checkpoints(&plan->source->sequence.path, path);
+    plan->rows = shared ? path->items[shared - 1].end_token : 0;
+}
+
+/* The rows that a new sequence for the job shares with the source. Transient ones share none, as
+ * they are cut at every key. */
+static size_t rows_to_share(const qw_job *job, const qw_resume_plan *plan) {
+    if (!plan->source || plan->source->sequence.transient || job->request.transient) return 0;
+    return qw_device_shareable_rows(plan->source->sequence.device, plan->rows);
+}
+
 /* Gives the job a slot that has room for its tokens. */
 static void occupy(qw_admission *a, qw_job *job, qw_seq_slot *slot, qw_resume_plan plan,
                    const qw_path *path) {
     qw_sequence *s = &slot->sequence;
     const qw_sequence *from = plan.source ? &plan.source->sequence : s;
     bool in_memory = plan.origin == QW_FROM_TIP || plan.origin == QW_FROM_UNDO;
-    /* Retiring the source may have found a part of its path gone. */
-    if (!in_memory && plan.source) {
-        size_t shared = qw_shared_checkpoints(&from->path, path);
-        plan.rows = shared ? path->items[shared - 1].end_token : 0;
-    }
     qw_job_take_slot(job, slot, plan);
     qw_error err;
     qw_status st = in_memory ? qw_sequence_resume(s, from, plan.rows, &err)
@@ -325,7 +334,8 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
     if (usage.in_use == usage.limit) return FULL;
     bool is_free = usage.count < usage.limit;
     qw_seq_slot *source = plan->source;
-    if (source && (source->in_use || source->sequence.transient != job->request.transient))
+    if (source && (source->in_use || source->sequence.transient != job->request.transient ||
+                   plan->rows < qw_sequence_shared_rows(&source->sequence)))
         source = NULL;
     if (source && continues_source(plan, is_free)) {
         *out = source;
@@ -335,8 +345,9 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
                 : !source->must_retire && qw_sequence_can_cut(&source->sequence, plan->rows);
         return is_ready ? STARTED : SOON;
     }
+    size_t own_bytes = bytes - rows_to_share(job, plan) * slots->device.row_bytes;
     bool both_fit =
-        !source || qw_slots_could_fit(slots, bytes + qw_sequence_bytes(&source->sequence));
+        !source || qw_slots_could_fit(slots, own_bytes + qw_sequence_bytes(&source->sequence));
     if (!is_free || !both_fit) {
         /* Work ahead is not worth another conversation's slot. */
         bool takes_source = source && (!both_fit || job->request.ahead);
@@ -349,19 +360,26 @@ static start_result find_slot(qw_admission *a, const qw_job *job, const qw_resum
             *out = source;
             return STARTED;
         } else {
+            bool was_source = victim == plan->source;
             qw_slots_close(slots, victim);
+            if (was_source) return SOON; /* The job then resumes from the store. */
         }
     }
     return STARTED;
 }
 
 /* Opens a slot unless *slot is one, and reserves its rows. A failure leaves no new slot behind. */
-static qw_status reserve_slot(qw_slots *slots, qw_seq_slot **slot, bool transient, size_t length,
-                              qw_error *err) {
+static qw_status reserve_slot(qw_slots *slots, qw_seq_slot **slot, const qw_job *job,
+                              const qw_resume_plan *plan, qw_error *err) {
     bool is_new = !*slot;
-    if (is_new) QW_TRY(qw_slots_open(slots, transient, slot, err));
+    if (is_new) QW_TRY(qw_slots_open(slots, job->request.transient, slot, err));
     assert(*slot);
-    qw_status st = qw_device_reserve(&slots->device, (*slot)->sequence.handle, length, err);
+    qw_seq *handle = (*slot)->sequence.handle;
+    qw_status st = QW_OK;
+    if (is_new && rows_to_share(job, plan) > 0)
+        st =
+            qw_device_share(&slots->device, handle, plan->source->sequence.handle, plan->rows, err);
+    if (st == QW_OK) st = qw_device_reserve(&slots->device, handle, length_after(job, plan), err);
     if (st != QW_OK && is_new) {
         qw_slots_close(slots, *slot);
         *slot = NULL;
@@ -377,15 +395,22 @@ static start_result start_by_plan(qw_admission *a, qw_job *job, qw_resume_plan p
     size_t bytes = qw_device_bytes(&slots->device, length + margin) +
                    (a->config->store ? qw_device_bytes(&slots->device, 0) : 0);
     bool has_company = is_any_slot_in_use(a);
-    if (has_company && (does_any_job_want_memory(a) || !qw_slots_could_fit(slots, bytes)))
+    size_t held_rows = plan.source && plan.source->in_use ? rows_to_share(job, &plan) : 0;
+    if (has_company && (does_any_job_want_memory(a) ||
+                        !qw_slots_could_fit(slots, bytes - held_rows * slots->device.row_bytes)))
         return FULL;
     qw_seq_slot *slot = NULL;
     start_result result = find_slot(a, job, &plan, bytes, &slot);
     if (result != STARTED) return result;
+    update_kept_rows(&plan, path);
+    if (slot && plan.rows < qw_sequence_shared_rows(&slot->sequence)) {
+        qw_slots_close(slots, slot);
+        return SOON;
+    }
     qw_error err;
     qw_status st;
     qw_room_answer room = QW_ROOM_MADE;
-    while ((st = reserve_slot(slots, &slot, job->request.transient, length, &err)) != QW_OK) {
+    while ((st = reserve_slot(slots, &slot, job, &plan, &err)) != QW_OK) {
         room = qw_is_out_of_memory(st) ? qw_slots_free_memory(slots, plan.source) : QW_ROOM_NONE;
         if (room != QW_ROOM_MADE) break;
     }

@@ -81,9 +81,26 @@ qw_status qw_device_take(qw_device *device, bool for_saving, qw_seq **out, qw_er
     return QW_OK;
 }
 
+qw_status qw_device_share(qw_device *device, qw_seq *to, qw_seq *from, size_t count,
+                          qw_error *err) {
+    qw_backend *b = device->backend;
+    if (qw_device_shareable_rows(device, count) == 0) return QW_OK;
+    return qw_device_check(device, b->ops->share_rows(b, to, from, count, err), err);
+}
+
+size_t qw_device_shared_rows(const qw_device *device, qw_seq *handle, qw_seq *other) {
+    qw_backend *b = device->backend;
+    return b->ops->shared_rows ? b->ops->shared_rows(b, handle, other) : 0;
+}
+
+size_t qw_device_shareable_rows(const qw_device *device, size_t count) {
+    const qw_backend *b = device->backend;
+    return b->ops->share_rows ? count - count % b->page_rows : 0;
+}
+
 bool qw_device_shrink(qw_device *device, qw_seq *handle, size_t length) {
     size_t before = handle->capacity;
-    length = qw_max(length, handle->length);
+    length = qw_max(length, qw_max(handle->length, qw_device_shared_rows(device, handle, NULL)));
     if (qw_device_bytes(device, length) >= qw_device_bytes(device, before)) return false;
     device->backend->ops->release(device->backend, handle, length);
     device->used_bytes -= (before - handle->capacity) * device->row_bytes;
@@ -92,7 +109,8 @@ bool qw_device_shrink(qw_device *device, qw_seq *handle, size_t length) {
 
 void qw_device_give_back(qw_device *device, qw_seq *handle) {
     qw_backend *b = device->backend;
-    device->used_bytes -= b->seq_bytes + handle->capacity * device->row_bytes;
+    size_t own_rows = handle->capacity - qw_device_shared_rows(device, handle, NULL);
+    device->used_bytes -= b->seq_bytes + own_rows * device->row_bytes;
     if (handle->length == 0 && handle->capacity == 0)
         QW_PUSH(&device->spares, handle);
     else

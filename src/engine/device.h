@@ -10,7 +10,7 @@ typedef struct {
     /* Part of total_bytes that only a snapshot on its way to the disk may take, so that a sequence
      * can always be saved to make room. */
     size_t saving_bytes;
-    size_t used_bytes; /* Without the spares. */
+    size_t used_bytes; /* Without the spares. A page that handles share counts once. */
     QW_ARRAY(qw_seq *) spares;
     bool is_lost;
     qw_error lost_error;
@@ -40,6 +40,13 @@ bool qw_device_close_spares(qw_device *device);
 
 QW_MUST_USE qw_status qw_device_reserve(qw_device *device, qw_seq *handle, size_t length,
                                         qw_error *err);
+/* As backend.h's share_rows and shared_rows, but on any back end. */
+QW_MUST_USE qw_status qw_device_share(qw_device *device, qw_seq *to, qw_seq *from, size_t count,
+                                      qw_error *err);
+size_t qw_device_shared_rows(const qw_device *device, qw_seq *handle, qw_seq *other);
+/* How many of these rows qw_device_share would share. */
+size_t qw_device_shareable_rows(const qw_device *device, size_t count);
+
 /* Frees the room beyond `length` rows, or beyond those in use. Returns whether there was any. */
 bool qw_device_shrink(qw_device *device, qw_seq *handle, size_t length);
 

@@ -25,6 +25,10 @@ size_t qw_sequence_bytes(const qw_sequence *s) {
            s->snapshots.count * qw_device_bytes(s->device, 0);
 }
 
+size_t qw_sequence_shared_rows(const qw_sequence *s) {
+    return qw_device_shared_rows(s->device, s->handle, NULL);
+}
+
 /* --- Running --- */
 
 void qw_sequence_begin_request(qw_sequence *s, bool continued) {
@@ -191,6 +195,7 @@ bool qw_sequence_can_cut(const qw_sequence *s, size_t length) {
 }
 
 static void set_length(qw_sequence *s, size_t length) {
+    assert(length >= qw_sequence_shared_rows(s));
     s->device->backend->ops->set_length(s->device->backend, s->handle, length);
     s->has_state = length == 0;
 }

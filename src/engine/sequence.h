@@ -70,8 +70,10 @@ static inline size_t qw_sequence_length(const qw_sequence *s) {
 QW_MUST_USE qw_status qw_sequence_open(qw_sequence *s, qw_device *device,
                                        const qw_engine_config *config, bool transient,
                                        qw_error *err);
-void qw_sequence_close(qw_sequence *s); /* It must have no save task. */
-size_t qw_sequence_bytes(const qw_sequence *s);
+void qw_sequence_close(qw_sequence *s);         /* It must have no save task. */
+size_t qw_sequence_bytes(const qw_sequence *s); /* With the pages that it shares. */
+/* Its first rows, in pages that other sequences have too. It cannot be cut below them. */
+size_t qw_sequence_shared_rows(const qw_sequence *s);
 
 /* --- Running --- */
 

@@ -357,8 +357,17 @@ void qw_slots_detach(qw_slots *slots, bool saves_all) {
 /* --- Making room --- */
 
 bool qw_slots_could_fit(const qw_slots *slots, size_t bytes) {
-    for (size_t i = 0; i < slots->count; i++)
-        if (slots->items[i]->in_use) bytes += qw_sequence_bytes(&slots->items[i]->sequence);
+    for (size_t i = 0; i < slots->count; i++) {
+        const qw_sequence *s = &slots->items[i]->sequence;
+        if (!slots->items[i]->in_use) continue;
+        size_t counted_rows = 0;
+        for (size_t j = 0; j < i; j++)
+            if (slots->items[j]->in_use)
+                counted_rows =
+                    qw_max(counted_rows, qw_device_shared_rows(s->device, s->handle,
+                                                               slots->items[j]->sequence.handle));
+        bytes += qw_sequence_bytes(s) - counted_rows * slots->device.row_bytes;
+    }
     return bytes <= slots->device.total_bytes - slots->device.saving_bytes;
 }
 

@@ -133,3 +133,17 @@ def test_yarn_matches_transformers(tmp_path):
     model = FORMATS["tuned_yarn"][1](tmp_path / "model")
     with Server(model, tmp_path / "cache", *CUDA, "--quantize", "none") as server:
         assert errors(server, golden("tuned_yarn")).max() < 0.05
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("flags", [(), ("--kv-bits", 8)], ids=["16", "8"])
+def test_qwen4_keeps_its_bits_across_a_restore_and_the_cpu_can_go_on(flags, tmp_path):
+    settings = {"max_tokens": 5, "ignore_eos": True, "logprobs": True}
+    with Server("random:tiny-qwen4", tmp_path, *CUDA, *flags) as server:
+        messages = [user(server.filler(100, 1))]
+        first = server.chat(messages, **settings)
+        server.restart()
+        again = server.chat(messages, **settings)
+        assert cached(again) >= 100 and logprobs(again) == logprobs(first)
+    with Server("random:tiny-qwen4", tmp_path, "--backend", "cpu", *flags) as server:
+        assert cached(server.chat(messages, **settings)) == cached(again)

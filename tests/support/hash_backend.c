@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "backend/page_owners.h"
 #include "base/hash.h"
 
 enum { HIDDEN = 4, MAX_DRAFT = 8, MAX_DECODE_TOKENS = 16 };
@@ -17,6 +18,7 @@ typedef struct {
 typedef struct {
     qw_seq base;
     page *pages[HASH_MAX_ROWS / HASH_PAGE_ROWS];
+    qw_page_owners owners;
     uint64_t *state, output[OUTPUT_WORDS];
     atomic_size_t rows_in_use; /* The length, for other threads. */
     qw_token draft[MAX_DRAFT];
@@ -76,6 +78,8 @@ static void release(qw_backend *b, qw_seq *seq, size_t length) {
     assert(length >= seq->length);
     while (seq->capacity >= length + HASH_PAGE_ROWS) {
         seq->capacity -= HASH_PAGE_ROWS;
+        if (!qw_page_owners_drop(&((sequence *)seq)->owners, seq->capacity / HASH_PAGE_ROWS))
+            continue;
         free(((sequence *)seq)->pages[seq->capacity / HASH_PAGE_ROWS]);
         count_bytes(b, 0, page_bytes(b));
     }
@@ -106,10 +110,24 @@ static qw_status copy_state(qw_backend *b, qw_seq *to, qw_seq *from, qw_error *e
     return QW_OK;
 }
 
+static qw_status share_rows(qw_backend *b, qw_seq *to, qw_seq *from, size_t count, qw_error *err) {
+    assert(count <= from->length && to->capacity == 0);
+    size_t pages = count / HASH_PAGE_ROWS;
+    qw_page_owners_share(&((sequence *)to)->owners, &((sequence *)from)->owners, pages);
+    for (size_t i = 0; i < pages; i++) ((sequence *)to)->pages[i] = ((sequence *)from)->pages[i];
+    to->capacity = pages * HASH_PAGE_ROWS;
+    return check_device(b, err);
+}
+
+static size_t shared_rows(qw_backend *b, qw_seq *seq, qw_seq *other) {
+    return HASH_PAGE_ROWS * qw_page_owners_shared(&((sequence *)seq)->owners,
+                                                  other ? &((sequence *)other)->owners : NULL);
+}
+
 static qw_status copy_rows(qw_backend *b, qw_seq *to, qw_seq *from, size_t count, qw_error *err) {
     QW_TRY(check_device(b, err));
     assert(count <= from->length && count <= to->capacity);
-    for (size_t i = 0; i < 2 * count; i++)
+    for (size_t i = 2 * shared_rows(b, to, from); i < 2 * count; i++)
         memcpy(row_at((sequence *)to, i % 2, i / 2), row_at((sequence *)from, i % 2, i / 2),
                HASH_ROW_BYTES);
     return QW_OK;
@@ -191,6 +209,7 @@ static void fill_topk(const float *logits, qw_topk *out) {
 static void run_span(qw_backend *b, const qw_span *span) {
     sequence *s = (sequence *)span->seq;
     bool is_draft = span->phase == QW_DECODE && span->count > 1;
+    assert(s->base.length >= shared_rows(b, span->seq, NULL));
     assert(span->count > 0 && span->position == s->base.length);
     assert(!is_draft || span->count <= b->max_draft);
     assert(!span->topk || (b->has_topk && span->phase == QW_DECODE));
@@ -304,6 +323,8 @@ hash_backend *hash_backend_open(hash_options options) {
         .set_length = set_length,
         .copy_state = copy_state,
         .copy_rows = copy_rows,
+        .share_rows = share_rows,
+        .shared_rows = shared_rows,
         .run = run,
         .commit = commit,
         .fetch_logits = fetch_logits,
@@ -315,6 +336,9 @@ hash_backend *hash_backend_open(hash_options options) {
     hash_backend *h = qw_alloc(1, sizeof *h);
     size_t layers = 1 + (options.state_layers ? options.state_layers : 2);
     h->options = options;
+    h->ops = OPS;
+    if (options.no_sharing) h->ops.share_rows = NULL;
+    if (options.no_sharing) h->ops.shared_rows = NULL;
     h->shape = (qw_shape){.layers = layers,
                           .hidden = HIDDEN,
                           .vocab = HASH_VOCAB,
@@ -323,7 +347,7 @@ hash_backend *hash_backend_open(hash_options options) {
                           .key_heads = 1};
     qw_shape_set_period(&h->shape, layers);
     h->base = (qw_backend){
-        .ops = &OPS,
+        .ops = &h->ops,
         .name = "hash",
         .shape = &h->shape,
         .has_mtp = options.mtp,

@@ -19,11 +19,12 @@ typedef struct {
     size_t state_layers; /* Of 3 KiB, which is 12 rows; 0 for two. */
     size_t best_prefill; /* 0 for 32. */
     bool drafts, mtp;    /* The MTP layer is right three times in four. */
-    bool phases_differ, no_chains, no_topk, no_concurrent_copies;
+    bool phases_differ, no_chains, no_topk, no_concurrent_copies, no_sharing;
 } hash_options;
 
 typedef struct {
     qw_backend base;
+    qw_backend_ops ops;
     qw_shape shape;
     hash_options options;
     pthread_t owner; /* The thread that opened the last sequence. */

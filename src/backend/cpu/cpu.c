@@ -19,6 +19,18 @@ static qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t
     return QW_OK;
 }
 
+static qw_status share_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count,
+                            qw_error *err) {
+    assert(count <= from->length && to->capacity == 0);
+    qw_kv_share(&((qw_cpu_seq *)to)->kv, &((qw_cpu_seq *)from)->kv, count);
+    to->capacity = qw_kv_capacity(&((qw_cpu_seq *)to)->kv);
+    return QW_OK;
+}
+
+static size_t shared_rows(qw_backend *backend, qw_seq *seq, qw_seq *other) {
+    return qw_kv_shared_rows(&((qw_cpu_seq *)seq)->kv, other ? &((qw_cpu_seq *)other)->kv : NULL);
+}
+
 static void close_cpu(qw_backend *backend) {
     qw_cpu *cpu = (qw_cpu *)backend;
     qw_pages_free(&cpu->scratch);
@@ -120,6 +132,8 @@ static const qw_backend_ops OPS = {
     .set_length = qw_cpu_set_length,
     .copy_state = copy_state,
     .copy_rows = copy_rows,
+    .share_rows = share_rows,
+    .shared_rows = shared_rows,
     .run = qw_cpu_run,
     .commit = qw_cpu_commit,
     .guess = qw_cpu_guess,

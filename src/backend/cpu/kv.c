@@ -27,16 +27,32 @@ static size_t index_offset(const qw_kv *kv, size_t layer) {
            kv->indexed * layer * QW_PAGE_TOKENS * QW_INDEX_DIM;
 }
 
-static qw_status add_block(qw_kv *kv, qw_error *err) {
+static void append_block(qw_kv *kv, qw_pages block) {
     size_t page_halves = index_offset(kv, kv->layers);
-    qw_pages block;
-    QW_TRY(qw_pages_alloc(kv->pages_per_block * page_halves * sizeof(qw_half), &block, err));
     QW_PUSH(&kv->blocks, block);
     pthread_mutex_lock(&kv->lock);
     for (size_t i = 0; i < kv->pages_per_block; i++)
         QW_PUSH(&kv->pages, (qw_half *)block.data + i * page_halves);
     pthread_mutex_unlock(&kv->lock);
+}
+
+static qw_status add_block(qw_kv *kv, qw_error *err) {
+    size_t halves = kv->pages_per_block * index_offset(kv, kv->layers);
+    qw_pages block;
+    QW_TRY(qw_pages_alloc(halves * sizeof(qw_half), &block, err));
+    append_block(kv, block);
     return QW_OK;
+}
+
+void qw_kv_share(qw_kv *to, qw_kv *from, size_t rows) {
+    size_t blocks = rows / QW_PAGE_TOKENS / from->pages_per_block;
+    qw_page_owners_share(&to->owners, &from->owners, blocks);
+    for (size_t i = 0; i < blocks; i++) append_block(to, from->blocks.items[i]);
+}
+
+size_t qw_kv_shared_rows(const qw_kv *kv, const qw_kv *other) {
+    return qw_page_owners_shared(&kv->owners, other ? &other->owners : NULL) * kv->pages_per_block *
+           QW_PAGE_TOKENS;
 }
 
 qw_status qw_kv_reserve(qw_kv *kv, size_t length, qw_error *err) {
@@ -49,7 +65,8 @@ qw_status qw_kv_reserve(qw_kv *kv, size_t length, qw_error *err) {
 
 void qw_kv_release(qw_kv *kv, size_t length) {
     while (kv->blocks.count > qw_div_up(length, kv->pages_per_block * QW_PAGE_TOKENS))
-        qw_pages_free(&kv->blocks.items[--kv->blocks.count]);
+        if (qw_page_owners_drop(&kv->owners, --kv->blocks.count))
+            qw_pages_free(&kv->blocks.items[kv->blocks.count]);
     pthread_mutex_lock(&kv->lock);
     kv->pages.count = kv->blocks.count * kv->pages_per_block;
     pthread_mutex_unlock(&kv->lock);
@@ -295,6 +312,7 @@ typedef struct {
 
 static void copy_page(void *context, size_t page, size_t thread) {
     const page_copy *copy = context;
+    if (copy->to->pages.items[page] == copy->from->pages.items[page]) return;
     memcpy(copy->to->pages.items[page], copy->from->pages.items[page],
            index_offset(copy->from, copy->from->layers) * sizeof(qw_half));
 }

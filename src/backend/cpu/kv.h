@@ -13,6 +13,7 @@
 #pragma once
 #include <pthread.h>
 
+#include "backend/page_owners.h"
 #include "base/memory.h"
 #include "base/pool.h"
 #include "model/matrix.h"
@@ -26,6 +27,7 @@ typedef struct {
     bool indexed, quantized;
     size_t pages_per_block;
     QW_ARRAY(qw_pages) blocks;
+    qw_page_owners owners;     /* Of the blocks. */
     QW_ARRAY(qw_half *) pages; /* Pointers into the blocks. */
     pthread_mutex_t lock;      /* Held to change `pages`, and by other threads to read it. */
 } qw_kv;
@@ -83,5 +85,7 @@ typedef struct {
 void qw_kv_export(qw_kv *kv, qw_kv_range range, qw_half *rows);
 void qw_kv_import(qw_kv *kv, qw_kv_range range, const qw_half *rows);
 
-/* Copies the first rows of all layers. */
+/* These three are backend.h's share_rows, shared_rows and copy_rows. */
+void qw_kv_share(qw_kv *to, qw_kv *from, size_t rows);
+size_t qw_kv_shared_rows(const qw_kv *kv, const qw_kv *other);
 void qw_kv_copy(qw_pool *pool, qw_kv *to, qw_kv *from, size_t rows);

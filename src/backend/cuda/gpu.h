@@ -6,6 +6,7 @@
 
 extern "C" {
 #include "backend/backend.h"
+#include "backend/page_owners.h"
 }
 
 /* Returns a failed call of the CUDA runtime to the caller, who has a qw_error called err. */
@@ -124,6 +125,7 @@ struct Sequence {
     qw_seq base;
     float *memory;   /* On the device; see SequenceLayout. */
     qw_half **pages; /* The host's copy of the table. A page has each plane's rows in turn. */
+    qw_page_owners owners;
     qw_token_log log;
     int slot, unsettled; /* As in Cursor. */
     int logits_row;      /* Of its first wanted logits in the last decode pass. */
@@ -239,6 +241,8 @@ void release(qw_backend *backend, qw_seq *seq, size_t length);
 void set_length(qw_backend *backend, qw_seq *seq, size_t length);
 qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *err);
 qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err);
+qw_status share_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err);
+size_t shared_rows(qw_backend *backend, qw_seq *seq, qw_seq *other);
 qw_status commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error *err);
 
 /* Enqueues the pending updates of the state. Only decode can start without this. */

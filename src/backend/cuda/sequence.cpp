@@ -3,6 +3,8 @@
  * Calls that return nothing ignore errors. Those last, so the next call reports them. */
 #include <stdlib.h>
 
+#include <algorithm>
+
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -13,12 +15,16 @@ qw_half **page_table(const Gpu &gpu, const Sequence &seq) {
 }
 
 /* A restore may leave out the MTP layer's rows, and even a masked value must be a number. */
-cudaError_t publish_pages(Gpu &gpu, Sequence &seq, size_t first, size_t end) {
+cudaError_t clear_mtp_rows(Gpu &gpu, Sequence &seq, size_t first, size_t end) {
     PageRows mtp = page_rows(gpu, QW_PLANE_MTP_KV);
     size_t bytes = page_bytes(gpu) - mtp.offset;
     for (size_t i = first; i < end && bytes; i++)
         if (cudaError_t error = cudaMemsetAsync(mtp.in(seq.pages[i]), 0, bytes, gpu.stream))
             return error;
+    return cudaSuccess;
+}
+
+cudaError_t publish_pages(Gpu &gpu, Sequence &seq, size_t first, size_t end) {
     cudaError_t error =
         cudaMemcpyAsync(page_table(gpu, seq) + first, seq.pages + first,
                         (end - first) * sizeof *seq.pages, cudaMemcpyHostToDevice, gpu.stream);
@@ -74,6 +80,7 @@ qw_status reserve(qw_backend *backend, qw_seq *handle, size_t length, qw_error *
         return st;
     }
     handle->capacity = end * PAGE_TOKENS;
+    CUDA_TRY(clear_mtp_rows(gpu, seq, first, end));
     CUDA_TRY(publish_pages(gpu, seq, first, end));
     return QW_OK;
 }
@@ -81,7 +88,9 @@ qw_status reserve(qw_backend *backend, qw_seq *handle, size_t length, qw_error *
 void release(qw_backend *backend, qw_seq *handle, size_t length) {
     while (handle->capacity >= length + PAGE_TOKENS) {
         handle->capacity -= PAGE_TOKENS;
-        give_back_page(gpu_of(backend), sequence_of(handle).pages[handle->capacity / PAGE_TOKENS]);
+        size_t page = handle->capacity / PAGE_TOKENS;
+        if (qw_page_owners_drop(&sequence_of(handle).owners, page))
+            give_back_page(gpu_of(backend), sequence_of(handle).pages[page]);
     }
 }
 
@@ -113,10 +122,26 @@ qw_status copy_state(qw_backend *backend, qw_seq *to, qw_seq *from, qw_error *er
     return QW_OK;
 }
 
+qw_status share_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err) {
+    assert(count <= from->length && to->capacity == 0);
+    size_t pages = count / PAGE_TOKENS;
+    qw_page_owners_share(&sequence_of(to).owners, &sequence_of(from).owners, pages);
+    std::copy_n(sequence_of(from).pages, pages, sequence_of(to).pages);
+    to->capacity = pages * PAGE_TOKENS;
+    if (pages > 0) CUDA_TRY(publish_pages(gpu_of(backend), sequence_of(to), 0, pages));
+    return QW_OK;
+}
+
+size_t shared_rows(qw_backend *, qw_seq *seq, qw_seq *other) {
+    return PAGE_TOKENS * qw_page_owners_shared(&sequence_of(seq).owners,
+                                               other ? &sequence_of(other).owners : nullptr);
+}
+
 qw_status copy_rows(qw_backend *backend, qw_seq *to, qw_seq *from, size_t count, qw_error *err) {
     Gpu &gpu = gpu_of(backend);
     assert(count <= from->length && count <= to->capacity);
-    for (size_t page = 0; page * PAGE_TOKENS < count; page++)
+    for (size_t page = shared_rows(backend, to, from) / PAGE_TOKENS; page * PAGE_TOKENS < count;
+         page++)
         for (qw_plane_id plane : PAGED_PLANES) {
             PageRows rows = page_rows(gpu, plane);
             CUDA_TRY(cudaMemcpyAsync(

@@ -230,6 +230,40 @@ static void copied_rows_fork_a_sequence(void **state) {
     unload(&m);
 }
 
+static void shared_pages_outlive_the_sequence_that_wrote_them(void **state) {
+    qw_error err;
+    model m = load_with_mtp(HYBRID, QW_QUANTIZE_NONE);
+    qw_backend *b = open_backend(&m, *state, 1);
+    size_t shared = b->ops->share_rows ? b->page_rows : 0;
+    sequence all[] = {add_sequence(b), add_sequence(b), add_sequence(b)};
+    append_random_kv(all[0], shared + 2, 1);
+    free(feed(all[0], &m, 0, 5, 5));
+    for (size_t i = 1; i < 3; i++) {
+        size_t length = all[0].seq->length;
+        if (shared) CHECK_OK(b->ops->share_rows(b, all[i].seq, all[i - 1].seq, length, &err));
+        CHECK(all[i].seq->capacity == shared);
+        reserve_more(all[i], length);
+        CHECK_OK(b->ops->copy_rows(b, all[i].seq, all[i - 1].seq, length, &err));
+        set_length(all[i], length);
+        copy_state(all[i], all[0]);
+    }
+    float *want = continue_sequence(all[0], &m);
+    CHECK(!shared || b->ops->shared_rows(b, all[2].seq, all[0].seq) == shared);
+    close_sequence(all[0]);
+    free(feed(all[1], &m, 30, 33, 3)); /* The last one must not see this. */
+    CHECK(!shared || b->ops->shared_rows(b, all[2].seq, NULL) == shared);
+    close_sequence(all[1]);
+    CHECK(!shared || b->ops->shared_rows(b, all[2].seq, NULL) == 0);
+    sequence other = add_sequence(b); /* It would get any page that was given back. */
+    append_random_kv(other, shared + 1, 3);
+    check_continuation(all[2], &m, want);
+    free(want);
+    close_sequence(other);
+    close_sequence(all[2]);
+    b->ops->close(b);
+    unload(&m);
+}
+
 enum { LINKS = 4, OTHER_TOKENS = 6 };
 
 /* A prompt in LINKS spans, with another sequence's span among them. Handles 0 and 1 are those

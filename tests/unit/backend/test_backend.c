@@ -252,6 +252,7 @@ static int run_on(const char *kernels) {
         cmocka_unit_test_prestate(a_snapshot_of_the_state_undoes_later_tokens, name),
         cmocka_unit_test_prestate(copied_rows_fork_a_sequence, name),
         cmocka_unit_test_prestate(chained_spans_equal_separate_runs, name),
+        cmocka_unit_test_prestate(shared_pages_outlive_the_sequence_that_wrote_them, name),
         cmocka_unit_test_prestate(phases_round_alike_where_the_back_end_says_so, name),
         cmocka_unit_test_prestate(new_and_emptied_sequences_start_afresh, name),
         cmocka_unit_test_prestate(release_returns_memory_and_keeps_rows_in_use, name),

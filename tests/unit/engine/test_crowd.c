@@ -90,9 +90,10 @@ static void follow_ups_share_a_prefill_and_replies_a_batch(void **state) {
     CHECK(atomic_load(&s->rig.backend->most_replies) == AGENTS);
 }
 
-/* Holding the file system's lock stands for a disk that does not answer. */
+/* Holding the file system's lock stands for a disk that does not answer. A longer opening would
+ * leave more snapshots waiting than the engine allows. */
 static void sub_agents_share_an_opening_without_waiting_for_the_disk(void **state) {
-    enum { OPENING = 900, OWN = 60 };
+    enum { OPENING = 380, OWN = 60 };
     scene *s = *state;
     for (size_t i = 0; i < AGENTS; i++) {
         dialogue_add_system(&s->d[i], OPENING, 1);
@@ -104,12 +105,40 @@ static void sub_agents_share_an_opening_without_waiting_for_the_disk(void **stat
     rig_set_gate(&s->rig, OPEN);
     for (size_t i = 0; i < AGENTS; i++) CHECK(finish(s, i).status == QW_OK);
     pthread_mutex_unlock(&s->fs->lock);
-    size_t all = OPENING + AGENTS * (OWN + RIG_OPENING);
-    CHECK(fed(s) == all);
+    size_t least = OPENING + AGENTS * (OWN + RIG_OPENING);
+    size_t all = fed(s);
+    /* An agent does not wait for the last few tokens of the opening. */
+    CHECK(all >= least && all < least + (size_t)(AGENTS - 1) * RIG_MIN_GAIN);
     rig_restart(&s->rig);
     CHECK(rig_stored_rows(&s->rig) <= all);
     for (size_t i = 0; i < AGENTS; i++)
         CHECK(rig_probe(&s->rig, &s->d[i]).cached_tokens >= OPENING + OWN);
+}
+
+/* The memory would hold two copies of the opening. */
+static void sub_agents_stay_live_in_the_memory_of_one_opening(void **state) {
+    enum { OPENING = 3000 };
+    scene *s = *state;
+    rig_stop(&s->rig);
+    qw_budget *budget = &s->rig.engine_config.budget;
+    budget->context = 2 * (size_t)OPENING;
+    budget->token_bytes = HASH_ROW_BYTES;
+    budget->limit_bytes = budget->context * budget->token_bytes;
+    rig_start(&s->rig);
+    for (size_t i = 0; i < AGENTS; i++) {
+        dialogue_add_system(&s->d[i], OPENING, 1);
+        QW_PUSH(&s->d[i].tokens, (qw_token)i);
+        dialogue_add_human(&s->d[i], 30, 2);
+    }
+    submit_all_and_hold(s, 60);
+    rig_set_gate(&s->rig, OPEN);
+    for (size_t i = 0; i < AGENTS; i++) CHECK(finish(s, i).status == QW_OK);
+    for (size_t i = 0; i < AGENTS; i++) {
+        dialogue_add(&s->d[i], 10, 3);
+        CHECK(rig_ask(&s->rig, &s->d[i], 2).origin == QW_FROM_TIP);
+    }
+    /* One that starts late reads the opening's snapshot, but none of its rows. */
+    CHECK(atomic_load(&s->rig.backend->loaded_bytes) <= AGENTS * s->rig.backend->base.seq_bytes);
 }
 
 static void a_reply_goes_on_while_a_restore_waits_for_the_disk(void **state) {
@@ -253,7 +282,8 @@ static rig random_rig(memory_fs *fs, uint64_t *seed) {
     r.backend_options = (hash_options){.best_prefill = bits & 1 ? 32 : 512,
                                        .no_chains = bits & 2,
                                        .no_topk = bits & 4,
-                                       .no_concurrent_copies = bits & 8};
+                                       .no_concurrent_copies = bits & 8,
+                                       .no_sharing = (bits >> 12) % 4 == 0};
     qw_engine_config *config = &r.engine_config;
     config->drafting = (qw_drafting){bits & 16, bits & 32, bits & 64 ? 3 : 0};
     config->budget.max_sequences = 1 + random_below(seed, CLIENTS);
@@ -321,6 +351,7 @@ int main(void) {
         SCENE(alternating_conversations_read_nothing_back),
         SCENE(follow_ups_share_a_prefill_and_replies_a_batch),
         SCENE(sub_agents_share_an_opening_without_waiting_for_the_disk),
+        SCENE(sub_agents_stay_live_in_the_memory_of_one_opening),
         SCENE(a_reply_goes_on_while_a_restore_waits_for_the_disk),
         SCENE(a_span_that_always_fails_ends_only_its_own_request),
         SCENE(a_lost_gpu_ends_every_request_and_flushes_the_queue),
