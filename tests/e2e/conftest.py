@@ -28,6 +28,13 @@ def deadline(request):
     signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+@pytest.fixture(autouse=True)
+def table_hashes(request, monkeypatch, tmp_path_factory):
+    """Keeps the hashes of test models' n-gram tables out of the user's cache."""
+    if "qwen4" in request.node.nodeid:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))
+
+
 def unavailable(why):
     """Without a network these tests are skipped, but CI must run them."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
