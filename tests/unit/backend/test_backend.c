@@ -340,8 +340,16 @@ static int run_with_streams_on(const char *kernels) {
 
 /* Every size of head, and the rows that an indexer picks. */
 static void quantized_kv_agrees_with_the_reference(void **state) {
-    if (is_mlx(*state)) skip();
     with_quantized_kv = true;
+    if (is_mlx(*state)) {
+        qw_error err;
+        qw_backend *none = NULL;
+        model m = load(HYBRID, QW_QUANTIZE_NONE);
+        with_quantized_kv = false;
+        CHECK(open_device(&m, *state, 0, &none, &err) == QW_UNSUPPORTED);
+        unload(&m);
+        return;
+    }
     check_against_reference(load(HYBRID, QW_QUANTIZE_NONE), *state, 20);
     check_against_reference(load(LLAMA, QW_QUANTIZE_NONE), *state, 20);
     with_streams = true;
