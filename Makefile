@@ -192,17 +192,19 @@ fuzz: $(VENV)/ready
 
 # STEPS limits the static analyzer's work per function, which is most of lint's time.
 STEPS ?= 225000
-TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STEPS))
+# One file a process: given several, the analyzer can take other functions for va_start.
+TIDY = xargs -I FILE -P $(JOBS) clang-tidy --quiet \
+	$(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STEPS)) FILE
 lint: $(VENV)/ready
 	@scripts/install-packages build test lint
 	$(call compile,build/lint,-DQWARM_TESTS=ON,qwarm)
 	@clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
-	@echo $(HOST_FILES) | xargs -n 8 -P $(JOBS) $(TIDY) -p build/lint 2> /dev/null
-	$(TIDY) $(GPU_ONLY_FILES) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE \
+	@printf '%s\n' $(HOST_FILES) | $(TIDY) -p build/lint 2> /dev/null
+	printf '%s\n' $(GPU_ONLY_FILES) | $(TIDY) -- -std=c11 -Isrc -Itests -D_GNU_SOURCE \
 		$$(pkg-config --cflags json-c) 2> /dev/null
 ifeq ($(shell uname -sm),Linux x86_64)
 	@scripts/install-packages arm
-	$(TIDY) $(ARM_FILES) src/backend/cpu/kernels.c -- --target=aarch64-linux-gnu \
+	printf '%s\n' $(ARM_FILES) src/backend/cpu/kernels.c | $(TIDY) -- --target=aarch64-linux-gnu \
 		-march=armv8.2-a+dotprod+i8mm -std=c11 -Isrc -D_GNU_SOURCE -DQW_HAS_I8MM 2> /dev/null
 endif
 	scripts/check-layers

@@ -376,7 +376,7 @@ static qw_status reserve_slot(qw_slots *slots, qw_seq_slot **slot, const qw_job 
     assert(*slot);
     qw_seq *handle = (*slot)->sequence.handle;
     qw_status st = QW_OK;
-    if (is_new && rows_to_share(job, plan) > 0)
+    if (is_new && plan->source && rows_to_share(job, plan) > 0)
         st =
             qw_device_share(&slots->device, handle, plan->source->sequence.handle, plan->rows, err);
     if (st == QW_OK) st = qw_device_reserve(&slots->device, handle, length_after(job, plan), err);

@@ -66,9 +66,9 @@ void qw_slots_close(qw_slots *slots, qw_seq_slot *slot) {
     while (slots->items[at] != slot) at++;
     slots->items[at] = slots->items[--slots->count];
     slots->changes += slot->used_at > 0; /* A start that opened it and gave up changed nothing. */
+    pin_paths(slots);
     qw_sequence_close(&slot->sequence);
     free(slot);
-    pin_paths(slots);
 }
 
 bool qw_slot_is_settled(const qw_seq_slot *slot) {

@@ -89,7 +89,9 @@ static bool fits_divisors(const qw_bounds *b, uint64_t mantissa, unsigned decima
     double value = (double)mantissa / (double)power_of_ten(decimals);
     for (const qw_divisor *d = b->divisors; d < b->divisors + b->divisor_count; d++) {
         double quotient = value / ((double)d->units / (double)power_of_ten(d->decimals));
-        if ((mantissa % mantissa_step(*d, decimals) == 0) == d->excluded) return false;
+        uint64_t step = mantissa_step(*d, decimals);
+        assert(step > 0);
+        if ((mantissa % step == 0) == d->excluded) return false;
         if ((quotient == floor(quotient)) == d->excluded) return false;
     }
     return true;

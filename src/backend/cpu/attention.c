@@ -380,6 +380,7 @@ static void attend_segment(layer *l) {
     size_t kv_heads = l->cpu->base.shape->kv_heads;
     size_t blocks_for_all_threads = qw_div_up(qw_pool_threads(l->cpu->pool), kv_heads);
     l->block_tokens = qw_min(l->block_tokens, qw_div_up(l->tokens, blocks_for_all_threads));
+    assert(l->block_tokens > 0);
     qw_pool_run(l->cpu->pool, kv_heads * qw_div_up(l->tokens, l->block_tokens), attend_all_pages,
                 l);
 }
