@@ -1,23 +1,19 @@
 """Qwen4's speed through the server with its n-gram table out of the page cache, and in it. Linux.
 
-PYTHONPATH=tests build/venv/bin/python bench/cold_table.py MODEL.gguf [FLAGS]
+PYTHONPATH=.:tests build/venv/bin/python bench/cold_table.py MODEL.gguf [FLAGS]
 """
 
-import os
 import random
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
+from bench.timing import drop_file_from_page_cache
+
 from harness.server import Server
 
 ROUNDS, PROMPT_TOKENS, REPLY_TOKENS = 7, 512, 96
-
-
-def drop_from_page_cache(path: Path) -> None:
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def speeds(server: Server, seed: int) -> tuple[float, float]:
@@ -34,7 +30,7 @@ def main() -> None:
     rounds = []
     with tempfile.TemporaryDirectory() as cache, Server(model, Path(cache), *flags) as server:
         for seed in range(ROUNDS):
-            drop_from_page_cache(model)
+            drop_file_from_page_cache(model)
             rounds.append((speeds(server, seed), speeds(server, seed)))
     for index, phase in enumerate(("prefill", "decode")):
         cold, warm = (statistics.median(r[state][index] for r in rounds) for state in (0, 1))

@@ -22,7 +22,11 @@ def checkpoint_files(cache: Path) -> list[Path]:
     return sorted(cache.glob("*.s*"))
 
 
+def drop_file_from_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def drop_from_page_cache(cache: Path) -> None:
     for path in checkpoint_files(cache):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_file_from_page_cache(path)

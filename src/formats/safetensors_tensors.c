@@ -363,7 +363,8 @@ static const qw_entry *find_shard(const qw_catalog *catalog, const char *stem, s
     char name[160];
     for (size_t i = 0; i < QW_COUNT(SPELLINGS); i++) {
         snprintf(name, sizeof name, "%sngram_embedding.%s%zu" WEIGHT, stem, SPELLINGS[i], index);
-        if (find_entry(catalog, name)) return find_entry(catalog, name);
+        const qw_entry *entry = find_entry(catalog, name);
+        if (entry) return entry;
     }
     snprintf(name, sizeof name, "%sngram_embedding" WEIGHT, stem);
     return index == 0 ? find_entry(catalog, name) : NULL;

@@ -1,6 +1,5 @@
 #include <string.h>
 
-#include <algorithm>
 #include <bitset>
 
 #include "backend/cuda/gpu.h"
