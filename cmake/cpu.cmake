@@ -1,8 +1,8 @@
 # The CPU back end. Each instruction set has a file with its own flags.
 include(CheckCCompilerFlag)
 
-foreach(name attention cpu delta_net experts feed_forward indexer kernels kv mtp ngram_layer pass
-    project run seq streams tower tower_matrix tower_pass)
+foreach(name attention cpu delta_net experts feed_forward ffn_worker indexer kernels kv mtp
+    ngram_layer pass project run seq streams tower tower_matrix tower_pass)
   target_sources(qwarm_core PRIVATE src/backend/cpu/${name}.c)
 endforeach()
 

@@ -1,7 +1,7 @@
 /* Times the CUDA back end alone, on random weights, beside the card's measured limits.
  * Prints a row of a Markdown table per depth. With --window, attention has a window of 8,192
  * tokens. With --agents, it times short prompts, and several sequences decoding together. With
- * --gpu-memory GIB, the experts stay on the host. */
+ * --gpu-memory GIB, the experts stay on the host, or half of a dense model's FFNs. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -195,10 +195,12 @@ static void print_heading(const bench *b, bool agents, double seconds) {
 
 static void print_cache(qw_backend *gpu) {
     qw_expert_stats stats = qw_cuda_expert_stats(gpu);
-    printf(
-        "%zu of %zu experts are cached, and %.0f%% of decode's hit. All cross the bus in %.2f s.\n",
-        stats.cached, gpu->shape->experts, 100 - 100 * (double)stats.fetched / (double)stats.used,
-        gpu->streaming_seconds);
+    printf("The CPU reads %.0f GB/s, and all cross the bus in %.2f s.\n", gpu->cpu_rate / 1e9,
+           gpu->streaming_seconds);
+    if (!stats.used) return;
+    printf("%zu of %zu experts are cached. Of decode's, %.0f%% hit and %.0f%% were fetched.\n",
+           stats.cached, gpu->shape->experts, 100 - 100 * (double)stats.missed / (double)stats.used,
+           100 * (double)stats.fetched / (double)stats.used);
 }
 
 int main(int argc, char **argv) {
@@ -227,8 +229,8 @@ int main(int argc, char **argv) {
     if (st == QW_OK && k_quants) source->find = find_k_quant;
     if (st == QW_OK) st = qw_pool_create(qw_machine_cores(), &pool, &err);
     if (st == QW_OK) st = qw_weights_plan(&shape, source, QW_QUANTIZE_4, &weights, &err);
-    if (st == QW_OK && limit) qw_weights_keep_experts_on_host(weights);
-    if (st == QW_OK) st = qw_cuda_open(weights, pool, limit, &b.backend, &err);
+    if (st == QW_OK && limit) qw_weights_keep_on_host(weights, shape.layers / 2);
+    if (st == QW_OK) st = qw_cuda_open(weights, pool, NULL, limit, &b.backend, &err);
     if (st == QW_OK)
         st = qw_weights_load(weights, source, b.backend->arena, pool, (qw_progress){0}, &err);
     if (st == QW_OK) st = b.backend->ops->open_seq(b.backend, &b.seqs[0], &err);

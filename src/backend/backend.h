@@ -271,6 +271,8 @@ struct qw_backend {
     /* How long all the weights that the host keeps take to reach the device, which even a prefill
      * of `min_prefill` can need. It is 0 if there are none, and until the weights are loaded. */
     double streaming_seconds;
+    /* The bytes of those that the CPU multiplies in a second of decode; 0 if it takes no part. */
+    double cpu_rate;
     size_t max_draft;         /* At most QW_MAX_DRAFT; 1 if it takes no drafts. */
     size_t max_decode_tokens; /* At least max_draft. */
 
@@ -311,10 +313,11 @@ extern const bool qw_cuda_is_built;
 
 /* The first NVIDIA GPU. `limit_bytes` caps its memory, unless it is 0. QW_NOT_FOUND means that
  * there is none to use, and any other failure that there is one. Only this back end takes weights
- * with `host_bytes`, which change no bit. Prefill and decode round
- * differently. Within a phase, a token's bits depend on nothing but its own sequence. */
-QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
-                                   qw_backend **out, qw_error *err);
+ * with `host_bytes`; the CPU multiplies those with `kernels`, as in qw_cpu_open. Prefill and decode
+ * round differently, and decode does so in layers with such weights. Within a phase, a token's bits
+ * depend on nothing but its own sequence: not on the limit, or on where an expert is. */
+QW_MUST_USE qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
+                                   size_t limit_bytes, qw_backend **out, qw_error *err);
 
 extern const bool qw_mlx_is_built;
 

@@ -41,8 +41,7 @@ struct qw_pool {
     size_t worker_count;
 };
 
-/* One iteration of a spin wait. Returns true if it called sched_yield. */
-static bool relax(size_t spin) {
+bool qw_spin(size_t spin) {
     if (spin % SPINS_PER_YIELD == SPINS_PER_YIELD - 1) {
         sched_yield();
         return true;
@@ -69,7 +68,7 @@ static bool has_news(qw_pool *pool) {
 static void await_news(qw_pool *pool) {
     double until = qw_now() + SPIN_SECONDS;
     for (size_t spin = 0; !has_news(pool); spin++) {
-        if (!relax(spin) || qw_now() < until) continue;
+        if (!qw_spin(spin) || qw_now() < until) continue;
         pthread_mutex_lock(&pool->lock);
         atomic_fetch_add(&pool->sleepers, 1);
         if (!has_news(pool)) pthread_cond_wait(&pool->wake, &pool->lock);
@@ -143,5 +142,5 @@ void qw_pool_run(qw_pool *pool, size_t count, qw_task_fn *fn, void *context) {
     atomic_store(&pool->unclaimed, (ptrdiff_t)count);
     wake_sleepers(pool);
     run_tasks(pool, 0);
-    for (size_t spin = 0; atomic_load(&pool->unfinished) > 0; spin++) relax(spin);
+    for (size_t spin = 0; atomic_load(&pool->unfinished) > 0; spin++) qw_spin(spin);
 }

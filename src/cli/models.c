@@ -20,7 +20,7 @@ static void print_json(const qw_model_survey *survey) {
         qw_json_put_string(&out, "name", QW_KNOWN_MODELS[i].name);
         qw_json_put_string(&out, "quantize", qw_quantize_name(fit->quantize));
         qw_json_put_size(&out, "weight_bytes", fit->weight_bytes);
-        qw_json_put_size(&out, "host_expert_bytes", fit->host_expert_bytes);
+        qw_json_put_size(&out, "host_bytes", fit->host_bytes);
         qw_json_put_bool(&out, "fits", fit->context > 0);
         qw_json_put_size(&out, "context", fit->context);
         qw_json_put_bool(&out, "downloaded", qw_hub_has(QW_KNOWN_MODELS[i].name));
@@ -42,8 +42,8 @@ static void print_table(const qw_model_survey *survey) {
         printf("%-38s %10s %9s %13s  %s", name, qw_format_bytes(fit->weight_bytes).text,
                fit->quantize == QW_QUANTIZE_NONE ? "as stored" : qw_quantize_name(fit->quantize),
                context, qw_hub_has(name) ? "yes" : "no");
-        if (fit->host_expert_bytes && fit->context)
-            printf("  (%s in host memory)", qw_format_bytes(fit->host_expert_bytes).text);
+        if (fit->host_bytes && fit->context)
+            printf("  (%s in host memory)", qw_format_bytes(fit->host_bytes).text);
         putchar('\n');
     }
     printf("\nWith %s of %smemory, the best for this machine is:\n  qwarm serve %s\n",

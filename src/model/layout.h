@@ -118,6 +118,11 @@ QW_CONSTEXPR int qw_coding_centre(qw_coding coding) {
     return coding >= QW_BYTE6 ? 32 : 1 << (qw_coding_bits(coding) - 1);
 }
 
+/* The CPU expands a coding with levels to this before it multiplies. */
+QW_INLINE qw_coding qw_expanded_coding(qw_coding coding) {
+    return qw_coding_centre(coding) == qw_coding_centre(QW_BYTE6) ? QW_BYTE6 : QW_INT8;
+}
+
 /* Of a coding after QW_FP4: its plane of signs, its runs of indices, and the words of each run. */
 typedef struct {
     unsigned sign_bytes, runs, words;

@@ -74,12 +74,13 @@ static qw_status check_experts(const qw_shape *shape, qw_error *err) {
 
 static qw_status check_streams(const qw_shape *shape, qw_error *err) {
     assert(shape->index_budget > 0);
-    if (shape->stream_rank % 64 != 0 || shape->ngram.width % 32 != 0 ||
-        shape->ngram.width > QW_MAX_NGRAM_WIDTH)
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "the streams' rank (%zu) must be a multiple of 64, and the width of the "
-                       "n-gram table (%zu) one of 32 up to %d",
-                       shape->stream_rank, shape->ngram.width, QW_MAX_NGRAM_WIDTH);
+    if (shape->stream_rank % 64 != 0 || shape->stream_rank > QW_MAX_STREAM_RANK ||
+        shape->ngram.width % 32 != 0 || shape->ngram.width > QW_MAX_NGRAM_WIDTH)
+        return QW_FAIL(
+            err, QW_UNSUPPORTED,
+            "the streams' rank (%zu) must be a multiple of 64 up to %d, and the width of the "
+            "n-gram table (%zu) one of 32 up to %d",
+            shape->stream_rank, QW_MAX_STREAM_RANK, shape->ngram.width, QW_MAX_NGRAM_WIDTH);
     if (shape->head_dim != QW_MAX_HEAD_DIM || shape->rotary_dim > 64 ||
         shape->heads > QW_MAX_INDEXED_GROUP * shape->kv_heads)
         return QW_FAIL(err, QW_UNSUPPORTED,

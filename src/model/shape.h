@@ -14,6 +14,7 @@ enum {
     QW_INDEX_HEADS = 4, /* The indexer's query heads, which share one key. */
     QW_INDEX_DIM = 128,
     QW_INDEX_BLOCK = 4, /* Tokens that are chosen together. */
+    QW_MAX_STREAM_RANK = 512,
     QW_MAX_INDEX_BUDGET = 1024,
     QW_MAX_INDEXED_GROUP = 16, /* Query heads per KV head, with an indexer. */
 };

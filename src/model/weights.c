@@ -260,13 +260,29 @@ qw_status qw_weights_plan_mtp(qw_weights *w, qw_source *source, qw_error *err) {
     return QW_OK;
 }
 
-void qw_weights_keep_experts_on_host(qw_weights *w) {
+qw_ffn_matrices qw_weights_offloadable(const qw_weights *w, size_t layer) {
+    const qw_layer *l = layer < w->shape.layers ? &w->layers[layer] : &w->mtp.layer;
+    if (!w->shape.experts) return (qw_ffn_matrices){{l->gate, l->up, l->down}};
+    return (qw_ffn_matrices){{l->experts.gate, l->experts.up, l->experts.down}};
+}
+
+static bool stays_on_host(const qw_weights *w, const qw_slot *slot) {
+    if (w->shape.experts) return slot->tensor.experts > 0;
+    for (const qw_layer *l = w->layers; l < w->layers + w->host_layers; l++)
+        if (slot->matrix == &l->gate || slot->matrix == &l->up || slot->matrix == &l->down)
+            return true;
+    return false;
+}
+
+void qw_weights_keep_on_host(qw_weights *w, size_t layers) {
+    w->host_layers =
+        w->shape.experts ? w->shape.layers + w->has_mtp : qw_min(layers, w->shape.layers);
     w->bytes = 0;
     for (size_t i = 0; i < w->slots.count; i++)
-        if (!w->slots.items[i].tensor.experts) append_slot(w, &w->slots.items[i]);
+        if (!stays_on_host(w, &w->slots.items[i])) append_slot(w, &w->slots.items[i]);
     size_t arena_bytes = w->bytes;
     for (size_t i = 0; i < w->slots.count; i++)
-        if (w->slots.items[i].tensor.experts) append_slot(w, &w->slots.items[i]);
+        if (stays_on_host(w, &w->slots.items[i])) append_slot(w, &w->slots.items[i]);
     w->host_bytes = w->bytes - arena_bytes;
 }
 

@@ -84,6 +84,7 @@ typedef struct {
     bool prequantized;    /* Some tensors are integers in the file, and stay as they are. */
     size_t parameters, bytes;
     size_t host_bytes;   /* The last of `bytes`, which stay out of an arena. */
+    size_t host_layers;  /* Those are the offloadable matrices of this many layers. */
     size_t decode_bytes; /* The bytes that decoding one token reads. */
     qw_matrix embedding, head;
     const float *final_norm;
@@ -106,8 +107,18 @@ QW_MUST_USE qw_status qw_weights_plan(const qw_shape *shape, qw_source *source,
  * if the source has none. */
 QW_MUST_USE qw_status qw_weights_plan_mtp(qw_weights *weights, qw_source *source, qw_error *err);
 
-/* Moves the routed experts to the end of a finished plan, and makes them its `host_bytes`. */
-void qw_weights_keep_experts_on_host(qw_weights *weights);
+enum { QW_FFN_GATE, QW_FFN_UP, QW_FFN_DOWN, QW_FFN_MATRICES };
+
+typedef struct {
+    qw_matrix of[QW_FFN_MATRICES];
+} qw_ffn_matrices;
+
+/* A layer's routed experts, or in a dense model its FFN. The MTP layer comes after the last. */
+qw_ffn_matrices qw_weights_offloadable(const qw_weights *weights, size_t layer);
+
+/* Moves those of the first `layers` to the end of a finished plan, and makes them its `host_bytes`.
+ * Experts go from every layer, the MTP layer too. */
+void qw_weights_keep_on_host(qw_weights *weights, size_t layers);
 
 static inline size_t qw_weights_arena_bytes(const qw_weights *weights) {
     return weights->bytes - weights->host_bytes;

@@ -38,7 +38,9 @@ static qw_status open_backend(qw_engine_setup *s, qw_error *err) {
     size_t choice = s->placement.backend;
     switch (choice) {
     case QW_BACKEND_REFERENCE: return qw_reference_open(s->weights, &s->backend, err);
-    case QW_BACKEND_CUDA: return qw_cuda_open(s->weights, s->pool, gpu_limit(s), &s->backend, err);
+    case QW_BACKEND_CUDA:
+        return qw_cuda_open(s->weights, s->pool, s->config->kernels, gpu_limit(s), &s->backend,
+                            err);
     case QW_BACKEND_MLX:
     case QW_BACKEND_MLX_CPU:
         return qw_mlx_open(s->weights, s->pool, choice == QW_BACKEND_MLX ? QW_MLX_GPU : QW_MLX_CPU,
@@ -62,7 +64,7 @@ static qw_status plan_model(qw_engine_setup *s, const qw_model_files *files, qw_
     QW_TRY(qw_weights_plan(&files->shape, files->source, s->placement.quantize, &s->weights, err));
     if (!s->pool) QW_TRY(qw_pool_create(threads, &s->pool, err));
     if (s->placement.backend != QW_BACKEND_REFERENCE) QW_TRY(plan_mtp(s, files->source, err));
-    if (s->placement.experts_on_host) qw_weights_keep_experts_on_host(s->weights);
+    if (s->placement.host_layers) qw_weights_keep_on_host(s->weights, s->placement.host_layers);
     QW_TRY(open_backend(s, err));
     return check_abilities(s->backend, s->config, err);
 }
@@ -87,12 +89,13 @@ qw_status qw_engine_setup_plan(qw_engine_setup *s, qw_placement placement, qw_fi
     qw_status st = plan_model(s, s->files, err);
     *fit = (qw_fit){0};
     if (s->weights)
-        *fit = (qw_fit){s->weights->bytes, s->weights->quantize,
-                        .host_expert_bytes = s->weights->host_bytes};
+        *fit =
+            (qw_fit){s->weights->bytes, s->weights->quantize, .host_bytes = s->weights->host_bytes};
     if (st != QW_OK) return st;
     qw_memory_inputs inputs = memory_inputs(s);
-    QW_TRY(qw_check_host_experts(&inputs, err));
-    fit->context = qw_context_that_fits(&inputs);
+    fit->gpu_context = qw_context_that_fits(&inputs);
+    QW_TRY(qw_check_host_weights(&inputs, err));
+    fit->context = fit->gpu_context;
     fit->room = qw_room_of(&inputs);
     fit->demand = qw_demand_of(&inputs);
     return QW_OK;
@@ -120,12 +123,23 @@ static qw_footprint footprint_of(const qw_weights *w, const qw_backend *b) {
 
 static void log_split(const qw_engine_setup *s) {
     const qw_weights *w = s->weights;
+    const qw_backend *b = s->backend;
+    char *what = w->shape.experts
+                     ? qw_format("experts")
+                     : qw_format("FFNs, from %zu of %zu layers,", w->host_layers, w->shape.layers);
+    char *cpu = qw_format("%.0f GB/s on the CPU and ", b->cpu_rate / 1e9);
     size_t cache_bytes = qw_min(s->budget.limit_bytes - s->budget.fixed_bytes, w->host_bytes);
-    qw_log("%s of experts are in host memory and cross the bus at %.0f GB/s; the GPU has the other "
-           "%s of weights, and caches up to %zu%% of the experts",
-           qw_format_bytes(w->host_bytes).text,
-           (double)w->host_bytes / s->backend->streaming_seconds / 1e9,
-           qw_format_bytes(qw_weights_arena_bytes(w)).text, 100 * cache_bytes / w->host_bytes);
+    char *cache =
+        qw_format(", and caches up to %zu%% of the experts", 100 * cache_bytes / w->host_bytes);
+    qw_log(
+        "%s of %s are in host memory, read at %s%.0f GB/s over the bus; the GPU has the other %s "
+        "of weights%s",
+        qw_format_bytes(w->host_bytes).text, what, b->cpu_rate > 0 ? cpu : "",
+        (double)w->host_bytes / b->streaming_seconds / 1e9,
+        qw_format_bytes(qw_weights_arena_bytes(w)).text, w->shape.experts ? cache : "");
+    free(what);
+    free(cpu);
+    free(cache);
 }
 
 static void log_loading(const qw_engine_setup *s) {

@@ -8,7 +8,7 @@
 typedef struct {
     size_t backend; /* Never QW_BACKEND_AUTO. */
     qw_quantize quantize;
-    bool experts_on_host; /* Only with QW_BACKEND_CUDA. */
+    size_t host_layers; /* See qw_weights_keep_on_host. Only with QW_BACKEND_CUDA. */
 } qw_placement;
 
 /* How a model fits with one placement. */
@@ -18,7 +18,8 @@ typedef struct {
     size_t context;       /* See qw_context_that_fits. */
     qw_room room;
     qw_memory_demand demand;
-    size_t host_expert_bytes; /* Of `weight_bytes`. */
+    size_t host_bytes;  /* Of `weight_bytes`. */
+    size_t gpu_context; /* What `context` would be if the host had room for those. */
 } qw_fit;
 
 /* What a loaded model holds, besides its sequences. */

@@ -37,7 +37,7 @@ static qw_status plan(const qw_known_model *model, const qw_runtime_config *conf
  * bus. */
 static bool runs_well(const qw_fit *fit) {
     return fit->context >= QW_LONG_CONTEXT &&
-           fit->demand.least_bytes + fit->host_expert_bytes / 8 <= fit->demand.limit_bytes;
+           fit->demand.least_bytes + fit->host_bytes / 8 <= fit->demand.limit_bytes;
 }
 
 qw_status qw_survey_models(const qw_runtime_config *config, qw_model_survey *out, qw_error *err) {
@@ -54,7 +54,7 @@ qw_status qw_survey_models(const qw_runtime_config *config, qw_model_survey *out
     host.total_bytes = host.total_bytes / 4 * 3;
     for (size_t i = 1; i < QW_KNOWN_MODEL_COUNT; i++) {
         qw_fit fit = out->fits[i];
-        if (fit.context >= QW_LONG_CONTEXT && (!out->room.dedicated || fit.host_expert_bytes))
+        if (fit.context >= QW_LONG_CONTEXT && (!out->room.dedicated || fit.host_bytes))
             QW_TRY(plan(&QW_KNOWN_MODELS[i], config, host, &backend, &fit, err));
         if (runs_well(&fit)) out->best = &QW_KNOWN_MODELS[i];
     }

@@ -71,14 +71,15 @@ static size_t process_bytes(const qw_memory_inputs *in) {
            (in->config->cache_disabled ? 0 : queue_bytes);
 }
 
-qw_status qw_check_host_experts(const qw_memory_inputs *in, qw_error *err) {
+qw_status qw_check_host_weights(const qw_memory_inputs *in, qw_error *err) {
     size_t needed = in->weights->host_bytes + process_bytes(in);
     size_t room = qw_min(in->host.total_bytes, in->host.available_bytes);
     if (!in->weights->host_bytes || needed <= room) return QW_OK;
     return QW_FAIL(err, QW_NO_MEMORY,
-                   "the model does not fit the GPU's %s, and keeping its experts on the host needs "
+                   "the model does not fit the GPU's %s, and keeping its %s on the host needs "
                    "%s there, where %s is %s",
-                   qw_format_bytes(in->backend->device_bytes).text, qw_format_bytes(needed).text,
+                   qw_format_bytes(in->backend->device_bytes).text,
+                   in->weights->shape.experts ? "experts" : "FFNs", qw_format_bytes(needed).text,
                    qw_format_bytes(room).text,
                    room == in->config->memory_limit
                        ? "the limit (--gpu-memory limits the GPU alone)"

@@ -89,7 +89,9 @@ typedef struct {
     QW_ARRAY(qw_weights *) mirrors; /* Views of copies on the GPU. */
     qw_pool *pools[2];              /* Of one thread and of three. */
     qw_token tokens[MANY_TOKENS];
-    size_t gpu_bytes; /* Unless it is 0, CUDA opens with this limit and the experts on the host. */
+    /* As qw_cuda_open and qw_weights_keep_on_host take them. */
+    size_t gpu_bytes, host_layers;
+    const char *cpu_kernels;
 } model;
 
 /* Shrinks the router's rows by 1, 2, 4 or 8, so that some experts are seldom among the best. */
@@ -217,9 +219,10 @@ static inline qw_status open_device(model *m, const char *kernels, size_t pool, 
     QW_TRY(qw_weights_plan(&host->shape, &source.base, QW_QUANTIZE_NONE, &w, err));
     QW_PUSH(&m->mirrors, w);
     if (host->has_mtp) QW_TRY(qw_weights_plan_mtp(w, &source.base, err));
-    if (m->gpu_bytes) qw_weights_keep_experts_on_host(w);
-    QW_TRY(is_mlx(kernels) ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
-                           : qw_cuda_open(w, m->pools[pool], m->gpu_bytes, out, err));
+    if (m->host_layers) qw_weights_keep_on_host(w, m->host_layers);
+    QW_TRY(is_mlx(kernels)
+               ? qw_mlx_open(w, m->pools[pool], mlx_device(kernels), 0, out, err)
+               : qw_cuda_open(w, m->pools[pool], m->cpu_kernels, m->gpu_bytes, out, err));
     qw_weight_arena *arena = (*out)->arena;
     CHECK(w->bytes == host->bytes);
     uint8_t *host_part = NULL;
@@ -229,7 +232,7 @@ static inline qw_status open_device(model *m, const char *kernels, size_t pool, 
         const uint8_t *from = (const uint8_t *)host->block.data + host->slots.items[i].offset;
         size_t bytes = qw_slot_bytes(slot);
         const uint8_t *data = arena->base ? arena->base + slot->offset : NULL;
-        if (host_part && slot->tensor.experts)
+        if (host_part && slot->offset >= qw_weights_arena_bytes(w))
             data = memcpy(host_part + (slot->offset - qw_weights_arena_bytes(w)), from, bytes);
         else
             QW_TRY(send_weights(arena, slot->offset, from, bytes, err));
@@ -545,4 +548,51 @@ static inline void copy_sequence(sequence to, sequence from) {
     set_length(to, from.seq->length);
     for (size_t plane = 0; plane < from.backend->plane_count; plane++)
         copy_plane(to, from, plane, 0);
+}
+
+typedef QW_ARRAY(float) logit_rows;
+
+/* Frees the logits. */
+static inline void collect(logit_rows *all, float *logits, size_t rows) {
+    QW_APPEND(all, logits, rows * VOCAB);
+    free(logits);
+}
+
+/* The caller frees the bytes. */
+static inline char *save_plane(sequence s, size_t plane, size_t *size) {
+    qw_error err;
+    *size = plane_units(s, plane) * s.backend->planes[plane].unit_bytes;
+    char *bytes = qw_alloc(*size, 1);
+    CHECK_OK(s.backend->ops->save(s.backend, s.seq, plane, 0, plane_units(s, plane), bytes, &err));
+    return bytes;
+}
+
+/* Most blocks get the same key, so only the rule for ties picks among them. The rest have keys of
+ * their own. The rows span several pages, and with experts several runs of chosen rows. */
+static inline void check_choice(const char *tested, model_kind kind, size_t depth,
+                                qw_window window) {
+    enum { EACH = 6 };
+    qw_error err;
+    model m = load(kind, QW_QUANTIZE_NONE);
+    m.weights->shape.context = qw_max(m.weights->shape.context, 2 * depth);
+    logit_rows all[2] = {{0}};
+    for (size_t i = 0; i < 2; i++) {
+        sequence s = open_sequence(&m, i ? tested : NULL, 1);
+        s.window = window;
+        append_random_kv(s, depth, 2);
+        size_t size;
+        char *keys = save_plane(s, QW_PLANE_INDEX, &size);
+        size_t block_bytes = size / depth * QW_INDEX_BLOCK;
+        for (size_t block = 1; block < depth / QW_INDEX_BLOCK; block++)
+            if (block % 50) memcpy(keys + block * block_bytes, keys, block_bytes);
+        CHECK_OK(s.backend->ops->load(s.backend, s.seq, QW_PLANE_INDEX, 0, depth, keys, &err));
+        collect(&all[i], feed(s, &m, 0, EACH, EACH), EACH);
+        collect(&all[i], decode(s, &m, EACH, 2 * (size_t)EACH), EACH);
+        free(keys);
+        close_sequence(s);
+    }
+    check_logits(&m, tested, all[1].items, all[0].items, 2 * (size_t)EACH);
+    free(all[0].items);
+    free(all[1].items);
+    unload(&m);
 }

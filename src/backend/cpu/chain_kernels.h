@@ -9,6 +9,7 @@
  *
  * The including file defines BLOCK_TOKENS, which share a panel's weights, and signed_products. */
 #pragma once
+#include "backend/cpu/chain_method.h"
 #include "backend/cpu/expand.h"
 #include "backend/cpu/quads.h"
 
@@ -18,28 +19,15 @@ enum {
     PANEL_GROUPS = 32, /* Unpacked, they take 20 to 24 KiB of the first-level cache. */
 };
 
-/* How a coding is multiplied. Constant wherever it is used. */
-typedef struct {
-    int bias; /* Subtracted from the codes. */
-    size_t spans;
-    bool offsets; /* False where the bias leaves none. */
-} method;
-
-VEC_INLINE method method_of(qw_coding coding, size_t spans) {
-    if (coding == QW_BYTE6) return (method){32, 2, false};
-    if (coding == QW_INT6) return (method){32, 2, spans == 1};
-    return (method){coding >= QW_INT5 ? qw_coding_centre(coding) : 0, spans, true};
-}
-
-VEC_INLINE bool is_wide(method m) {
+VEC_INLINE bool is_wide(qw_chain_method m) {
     return m.bias == 128;
 }
 
 /* Stops the compiler from reassociating a chain of additions, which spills every register. */
 #define KEEP_ORDER(value) __asm__("" : "+v"(value))
 
-VEC_INLINE void load_weights(method m, ints out[PARTS], qw_coding coding, const uint8_t *group,
-                             size_t quad) {
+VEC_INLINE void load_weights(qw_chain_method m, ints out[PARTS], qw_coding coding,
+                             const uint8_t *group, size_t quad) {
     UNROLLED
     for (size_t part = 0; part < PARTS; part++)
         out[part] = load_quad(coding, group, quad, part, is_wide(m));
@@ -50,7 +38,7 @@ VEC_INLINE ints widen(ints pairs) {
 }
 
 /* `sums` have 32-bit lanes if the method is wide, and 16-bit ones otherwise. */
-VEC_INLINE void add_quad(method m, bool first, ints sums[PARTS], const ints weights[PARTS],
+VEC_INLINE void add_quad(qw_chain_method m, bool first, ints sums[PARTS], const ints weights[PARTS],
                          const int8_t *inputs) {
     ints x = splat_word(inputs);
     UNROLLED
@@ -65,7 +53,7 @@ VEC_INLINE void add_quad(method m, bool first, ints sums[PARTS], const ints weig
     }
 }
 
-VEC_INLINE vec end_chain(method m, vec total, const ints sums[PARTS], span_scales scales,
+VEC_INLINE vec end_chain(qw_chain_method m, vec total, const ints sums[PARTS], span_scales scales,
                          const qw_input_group *x, size_t span) {
     ints inputs = {0};
     if (m.bias && !is_wide(m)) {
@@ -83,7 +71,7 @@ VEC_INLINE vec end_chain(method m, vec total, const ints sums[PARTS], span_scale
 /* A few tokens, straight from the packed tile, so that memory is read while they are computed. */
 VEC_INLINE void stream_tokens(const qw_product *p, size_t first, size_t tokens, qw_coding coding,
                               size_t spans) {
-    method m = method_of(coding, spans);
+    qw_chain_method m = qw_chain_method_of(coding, spans);
     size_t chain = QW_GROUP_QUADS / m.spans;
     size_t stride = p->input_stride;
     const qw_input_group *x = (const qw_input_group *)p->input + first * stride;
@@ -123,13 +111,13 @@ typedef struct {
     ints quads[][PARTS];
 } panel_span;
 
-VEC_INLINE size_t span_bytes(method m) {
+VEC_INLINE size_t span_bytes(qw_chain_method m) {
     return sizeof(panel_span) + QW_GROUP_QUADS / m.spans * QW_QUAD_BYTES;
 }
 
 VEC_INLINE void unpack(group_cursor *c, size_t groups, char *panel, qw_coding coding,
                        size_t spans) {
-    method m = method_of(coding, spans);
+    qw_chain_method m = qw_chain_method_of(coding, spans);
     size_t chain = QW_GROUP_QUADS / m.spans;
     for (size_t g = 0; g < groups; g++, next_group(c, coding)) {
         prefetch_group(c, coding);
@@ -145,8 +133,8 @@ VEC_INLINE void unpack(group_cursor *c, size_t groups, char *panel, qw_coding co
 }
 
 /* Adds a span's product with a block of tokens to totals[token][16]. */
-VEC_INLINE void span_block(method m, const panel_span *in, size_t span, const qw_input_group *x,
-                           size_t stride, float *totals) {
+VEC_INLINE void span_block(qw_chain_method m, const panel_span *in, size_t span,
+                           const qw_input_group *x, size_t stride, float *totals) {
     size_t chain = QW_GROUP_QUADS / m.spans;
     ints sums[BLOCK_TOKENS][PARTS] = {0};
     UNROLLED
@@ -172,7 +160,7 @@ VEC_INLINE void span_block(method m, const panel_span *in, size_t span, const qw
 /* Multiplies the panel, which starts at group `first`, by every whole block of tokens. `next` is
  * what will be unpacked afterwards. It is prefetched meanwhile, which matters with few tokens. */
 VEC_INLINE void panel_product(const qw_product *p, const char *panel, size_t first, size_t groups,
-                              const uint8_t *next, method m) {
+                              const uint8_t *next, qw_chain_method m) {
     const uint8_t *next_end = next + qw_tile_bytes(p->layout, groups * QW_GROUP_COLS);
     for (size_t t = 0; t + BLOCK_TOKENS <= p->tokens; t += BLOCK_TOKENS) {
         _Alignas(CACHE_LINE_BYTES) float totals[BLOCK_TOKENS * QW_TILE_ROWS];
@@ -209,7 +197,7 @@ VEC_INLINE void product_in(const qw_product *p, qw_coding coding, size_t spans) 
     for (size_t first = 0; first < groups && blocked > 0; first += PANEL_GROUPS) {
         size_t count = qw_min(PANEL_GROUPS, groups - first);
         unpack(&c, count, panel, coding, spans);
-        panel_product(p, panel, first, count, c.header, method_of(coding, spans));
+        panel_product(p, panel, first, count, c.header, qw_chain_method_of(coding, spans));
     }
     size_t t = blocked;
     for (; t + STREAM_TOKENS <= p->tokens; t += STREAM_TOKENS)

@@ -142,12 +142,6 @@ static const qw_backend_ops OPS = {
     .close = close_cpu,
 };
 
-qw_status qw_cpu_find_kernels(const char *name, const qw_kernels **out, qw_error *err) {
-    for (size_t i = 0; (*out = qw_kernels_available(i)); i++)
-        if (!name || strcmp((*out)->name, name) == 0) return QW_OK;
-    return QW_FAIL(err, QW_UNSUPPORTED, "this processor has no '%s' kernels", name);
-}
-
 qw_status qw_cpu_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
                       qw_backend **out, qw_error *err) {
     *out = NULL;

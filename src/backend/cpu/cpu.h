@@ -167,8 +167,8 @@ void qw_cpu_normalize(qw_cpu *cpu, const float *norm); /* From the residual to t
 /* --- project.c --- */
 
 /* out (+)= matrix * inputs, on the calling thread. */
-void qw_cpu_multiply(const qw_cpu *cpu, const qw_matrix *matrix, qw_inputs inputs, size_t tokens,
-                     qw_rows out, bool accumulate);
+void qw_cpu_multiply(const qw_kernels *kernels, const qw_matrix *matrix, qw_inputs inputs,
+                     size_t tokens, qw_rows out, bool accumulate);
 /* projected = the matrices times the input, each starting on a whole tile. */
 void qw_cpu_project(qw_cpu *cpu, const qw_matrix *const *matrices, size_t count);
 /* residual += matrix * input */
@@ -262,6 +262,3 @@ qw_status qw_cpu_commit(qw_backend *backend, qw_seq *seq, size_t count, qw_error
 qw_status qw_cpu_guess(qw_backend *backend, const qw_guess *guesses, size_t count, qw_error *err);
 
 /* --- cpu.c --- */
-
-/* NULL names the best set here. */
-QW_MUST_USE qw_status qw_cpu_find_kernels(const char *name, const qw_kernels **out, qw_error *err);

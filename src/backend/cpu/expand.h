@@ -172,10 +172,10 @@ static __attribute__((noinline)) void expanded_product(const qw_product *p,
         uint8_t tile[MOST_SLABS * SLAB_GROUPS * (2 + QW_GROUP_QUADS) * QW_QUAD_BYTES];
     qw_product part = *p;
     part.tile = tile;
-    part.layout = (qw_layout){
-        qw_coding_centre(p->layout.coding) == qw_coding_centre(QW_BYTE6) ? QW_BYTE6 : QW_INT8,
-        qw_scaling_splits_groups(p->layout.scaling) ? QW_CENTRED_F32_16 : QW_CENTRED_F32,
-        QW_GROUP_COLS};
+    part.layout = (qw_layout){qw_expanded_coding(p->layout.coding),
+                              qw_scaling_splits_groups(p->layout.scaling) ? QW_CENTRED_F32_16
+                                                                          : QW_CENTRED_F32,
+                              QW_GROUP_COLS};
     size_t group_bytes = qw_block_bytes(part.layout);
     size_t groups = p->cols / QW_GROUP_COLS;
     size_t step = p->tokens <= FEW_TOKENS ? SLAB_GROUPS : MOST_SLABS * SLAB_GROUPS;

@@ -98,10 +98,10 @@ static void gate_and_up(void *context, size_t task, size_t thread) {
         qw_matrix gate = qw_matrix_rows(&l->weights->gate, routes->expert * width + col, cols);
         qw_matrix up = qw_matrix_rows(&l->weights->up, routes->expert * width + col, cols);
         qw_inputs inputs = gather(cpu, &gate, routes, count, buffer);
-        qw_cpu_multiply(cpu, &gate, inputs, count, gates, false);
+        qw_cpu_multiply(cpu->kernels, &gate, inputs, count, gates, false);
         if (qw_coding_is_integer(up.layout.coding) != qw_coding_is_integer(gate.layout.coding))
             inputs = gather(cpu, &up, routes, count, buffer);
-        qw_cpu_multiply(cpu, &up, inputs, count, ups, false);
+        qw_cpu_multiply(cpu->kernels, &up, inputs, count, ups, false);
         for (size_t i = 0; i < count; i++) {
             qw_inputs out = qw_inputs_from(r->hidden, first + i);
             bool integer = qw_coding_is_integer(l->weights->down.layout.coding);
@@ -127,7 +127,8 @@ static void add_down(void *context, size_t task, size_t thread) {
             const qw_route *routes = r->by_expert + first;
             size_t count = qw_min(RUN_TOKENS, r->starts[busy + 1] - first);
             qw_matrix down = qw_matrix_rows(&l->weights->down, routes->expert * hidden + col, cols);
-            qw_cpu_multiply(cpu, &down, qw_inputs_from(r->hidden, first), count, out, false);
+            qw_cpu_multiply(cpu->kernels, &down, qw_inputs_from(r->hidden, first), count, out,
+                            false);
             for (size_t i = 0; i < count; i++)
                 cpu->kernels->blend(qw_row(cpu->residual, routes[i].token) + col, 1, qw_row(out, i),
                                     routes[i].share, cols);

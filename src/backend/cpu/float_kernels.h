@@ -8,7 +8,8 @@
 
 #define ROUNDING_SHIFT 0x1.8p23F /* Adding it leaves a number's integer part in the low bits. */
 
-/* Within 2 ulp; 0 below about -87.7. */
+/* cuda/twin.cu repeats this, quantize and silu_gate, bit for bit. Within 2 ulp; 0 below about
+ * -87.7. */
 VEC_INLINE vec vec_exp(vec x) {
     x = vec_min(vec_splat(88), vec_max(vec_splat(-88), x));
     vec biased = vec_fma(x, vec_splat(1.44269504F), vec_splat(ROUNDING_SHIFT + 127));

@@ -1,6 +1,8 @@
 /* Which instruction sets this processor and its operating system offer. */
 #include "backend/cpu/kernels.h"
 
+#include <string.h>
+
 #if defined(QW_HAS_AMX)
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -90,5 +92,18 @@ static const struct {
 const qw_kernels *qw_kernels_available(size_t index) {
     for (size_t i = 0; i < QW_COUNT(SETS); i++)
         if (SETS[i].available() && index-- == 0) return SETS[i].kernels;
+    return NULL;
+}
+
+qw_status qw_cpu_find_kernels(const char *name, const qw_kernels **out, qw_error *err) {
+    for (size_t i = 0; (*out = qw_kernels_available(i)); i++)
+        if (!name || strcmp((*out)->name, name) == 0) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "this processor has no '%s' kernels", name);
+}
+
+const qw_kernels *qw_kernels_with_chains(const qw_kernels *most) {
+#ifdef __x86_64__
+    if (most != &qw_kernels_portable) return most == &qw_kernels_avx2 ? most : &qw_kernels_avx512bw;
+#endif
     return NULL;
 }

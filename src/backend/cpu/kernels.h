@@ -93,3 +93,7 @@ extern const qw_kernels qw_kernels_neon, qw_kernels_dotprod, qw_kernels_i8mm;
 
 /* The index-th set that this processor can run, or NULL. The first is the default. */
 const qw_kernels *qw_kernels_available(size_t index);
+/* NULL names the default. */
+QW_MUST_USE qw_status qw_cpu_find_kernels(const char *name, const qw_kernels **out, qw_error *err);
+/* The best set that rounds as chain_method.h says and needs no more than `most` does; or NULL. */
+const qw_kernels *qw_kernels_with_chains(const qw_kernels *most);

@@ -22,8 +22,8 @@ typedef struct {
     size_t tiles, tasks;
 } products;
 
-void qw_cpu_multiply(const qw_cpu *cpu, const qw_matrix *matrix, qw_inputs inputs, size_t tokens,
-                     qw_rows out, bool accumulate) {
+void qw_cpu_multiply(const qw_kernels *kernels, const qw_matrix *matrix, qw_inputs inputs,
+                     size_t tokens, qw_rows out, bool accumulate) {
     bool integer = qw_coding_is_integer(matrix->layout.coding);
     size_t tile_bytes = qw_matrix_tile_bytes(matrix);
     for (size_t first = 0; first < tokens; first += RUN_TOKENS) {
@@ -40,7 +40,7 @@ void qw_cpu_multiply(const qw_cpu *cpu, const qw_matrix *matrix, qw_inputs input
         for (size_t tile = 0; tile < qw_matrix_tiles(matrix); tile++) {
             product.tile = matrix->data + tile * tile_bytes;
             product.out = qw_row(out, first) + tile * QW_TILE_ROWS;
-            (integer ? cpu->kernels->integer_product : cpu->kernels->float_product)(&product);
+            (integer ? kernels->integer_product : kernels->float_product)(&product);
         }
     }
 }
@@ -54,7 +54,7 @@ static void multiply_run(void *context, size_t task, size_t thread) {
         if (first >= stop) continue;
         qw_matrix part = qw_matrix_rows(p->matrices[i], (first - before) * QW_TILE_ROWS,
                                         (stop - first) * QW_TILE_ROWS);
-        qw_cpu_multiply(p->cpu, &part, p->cpu->input, p->cpu->pass.tokens,
+        qw_cpu_multiply(p->cpu->kernels, &part, p->cpu->input, p->cpu->pass.tokens,
                         (qw_rows){p->out.data + first * QW_TILE_ROWS, p->out.stride},
                         p->accumulate);
         first = stop;
@@ -117,7 +117,7 @@ static void multiply_head_run(void *context, size_t task, size_t thread) {
     for (size_t first = task * tiles / p->tasks * QW_TILE_ROWS; first < end; first += HEAD_COLS) {
         size_t cols = qw_min(HEAD_COLS, end - first);
         qw_matrix part = qw_matrix_rows(head, first, cols);
-        qw_cpu_multiply(cpu, &part, cpu->input, p->count, out, false);
+        qw_cpu_multiply(cpu->kernels, &part, cpu->input, p->count, out, false);
         for (size_t i = 0; i < p->count; i++) {
             const qw_head_target *target = &p->targets[i];
             if (target->logits)

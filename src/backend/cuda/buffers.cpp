@@ -38,15 +38,13 @@ void lay_out_streams(Gpu &gpu, size_t tokens, Carver &c) {
     b.stride = int(std::max({width + s.hidden, s.stream_rank + QW_TILE_ROWS,
                              size_t(1 + QW_INDEX_HEADS) * QW_INDEX_DIM}));
     /* Decode takes all its tokens at once at any depth, and prefill as many as have room. */
-    b.rank_count =
-        qw_max(DECODE_TOKENS * (s.context + PAGE_TOKENS) / QW_INDEX_BLOCK, tokens * 2048);
+    auto deepest = size_t(rank_stride((s.context + PAGE_TOKENS) / QW_INDEX_BLOCK));
+    b.rank_count = qw_max(DECODE_TOKENS * deepest, tokens * size_t(rank_stride(2048)));
     c.carve(b.values, tokens * width);
     c.carve(b.shares, tokens * QW_STREAMS);
-    c.carve(b.scales, tokens * QW_STREAMS);
-    c.carve(b.wide_input,
-            tokens * std::max({width, s.stream_rank, QW_NGRAM_HEADS * s.ngram.width}));
+    c.carve(b.gate_parts, gate_part_floats(s));
+    c.carve(b.wide_input, tokens * qw_max(width, QW_NGRAM_HEADS * s.ngram.width));
     c.carve(b.products, tokens * size_t(b.stride));
-    c.carve(b.zeros, QW_STREAMS * DECODE_TOKENS * UNIT_COLS / QW_TILE_ROWS);
     c.carve(b.index_queries, tokens * QW_INDEX_HEADS * QW_INDEX_DIM);
     c.carve(b.ranks, b.rank_count);
     c.carve(b.chosen, tokens * s.index_budget);
@@ -119,14 +117,16 @@ size_t lay_out(Gpu &gpu, size_t tokens, void *block) {
     c.carve(b.tokens, tokens);
     c.carve(b.residual, tokens * s.hidden);
     c.carve(b.squares, DECODE_TOKENS * s.hidden / QW_TILE_ROWS);
+    c.carve(b.zeros, QW_STREAMS * DECODE_TOKENS * UNIT_COLS / QW_TILE_ROWS);
     c.carve(b.decode_logits, DECODE_TOKENS * size_t(gpu.columns.logits));
     c.carve(b.prefill_logits, LOGIT_ROWS * size_t(gpu.columns.logits));
     c.carve(b.input, tokens * s.hidden);
     c.carve(b.update, tokens * s.hidden);
-    c.carve(b.mixed,
-            tokens * std::max({s.ffn, s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM, joined}));
+    c.carve(b.mixed, tokens * std::max({s.ffn, s.heads * s.head_dim, s.value_heads * QW_DELTA_DIM,
+                                        joined, s.stream_rank}));
     if (s.experts) lay_out_routing(gpu, tokens, c);
     if (s.stream_rank) lay_out_streams(gpu, tokens, c);
+    if (gpu.offload.kernels) lay_out_offload(gpu, c);
     return lay_out_overlapping(gpu, tokens, c);
 }
 
@@ -148,7 +148,7 @@ size_t page_bytes(const Gpu &gpu) {
 
 Stream normalized_stream(const Gpu &gpu, const qw_half *input) {
     return {.input = const_cast<qw_half *>(input),
-            .squares = gpu.buffers.streams.zeros,
+            .squares = gpu.buffers.zeros,
             .width = UNIT_COLS,
             .eps = 1};
 }

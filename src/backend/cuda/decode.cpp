@@ -107,6 +107,25 @@ struct Pass {
         return {when, from, qw_min(bytes, size_t(end - from))};
     }
 
+    /* A dense FFN; or the experts, once the router and the shared one's first product have run. */
+    void share_with_cpu(const qw_layer &layer, const float *next_norm) {
+        const Offload &o = gpu.offload;
+        Handoff handoff = handoff_of(gpu, layer, tokens);
+        launch_handoff_input(launch, handoff, gemv().stream, int(shape.hidden), o.experts.inputs);
+        if (shape.experts) {
+            TwinExperts experts = o.experts;
+            experts.tiles = fetch_experts(gpu, launch, layer, tokens);
+            launch_twin_experts(launch, handoff, experts);
+            Gemv g = {.tokens = tokens, .stream = normalized_stream(gpu, b.mixed)};
+            store(g, layer.down, o.shared_output, int(shape.hidden), 0);
+            run(g);
+        } else {
+            launch_dense_request(launch, handoff);
+        }
+        launch_combination(launch, {handoff, stream_of(gpu, next_norm), o.experts.outputs,
+                                    o.shared_output, b.routing.router});
+    }
+
     /* Until the routing is known, the memory has little to fetch for this layer. It gets the shared
      * expert, which needs no routing, and the next layer's first matrices, which follow its norm.
      */
@@ -116,6 +135,9 @@ struct Pass {
                                        reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
         project_back(out, layer.ffn_norm, early);
         begin_block(layer.ffn_norm, layer.ffn_gate);
+        bool is_shared =
+            gpu.offload.kernels && index_of(*gpu.weights, layer) < gpu.weights->host_layers;
+        if (is_shared && !shape.experts) return share_with_cpu(layer, next_norm);
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();
         add(g, {.finish = Finish::SWIGLU,
@@ -129,6 +151,7 @@ struct Pass {
         store(g, w.router, b.scores, gpu.columns.scores, 0);
         store(g, w.shared_gate, b.scores, gpu.columns.scores, gpu.columns.gate);
         run(g);
+        if (is_shared) return share_with_cpu(layer, next_norm);
         ExpertTiles experts = fetch_experts(gpu, launch, layer, tokens);
         g = gemv();
         add(g, {Finish::SWIGLU, experts.gate, experts.up, true, b.expert_hidden});

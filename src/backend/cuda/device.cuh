@@ -94,6 +94,12 @@ DEVICE float lane_sum(float value, int from = 1, int to = 32) {
     return value;
 }
 
+DEVICE float lane_max(float value, int lanes = 32) {
+    for (int bit = 1; bit < lanes; bit *= 2)
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+    return value;
+}
+
 DEVICE float sigmoid(float x) {
     return logistic2(x * -LOG2_E);
 }
@@ -169,8 +175,19 @@ template <Phase PHASE> DEVICE void store_inputs(qw_half *row, int col, float4 qu
     }
 }
 
+DEVICE float4 load_prefill_inputs(const qw_half *row, int col) {
+    auto *at = reinterpret_cast<const unsigned *>(row + (col & ~63)) + col % 16 * 2 + col % 64 / 16;
+    float2 even = unpack(at[0]);
+    float2 odd = unpack(at[4]);
+    return {even.x, odd.x, even.y, odd.y};
+}
+
+DEVICE int decode_input_index(int col) {
+    return (col & ~3) | (col & 1) << 1 | (col & 2) >> 1;
+}
+
 DEVICE void store_decode_input(qw_half *row, int col, float value) {
-    row[(col & ~3) | (col & 1) << 1 | (col & 2) >> 1] = qw_half(pack(value, 0));
+    row[decode_input_index(col)] = qw_half(pack(value, 0));
 }
 
 /* What the first products of a layer write. */

@@ -1,5 +1,4 @@
-#include <string.h>
-
+#include <algorithm>
 #include <bitset>
 
 #include "backend/cuda/gpu.h"
@@ -20,28 +19,28 @@ constexpr size_t STREAMING_TOKENS_PER_EXPERT = 8;
 
 using ExpertSet = std::bitset<QW_MAX_EXPERTS>;
 
-size_t layer_count(const qw_weights &w) {
-    return w.shape.layers + w.has_mtp;
+size_t expert_count(const qw_weights &w) {
+    return qw_max(w.shape.experts, 1);
 }
 
-size_t index_of(const qw_weights &w, const qw_layer &layer) {
-    return &layer == &w.mtp.layer ? w.shape.layers : size_t(&layer - w.layers);
+qw_matrix matrix_of(const qw_weights &w, size_t layer, int matrix) {
+    return qw_weights_offloadable(&w, layer).of[matrix];
 }
 
-const qw_matrix &matrix_of(const qw_weights &w, size_t layer, int matrix) {
-    const qw_expert_weights &e = (layer < w.shape.layers ? w.layers[layer] : w.mtp.layer).experts;
-    return matrix == 0 ? e.gate : matrix == 1 ? e.up : e.down;
+size_t stack_bytes(const qw_weights &w, size_t layer, int matrix) {
+    qw_matrix m = matrix_of(w, layer, matrix);
+    return qw_matrix_bytes(&m);
 }
 
 size_t expert_bytes(const qw_weights &w, size_t layer, int matrix) {
-    return qw_matrix_bytes(&matrix_of(w, layer, matrix)) / w.shape.experts;
+    return stack_bytes(w, layer, matrix) / expert_count(w);
 }
 
 /* Where a matrix starts in a slot. Layers can differ in their layouts. */
 size_t slot_offset(const qw_weights &w, size_t layer, int matrix) {
     size_t offset = 0;
-    for (size_t i = 0; i < layer * EXPERT_MATRICES + size_t(matrix); i++)
-        offset += qw_round_up(expert_bytes(w, i / EXPERT_MATRICES, int(i % EXPERT_MATRICES)), 256);
+    for (size_t i = 0; i < layer * QW_FFN_MATRICES + size_t(matrix); i++)
+        offset += qw_round_up(expert_bytes(w, i / QW_FFN_MATRICES, int(i % QW_FFN_MATRICES)), 256);
     return offset;
 }
 
@@ -58,13 +57,13 @@ cudaError_t add_slot(Gpu &gpu, uint8_t *memory) {
     ExpertCache &cache = gpu.experts;
     uint8_t *to = memory;
     cudaError_t error = cudaSuccess;
-    for (size_t layer = 0; layer < layer_count(w); layer++) {
+    for (size_t layer = 0; layer < w.host_layers; layer++) {
         ExpertSet cached = cached_experts(cache, layer);
         size_t expert = 0;
         while (cached[expert]) expert++;
         cache.directories[layer].slots[cache.slots->count] = {int(expert),
                                                               cache.slots->clock - (1U << 30)};
-        for (int m = 0; m < EXPERT_MATRICES && !error; m++) {
+        for (int m = 0; m < QW_FFN_MATRICES && !error; m++) {
             size_t bytes = expert_bytes(w, layer, m);
             error = cudaMemcpyAsync(to, matrix_of(w, layer, m).data + expert * bytes, bytes,
                                     cudaMemcpyHostToDevice, gpu.stream);
@@ -78,10 +77,10 @@ cudaError_t add_slot(Gpu &gpu, uint8_t *memory) {
 /* The first copy wakes the bus. */
 cudaError_t time_bus(Gpu &gpu) {
     const qw_weights &w = *gpu.weights;
-    size_t bytes = qw_matrix_bytes(&matrix_of(w, 0, 0));
+    size_t bytes = stack_bytes(w, 0, 0);
     for (int round = 0; round < 2; round++) {
         double start = qw_now();
-        cudaError_t error = cudaMemcpyAsync(gpu.experts.staging[0], gpu.experts.host, bytes,
+        cudaError_t error = cudaMemcpyAsync(gpu.experts.staging[0], gpu.experts.host.data, bytes,
                                             cudaMemcpyHostToDevice, gpu.stream);
         if (error || (error = cudaStreamSynchronize(gpu.stream))) return error;
         gpu.base.streaming_seconds = (qw_now() - start) * double(w.host_bytes) / double(bytes);
@@ -89,10 +88,16 @@ cudaError_t time_bus(Gpu &gpu) {
     return cudaSuccess;
 }
 
-template <class T> cudaError_t pin_zeros(T **out, size_t count) {
-    cudaError_t error = cudaMallocHost(reinterpret_cast<void **>(out), count * sizeof(T));
-    if (!error) memset(*out, 0, count * sizeof(T));
-    return error;
+/* The bus and the CPU should end together, but the GPU computes its own experts after the fetches.
+ * Only a fetch brings an expert into the cache, so the bus always gets some. */
+void time_cpu(Gpu &gpu) {
+    constexpr double DISCOUNT = 0.8;
+    constexpr double LEAST = 0.1;
+    gpu.base.cpu_rate =
+        qw_ffn_worker_measure(gpu.offload.worker, static_cast<uint8_t *>(gpu.experts.host.data));
+    double bus_rate = double(gpu.weights->host_bytes) / gpu.base.streaming_seconds;
+    gpu.experts.slots->bus_share =
+        float(std::max(LEAST, DISCOUNT * bus_rate / (bus_rate + gpu.base.cpu_rate)));
 }
 
 } // namespace
@@ -102,13 +107,13 @@ size_t lay_out_staging(Gpu &gpu, void *block) {
     ExpertCache &cache = gpu.experts;
     Carver c = {static_cast<char *>(block), 0};
     if (!w.host_bytes) return 0;
-    for (int m = 0; m < EXPERT_MATRICES; m++) {
+    for (int m = 0; m < QW_FFN_MATRICES; m++) {
         size_t largest = 0;
-        for (size_t layer = 0; layer < layer_count(w); layer++)
-            largest = qw_max(largest, qw_matrix_bytes(&matrix_of(w, layer, m)));
+        for (size_t layer = 0; layer < w.host_layers; layer++)
+            largest = qw_max(largest, stack_bytes(w, layer, m));
         c.carve(cache.staging[m], largest);
     }
-    c.carve(cache.addresses, EXPERT_MATRICES * w.shape.experts);
+    c.carve(cache.addresses, QW_FFN_MATRICES * w.shape.experts);
     c.carve(cache.misses, w.shape.experts + 1);
     return c.used;
 }
@@ -116,11 +121,11 @@ size_t lay_out_staging(Gpu &gpu, void *block) {
 cudaError_t open_expert_cache(Gpu &gpu) {
     const qw_weights &w = *gpu.weights;
     ExpertCache &cache = gpu.experts;
-    cache.slot_bytes = qw_round_up(slot_offset(w, layer_count(w), 0), ALLOCATION_BYTES);
+    cache.slot_bytes = qw_round_up(slot_offset(w, w.host_layers, 0), ALLOCATION_BYTES);
     cudaError_t error = cudaMalloc(&cache.block, lay_out_staging(gpu, nullptr));
     lay_out_staging(gpu, cache.block);
     if (!error) error = pin_zeros(&cache.slots, 1);
-    if (!error) error = pin_zeros(&cache.directories, layer_count(w));
+    if (!error) error = pin_zeros(&cache.directories, w.host_layers);
     if (!error) error = cudaStreamCreateWithFlags(&cache.stream, cudaStreamNonBlocking);
     for (cudaEvent_t *event : {cache.arrived, cache.arrived + 1, cache.used, cache.used + 1})
         if (!error) error = cudaEventCreateWithFlags(event, cudaEventDisableTiming);
@@ -132,18 +137,24 @@ qw_status pin_experts(Gpu &gpu, qw_error *err) {
     /* Pinned memory cannot be paged out, so the system would kill a process to find it. */
     size_t available = qw_machine_memory_now("").available_bytes;
     if (bytes > available)
-        return QW_FAIL(err, QW_NO_MEMORY, "the experts need %s of host memory, and %s is free",
+        return QW_FAIL(err, QW_NO_MEMORY, "the weights need %s of host memory, and %s is free",
                        qw_format_bytes(bytes).text, qw_format_bytes(available).text);
-    cudaError_t error = cudaMallocHost(reinterpret_cast<void **>(&gpu.experts.host), bytes);
+    /* The CPU reads huge pages faster than the small ones that the driver would allocate. */
+    ExpertCache &cache = gpu.experts;
+    QW_TRY(qw_pages_alloc(bytes, &cache.host, err));
+    cudaError_t error = cudaHostRegister(cache.host.data, bytes, cudaHostRegisterMapped);
     if (error == cudaErrorMemoryAllocation) {
         cudaGetLastError();
         return QW_FAIL(err, QW_NO_MEMORY,
-                       "the NVIDIA driver cannot pin %s of host memory for the experts; "
+                       "the NVIDIA driver cannot pin %s of host memory for the weights; "
                        "--backend cpu needs none pinned",
                        qw_format_bytes(bytes).text);
     }
     CUDA_TRY(error);
+    CUDA_TRY(
+        cudaHostGetDevicePointer(reinterpret_cast<void **>(&cache.mapped), cache.host.data, 0));
     CUDA_TRY(time_bus(gpu));
+    if (gpu.offload.worker) time_cpu(gpu);
     return QW_OK;
 }
 
@@ -158,7 +169,8 @@ void close_expert_cache(Gpu &gpu) {
     cudaFree(cache.block);
     cudaFreeHost(cache.directories);
     cudaFreeHost(cache.slots);
-    cudaFreeHost(cache.host);
+    if (cache.mapped) cudaHostUnregister(cache.host.data);
+    qw_pages_free(&cache.host);
 }
 
 size_t expert_cache_bytes(const Gpu &gpu) {
@@ -199,20 +211,25 @@ void leave_headroom(Gpu &gpu) {
 ExpertTiles fetch_experts(const Gpu &gpu, const Launch &launch, const qw_layer &layer, int tokens) {
     const qw_weights &w = *gpu.weights;
     const ExpertCache &cache = gpu.experts;
-    size_t experts = w.shape.experts;
+    size_t experts = expert_count(w);
     size_t index = index_of(w, layer);
-    Tiles tiles[EXPERT_MATRICES];
-    for (int m = 0; m < EXPERT_MATRICES; m++) tiles[m] = tiles_of(matrix_of(w, index, m), experts);
-    if (!cache.slots) return {tiles[0], tiles[1], tiles[2]};
+    Tiles tiles[QW_FFN_MATRICES];
+    for (int m = 0; m < QW_FFN_MATRICES; m++) tiles[m] = tiles_of(matrix_of(w, index, m), experts);
+    if (index >= w.host_layers) return {tiles[0], tiles[1], tiles[2]};
+    if (!w.shape.experts) {
+        for (int m = 0; m < QW_FFN_MATRICES; m++) tiles[m].data = cache.staging[m];
+        return {tiles[0], tiles[1], tiles[2]};
+    }
     ExpertFetch fetch = {.slots = cache.slots,
                          .directory = cache.directories + index,
                          .router = gpu.buffers.routing.router,
                          .tokens = tokens,
                          .addresses = cache.addresses,
                          .misses = cache.misses};
-    for (int m = 0; m < EXPERT_MATRICES; m++) {
-        fetch.stacks[m] = {tiles[m].data, cache.staging[m], slot_offset(w, index, m),
-                           expert_bytes(w, index, m)};
+    if (launch.phase == Phase::DECODE) fetch.handoff = handoff_of(gpu, layer, tokens);
+    for (int m = 0; m < QW_FFN_MATRICES; m++) {
+        fetch.stacks[m] = {cache.mapped + (tiles[m].data - static_cast<uint8_t *>(cache.host.data)),
+                           cache.staging[m], slot_offset(w, index, m), expert_bytes(w, index, m)};
         tiles[m].addresses = cache.addresses + size_t(m) * experts;
     }
     launch_expert_fetch(launch, fetch);
@@ -220,10 +237,11 @@ ExpertTiles fetch_experts(const Gpu &gpu, const Launch &launch, const qw_layer &
 }
 
 /* The pass before has ended, so the staging buffers are free. */
-ExpertStream::ExpertStream(const Gpu &owner, int tokens, size_t count) : layers(count) {
+ExpertStream::ExpertStream(const Gpu &owner, int tokens, size_t count)
+    : layers(qw_min(count, owner.weights->host_layers)) {
     const qw_shape &s = *owner.base.shape;
     bool is_long = size_t(tokens) * s.active_experts >= STREAMING_TOKENS_PER_EXPERT * s.experts;
-    if (!owner.experts.slots || !is_long || count == 0) return;
+    if (!is_long || layers == 0) return;
     gpu = &owner;
     send(EXPANDING, 0);
     send(CONTRACTING, 0);
@@ -235,8 +253,8 @@ void ExpertStream::send(ExpertProduct product, size_t layer) const {
     ExpertSet cached = cached_experts(cache, layer);
     for (int m = product == EXPANDING ? 0 : 2; m < (product == EXPANDING ? 2 : 3); m++) {
         size_t bytes = expert_bytes(w, layer, m);
-        for (size_t first = 0, end = 0; first < w.shape.experts; first = end + 1) {
-            for (end = first; end < w.shape.experts && !cached[end];) end++;
+        for (size_t first = 0, end = 0; first < expert_count(w); first = end + 1) {
+            for (end = first; end < expert_count(w) && !cached[end];) end++;
             if (end > first)
                 cudaMemcpyAsync(cache.staging[m] + first * bytes,
                                 matrix_of(w, layer, m).data + first * bytes, (end - first) * bytes,
@@ -253,7 +271,7 @@ void ExpertStream::await(ExpertProduct product) const {
 void ExpertStream::release(ExpertProduct product, const qw_layer &layer) const {
     if (!gpu) return;
     size_t next = index_of(*gpu->weights, layer) + 1;
-    if (next == layers) return;
+    if (next >= layers) return;
     cudaEventRecord(gpu->experts.used[product], gpu->stream);
     cudaStreamWaitEvent(gpu->experts.stream, gpu->experts.used[product], 0);
     send(product, next);
@@ -266,9 +284,14 @@ qw_expert_stats qw_cuda_expert_stats(qw_backend *backend) {
     qw_expert_stats stats = {};
     if (!gpu.experts.slots) return stats;
     stats.cached = size_t(gpu.experts.slots->count);
-    for (size_t layer = 0; layer < qw::layer_count(*gpu.weights); layer++) {
-        stats.used += gpu.experts.directories[layer].used;
-        stats.fetched += gpu.experts.directories[layer].fetched;
+    for (size_t layer = 0; layer < gpu.weights->host_layers; layer++) {
+        stats.used += gpu.experts.directories[layer].totals.used;
+        stats.missed += gpu.experts.directories[layer].totals.missed;
+        stats.fetched += gpu.experts.directories[layer].totals.fetched;
     }
     return stats;
+}
+
+void qw_cuda_set_bus_share(qw_backend *backend, float share) {
+    qw::gpu_of(backend).experts.slots->bus_share = share;
 }

@@ -1,17 +1,16 @@
 /* expert_cache.h: routed experts that live in the host's pinned memory, and their cache on the GPU.
  *
- * The GPU does every product, with the kernels that it uses for a whole model. Only an expert's
- * address differs, so no bit depends on where it was.
+ * In prefill the GPU does every product, with the kernels that it uses for a whole model. In decode
+ * the CPU takes most of the experts that the cache lacks (offload.h). No bit depends on where an
+ * expert was. The FFN of a dense model's first layers is an expert that is never cached.
  *
  * The cache is a number of slots. A slot is one allocation that holds an expert of every layer, so
  * the cache shrinks and grows a slot at a time. Experts that a pass needs and that get no slot go
  * to the staging buffers, which have room for one layer. */
 #pragma once
-#include "backend/cuda/kernels.h"
+#include "backend/cuda/twin.h"
 
 namespace qw {
-
-constexpr int EXPERT_MATRICES = 3; /* Gate, up and down. */
 
 struct CachedExpert {
     int expert;
@@ -22,12 +21,20 @@ struct CachedExpert {
 struct ExpertSlots {
     uint8_t *memory[QW_MAX_EXPERTS];
     int count;
-    unsigned clock; /* Counts decode passes. */
+    unsigned clock;  /* Counts decode passes. */
+    float bus_share; /* Of decode's misses. The CPU takes the rest. */
+};
+
+/* Of experts, over all decode passes. */
+struct Totals {
+    uint64_t used, missed, fetched;
+    float owed; /* The fraction of a fetch that bus_share has left over. */
 };
 
 struct LayerDirectory {
     CachedExpert slots[QW_MAX_EXPERTS]; /* Every slot holds a different expert. */
-    uint64_t used, fetched;             /* Experts, summed over decode passes. */
+    unsigned last_miss[QW_MAX_EXPERTS]; /* [expert]: a value of the clock, or 0. */
+    Totals totals;
 };
 
 /* One matrix of a layer's experts. */
@@ -39,18 +46,19 @@ struct ExpertStack {
 };
 
 struct ExpertFetch {
-    ExpertStack stacks[EXPERT_MATRICES];
+    ExpertStack stacks[QW_FFN_MATRICES];
     const ExpertSlots *slots;
     LayerDirectory *directory;
     Router router;
     int tokens;
     ExpertAddress *addresses; /* [matrix][expert] */
-    int *misses;              /* [expert], and then how many there are. */
+    int *misses;              /* Those to fetch; at [experts], how many there are. */
+    Handoff handoff;          /* Without routes, the CPU takes no part. */
 };
 
 /* expert_fetch.cu: sets the address of every expert, and fetches those that the tokens chose and
- * the cache lacks. In decode they replace the least recently used. A prefill leaves the cache as it
- * is, since it uses most experts once. */
+ * the cache lacks, except for the CPU's share. In decode they replace the least recently used. A
+ * prefill leaves the cache as it is, since it uses most experts once. */
 void launch_expert_fetch(const Launch &launch, const ExpertFetch &fetch);
 
 /* The matrices of a layer's first product, and of its second. */
@@ -58,11 +66,12 @@ enum ExpertProduct { EXPANDING, CONTRACTING };
 
 /* All zeros for a model that lies wholly on the GPU. */
 struct ExpertCache {
-    uint8_t *host;
+    qw_pages host;
+    uint8_t *mapped; /* The same memory, as the GPU addresses it. */
     ExpertSlots *slots;
     LayerDirectory *directories; /* The MTP layer's comes last. */
     void *block;                 /* Holds the next three. */
-    uint8_t *staging[EXPERT_MATRICES];
+    uint8_t *staging[QW_FFN_MATRICES];
     ExpertAddress *addresses;
     int *misses;
     size_t slot_bytes;
@@ -76,7 +85,7 @@ struct Gpu;
 /* Lays out `block`, which may be NULL, and returns its size. */
 size_t lay_out_staging(Gpu &gpu, void *block);
 cudaError_t open_expert_cache(Gpu &gpu);
-/* Allocates `host`, and times the bus. */
+/* Allocates `host`, and times the bus and the CPU. */
 qw_status pin_experts(Gpu &gpu, qw_error *err);
 void close_expert_cache(Gpu &gpu);
 
@@ -92,12 +101,8 @@ void leave_headroom(Gpu &gpu);
 
 /* --- In a pass --- */
 
-struct ExpertTiles {
-    Tiles gate, up, down;
-};
-
 /* Enqueues whatever brings the experts that the router's scores choose for these tokens, and
- * returns their matrices. With no tokens it fetches nothing. */
+ * returns their matrices. With no tokens it fetches nothing. A dense FFN comes by ExpertStream. */
 ExpertTiles fetch_experts(const Gpu &gpu, const Launch &launch, const qw_layer &layer, int tokens);
 
 /* A long prefill uses nearly every expert. The copy engine then brings all that the cache lacks, a

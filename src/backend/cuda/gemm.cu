@@ -179,8 +179,9 @@ DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fr
                                  span / 2 * (half.header_bytes() - m.header_bytes)};
     with_coding(m.coding, [&](auto coding) {
         using C = decltype(coding);
-        unpack_span<C>(m, SharedBytes<true>{base, unsigned(span / 2 * C::GROUP_BYTES)}, header,
-                       unit * UNIT_COLS + span * 16, rows.pair, a);
+        LaneUnit<C>(m, SharedBytes<true>{base, unsigned(span / 2 * C::GROUP_BYTES)}, header,
+                    unit * UNIT_COLS + span * 16, rows.pair)
+            .unpack(a);
     });
 }
 

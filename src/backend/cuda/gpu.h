@@ -1,6 +1,7 @@
 /* gpu.h: what the host files of the CUDA back end share. */
 #pragma once
 #include "backend/cuda/expert_cache.h"
+#include "backend/cuda/offload.h"
 #include "backend/cuda/stream_kernels.h"
 #include "backend/cuda/transfer.h"
 
@@ -43,11 +44,11 @@ struct SequenceLayout {
 
 /* Qwen4's part of the scratch. */
 struct StreamBuffers {
-    float *values, *shares, *scales; /* As in Streams. */
+    float *values, *shares; /* As in Streams. */
+    float *gate_parts;
     qw_half *wide_input;
     float *products; /* [token][stride]: those of a gate, the n-gram layer or the indexer. */
     int stride;
-    float *zeros; /* See normalized_stream. */
     qw_half *index_queries;
     unsigned *ranks;
     size_t rank_count;
@@ -60,7 +61,6 @@ struct Feed {
     Placement *placements;
     float *embeddings; /* [token][head][width], from the n-gram table. */
     qw_ngram_rows *rows;
-    qw_pool *pool; /* Its own: other threads use the back end's, for their copies. */
 };
 
 /* Scratch, all in one allocation. A decode pass uses the start of each buffer. */
@@ -70,6 +70,7 @@ struct Buffers {
     Cursor *prefill_cursors;
     qw_token *tokens;
     float *residual, *squares;
+    float *zeros; /* See normalized_stream. */
     float *decode_logits, *prefill_logits;
     qw_half *input, *update;
     qw_half *mixed; /* The input of a layer's last product. */
@@ -139,6 +140,8 @@ struct Gpu {
     Device device;
     cudaStream_t stream;
     Transfer transfer;
+    /* For n-grams and the CPU's products; or NULL. Other threads use the caller's, for copies. */
+    qw_pool *pool;
     Columns columns;
     SequenceLayout layout;
     void *block;
@@ -149,6 +152,7 @@ struct Gpu {
     SparePages spare;
     size_t allocated_bytes; /* By `allocate`. */
     ExpertCache experts;
+    Offload offload;
     Graphs graphs;
 };
 
@@ -166,6 +170,12 @@ inline qw_status cuda_failure(cudaError_t error, qw_error *err) {
     if (error == cudaErrorMemoryAllocation)
         return QW_FAIL(err, QW_NO_MEMORY, "the GPU is out of memory");
     return QW_FAIL(err, QW_DEVICE_LOST, "the GPU failed: %s", cudaGetErrorString(error));
+}
+
+template <class T> cudaError_t pin_zeros(T **out, size_t count) {
+    cudaError_t error = cudaMallocHost(reinterpret_cast<void **>(out), count * sizeof(T));
+    if (!error) memset(*out, 0, count * sizeof(T));
+    return error;
 }
 
 /* --- buffers.cpp: sizes, and the views of memory that kernels take --- */
@@ -212,6 +222,11 @@ DeltaNet delta_net_of(const Gpu &gpu, const qw_delta_weights &w, size_t index, i
 Attention mtp_attention_of(const Gpu &gpu, int tokens);
 /* For the MTP layer after a pass, or as a guess begins. */
 Join join_of(const Gpu &gpu, const qw_token *tokens, int count, bool guesses);
+
+/* The MTP layer comes after the last. */
+inline size_t index_of(const qw_weights &w, const qw_layer &layer) {
+    return &layer == &w.mtp.layer ? w.shape.layers : size_t(&layer - w.layers);
+}
 
 /* The norm that follows a layer. */
 inline const float *norm_after(const qw_weights &w, size_t layer) {

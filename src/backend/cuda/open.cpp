@@ -93,7 +93,7 @@ qw_status send_weights(qw_weight_arena *arena, size_t offset, size_t bytes, qw_e
 
 qw_status open_host_part(qw_weight_arena *arena, uint8_t **out, qw_error *err) {
     QW_TRY(pin_experts(gpu_of(arena), err));
-    *out = gpu_of(arena).experts.host;
+    *out = static_cast<uint8_t *>(gpu_of(arena).experts.host.data);
     return QW_OK;
 }
 
@@ -107,7 +107,7 @@ cudaError_t upload_rope_freq(Gpu &gpu) {
                            cudaMemcpyHostToDevice, gpu.stream);
 }
 
-qw_status open_feed(Gpu &gpu, size_t threads, qw_error *err) {
+qw_status open_feed(Gpu &gpu, qw_error *err) {
     size_t tokens = gpu.base.best_prefill;
     size_t floats = qw_max(tokens * QW_NGRAM_HEADS * gpu.base.shape->ngram.width, 1);
     Feed &feed = gpu.feed;
@@ -115,10 +115,10 @@ qw_status open_feed(Gpu &gpu, size_t threads, qw_error *err) {
         cudaMallocHost(reinterpret_cast<void **>(&feed.placements), tokens * sizeof(Placement)));
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&feed.embeddings), floats * sizeof(float)));
     feed.rows = static_cast<qw_ngram_rows *>(qw_alloc(tokens, sizeof *feed.rows));
-    return qw_pool_create(threads, &feed.pool, err);
+    return QW_OK;
 }
 
-qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
+qw_status prepare(Gpu &gpu, qw_pool *pool, const char *kernels, size_t limit_bytes, qw_error *err) {
     cudaDeviceProp about;
     QW_TRY(find_device(&about, err));
     snprintf(gpu.name, sizeof gpu.name, "%s", about.name);
@@ -127,6 +127,7 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
     gpu.columns = columns_of(*gpu.base.shape);
     gpu.layout = sequence_layout_of(*gpu.weights);
     gpu.base.shares_memory = about.integrated;
+    QW_TRY(choose_cpu_kernels(gpu, kernels, err));
     QW_TRY(plan_memory(gpu, about.name, limit_bytes, err));
 
     CUDA_TRY(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking));
@@ -135,7 +136,10 @@ qw_status prepare(Gpu &gpu, qw_pool *pool, size_t limit_bytes, qw_error *err) {
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.mailbox), sizeof *gpu.mailbox));
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&gpu.host_logits),
                             gpu.base.shape->vocab * sizeof(float)));
-    if (gpu.base.shape->stream_rank) QW_TRY(open_feed(gpu, qw_pool_threads(pool), err));
+    if (gpu.base.shape->stream_rank || gpu.offload.kernels)
+        QW_TRY(qw_pool_create(qw_pool_threads(pool), &gpu.pool, err));
+    if (gpu.base.shape->stream_rank) QW_TRY(open_feed(gpu, err));
+    if (gpu.offload.kernels) QW_TRY(open_offload(gpu, err));
     void *weights = nullptr;
     CUDA_TRY(cudaMalloc(&weights, qw_weights_arena_bytes(gpu.weights)));
     gpu.arena = {static_cast<uint8_t *>(weights), stage_weights, send_weights, open_host_part};
@@ -154,6 +158,7 @@ void close_gpu(qw_backend *backend) {
         cudaStreamSynchronize(gpu->stream);
         free_spare_pages(*gpu);
         free_graphs(*gpu);
+        close_offload(*gpu);
         close_expert_cache(*gpu);
         gpu->transfer.close();
         cudaFree(gpu->block);
@@ -163,7 +168,7 @@ void close_gpu(qw_backend *backend) {
         cudaFreeHost(gpu->feed.placements);
         cudaFreeHost(gpu->feed.embeddings);
         free(gpu->feed.rows);
-        qw_pool_destroy(gpu->feed.pool);
+        qw_pool_destroy(gpu->pool);
         cudaStreamDestroy(gpu->stream);
     }
     free(gpu);
@@ -194,8 +199,8 @@ const qw_backend_ops OPS = {
 
 const bool qw_cuda_is_built = true;
 
-qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_bytes,
-                       qw_backend **out, qw_error *err) {
+qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, const char *kernels,
+                       size_t limit_bytes, qw_backend **out, qw_error *err) {
     auto *gpu = static_cast<qw::Gpu *>(qw_alloc(1, sizeof(qw::Gpu)));
     gpu->base = {.ops = &qw::OPS,
                  .name = "cuda",
@@ -212,7 +217,7 @@ qw_status qw_cuda_open(const qw_weights *weights, qw_pool *pool, size_t limit_by
                  .page_rows = qw::PAGE_TOKENS};
     gpu->base.plane_count = qw_list_planes(&weights->shape, weights->has_mtp, gpu->base.planes);
     gpu->weights = weights;
-    qw_status st = qw::prepare(*gpu, pool, limit_bytes, err);
+    qw_status st = qw::prepare(*gpu, pool, kernels, limit_bytes, err);
     *out = st == QW_OK ? &gpu->base : nullptr;
     if (st != QW_OK) qw::close_gpu(&gpu->base);
     return st;

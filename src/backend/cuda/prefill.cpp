@@ -127,8 +127,8 @@ struct Pass {
     /* Also makes the next block's input. */
     void update(const qw_half *by, const qw_half *experts, const float *norm,
                 const qw_stream_gate &gate) const {
-        launch_update(launch, {stream_of(gpu, norm), tokens, by, experts, b.routing});
-        if (shape.stream_rank) streams.begin_block(norm, gate);
+        Update u = {stream_of(gpu, norm), tokens, by, experts, b.routing};
+        shape.stream_rank ? streams.begin_block(norm, gate, u) : launch_update(launch, u);
     }
 
     void attention(const qw_attention_weights &w, size_t index) const {
@@ -182,17 +182,26 @@ struct Pass {
         expert_stream.release(CONTRACTING, layer);
     }
 
+    void dense(const qw_layer &layer, Gemm expand, Gemm contract) const {
+        ExpertTiles ffn = fetch_experts(gpu, launch, layer, tokens);
+        expand.first = ffn.gate;
+        expand.second = ffn.up;
+        contract.first = ffn.down;
+        expert_stream.await(EXPANDING);
+        launch_gemm(launch, expand);
+        expert_stream.release(EXPANDING, layer);
+        expert_stream.await(CONTRACTING);
+        launch_gemm(launch, contract);
+        expert_stream.release(CONTRACTING, layer);
+    }
+
     void feed_forward(const qw_layer &layer, const float *next_norm,
                       const qw_stream_gate &next_gate) const {
         update(b.update, nullptr, layer.ffn_norm, layer.ffn_gate);
         Gemm expand =
             paired(product(layer.gate, b.input, Output::SWIGLU, b.mixed, shape.ffn), layer.up);
-        if (shape.experts) {
-            mixture(layer, expand, projection_back(layer.down));
-        } else {
-            launch_gemm(launch, expand);
-            launch_gemm(launch, projection_back(layer.down));
-        }
+        Gemm contract = projection_back(layer.down);
+        shape.experts ? mixture(layer, expand, contract) : dense(layer, expand, contract);
         update(b.update, shape.experts ? b.expert_updates : nullptr, next_norm, next_gate);
     }
 };

@@ -24,6 +24,11 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+/* Between two looks at something that the host will change. */
+DEVICE void idle() {
+    __nanosleep(100);
+}
+
 /* Keeps the compiler from putting their computation off until after a wait. */
 DEVICE void have_ready(float2 values, const void *pointer) {
     asm volatile("" ::"f"(values.x), "f"(values.y), "l"(pointer));

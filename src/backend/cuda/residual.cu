@@ -1,5 +1,6 @@
 /* The residual stream: where it starts, for the model and its MTP layer, and prefill's updates and
  * norms. */
+#include "backend/cuda/block_output.cuh"
 #include "backend/cuda/unpack.cuh"
 
 namespace qw {
@@ -9,15 +10,10 @@ constexpr int THREADS = 256;
 
 /* Four lanes unpack a unit of the token's row, and each calls take(col, quads) for its span. */
 template <class Take> DEVICE void embed_unit(const Tiles &m, int token, int unit, Take take) {
-    int pair = token % QW_TILE_ROWS / 2;
-    int col = unit * UNIT_COLS + lane_id() % 4 * 16;
-    GlobalBytes tile = {m.data + size_t(token / QW_TILE_ROWS) * m.tile_bytes};
-    unsigned a[4][4];
-    with_coding(m.coding, [&](auto coding) {
-        using C = decltype(coding);
-        unpack_span<C>(m, tile.from(group_offset<C>(m, col)), tile.from(header_offset(m, col)), col,
-                       pair, a);
-    });
+    Fragment units[1][4];
+    unpack_units(m, m.data + size_t(token / QW_TILE_ROWS) * m.tile_bytes, token % QW_TILE_ROWS / 2,
+                 units, [&](int) { return unit; });
+    const auto &a = units[0];
     float4 quads[4];
 #pragma unroll
     for (int step = 0; step < 4; step++) {
@@ -25,7 +21,7 @@ template <class Take> DEVICE void embed_unit(const Tiles &m, int token, int unit
         float2 odd = unpack(token % 2 ? a[step][3] : a[step][2]);
         quads[step] = {even.x, odd.x, even.y, odd.y};
     }
-    take(col, quads);
+    take(unit * UNIT_COLS + lane_id() % 4 * 16, quads);
 }
 
 /* The block's token. The reads from the host's memory are on their way together. */
@@ -120,26 +116,16 @@ template <Phase PHASE> __global__ void join_kernel(const Join j) {
               });
 }
 
-__global__ void update_kernel(const Update u) {
-    __shared__ Route routes[QW_MAX_ACTIVE_EXPERTS];
+__global__ void update_kernel(const __grid_constant__ Update u) {
     const Stream &s = u.stream;
-    const Router &router = u.routing.router;
     size_t token = blockIdx.x;
-    int active = u.expert_updates ? router.active : 0;
-    float share = active ? sigmoid(router.scores[token * router.stride + router.gate_col]) : 1;
-    if (threadIdx.x < active) routes[threadIdx.x] = u.routing.routes[token * active + threadIdx.x];
-    __syncthreads();
+    BlockOutput output(u, token);
     float *residual = s.residual + token * s.width;
     float squares = 0;
     for (int col = 4 * threadIdx.x; col < s.width; col += 4 * THREADS) {
         float4 value = load4(residual + col);
         if (u.update) {
-            float4 sum = load4(u.update + token * s.width + col) * share;
-#pragma unroll 8
-            for (int i = 0; i < active; i++)
-                sum = sum + load4(u.expert_updates + size_t(routes[i].row) * s.width + col) *
-                                routes[i].share;
-            value = value + sum * (1 / HEADROOM);
+            value = value + output.at(col);
             store4(residual + col, value);
         }
         squares += dot(value, value);

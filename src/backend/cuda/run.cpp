@@ -39,8 +39,8 @@ void feed_tokens(Gpu &gpu, qw_seq *seq, const Cursor &cursor, size_t first, cons
 qw_status feed_ngrams(Gpu &gpu, int tokens, qw_error *err) {
     const qw_table *table = gpu.weights->table;
     if (!table) return QW_OK;
-    qw_table_prefetch(table, gpu.feed.pool, gpu.feed.rows, size_t(tokens));
-    return qw_table_gather(table, gpu.feed.pool, gpu.feed.rows, size_t(tokens), gpu.feed.embeddings,
+    qw_table_prefetch(table, gpu.pool, gpu.feed.rows, size_t(tokens));
+    return qw_table_gather(table, gpu.pool, gpu.feed.rows, size_t(tokens), gpu.feed.embeddings,
                            QW_NGRAM_HEADS * table->width, err);
 }
 
@@ -73,7 +73,8 @@ cudaError_t run_posted(Gpu &gpu, int spans, int tokens, bool guesses) {
     /* One slot at a time, so that filling the cache puts no long gap in a reply. */
     cudaError_t error = grow_expert_cache(gpu, 1);
     if (gpu.experts.slots) gpu.experts.slots->clock++;
-    if (!error) error = launch_decode(gpu, {tokens, plan, guesses});
+    DecodeShape shape = {tokens, plan, guesses};
+    if (!error) error = gpu.offload.worker ? run_with_cpu(gpu, shape) : launch_decode(gpu, shape);
     return error ? error : cudaStreamSynchronize(gpu.stream);
 }
 

@@ -132,13 +132,13 @@ struct Accumulator {
 /* The grid is a warp for each token and part, by KV heads. */
 template <Phase PHASE, bool QUANTIZED>
 __global__ __launch_bounds__(32 * WARPS) void attend_kernel(const Sparse s) {
-    follow_previous_kernel();
     const Attention &a = s.a;
     int task = blockIdx.x * WARPS + warp_id();
     int token = task / s.parts;
-    if (token >= a.tokens) return;
-    const Cursor &cursor = cursor_at<PHASE>(a.by_token, token);
+    const Cursor cursor = cursor_at<PHASE>(a.by_token, min(token, a.tokens - 1));
     Slots slots(s, cursor, token);
+    follow_previous_kernel();
+    if (token >= a.tokens) return;
     int group = a.heads / a.kv_heads;
     int g = lane_id() / 4;
     int t = lane_id() % 4;
@@ -159,6 +159,11 @@ __global__ __launch_bounds__(32 * WARPS) void attend_kernel(const Sparse s) {
 #pragma unroll 1
     for (int slot = first; slot < end; slot += 16) {
         int own = slots.row(slot + lane_id() % 16);
+        if (PHASE == Phase::DECODE) {
+            /* The loads below go in several batches, and each would wait for the memory. */
+            const qw_half *cell = key_of(own) + lane_id() / 16 * a.kv_heads * a.cell_halves;
+            for (int at = 0; at < a.cell_halves; at += 64) prefetch_line(cell + at);
+        }
         float scores[2][4] = {};
         const qw_half *values[4];
 #pragma unroll
@@ -182,30 +187,63 @@ __global__ __launch_bounds__(32 * WARPS) void attend_kernel(const Sparse s) {
     all.store(s, token, blockIdx.y, task % s.parts);
 }
 
-/* The grid is tokens by heads, and a thread has a quad. */
+/* A quad of a head's output over some of the rows. */
+struct Partial {
+    float4 sums;
+    float2 softmax;
+
+    DEVICE void absorb(const Partial &other) {
+        float top = fmaxf(softmax.x, other.softmax.x);
+        float own = exp2_fast(softmax.x - top);
+        float added = exp2_fast(other.softmax.x - top);
+        *this = {sums * own + other.sums * added, {top, softmax.y * own + other.softmax.y * added}};
+    }
+};
+
+/* Decode spreads a quad's parts over this many threads. */
+__host__ DEVICE constexpr int merge_ways(Phase phase) {
+    return phase == Phase::DECODE ? 16 : 1;
+}
+
+__host__ DEVICE constexpr int merge_quads(Phase phase) {
+    return phase == Phase::DECODE ? 16 : DIM / 4;
+}
+
+/* The grid is tokens, by heads, by runs of quads. */
 template <Phase PHASE> __global__ void merge_kernel(const Sparse s) {
+    constexpr int WAYS = merge_ways(PHASE);
+    constexpr int QUADS = merge_quads(PHASE);
+    constexpr int AT_ONCE = WAYS > 1 ? 9 : 1;
     follow_previous_kernel();
     const Attention &a = s.a;
     int token = blockIdx.x;
     int head = blockIdx.y;
-    int col = 4 * threadIdx.x;
-    size_t first = s.part(token, head, 0);
-    float top = LOWEST;
-#pragma unroll 11
-    for (int i = 0; i < s.parts; i++) top = fmaxf(top, s.softmax(first + i)->x);
-    float4 sums = {};
-    float total = 0;
-#pragma unroll 11
-    for (int i = 0; i < s.parts; i++) {
-        float2 softmax = *s.softmax(first + i);
-        float share = exp2f(softmax.x - top);
-        sums = sums + load4(a.parts + (first + i) * DIM + col) * share;
-        total += softmax.y * share;
+    int way = threadIdx.x / QUADS;
+    int col = 4 * (blockIdx.z * QUADS + threadIdx.x % QUADS);
+    Partial all = {{}, {LOWEST, 0}};
+    for (int first = way; first < s.parts; first += AT_ONCE * WAYS) {
+        Partial batch[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            size_t part = s.part(token, head, min(first + i * WAYS, s.parts - 1));
+            batch[i] = {load4(a.parts + part * DIM + col), *s.softmax(part)};
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * WAYS < s.parts) all.absorb(batch[i]);
+    }
+    if constexpr (WAYS > 1) {
+        __shared__ Partial partials[WAYS][QUADS];
+        partials[way][threadIdx.x % QUADS] = all;
+        __syncthreads();
+        if (way > 0) return;
+#pragma unroll
+        for (int i = 1; i < WAYS; i++) all.absorb(partials[i][threadIdx.x]);
     }
     auto *gates = static_cast<const typename Projected<PHASE>::Type *>(a.projected) +
                   size_t(token) * a.stride + (2 * head + 1) * DIM;
     store_inputs<PHASE>(a.out + size_t(token) * a.heads * DIM, head * DIM + col,
-                        sums * (1 / total) * sigmoid(load4(gates + col)));
+                        all.sums * (1 / all.softmax.y) * sigmoid(load4(gates + col)));
 }
 
 template <Phase PHASE> auto kernel_for(const Attention &a) {
@@ -219,7 +257,9 @@ void launch_sparse_attention(const Launch &launch, const Attention &a, const int
     Sparse s = {a, chosen, budget, launch.phase == Phase::DECODE ? sparse_parts(budget) : 1};
     start(launch, FOR_PHASE(kernel_for, launch)(a),
           dim3(div_up(a.tokens * s.parts, WARPS), a.kv_heads), 32 * WARPS, 0, s);
-    start(launch, FOR_PHASE(merge_kernel, launch), dim3(a.tokens, a.heads), DIM / 4, 0, s);
+    int quads = merge_quads(launch.phase);
+    start(launch, FOR_PHASE(merge_kernel, launch), dim3(a.tokens, a.heads, DIM / 4 / quads),
+          quads * merge_ways(launch.phase), 0, s);
 }
 
 } // namespace qw

@@ -1,5 +1,5 @@
 /* stream_kernels.h: the kernels of Qwen4's gated streams, n-gram layer and indexer. Both phases use
- * them. Each waits for the kernel before it, and only then lets the next one start. */
+ * them, unless it says otherwise. */
 #pragma once
 #include "backend/cuda/kernels.h"
 
@@ -15,11 +15,10 @@ static_assert(QW_NGRAM_HISTORY + DRAFT_TOKENS <= NGRAM_SLOTS);
 
 /* --- streams.cu --- */
 
-/* A block adds its output to `residual`, which starts at zero and is folded into the streams. */
+/* In decode, a block adds its output to `residual`, which starts at zero. */
 struct Streams {
     float *values;   /* [token][stream][width] */
     float *shares;   /* [token][stream]: of the residual. */
-    float *scales;   /* [token][stream]: the inverse of each stream's norm. */
     float *residual; /* [token][width] */
     int tokens, width;
     float eps;
@@ -32,8 +31,9 @@ enum class Fold {
     SHARED, /* Each gets its share. */
 };
 
-/* With a norm, it also makes a product's input of all streams, each normalised by itself. */
-void launch_fold(const Launch &launch, const Streams &streams, Fold fold, const float *norm,
+/* Folds in the update, or the residual if that has none. With its norm, which only prefill gives,
+ * it also makes a product's input of all streams, each normalised by itself. */
+void launch_fold(const Launch &launch, const Streams &streams, Fold fold, const Update &update,
                  qw_half *out);
 
 /* Rows of floats on their way to a product. */
@@ -48,9 +48,9 @@ struct Staging {
 
 void launch_staging(const Launch &launch, const Streams &streams, const Staging &staging);
 
-/* Makes a block's input from the streams and their gates, and clears the residual. */
-void launch_mixing(const Launch &launch, const Streams &streams, const float *norm,
-                   const float *gates, int stride, qw_half *out);
+/* In prefill: makes a block's input from launch_fold's, and the gates of the same shape. */
+void launch_mixing(const Launch &launch, const Streams &streams, const qw_half *normalized,
+                   const qw_half *gates, qw_half *out);
 
 /* A row for each token, and a ring in its sequence's memory with the rows of earlier tokens. */
 struct History {
@@ -78,7 +78,33 @@ void launch_ngram_gate(const Launch &launch, const Streams &streams,
 void launch_ngram_convolution(const Launch &launch, const History &inputs, const float *taps,
                               float *streams);
 
+/* --- gate_decode.cu --- */
+
+/* All of a gate: it folds the residual in and clears it, and makes the next block's input. */
+struct Gate {
+    Streams streams;
+    Fold fold;
+    const float *norm;
+    Tiles down, inject, up;
+    float *parts; /* Scratch, of gate_part_floats. */
+    qw_half *out;
+};
+
+size_t gate_part_floats(const qw_shape &shape);
+void launch_gate(const Launch &launch, const Gate &gate);
+
 /* --- indexer.cu --- */
+
+constexpr int RANK_GROUP = 16; /* Blocks whose highest rank is kept too. */
+
+/* The ranks of a token that sees this many blocks. Those of its groups follow them. */
+inline int padded_blocks(size_t blocks) {
+    return int(qw_round_up(qw_max(blocks, 1), 4 * RANK_GROUP));
+}
+
+inline int rank_stride(size_t blocks) {
+    return padded_blocks(blocks) + padded_blocks(blocks) / RANK_GROUP;
+}
 
 /* Where a token and the first token of its block stand. */
 struct Placement {
@@ -101,8 +127,8 @@ struct Indexing {
     int budget;
     unsigned *ranks; /* Scratch: the blocks' scores, as numbers to compare. */
     size_t rank_count;
-    int most_blocks; /* That any of the tokens sees. */
-    int *chosen;     /* [token][budget]: blocks, in ascending order. */
+    size_t most_blocks; /* That any of the tokens sees. */
+    int *chosen;        /* [token][budget]: blocks, in ascending order. */
 };
 
 /* Stores the tokens' keys; with queries, it also fills `chosen`. */
@@ -111,7 +137,7 @@ void launch_indexer(const Launch &launch, const Indexing &indexing);
 /* --- sparse_attention.cu --- */
 
 /* Decode cuts a token's rows into parts of this many, and prefill does not cut them. */
-constexpr int SPARSE_PART_ROWS = 64;
+constexpr int SPARSE_PART_ROWS = 16;
 
 inline int sparse_parts(int budget) {
     return int(qw_div_up(size_t(budget + 1) * QW_INDEX_BLOCK, SPARSE_PART_ROWS));

@@ -5,7 +5,7 @@ namespace qw {
 StreamPass::StreamPass(const Gpu &owner, const Launch &current, int count,
                        const PrefillPass *prefill)
     : gpu(owner), b(owner.buffers.streams), shape(owner.weights->shape), launch(current),
-      spans(prefill), streams{b.values, b.shares,          b.scales,      owner.buffers.residual,
+      spans(prefill), streams{b.values, b.shares,          owner.buffers.residual,
                               count,    int(shape.hidden), shape.norm_eps},
       width(int(qw_shape_residual_width(&shape))) {}
 
@@ -50,9 +50,9 @@ void StreamPass::keep(const Run &run, const History &h) const {
                         gpu.stream);
 }
 
-void StreamPass::add_ngrams() {
+void StreamPass::add_ngrams(const Update &output) {
     const qw_ngram_weights &w = gpu.weights->ngram;
-    launch_fold(launch, streams, due, nullptr, nullptr);
+    launch_fold(launch, streams, due, output, nullptr);
     due = Fold::NONE;
     launch_staging(launch, streams,
                    {.rows = gpu.feed.embeddings,
@@ -72,20 +72,38 @@ void StreamPass::add_ngrams() {
     });
 }
 
-void StreamPass::begin_block(const float *norm, const qw_stream_gate &gate) {
-    if (shape.ngram.width && &gate == &gpu.weights->layers[shape.ngram.layer].mixer_gate)
-        add_ngrams();
+void StreamPass::gate_prefill(const qw_stream_gate &gate, const Update &output) const {
     int rank = int(shape.stream_rank);
     bool injects = gate.inject.rows > 0;
-    launch_fold(launch, streams, due, norm, b.wide_input);
-    due = Fold::SHARED;
+    launch_fold(launch, streams, due, output, b.wide_input);
     Product inject = {gate.inject, b.products + rank};
     multiply(b.wide_input, streams.tokens, b.stride, {gate.down, b.products},
              injects ? &inject : nullptr);
     launch_staging(launch, streams,
-                   {b.products, b.stride, rank, nullptr, true, injects, b.wide_input});
-    multiply(b.wide_input, streams.tokens, b.stride, {gate.up, b.products});
-    launch_mixing(launch, streams, norm, b.products, b.stride, gpu.buffers.input);
+                   {b.products, b.stride, rank, nullptr, true, injects, gpu.buffers.mixed});
+    auto *gates = reinterpret_cast<qw_half *>(b.products);
+    launch_gemm(launch, {.first = tiles_of(gate.up),
+                         .input = gpu.buffers.mixed,
+                         .rows = streams.tokens,
+                         .output = Output::HALVES,
+                         .out = gates,
+                         .out_stride = width,
+                         .scale = 1});
+    launch_mixing(launch, streams, b.wide_input, gates, gpu.buffers.input);
+}
+
+void StreamPass::begin_block(const float *norm, const qw_stream_gate &gate, Update output) {
+    output.stream = stream_of(gpu, nullptr);
+    if (shape.ngram.width && &gate == &gpu.weights->layers[shape.ngram.layer].mixer_gate)
+        add_ngrams(output);
+    output.stream.norm = norm;
+    if (spans)
+        gate_prefill(gate, output);
+    else
+        launch_gate(launch, {streams, due, norm, tiles_of(gate.down),
+                             gate.inject.rows ? tiles_of(gate.inject) : Tiles{}, tiles_of(gate.up),
+                             b.gate_parts, gpu.buffers.input});
+    due = Fold::SHARED;
 }
 
 /* The MTP layer has the index after the last. */
@@ -119,7 +137,7 @@ void StreamPass::attend(const Attention &whole, const qw_attention_weights &w, s
                                    .budget = int(shape.index_budget),
                                    .ranks = b.ranks,
                                    .rank_count = b.rank_count,
-                                   .most_blocks = int(seen / QW_INDEX_BLOCK),
+                                   .most_blocks = seen / QW_INDEX_BLOCK,
                                    .chosen = b.chosen,
                                });
         if (a.heads) launch_sparse_attention(launch, a, b.chosen, int(shape.index_budget));

@@ -10,8 +10,9 @@ class StreamPass {
     StreamPass(const Gpu &owner, const Launch &current, int count, const PrefillPass *prefill);
 
     /* Folds the last block's output into the streams, and makes the next block's input. Before the
-     * mixer of the n-gram layer, it also adds the n-grams. */
-    void begin_block(const float *norm, const qw_stream_gate &gate);
+     * mixer of the n-gram layer, it also adds the n-grams. Without `output`, that is the residual.
+     */
+    void begin_block(const float *norm, const qw_stream_gate &gate, Update output = {});
 
     /* Takes the place of launch_attention. With no heads, it only stores the rows. */
     void attend(const Attention &whole, const qw_attention_weights &w, size_t index);
@@ -37,7 +38,8 @@ class StreamPass {
     void multiply(const qw_half *input, int rows, int stride, Product first,
                   const Product *second = nullptr) const;
     void keep(const Run &run, const History &history) const;
-    void add_ngrams();
+    void add_ngrams(const Update &output);
+    void gate_prefill(const qw_stream_gate &gate, const Update &output) const;
 
     const Gpu &gpu;
     const StreamBuffers &b;

@@ -1,7 +1,6 @@
 /* The work on Qwen4's streams between the products: gates, the n-gram layer and the MTP layer's
  * input. A thread always has the same columns of a row. */
-#include "backend/cuda/device.cuh"
-#include "backend/cuda/stream_kernels.h"
+#include "backend/cuda/block_output.cuh"
 
 namespace qw {
 namespace {
@@ -32,26 +31,38 @@ template <Phase PHASE> DEVICE void store_input(qw_half *row, int col, float4 qua
     store_inputs<PHASE>(row, col, PHASE == Phase::DECODE ? quad * HEADROOM : quad);
 }
 
-/* The grid is tokens by streams. */
-template <Phase PHASE>
-__global__ void fold_kernel(const Streams s, Fold fold, const float *norm, qw_half *out) {
+/* A block per token. */
+__global__ void fold_kernel(const Streams s, Fold fold, const __grid_constant__ Update u,
+                            qw_half *out) {
     follow_previous_kernel();
-    size_t index = size_t(blockIdx.x) * QW_STREAMS + blockIdx.y;
-    float *stream = s.values + index * s.width;
-    const float *update = s.residual + size_t(blockIdx.x) * s.width;
-    float share = fold == Fold::SHARED ? s.shares[index] : 1;
-    if (fold != Fold::NONE)
-        for_quads(s.width, [&](int col) {
-            float4 before = fold == Fold::START ? float4{} : load4(stream + col);
-            store4(stream + col, before + load4(update + col) * share);
-        });
-    if (!norm) return;
-    float scale = inverse_norm(stream, s.width, s.eps);
-    if (threadIdx.x == 0) s.scales[index] = scale;
+    size_t token = blockIdx.x;
+    size_t first = token * QW_STREAMS * s.width;
+    float *streams = s.values + first;
+    BlockOutput block(u, token);
+    float4 shares = load4(s.shares + token * QW_STREAMS);
+    float squares[QW_STREAMS] = {};
     for_quads(s.width, [&](int col) {
-        store_input<PHASE>(out + index * s.width, col,
-                           load4(stream + col) * scale * load4(norm + blockIdx.y * s.width + col));
+        float4 before[QW_STREAMS];
+#pragma unroll
+        for (int i = 0; i < QW_STREAMS; i++) before[i] = load4(streams + i * s.width + col);
+        float4 output = u.update ? block.at(col) : load4(s.residual + token * s.width + col);
+#pragma unroll
+        for (int i = 0; i < QW_STREAMS; i++) {
+            float4 x = folded(fold, before[i], output, (&shares.x)[i]);
+            store4(streams + i * s.width + col, x);
+            squares[i] += dot(x, x);
+        }
     });
+    if (!u.stream.norm) return;
+#pragma unroll
+    for (int i = 0; i < QW_STREAMS; i++) {
+        float scale = rsqrtf(block_sum(squares[i]) / float(s.width) + s.eps);
+        for_quads(s.width, [&](int col) {
+            int at = i * s.width + col;
+            store_inputs<Phase::PREFILL>(out + first, at,
+                                         load4(streams + at) * scale * load4(u.stream.norm + at));
+        });
+    }
 }
 
 template <Phase PHASE> __global__ void stage_kernel(const Streams s, const Staging g) {
@@ -70,23 +81,18 @@ template <Phase PHASE> __global__ void stage_kernel(const Streams s, const Stagi
 }
 
 /* The grid is tokens by runs of columns. */
-template <Phase PHASE>
-__global__ void mix_kernel(const Streams s, const float *norm, const float *gates, int stride,
+__global__ void mix_kernel(int width, const qw_half *normalized, const qw_half *gates,
                            qw_half *out) {
-    follow_previous_kernel();
     size_t token = blockIdx.x;
     int col = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    if (col >= s.width) return;
+    if (col >= width) return;
     float4 sum = {};
 #pragma unroll
     for (int i = 0; i < QW_STREAMS; i++) {
-        size_t index = token * QW_STREAMS + i;
-        int at = i * s.width + col;
-        sum = sum + load4(s.values + index * s.width + col) * s.scales[index] * load4(norm + at) *
-                        sigmoid(load4(gates + token * stride + at));
+        size_t row = (token * QW_STREAMS + i) * width;
+        sum = sum + load_prefill_inputs(normalized + row, col) * sigmoid(load4(gates + row + col));
     }
-    store_input<PHASE>(out + token * s.width, col, sum * (1.0F / QW_STREAMS));
-    store4(s.residual + token * s.width + col, {});
+    store_inputs<Phase::PREFILL>(out + token * width, col, sum * (1.0F / QW_STREAMS));
 }
 
 DEVICE float *ring_row(const History &h, const Cursor &cursor, int offset) {
@@ -174,20 +180,19 @@ dim3 by_columns(int tokens, int width) {
 
 } // namespace
 
-void launch_fold(const Launch &launch, const Streams &s, Fold fold, const float *norm,
+void launch_fold(const Launch &launch, const Streams &s, Fold fold, const Update &update,
                  qw_half *out) {
-    start(launch, FOR_PHASE(fold_kernel, launch), dim3(s.tokens, QW_STREAMS), THREADS, 0, s, fold,
-          norm, out);
+    start(launch, fold_kernel, s.tokens, THREADS, 0, s, fold, update, out);
 }
 
 void launch_staging(const Launch &launch, const Streams &s, const Staging &staging) {
     start(launch, FOR_PHASE(stage_kernel, launch), s.tokens, THREADS, 0, s, staging);
 }
 
-void launch_mixing(const Launch &launch, const Streams &s, const float *norm, const float *gates,
-                   int stride, qw_half *out) {
-    start(launch, FOR_PHASE(mix_kernel, launch), by_columns(s.tokens, s.width), THREADS, 0, s, norm,
-          gates, stride, out);
+void launch_mixing(const Launch &launch, const Streams &s, const qw_half *normalized,
+                   const qw_half *gates, qw_half *out) {
+    start(launch, mix_kernel, by_columns(s.tokens, s.width), THREADS, 0, s.width, normalized, gates,
+          out);
 }
 
 /* Any part of a draft may be committed, so decode keeps every row. */

@@ -24,12 +24,6 @@ DEVICE Best best_of_lanes(Best best, int lanes) {
     return best;
 }
 
-DEVICE float lane_max(float value, int lanes) {
-    for (int bit = 1; bit < lanes; bit *= 2)
-        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
-    return value;
-}
-
 /* What one thread has seen. */
 struct Tally {
     Best best[TOPK_DEPTH]; /* In order. */

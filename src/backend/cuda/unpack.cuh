@@ -413,21 +413,27 @@ template <class C> struct IndexedCodes {
 
 template <class C> using Codes = std::conditional_t<C::INDEXED, IndexedCodes<C>, PlaneCodes<C>>;
 
-/* A lane's weights of one unit, from its group and the header of its block. */
-template <class C, class Group, class Header>
-DEVICE void unpack_span(const Tiles &m, Group group, Header header, int col, int pair,
-                        unsigned (&a)[4][4]) {
-    int side = lane_id() % 2;
+/* A lane's weights of one unit. */
+template <class C> struct LaneUnit {
     Codes<C> codes;
     Span span = {};
-    codes.load(group.from(Codes<C>::start(side, pair)), side, pair);
     int centre = 0;
-    with_scaling<C>(m.scaling, [&](auto scaling) {
-        centre = scaling.CENTRE;
-        span = load_span<decltype(scaling)>(header, col & ((1 << m.block_shift) - 1), pair);
-    });
-    codes.fragments(side, span, centre, a);
-}
+
+    /* From its group and the header of its block. */
+    template <class Group, class Header>
+    DEVICE LaneUnit(const Tiles &m, Group group, Header header, int col, int pair) {
+        int side = lane_id() % 2;
+        codes.load(group.from(Codes<C>::start(side, pair)), side, pair);
+        with_scaling<C>(m.scaling, [&](auto scaling) {
+            centre = scaling.CENTRE;
+            span = load_span<decltype(scaling)>(header, col & ((1 << m.block_shift) - 1), pair);
+        });
+    }
+
+    DEVICE void unpack(unsigned (&a)[4][4]) const {
+        codes.fragments(lane_id() % 2, span, centre, a);
+    }
+};
 
 /* Where a column's group, and its block's header, start in a tile. */
 template <class C> DEVICE unsigned group_offset(const Tiles &m, unsigned col) {
@@ -436,6 +442,24 @@ template <class C> DEVICE unsigned group_offset(const Tiles &m, unsigned col) {
 
 DEVICE unsigned header_offset(const Tiles &m, unsigned col) {
     return (col >> m.block_shift) * m.block_bytes;
+}
+
+template <class C>
+DEVICE LaneUnit<C> load_global_unit(const Tiles &m, const uint8_t *tile, int unit, int pair) {
+    int col = unit * UNIT_COLS + lane_id() % 4 * 16;
+    return {m, GlobalBytes{tile + group_offset<C>(m, col)},
+            GlobalBytes{tile + header_offset(m, col)}, col, pair};
+}
+
+/* From a tile in global memory: a[i] gets unit unit_of(i). */
+template <int COUNT, class UnitOf>
+DEVICE void unpack_units(const Tiles &m, const uint8_t *tile, int pair, Fragment (&a)[COUNT][4],
+                         UnitOf unit_of) {
+    with_coding(m.coding, [&](auto coding) {
+        using C = decltype(coding);
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) load_global_unit<C>(m, tile, unit_of(i), pair).unpack(a[i]);
+    });
 }
 
 } // namespace qw

@@ -45,7 +45,13 @@ enum cudaError_t {
     cudaErrorIllegalAddress
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
-enum { cudaStreamNonBlocking, cudaEventDisableTiming, cudaStreamCaptureModeThreadLocal };
+enum {
+    cudaStreamNonBlocking,
+    cudaEventDisableTiming,
+    cudaEventBlockingSync,
+    cudaHostRegisterMapped,
+    cudaStreamCaptureModeThreadLocal
+};
 enum { cudaLaunchAttributeProgrammaticStreamSerialization, cudaSharedmemCarveoutMaxShared };
 enum cudaFuncAttribute {
     cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -93,6 +99,9 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **out, size_t bytes);
 cudaError_t cudaFree(void *memory);
 cudaError_t cudaMallocHost(void **out, size_t bytes);
+cudaError_t cudaHostRegister(void *memory, size_t bytes, unsigned flags);
+cudaError_t cudaHostGetDevicePointer(void **out, void *memory, unsigned flags);
+cudaError_t cudaHostUnregister(void *memory);
 cudaError_t cudaFreeHost(void *memory);
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind, cudaStream_t);
 cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t);

@@ -54,10 +54,10 @@ inline void find_least(Exchange **lanes) {
     for (int i = 0; i < 32; i++) lanes[i]->got = least;
 }
 
-inline void collect_votes(Exchange **lanes) {
-    unsigned votes = 0;
-    for (int i = 0; i < 32; i++) votes |= lanes[i]->given << i;
-    for (int i = 0; i < 32; i++) lanes[i]->got = votes;
+inline void find_sum(Exchange **lanes) {
+    unsigned sum = 0;
+    for (int i = 0; i < 32; i++) sum += lanes[i]->given;
+    for (int i = 0; i < 32; i++) lanes[i]->got = sum;
 }
 
 } // namespace simt
@@ -78,14 +78,18 @@ inline unsigned __reduce_min_sync(unsigned, unsigned value) {
     return mine.got;
 }
 
+inline int __reduce_add_sync(unsigned, int value) {
+    simt::Exchange mine = {unsigned(value)};
+    simt::meet<simt::Exchange, simt::find_sum>(mine);
+    return int(mine.got);
+}
+
 inline bool __any_sync(unsigned lanes, bool value) {
     return !__reduce_min_sync(lanes, !value);
 }
 
-inline unsigned __ballot_sync(unsigned, bool value) {
-    simt::Exchange mine = {value};
-    simt::meet<simt::Exchange, simt::collect_votes>(mine);
-    return mine.got;
+inline void __threadfence_system() {
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }
 
 inline int atomicAdd(int *at, int value) {
@@ -97,6 +101,7 @@ inline int atomicAdd(int *at, int value) {
 #define __ldca(at) (*(at))
 #define __ldg(at) (*(at))
 #define __ldcg(at) (*(at))
+#define __ldcv(at) (*(at))
 #define __ldcs(at) (*(at))
 #define __stcg(at, value) (*(at) = (value))
 #define __stcs(at, value) (*(at) = (value))
@@ -116,7 +121,6 @@ template <class A, class B, class T = std::common_type_t<A, B>> constexpr T max(
 #define __fmul_rn(a, b) ((a) * (b))
 #define __fdividef(a, b) ((a) / (b))
 #define __expf expf
-#define __popc __builtin_popcount
 #define rsqrtf(x) (1 / sqrtf(x))
 #define sincospif(x, sine, cosine) sincosf(float(M_PI) * (x), sine, cosine)
 

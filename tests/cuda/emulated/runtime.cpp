@@ -140,6 +140,19 @@ cudaError_t cudaFreeHost(void *memory) {
     return cudaFree(memory);
 }
 
+cudaError_t cudaHostRegister(void *, size_t, unsigned) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void **out, void *memory, unsigned) {
+    *out = memory;
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *) {
+    return drain();
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     if (kind == cudaMemcpyHostToDevice && !stream->has_kernels && !has_failed()) {

@@ -2,8 +2,6 @@
 #pragma once
 #include "support/small_models.h"
 
-typedef QW_ARRAY(float) logit_rows;
-
 /* Each sequence exists twice: on a back end that runs batches, and on one that runs it alone. */
 typedef struct {
     model m;
@@ -42,15 +40,6 @@ static twins open_twins(model_kind kind, const char *kernels, size_t most) {
         (i % 2 ? t.solo : t.batched)[n] = s;
     }
     return t;
-}
-
-/* The caller frees the bytes. */
-static char *save_plane(sequence s, size_t plane, size_t *size) {
-    qw_error err;
-    *size = plane_units(s, plane) * s.backend->planes[plane].unit_bytes;
-    char *bytes = qw_alloc(*size, 1);
-    CHECK_OK(s.backend->ops->save(s.backend, s.seq, plane, 0, plane_units(s, plane), bytes, &err));
-    return bytes;
 }
 
 static void check_same_plane(sequence a, sequence b, size_t plane) {

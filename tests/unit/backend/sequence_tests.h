@@ -7,12 +7,6 @@
 
 #include "batch_tests.h"
 
-/* Frees the logits. */
-static void collect(logit_rows *all, float *logits, size_t rows) {
-    QW_APPEND(all, logits, rows * VOCAB);
-    free(logits);
-}
-
 static double mean_distance(const float *a, const float *b, size_t rows) {
     double sum = 0;
     for (size_t i = 0; i < rows * VOCAB; i++) sum += fabs((double)(a[i] - b[i]));

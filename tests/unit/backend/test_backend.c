@@ -272,38 +272,12 @@ static void streams_ignore_batching_and_survive_a_restore(void **state) {
         check_restore(load(HYBRID, QW_QUANTIZE_NONE), *state, saved);
 }
 
-/* Most blocks get the same key, so only the rule for ties picks among them. The rest have keys of
- * their own. The rows span several pages, and with experts several runs of chosen rows. */
-static void check_choice(const char *tested, model_kind kind, size_t depth, qw_window window) {
-    enum { EACH = 6 };
-    qw_error err;
-    model m = load(kind, QW_QUANTIZE_NONE);
-    logit_rows all[2] = {{0}};
-    for (size_t i = 0; i < 2; i++) {
-        sequence s = open_sequence(&m, i ? tested : NULL, 1);
-        s.window = window;
-        append_random_kv(s, depth, 2);
-        size_t size;
-        char *keys = save_plane(s, QW_PLANE_INDEX, &size);
-        size_t block_bytes = size / depth * QW_INDEX_BLOCK;
-        for (size_t block = 1; block < depth / QW_INDEX_BLOCK; block++)
-            if (block % 50) memcpy(keys + block * block_bytes, keys, block_bytes);
-        CHECK_OK(s.backend->ops->load(s.backend, s.seq, QW_PLANE_INDEX, 0, depth, keys, &err));
-        collect(&all[i], feed(s, &m, 0, EACH, EACH), EACH);
-        collect(&all[i], decode(s, &m, EACH, 2 * (size_t)EACH), EACH);
-        free(keys);
-        close_sequence(s);
-    }
-    check_logits(&m, tested, all[1].items, all[0].items, 2 * (size_t)EACH);
-    free(all[0].items);
-    free(all[1].items);
-    unload(&m);
-}
-
 static void the_indexer_picks_the_blocks_of_the_reference(void **state) {
     check_choice(*state, EXPERTS, 2301, (qw_window){0});
     check_choice(*state, HYBRID, 1018, (qw_window){6, 401});
     check_choice(*state, HYBRID, 200, (qw_window){0, 3});
+    /* CUDA first picks groups of blocks. */
+    check_choice(*state, EXPERTS, 9001, (qw_window){0});
 }
 
 static void chosen_rows_agree_with_the_reference(void **state) {

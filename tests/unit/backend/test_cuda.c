@@ -118,6 +118,13 @@ static void attention_agrees_past_64k(void **state) {
     check_both_phases(load(HYBRID, QW_QUANTIZE_NONE), 262141, 1);
 }
 
+/* There are more groups of blocks than the selection holds in its registers. */
+static void long_contexts_get_the_blocks_of_the_reference(void **state) {
+    with_streams = true;
+    check_choice(CUDA, EXPERTS, 530000, (qw_window){0});
+    with_streams = false;
+}
+
 /* The draft is at depth + 16. On an H100, this model's segments grow at multiples of 8,448. */
 static void decode_agrees_where_the_cut_of_the_keys_changes(void **state) {
     static const struct {
@@ -202,6 +209,21 @@ static void a_crowd_has_the_bits_of_single_tokens(void **state) {
                 ONES, 3);
     check_crowd(load_packed(2, qw_all_layouts, qw_all_layouts_count), 7, ONES, 9);
     check_crowd(load(HYBRID, QW_QUANTIZE_4), 90, DRAFTS, QW_COUNT(DRAFTS));
+}
+
+/* Their gates have several parts to a stream, and the crowd takes two groups of tokens. */
+static void released_gates_agree(void **state) {
+    static const char *const NAMES[] = {"Qwen4-35B-A3B", "Flash-Next"};
+    static const size_t DRAFTS[] = {3, 1, 7};
+    for (size_t i = 0; i < 2 * QW_COUNT(NAMES); i++) {
+        qw_shape shape = released_shape(NAMES[i / 2]);
+        shape.ngram.width = shape.experts = shape.active_experts = shape.expert_ffn = 0;
+        shape.ffn = 64;
+        shape.heads = shape.kv_heads;
+        shape.key_heads = shape.value_heads = 1;
+        model m = load_shape(shape, qw_random_packed_source(i, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
+        i % 2 ? check_crowd(m, 5, DRAFTS, QW_COUNT(DRAFTS)) : check_both_phases(m, 0, 2);
+    }
 }
 
 /* With rows as long as the real ones, each product is split over several warps. */
@@ -360,8 +382,9 @@ static void released_rows_serve_another_sequence(void **state) {
 
 /* Every way in which experts are reached: a prefill that streams them, one that fetches them,
  * single tokens, a draft with more experts than the cache has slots, and the MTP layer. */
-static float *run_each_kind_of_pass(model *m, size_t *cached, size_t *rows) {
+static float *run_each_kind_of_pass(model *m, float bus_share, size_t *cached, size_t *rows) {
     sequence gpu = open_sequence(m, CUDA, 1);
+    if (m->host_layers) qw_cuda_set_bus_share(gpu.backend, bus_share);
     const qw_shape *shape = &m->weights->shape;
     size_t at = qw_div_up(8 * shape->experts, shape->active_experts);
     run_span(gpu, next_span(gpu, QW_PREFILL, m->tokens, at, NULL));
@@ -380,15 +403,20 @@ static float *run_each_kind_of_pass(model *m, size_t *cached, size_t *rows) {
 }
 
 /* Takes over the model. `limits` are in MiB besides the driver's, and give the cache ever more
- * slots: the last one for every expert. */
-static void check_host_experts(model m, const size_t *limits, size_t count) {
+ * slots: the last one for every expert. Where the CPU has no part, the bits are those of a model
+ * that lies wholly on the GPU. */
+static void check_host_experts(model m, bool with_cpu, const size_t *limits, size_t count) {
+    static const float BUS_SHARES[] = {0.4F, 0};
     size_t cached = 0;
     size_t rows = 0;
-    float *want = run_each_kind_of_pass(&m, &cached, &rows);
+    m.cpu_kernels = with_cpu ? NULL : "portable";
+    m.host_layers = with_cpu;
+    float *want = run_each_kind_of_pass(&m, 1, &cached, &rows);
+    m.host_layers = 1;
     for (size_t i = 0; i < count; i++) {
         size_t before = cached;
         m.gpu_bytes = DRIVER_BYTES + limits[i] * QW_MIB;
-        float *got = run_each_kind_of_pass(&m, &cached, &rows);
+        float *got = run_each_kind_of_pass(&m, BUS_SHARES[i % 2], &cached, &rows);
         print_message("%zu MiB: %zu slots\n", limits[i], cached);
         check_same(got, want, rows);
         CHECK(i == 0 || cached > before);
@@ -400,12 +428,91 @@ static void check_host_experts(model m, const size_t *limits, size_t count) {
 }
 
 static void host_experts_change_no_bit(void **state) {
-    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_4), (size_t[]){6, 10, 26, 100}, 4);
+    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_4), true, (size_t[]){6, 10, 26, 100}, 4);
+    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_4), false, (size_t[]){10, 100}, 2);
     with_streams = true;
-    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_8), (size_t[]){50, 120}, 2);
+    check_host_experts(load_with_mtp(EXPERTS, QW_QUANTIZE_8), true, (size_t[]){50, 120}, 2);
     with_streams = false;
     /* Each matrix of each layer has a layout of its own. */
-    check_host_experts(load_packed(4, qw_all_layouts, qw_all_layouts_count), (size_t[]){10, 60}, 2);
+    check_host_experts(load_packed(4, qw_all_layouts, qw_all_layouts_count), false,
+                       (size_t[]){10, 60}, 2);
+}
+
+/* The CPU rounds a product's inputs to 8 bits, and so do its twins. */
+static void check_near_reference(model *m, const float *got, size_t count) {
+    sequence reference = open_sequence(m, NULL, 0);
+    float *want = feed(reference, m, 0, count, count);
+    check_logits(m, qw_kernels_available(0)->name, got, want, count);
+    free(want);
+    close_sequence(reference);
+}
+
+/* Decode adds only one slot to the cache with each pass, so most experts are misses. */
+static float *decode_with_bus_share(model *m, const char *kernels, float share, size_t count) {
+    m->cpu_kernels = kernels;
+    sequence gpu = open_sequence(m, CUDA, 1);
+    qw_cuda_set_bus_share(gpu.backend, share);
+    float *logits = run_draft(gpu, m, 0, count);
+    qw_expert_stats stats = qw_cuda_expert_stats(gpu.backend);
+    CHECK(stats.missed > 0);
+    CHECK(stats.fetched == (share > 0 || gpu.backend->cpu_rate == 0 ? stats.missed : 0));
+    close_sequence(gpu);
+    return logits;
+}
+
+static void check_twins(qw_layout layout, size_t hidden, uint64_t seed) {
+    enum { COUNT = 2 };
+    qw_shape shape = shape_of(WIDE_EXPERTS);
+    shape.layers = 1;
+    shape.hidden = hidden;
+    shape.active_experts = shape.experts;
+    model m = load_shape(shape, qw_random_packed_source(seed, &layout, 1), QW_QUANTIZE_NONE);
+    m.host_layers = 1;
+    float *want = decode_with_bus_share(&m, NULL, 1, COUNT);
+    check_near_reference(&m, want, COUNT);
+    for (size_t i = 0; qw_kernels_available(i); i++) {
+        const char *name = qw_kernels_available(i)->name;
+        if (strcmp(name, "avx2") != 0 && strcmp(name, "avx512bw") != 0) continue;
+        float *got = decode_with_bus_share(&m, name, 0, COUNT);
+        check_same(got, want, COUNT);
+        free(got);
+    }
+    free(want);
+    unload(&m);
+}
+
+static void the_cpu_and_its_twins_agree_in_every_layout(void **state) {
+    static const qw_scaling TYPES[] = {QW_AFFINE_F16, QW_AFFINE_BF16, QW_AFFINE_F32};
+    for (size_t i = 0; i < qw_all_layouts_count; i++)
+        if (qw_coding_is_integer(qw_all_layouts[i].coding))
+            check_twins(qw_all_layouts[i], i % 4 ? 256 : 1280, i);
+    for (qw_coding coding = QW_INT2; coding <= QW_INT8; coding++)
+        check_twins((qw_layout){coding, TYPES[coding % 3], 32U << coding / 2 % 3}, 384, coding);
+}
+
+static void host_ffns_round_only_decode_differently(void **state) {
+    enum { COUNT = 8 };
+    for (size_t layers = 1; layers <= 3; layers += 2) {
+        model m = load_with_mtp(HYBRID, layers > 1 ? QW_QUANTIZE_NONE : QW_QUANTIZE_8);
+        sequence whole = open_sequence(&m, CUDA, 1);
+        m.host_layers = layers;
+        sequence split = open_sequence(&m, CUDA, 1);
+        CHECK(split.backend->cpu_rate > 0 && whole.backend->cpu_rate == 0);
+        float *want = feed(whole, &m, 0, COUNT, COUNT);
+        float *got = feed(split, &m, 0, COUNT, 5);
+        check_same(got, want, COUNT);
+        check_guesses(&m, split, whole, 1);
+        free(got);
+        free(want);
+        set_length(split, 0);
+        got = draft_and_decode(split, &m, 0, COUNT);
+        m.weights->prequantized = true; /* For the tolerance. */
+        check_near_reference(&m, got, COUNT);
+        free(got);
+        close_sequence(split);
+        close_sequence(whole);
+        unload(&m);
+    }
 }
 
 static uint64_t count_fetches(sequence gpu, const model *m, size_t first, size_t end) {
@@ -419,7 +526,9 @@ static uint64_t count_fetches(sequence gpu, const model *m, size_t first, size_t
 static void host_experts_stay_cached_and_give_way_to_kv(void **state) {
     model m = load(EXPERTS, QW_QUANTIZE_4);
     m.gpu_bytes = DRIVER_BYTES + 20 * QW_MIB;
+    m.host_layers = 1;
     sequence gpu = open_sequence(&m, CUDA, 1);
+    qw_cuda_set_bus_share(gpu.backend, 1);
     float *want = feed(gpu, &m, 0, 4, 4);
     size_t slots = qw_cuda_expert_stats(gpu.backend).cached;
     CHECK(slots == 6); /* The experts of two tokens. */
@@ -459,7 +568,8 @@ static void too_little_memory_is_refused_with_figures(void **state) {
         qw_backend *gpu = NULL;
         CHECK_OK(qw_random_model(CASES[i].name, &shape, &source, &err));
         CHECK_OK(qw_weights_plan(&shape, source, QW_QUANTIZE_AUTO, &weights, &err));
-        CHECK(qw_cuda_open(weights, NULL, CASES[i].limit, &gpu, &err) == QW_NO_MEMORY && !gpu);
+        CHECK(qw_cuda_open(weights, NULL, NULL, CASES[i].limit, &gpu, &err) == QW_NO_MEMORY &&
+              !gpu);
         if (!strstr(err.message, CASES[i].figures)) FAIL("%s", err.message);
         qw_weights_free(weights);
         source->close(source);
@@ -477,17 +587,21 @@ int main(int argc, char **argv) {
         cmocka_unit_test(decode_agrees_with_mixed_layouts),
         cmocka_unit_test(decode_agrees_when_shared_memory_is_short),
         cmocka_unit_test(released_head_counts_agree),
+        cmocka_unit_test(released_gates_agree),
         cmocka_unit_test(attention_agrees_past_64k),
         cmocka_unit_test(decode_agrees_where_the_cut_of_the_keys_changes),
         cmocka_unit_test(drafts_in_a_row_equal_single_tokens),
         cmocka_unit_test(a_crowd_has_the_bits_of_single_tokens),
         cmocka_unit_test(long_rows_in_a_crowd_have_the_bits_of_single_tokens),
         cmocka_unit_test(guesses_agree_with_the_cpu_and_survive_a_restore),
+        cmocka_unit_test(long_contexts_get_the_blocks_of_the_reference),
         cmocka_unit_test(long_prefills_equal_short_ones),
         cmocka_unit_test(a_restore_between_tokens_changes_no_bit),
         cmocka_unit_test(a_topk_covers_the_usual_settings),
         cmocka_unit_test(released_rows_serve_another_sequence),
         cmocka_unit_test(host_experts_change_no_bit),
+        cmocka_unit_test(the_cpu_and_its_twins_agree_in_every_layout),
+        cmocka_unit_test(host_ffns_round_only_decode_differently),
         cmocka_unit_test(host_experts_stay_cached_and_give_way_to_kv),
         cmocka_unit_test(too_little_memory_is_refused_with_figures),
     };

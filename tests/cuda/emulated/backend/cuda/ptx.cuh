@@ -1,5 +1,7 @@
 /* In place of src/backend/cuda/ptx.cuh, which says what each of these is for. */
 #pragma once
+#include <sched.h>
+
 #include "language.h"
 #include "tensor_cores.h"
 
@@ -8,6 +10,10 @@ namespace qw {
 using simt::allow_next_kernel;
 using simt::await_previous_kernel;
 using simt::shared_address;
+
+inline void idle() {
+    sched_yield();
+}
 
 inline void have_ready(float2, const void *) {}
 
