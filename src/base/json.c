@@ -82,6 +82,12 @@ qw_status qw_json_read_size(const qw_json *object, const char *key, size_t min, 
     return QW_FAIL(err, QW_INVALID, "'%s' must be a whole number from %zu to %zu", key, min, max);
 }
 
+qw_status qw_json_require_size(const qw_json *object, const char *key, size_t min, size_t max,
+                               size_t *out, qw_error *err) {
+    if (!qw_json_get(object, key)) return QW_FAIL(err, QW_INVALID, "'%s' is missing", key);
+    return qw_json_read_size(object, key, min, max, out, err);
+}
+
 qw_status qw_json_read_float(const qw_json *object, const char *key, double min, double max,
                              float *out, qw_error *err) {
     const qw_json *value = qw_json_get(object, key);

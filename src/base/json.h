@@ -75,6 +75,10 @@ QW_MUST_USE qw_status qw_json_read_float(const qw_json *object, const char *key,
 QW_MUST_USE qw_status qw_json_read_text(const qw_json *object, const char *key, qw_str *out,
                                         qw_error *err);
 
+/* Like qw_json_read_size, but an absent member is an error too. */
+QW_MUST_USE qw_status qw_json_require_size(const qw_json *object, const char *key, size_t min,
+                                           size_t max, size_t *out, qw_error *err);
+
 /* Ignores the order of keys; 1 equals 1.0. */
 bool qw_json_equal(const qw_json *a, const qw_json *b);
 

@@ -83,6 +83,18 @@ void qw_catalog_merge(qw_catalog *catalog, qw_catalog *other, const char *text) 
     qw_catalog_sort(catalog);
 }
 
+void qw_catalog_drop(qw_catalog *catalog, const char *text) {
+    size_t kept = 0;
+    for (size_t i = 0; i < catalog->entries.count; i++) {
+        qw_entry entry = catalog->entries.items[i];
+        if (strstr(entry.name, text))
+            free(entry.name);
+        else
+            catalog->entries.items[kept++] = entry;
+    }
+    catalog->entries.count = kept;
+}
+
 qw_status qw_catalog_read(const qw_catalog *catalog, qw_file_place place, size_t at, size_t size,
                           void *out, qw_error *err) {
     const qw_model_file *file = &catalog->files.items[place.file];

@@ -1,12 +1,17 @@
 #include "formats/config.h"
 
 #include "base/json.h"
+#include "formats/file_names.h"
 #include "formats/quant_config.h"
+
+static const qw_json *text_config(const qw_json *root) {
+    const qw_json *config = qw_json_get(root, "text_config");
+    return config ? config : root;
+}
 
 static qw_status require_size(const qw_json *config, const char *key, size_t max, size_t *out,
                               qw_error *err) {
-    if (!qw_json_get(config, key)) return QW_FAIL(err, QW_INVALID, "'%s' is missing", key);
-    return qw_json_read_size(config, key, 1, max, out, err);
+    return qw_json_require_size(config, key, 1, max, out, err);
 }
 
 static qw_status expect_size(const qw_json *config, const char *key, size_t only, qw_error *err) {
@@ -175,9 +180,6 @@ static qw_status read_ngram(const qw_json *root, const qw_json *config, qw_shape
     if (qw_json_length(layers) != 1 ||
         !qw_json_as_size(qw_json_at(layers, 0), QW_MAX_LAYERS, &ngram->layer) || !ngram->layer--)
         return QW_FAIL(err, QW_UNSUPPORTED, "'ple_layer_ids' must list one layer, counted from 1");
-    if (qw_json_first(qw_json_get(config, "ple_storage")).key)
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "'ple_storage' keeps the n-gram table apart; qwarm needs it in the shards");
     size_t embedding = shape->hidden;
     size_t base = 20000000;
     size_t seed = 1234;
@@ -213,8 +215,7 @@ static qw_status read_streams(const qw_json *root, const qw_json *config, qw_sha
 
 static qw_status read_shape(const qw_json *root, qw_shape *shape, qw_error *err) {
     *shape = (qw_shape){.norm_eps = 1e-6F};
-    const qw_json *config = qw_json_get(root, "text_config");
-    if (!config) config = root;
+    const qw_json *config = text_config(root);
     model_type type;
     QW_TRY(read_type(root, &type, err));
     shape->family = type.family;
@@ -250,4 +251,18 @@ qw_status qw_config_read(const char *dir, qw_shape *out, qw_error *err) {
     if (st != QW_OK) qw_error_prefix(err, "%s/config.json", dir);
     qw_json_free(root);
     return st;
+}
+
+qw_status qw_config_read_manifest_name(const char *dir, char **out, qw_error *err) {
+    *out = NULL;
+    qw_json *root = NULL;
+    QW_TRY(qw_json_load(dir, "config.json", &root, err));
+    const qw_json *storage = qw_json_get(text_config(root), "ple_storage");
+    bool is_set = qw_json_is_object(storage) ? qw_json_first(storage).key != NULL : storage != NULL;
+    if (is_set) *out = qw_paths_join_inside("", qw_json_get_text(storage, "manifest"));
+    qw_json_free(root);
+    if (!is_set || *out) return QW_OK;
+    return QW_FAIL(err, QW_INVALID,
+                   "%s/config.json: 'ple_storage' names no 'manifest' inside the model's folder",
+                   dir);
 }

@@ -13,6 +13,28 @@ bool qw_paths_have(const qw_strings *paths, const char *path) {
     return false;
 }
 
+char *qw_paths_join_inside(const char *folder, qw_str path) {
+    if (path.size == 0 || path.data[0] == '/' || memchr(path.data, 0, path.size)) return NULL;
+    qw_buf joined = {0};
+    qw_buf_puts(&joined, folder);
+    while (path.size > 0) {
+        qw_str step = qw_str_slice(path, 0, qw_min(qw_str_find(path, QW_STR("/")), path.size));
+        path = qw_str_from(path, qw_min(step.size + 1, path.size));
+        if (qw_str_is(step, "..")) {
+            if (joined.size == 0) {
+                qw_buf_free(&joined);
+                return NULL;
+            }
+            size_t slash = qw_str_find_last(qw_buf_str(&joined), QW_STR("/"));
+            qw_buf_truncate(&joined, slash == QW_NOWHERE ? 0 : slash);
+        } else if (step.size > 0 && !qw_str_is(step, ".")) {
+            if (joined.size > 0) qw_buf_putc(&joined, '/');
+            qw_buf_append(&joined, step);
+        }
+    }
+    return joined.data ? joined.data : qw_strdup("");
+}
+
 static void list_folder(const char *root, const char *prefix, int levels, qw_strings *out) {
     char *dir = qw_format("%s/%s", root, prefix);
     DIR *folder = opendir(dir);

@@ -1,9 +1,15 @@
 /* file_names.h: which of a folder's or a repository's files hold a model's weights and tokenizer.
  */
 #pragma once
+#include "base/buffer.h"
 #include "base/memory.h"
 
 bool qw_paths_have(const qw_strings *paths, const char *path);
+
+/* Follows `path` from `folder`, which is relative to some root and may be "". The result is
+ * relative to that root, without "." or "..". NULL if `path` is empty or absolute, or leaves the
+ * root. The caller frees it. */
+char *qw_paths_join_inside(const char *folder, qw_str path);
 
 /* The files in dir and two levels below it, relative to it. Hidden ones are left out. */
 qw_strings qw_paths_below(const char *dir);

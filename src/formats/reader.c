@@ -2,6 +2,10 @@
 
 #include <stdlib.h>
 
+#include "model/codebook.h"
+
+enum { NVFP4_GROUP_COLS = 16 };
+
 /* Some rows of one matrix. */
 typedef struct {
     qw_reader *reader;
@@ -28,13 +32,14 @@ static qw_status read_rows(const row_range *r, qw_file_place place, size_t row_b
     size_t head = r->tensor->place->interleaved_head;
     size_t parts = qw_max(r->tensor->place->column_parts, 1);
     size_t base = r->matrix->first_row;
-    if (!head && parts == 1)
+    size_t stride = r->tensor->place->record_bytes ? r->tensor->place->record_bytes : row_bytes;
+    if (!head && parts == 1 && stride == row_bytes)
         return read_bytes(r, place, (base + r->first) * row_bytes, r->count * row_bytes, out);
     for (size_t row = r->first; row < r->first + r->count; row++, out += row_bytes) {
         size_t stored = row;
         if (head) stored = row - row % head + row % (head / 2) * 2 + row % head / (head / 2);
         size_t index = (base + stored) * parts + r->tensor->place->column_part;
-        QW_TRY(read_bytes(r, place, index * row_bytes, row_bytes, out));
+        QW_TRY(read_bytes(r, place, index * stride, row_bytes, out));
     }
     return QW_OK;
 }
@@ -258,10 +263,15 @@ static bool is_plain(const qw_tensor *tensor) {
            (layout.coding == QW_FP8 && layout.block_cols != QW_GROUP_COLS);
 }
 
+static bool is_mlx_nvfp4(const qw_tensor *tensor) {
+    return tensor->stored.scaling == QW_SCALED_E4M3_16 && !tensor->place->gguf_type;
+}
+
 bool qw_reader_reads_rows(const qw_tensor *tensor) {
+    size_t block_cols = is_mlx_nvfp4(tensor) ? NVFP4_GROUP_COLS : tensor->stored.block_cols;
     return is_plain(tensor) ||
            (tensor->place->int_scheme.packing == QW_PACKING_NONE &&
-            tensor->cols % tensor->stored.block_cols == 0 && tensor->cols <= QW_MAX_NGRAM_WIDTH);
+            tensor->cols % block_cols == 0 && tensor->cols <= QW_MAX_NGRAM_WIDTH);
 }
 
 static qw_status read_plain_row(const row_range *r, float *out) {
@@ -277,10 +287,27 @@ static qw_status read_plain_row(const row_range *r, float *out) {
     return check_finite(r, out, cols);
 }
 
+/* Not by way of a tile, whose blocks of 64 columns do not divide Flash-Next's rows of 160. */
+static qw_status read_nvfp4_row(const row_range *r, float *out) {
+    size_t cols = r->tensor->cols;
+    uint8_t codes[QW_MAX_NGRAM_WIDTH / 2];
+    uint8_t scales[QW_MAX_NGRAM_WIDTH / NVFP4_GROUP_COLS];
+    QW_TRY(read_rows(r, r->matrix->values, cols / 2, codes));
+    QW_TRY(read_rows(r, r->matrix->scales, cols / NVFP4_GROUP_COLS, scales));
+    for (size_t i = 0; i < cols; i++) {
+        uint8_t scale = scales[i / NVFP4_GROUP_COLS];
+        if ((scale & 0x7f) == 0x7f) return not_finite(r);
+        out[i] = qw_fp8_to_float(scale) * r->matrix->matrix_scale * qw_codebook_of(QW_FP4).unit *
+                 (float)qw_codebook_level(QW_FP4, codes[i / 2] >> i % 2 * 4 & 15);
+    }
+    return check_finite(r, out, cols);
+}
+
 qw_status qw_reader_read_row(qw_reader *reader, const qw_tensor *tensor, size_t row, float *out,
                              qw_error *err) {
     row_range r = range_of(&reader->source, tensor, row, 1, err);
     if (is_plain(tensor)) return read_plain_row(&r, out);
+    if (is_mlx_nvfp4(tensor)) return read_nvfp4_row(&r, out);
     /* The row becomes the first of a tile. No scaled layout has more than 2 bytes a value. */
     float scratch[QW_TILE_ROWS * QW_MAX_NGRAM_WIDTH];
     float tile[QW_TILE_ROWS * QW_MAX_NGRAM_WIDTH / 2];

@@ -15,6 +15,8 @@ typedef struct qw_tensor_place {
     size_t interleaved_head; /* If not 0: each head of this size has its halves interleaved. */
     /* If not 0, the file has this many matrices side by side, and this is number `column_part`. */
     size_t column_parts, column_part;
+    /* If not 0, a row's values, scales and offsets share a record, and the records are this big. */
+    size_t record_bytes;
     qw_matrix_place matrices[]; /* One per expert, or just one. */
 } qw_tensor_place;
 

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "formats/quant_config.h"
 #include "formats/safetensors_tensors.h"
+#include "formats/table_manifest.h"
 
 #define MAX_HEADER_BYTES ((size_t)100000000) /* The format's own limit. */
 #define MAX_HEADER_VALUES ((size_t)4000000)
@@ -32,11 +33,6 @@ bool qw_safetensors_among(const qw_strings *files) {
     return qw_paths_have(files, QW_SAFETENSORS_INDEX) || find_unindexed(files);
 }
 
-static bool is_inside_folder(qw_str path) {
-    return path.size > 0 && strlen(path.data) == path.size && path.data[0] != '/' &&
-           !qw_str_starts(path, "../") && !qw_str_has(path, "/../");
-}
-
 const char *qw_safetensors_tower_name(const char *name) {
     static const char *const PREFIXES[] = {"visual.", "vision_tower."};
     for (size_t i = 0; i < QW_COUNT(PREFIXES); i++) {
@@ -53,13 +49,14 @@ static qw_status read_index(const char *dir, bool of_tower, qw_strings *out, qw_
     if (st == QW_NOT_FOUND) return QW_OK;
     qw_json_member m = qw_json_first(qw_json_get(index, "weight_map"));
     for (; m.key && st == QW_OK; m = qw_json_next(m)) {
-        qw_str name = qw_json_text(m.value);
-        if (!is_inside_folder(name))
+        char *name = qw_paths_join_inside("", qw_json_text(m.value));
+        if (!name)
             st = QW_FAIL(err, QW_INVALID, "%s/%s names no file inside its folder for '%.100s'", dir,
                          QW_SAFETENSORS_INDEX, m.key);
         else if ((qw_safetensors_tower_name(m.key) != NULL) == of_tower &&
-                 !qw_paths_have(out, name.data))
-            QW_PUSH(out, qw_strdup(name.data));
+                 !qw_paths_have(out, name))
+            QW_PUSH(out, qw_strdup(name));
+        free(name);
     }
     if (st == QW_OK && out->count == 0 && !of_tower)
         st = QW_FAIL(err, QW_INVALID, "%s/%s has no 'weight_map'", dir, QW_SAFETENSORS_INDEX);
@@ -102,11 +99,22 @@ static qw_status add_tower_shards(const char *dir, const qw_strings *files, qw_s
     return st;
 }
 
+static qw_status list_table_files(const char *dir, qw_strings *out, qw_error *err) {
+    qw_table_manifest manifest;
+    qw_status st = qw_table_manifest_read(dir, &manifest, err);
+    for (size_t i = 0; i < manifest.files.count; i++)
+        if (!qw_paths_have(out, manifest.files.items[i]))
+            QW_PUSH(out, qw_strdup(manifest.files.items[i]));
+    qw_table_manifest_free(&manifest);
+    return st;
+}
+
 qw_status qw_safetensors_shards(const char *dir, const qw_strings *files, qw_strings *out,
                                 qw_error *err) {
     QW_TRY(list_model_shards(dir, files, out, err));
     const char *mtp = find_mtp_file(files, out);
     if (mtp) QW_PUSH(out, qw_strdup(mtp));
+    QW_TRY(list_table_files(dir, out, err));
     return add_tower_shards(dir, files, out, err);
 }
 
@@ -191,6 +199,72 @@ static void add_mtp_file(qw_catalog *catalog, const char *dir, const char *name)
     qw_catalog_free(&other);
 }
 
+static qw_status open_records(qw_catalog *table, const char *dir, const qw_table_manifest *manifest,
+                              qw_error *err) {
+    char *path = qw_format("%s/%s", dir, manifest->files.items[0]);
+    qw_status st = qw_catalog_add_file(table, path, err);
+    if (st == QW_OK && table->files.items[0].bytes != manifest->records_bytes)
+        st = QW_FAIL(err, QW_CORRUPT, "the file has %zu bytes, and its rows take %zu",
+                     table->files.items[0].bytes, manifest->records_bytes);
+    if (st != QW_OK) qw_error_prefix(err, "%s", path);
+    free(path);
+    return st;
+}
+
+/* A manifest outlives a rewrite of its files, and would then point at other weights. */
+static qw_status check_range(const qw_catalog *table, const qw_entry *range, qw_error *err) {
+    const char *ending = strrchr(range->name, '.');
+    for (size_t i = 0; i < table->entries.count; i++) {
+        const qw_entry *e = &table->entries.items[i];
+        if (e->place.file == range->place.file && e->place.offset == range->place.offset &&
+            e->bytes == range->bytes && e->dims[0] == range->dims[0] &&
+            strcmp(e->type, range->type) == 0 && strstr(e->name, "ngram_embedding.") &&
+            qw_str_ends(qw_str_of(e->name), ending))
+            return QW_OK;
+    }
+    return QW_FAIL(err, QW_CORRUPT, "%s has no n-gram '%s' of type %s and shape [%zu,%zu] at %zu",
+                   table->files.items[range->place.file].path, ending + 1, range->type,
+                   range->dims[0], range->dims[1], range->place.offset);
+}
+
+static qw_status open_ranges(qw_catalog *table, const char *dir, const qw_table_manifest *manifest,
+                             qw_error *err) {
+    for (size_t i = 0; i < manifest->files.count; i++) {
+        qw_status st = add_shard(table, dir, manifest->files.items[i], err);
+        if (st == QW_NOT_FOUND && manifest->is_root_outside)
+            qw_error_prefix(err, "'source_root' is outside the model's folder, so link the table's "
+                                 "files beside the manifest");
+        QW_TRY(st);
+    }
+    for (size_t i = 0; i < manifest->entries.count; i++)
+        QW_TRY(check_range(table, &manifest->entries.items[i], err));
+    return QW_OK;
+}
+
+/* Adds the table of a manifest, if the model has one. */
+static qw_status add_table_files(qw_catalog *catalog, const char *dir, qw_error *err) {
+    qw_table_manifest manifest;
+    qw_catalog table = {0};
+    qw_status st = qw_table_manifest_read(dir, &manifest, err);
+    if (st != QW_OK || !manifest.name) goto done;
+    st = (manifest.records_bytes ? open_records : open_ranges)(&table, dir, &manifest, err);
+    if (st != QW_OK) {
+        qw_error_prefix(err, "%s", manifest.name);
+        goto done;
+    }
+    qw_catalog_drop(&table, "");
+    for (size_t i = 0; i < manifest.entries.count; i++) {
+        qw_entry entry = manifest.entries.items[i];
+        entry.name = qw_strdup(entry.name);
+        qw_catalog_add_entry(&table, entry);
+    }
+    qw_catalog_merge(catalog, &table, "");
+done:
+    qw_catalog_free(&table);
+    qw_table_manifest_free(&manifest);
+    return st;
+}
+
 qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
     *out = NULL;
     qw_int_scheme scheme;
@@ -202,6 +276,7 @@ qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
     for (size_t i = 0; i < shards.count && st == QW_OK; i++)
         st = add_shard(&catalog, dir, shards.items[i], err);
     qw_catalog_sort(&catalog);
+    if (st == QW_OK) st = add_table_files(&catalog, dir, err);
     const char *mtp = find_mtp_file(&files, &shards);
     if (st == QW_OK && mtp && !qw_safetensors_has_mtp(&catalog)) add_mtp_file(&catalog, dir, mtp);
     qw_strings_free(&shards);

@@ -11,7 +11,8 @@
 bool qw_safetensors_among(const qw_strings *files);
 
 /* Which of `files` should hold the weights: those of dir's index, or else model.safetensors or
- * its numbered parts; and then a separate MTP layer and vision tower, if there are any. */
+ * its numbered parts; and then a separate MTP layer, n-gram table and vision tower, if there are
+ * any. dir must have config.json, and any manifest that it names. */
 QW_MUST_USE qw_status qw_safetensors_shards(const char *dir, const qw_strings *files,
                                             qw_strings *out, qw_error *err);
 

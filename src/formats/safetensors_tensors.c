@@ -6,6 +6,7 @@
 
 #include "formats/quant_config.h"
 #include "formats/table.h"
+#include "formats/table_manifest.h"
 
 #define MLX_PREFIX "language_model.model."
 #define EXPERTS ".experts."
@@ -392,7 +393,14 @@ static qw_status add_shard(safetensors_reader *reader, const char *stem, const q
                                                : locate(&l, &tensor, 0, place->matrices));
     tensor.place = place;
     tensor.stored = l.layout;
-    QW_PUSH(shards, (qw_table_shard){tensor, {entry, l.scales, l.offsets}});
+    qw_table_shard shard = {tensor, {entry, l.scales, l.offsets}};
+    const qw_entry *records = NULL;
+    if (strcmp(stem, QW_MANIFEST_STEM) == 0 &&
+        find_companion(&l, WEIGHT, QW_RECORDS_SUFFIX, &records) == QW_OK) {
+        place->record_bytes = records->bytes / rows;
+        shard = (qw_table_shard){tensor, {records}};
+    }
+    QW_PUSH(shards, shard);
     return QW_OK;
 }
 
@@ -422,6 +430,8 @@ static qw_status open_table(qw_source *source, const qw_ngram_shape *shape, qw_t
     QW_TRY(
         read_constants(catalog, stem, "ngram_heads_vocab_sizes", QW_NGRAM_HEADS, hash.sizes, err));
     QW_TRY(read_constants(catalog, stem, "ngram_heads_offsets", QW_NGRAM_HEADS, hash.offsets, err));
+    /* A manifest overrules a table among the weights, of which some shards may be left. */
+    if (find_shard(catalog, QW_MANIFEST_STEM, 0)) snprintf(stem, sizeof stem, QW_MANIFEST_STEM);
     qw_table_shards shards = {0};
     qw_status st = QW_OK;
     for (const qw_entry *entry; st == QW_OK && (entry = find_shard(catalog, stem, shards.count));)

@@ -143,8 +143,8 @@ static qw_digest identity_of(const file_table *t) {
                       (uintmax_t)w->info.st_ino, (intmax_t)w->info.st_size,
                       (intmax_t)w->info.st_ctim.tv_sec, w->info.st_ctim.tv_nsec);
     for (size_t i = 0; i < t->entries.count; i++)
-        qw_buf_printf(&text, "%zu %zu;", t->entries.items[i]->place.offset,
-                      t->entries.items[i]->bytes);
+        qw_buf_printf(&text, "%zu %zu %zu;", t->entries.items[i]->place.file,
+                      t->entries.items[i]->place.offset, t->entries.items[i]->bytes);
     qw_digest identity = qw_sha256(text.data, text.size);
     qw_buf_free(&text);
     return identity;

@@ -5,7 +5,7 @@
 /* Consecutive rows of the table. */
 typedef struct {
     qw_tensor tensor;           /* As after `find`. */
-    const qw_entry *entries[3]; /* Its values, and any scales and offsets. */
+    const qw_entry *entries[3]; /* Its values, and any scales and offsets; or its records. */
 } qw_table_shard;
 
 typedef QW_ARRAY(qw_table_shard) qw_table_shards;

@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "formats/file_names.h"
 #include "formats/safetensors.h"
+#include "formats/table_manifest.h"
 #include "hub/folders.h"
 
 char *qw_hub_home_path(const char *name) {
@@ -231,6 +232,25 @@ qw_strings qw_hub_cached_repos(void) {
     qw_strings_free(&folders);
     free(cache);
     return repos;
+}
+
+qw_strings qw_hub_weight_files(const char *folder) {
+    qw_strings entries = qw_folder_entries(folder);
+    qw_strings paths = {0};
+    for (size_t i = 0; i < entries.count; i++)
+        if (fnmatch("*.safetensors", entries.items[i], FNM_CASEFOLD) == 0)
+            QW_PUSH(&paths, qw_strdup(entries.items[i]));
+    qw_strings_free(&entries);
+    qw_table_manifest manifest;
+    qw_error ignored;
+    bool is_valid = qw_table_manifest_read(folder, &manifest, &ignored) == QW_OK;
+    for (size_t i = 0; is_valid && i < manifest.files.count; i++) {
+        char *path = qw_format("%s/%s", folder, manifest.files.items[i]);
+        if (!qw_paths_have(&paths, path)) QW_PUSH(&paths, qw_strdup(path));
+        free(path);
+    }
+    qw_table_manifest_free(&manifest);
+    return paths;
 }
 
 qw_strings qw_hub_cache_find_everywhere(const char *file) {

@@ -29,5 +29,8 @@ qw_strings qw_hub_names_among(const char *repo, const qw_strings *folders);
 char *qw_hub_find_among(const qw_hub_name *name, const qw_strings *folders);
 char *qw_hub_cache_find(const qw_hub_name *name);
 
+/* The paths of the weights in a folder of safetensors, even of an interrupted download. */
+qw_strings qw_hub_weight_files(const char *folder);
+
 /* The paths of all files with this name at the top of any snapshot of any model. */
 qw_strings qw_hub_cache_find_everywhere(const char *file);

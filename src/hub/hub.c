@@ -149,6 +149,14 @@ static qw_status fetch_weights(repository *repo, const qw_strings *names, qw_err
     return QW_OK;
 }
 
+static qw_status fetch_table_manifest(repository *repo, qw_error *err) {
+    char *name = NULL;
+    qw_status st = qw_config_read_manifest_name(repo->snapshot, &name, err);
+    if (name) st = fetch_file(repo, name, err);
+    free(name);
+    return st;
+}
+
 static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw_error *err) {
     /* A model that qwarm cannot run is refused before its weights are fetched. */
     qw_shape shape;
@@ -158,6 +166,7 @@ static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw
     QW_TRY(fetch_file(repo, tokenizer ? tokenizer : "tokenizer.json", err));
     for (size_t i = 0; i < QW_COUNT(SETTINGS); i++)
         if (qw_json_get(repo->files, SETTINGS[i])) QW_TRY(fetch_file(repo, SETTINGS[i], err));
+    QW_TRY(fetch_table_manifest(repo, err));
     qw_strings shards;
     qw_status st = qw_safetensors_shards(repo->snapshot, files, &shards, err);
     if (st == QW_OK) st = fetch_weights(repo, &shards, err);

@@ -65,23 +65,12 @@ char *qw_local_model_find(const char *name, qw_model_home *home) {
 
 /* --- Listing --- */
 
-static qw_strings weight_files(const char *path) {
-    if (!qw_is_dir(path)) return qw_paths_of_parts(path);
-    qw_strings entries = qw_folder_entries(path);
-    qw_strings files = {0};
-    for (size_t i = 0; i < entries.count; i++)
-        if (qw_str_ends(qw_str_of(entries.items[i]), ".safetensors"))
-            QW_PUSH(&files, qw_strdup(entries.items[i]));
-    qw_strings_free(&entries);
-    return files;
-}
-
 /* Copies both strings. A model that is listed already is left out. */
 static void add(qw_local_models *models, const char *name, const char *path, qw_model_home home) {
     for (size_t i = 0; i < models->count; i++)
         if (models->items[i].home == home && strcmp(models->items[i].name, name) == 0) return;
     qw_local_model model = {qw_strdup(name), qw_strdup(path), home};
-    qw_strings files = weight_files(path);
+    qw_strings files = qw_is_dir(path) ? qw_hub_weight_files(path) : qw_paths_of_parts(path);
     for (size_t i = 0; i < files.count; i++) {
         struct stat info;
         if (stat(files.items[i], &info) < 0) continue;

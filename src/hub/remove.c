@@ -76,12 +76,10 @@ static qw_status remove_files(removal *r, const qw_strings *files, qw_error *err
     return st;
 }
 
-/* Also those of a download that was interrupted. */
 static void add_safetensors(const char *snapshot, qw_strings *out) {
-    qw_strings entries = qw_folder_entries(snapshot);
-    for (size_t i = 0; i < entries.count; i++)
-        if (matches(entries.items[i], "*.safetensors")) QW_PUSH(out, qw_strdup(entries.items[i]));
-    qw_strings_free(&entries);
+    qw_strings files = qw_hub_weight_files(snapshot);
+    for (size_t i = 0; i < files.count; i++) QW_PUSH(out, qw_strdup(files.items[i]));
+    qw_strings_free(&files);
 }
 
 /* Appends the files of the GGUF model that `serve` would choose, in every snapshot. */

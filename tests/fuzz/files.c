@@ -92,6 +92,10 @@ void fuzz_config(qw_str input) {
     try_file("config", "config.json", input, input.size);
 }
 
+void fuzz_manifest(qw_str input) {
+    try_file("manifest", "ple-store.json", input, input.size);
+}
+
 void fuzz_tokenizer(qw_str input) {
     try_file("tokenizer", "tokenizer.json", input, input.size);
 }

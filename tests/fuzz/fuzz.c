@@ -6,13 +6,13 @@
 #include "base/file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) { /* NOLINT: libFuzzer's name. */
-    static fuzz_target *const TARGETS[] = {fuzz_safetensors, fuzz_gguf,       fuzz_config,
-                                           fuzz_tokenizer,   fuzz_checkpoint, fuzz_request,
-                                           fuzz_reply,       fuzz_schema};
+    static fuzz_target *const TARGETS[] = {fuzz_safetensors, fuzz_gguf,      fuzz_config,
+                                           fuzz_manifest,    fuzz_tokenizer, fuzz_checkpoint,
+                                           fuzz_request,     fuzz_reply,     fuzz_schema};
     const char *name = qw_env("QWARM_FUZZ_TARGET");
     size_t index = 0;
     qw_error err;
-    if (qw_choose("safetensors|gguf|config|tokenizer|checkpoint|request|reply|schema",
+    if (qw_choose("safetensors|gguf|config|manifest|tokenizer|checkpoint|request|reply|schema",
                   name ? name : "", &index, &err) != QW_OK) {
         fprintf(stderr, "QWARM_FUZZ_TARGET: %s\n", err.message);
         abort();

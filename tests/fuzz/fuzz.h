@@ -6,7 +6,7 @@
 typedef void fuzz_target(qw_str input);
 
 /* files.c. Their seeds and the files beside them come from seeds.py, in QWARM_FUZZ_FOLDER. */
-fuzz_target fuzz_safetensors, fuzz_gguf, fuzz_config, fuzz_tokenizer;
+fuzz_target fuzz_safetensors, fuzz_gguf, fuzz_config, fuzz_manifest, fuzz_tokenizer;
 /* checkpoint.c */
 fuzz_target fuzz_checkpoint;
 /* chat.c */

@@ -12,6 +12,7 @@ from agent import call_text
 from harness.gguf_files import ALL_TYPES, hybrid_gguf, llama_gguf
 from harness.models import Hybrid, root_config, write_hybrid
 from harness.quantized import write_fp8, write_mlx
+from harness.qwen4 import write_with_manifest
 from harness.server import ROOT
 from random_schemas import jumble
 
@@ -46,6 +47,11 @@ def config(model: Path) -> Iterator[bytes]:
     }
     yield json.dumps(root_config(SMALL) | more).encode()
     yield json.dumps(root_config(SMALL)["text_config"]).encode()
+
+
+def manifest(model: Path) -> Iterator[bytes]:
+    for interleaved in (False, True):
+        yield json.dumps(write_with_manifest(model, interleaved)).encode()
 
 
 def tokenizer(model: Path) -> Iterator[bytes]:
@@ -117,7 +123,8 @@ def schema(_: Path) -> Iterator[bytes]:
 
 
 TARGETS = {
-    f.__name__: f for f in (safetensors, config, tokenizer, checkpoint, request, reply, schema)
+    f.__name__: f
+    for f in (safetensors, config, manifest, tokenizer, checkpoint, request, reply, schema)
 }
 TARGETS["gguf"] = gguf_headers
 

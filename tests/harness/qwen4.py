@@ -1,5 +1,6 @@
 """Seeded Qwen4 models in each file layout. tests/reference/make_qwen4_golden.py scores them."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +22,11 @@ from harness.models import (
     root_config,
     separate_experts,
     write_folder,
+    write_safetensors,
 )
 from harness.quantized import FP8_LEVELS, mlx_name, to_affine
 from harness.scores import errors, golden
-from harness.server import Server
+from harness.server import Json, Server
 from harness.vision import write_seeing_model
 
 STREAMS, RANK, WIDTH, END_TOKEN = 4, 64, 96, 7
@@ -301,3 +303,75 @@ def check_long(server: Server, tolerance: float = 0.02) -> None:
     body |= {"max_tokens": len(want["ids"]), "presence_penalty": 0}
     got = server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
     np.testing.assert_allclose(got, want["logprobs"], atol=tolerance, equal_nan=False)
+
+
+TableParts = dict[str, Packed]  # The whole table's "weight", "scales" and any "biases".
+MANIFEST, RECORDS = "ple-store.json", "ple-q4.rows"
+
+
+def affine_table(m: Qwen4, bits: int, group: int) -> TableParts:
+    words, *floats = to_affine(tensors_of(m)[TABLE], group, bits)
+    halves = [Packed("BF16", (x.view("<u4") >> 16).astype("<u2")) for x in floats]
+    return {"weight": Packed("U32", words), "scales": halves[0], "biases": halves[1]}
+
+
+def table_shards(parts: TableParts) -> list[Tensors]:
+    module = STEM + "ngram_embedding.shards"
+    return [
+        {f"{module}.{i}.{k}": Packed(p.dtype, p.values[rows]) for k, p in parts.items()}
+        for i, rows in enumerate(np.split(np.arange(ROWS), SHARDS))
+    ]
+
+
+def write_with_table(folder: Path, m: Qwen4, table: list[Tensors], **settings: object) -> Path:
+    tensors = {k: v for k, v in as_released(tensors_of(m)).items() if "ngram_embedding" not in k}
+    for shard in table:
+        tensors |= shard
+    return write(folder, m, tensors, mtp=False, **settings)
+
+
+def write_ranges(folder: Path, parts: TableParts) -> Json:
+    """Writes the table into two files, and returns their part of a manifest."""
+    shards: list[Json] = [
+        {"row_start": i * ROWS // SHARDS, "row_count": ROWS // SHARDS} for i in range(SHARDS)
+    ]
+    for half in range(2):
+        path = folder / f"table-{half}.safetensors"
+        tensors = {k: v for shard in table_shards(parts)[half::2] for k, v in shard.items()}
+        write_safetensors(path, tensors, "F32")
+        data = path.read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(data[8:start])
+        for name in tensors:
+            index, key = name.split(".")[-2:]
+            offset = start + header[name].pop("data_offsets")[0]
+            shards[int(index)][key] = header[name] | {"file": path.name, "offset": offset}
+    return {"layout": "safetensors_ranges", "shards": shards}
+
+
+def write_records(folder: Path, parts: TableParts) -> Json:
+    rows = np.hstack([part.values.view("u1") for part in parts.values()])
+    rows.tofile(folder / RECORDS)
+    return {"layout": "interleaved_q4", "data_file": RECORDS, "row_stride": rows.shape[1]}
+
+
+def write_manifest(folder: Path, m: Qwen4, parts: TableParts, interleaved: bool) -> Json:
+    """Writes the table apart from the model, as mlx-vlm does, and returns the manifest."""
+    quantization = {
+        "bits": parts["weight"].values.shape[1] * 32 // m.width,
+        "group_size": m.width // parts["scales"].values.shape[1],
+        "mode": "affine" if "biases" in parts else "nvfp4",
+    }
+    manifest = {"version": 2, "source_root": ".", "row_width": m.width, "row_count": ROWS}
+    manifest |= {"quantization": quantization, "cache_rows": 0}
+    manifest |= (write_records if interleaved else write_ranges)(folder, parts)
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+    return manifest
+
+
+SMALL = Qwen4(width=32, base=replace(SHORT.base, layers=4, hidden=64, heads=2, kv_heads=1))
+
+
+def write_with_manifest(folder: Path, interleaved: bool) -> Json:
+    write_with_table(folder, SMALL, [], ple_storage={"manifest": MANIFEST, "cache_rows": 0})
+    return write_manifest(folder, SMALL, affine_table(SMALL, 4, 32), interleaved)

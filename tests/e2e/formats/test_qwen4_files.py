@@ -124,7 +124,6 @@ def test_a_table_that_changes_under_a_server_fails_requests_and_a_deleted_one_do
         ({"ple_layer_ids": [0]}, {}, "counted from 1"),
         ({"ple_layer_ids": [4]}, {}, "must belong to a DeltaNet layer"),
         ({"eos_token_id": None}, {}, "'eos_token_id'"),
-        ({"ple_storage": {"manifest": "x"}}, {}, "'ple_storage'"),
         ({}, {FIRST_SHARD: None}, "shard_0.weight' is missing"),
         ({}, {FIRST_SHARD.replace("_0", "_9"): None}, "in 9 shards, and its heads do not fit"),
         ({}, {FIRST_SHARD: np.ones((4, 32), "f4")}, "has shape [4,32]"),

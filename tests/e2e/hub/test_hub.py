@@ -20,6 +20,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from agent import tool, user
+from harness import qwen4
 from harness.gguf_files import llama_gguf
 from harness.qwen4_chat import give_chat_format
 from harness.server import BINARY, SMOLLM, Server, run
@@ -128,17 +129,37 @@ def test_a_download_is_shared_with_other_clients_and_starts_offline(hub, tmp_pat
     assert not huggingface_hub.scan_cache_dir(tmp_path / "hf" / "hub").warnings
 
 
-def test_qwen4s_tokenizer_and_template_are_downloaded(hub, hybrid, tmp_path):
-    folder = give_chat_format(shutil.copytree(hybrid, tmp_path / "model"))
+def publish_folder(hub, folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
     hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in files}
     hub.listing = [entry(*file) for file in hub.files.items()]
+
+
+def test_qwen4s_tokenizer_and_template_are_downloaded(hub, hybrid, tmp_path):
+    publish_folder(hub, give_chat_format(shutil.copytree(hybrid, tmp_path / "model")))
     with Server("owner/model", tmp_path / "cache", env=hub.env) as server:
         hub.requests.clear()
         server.restart()
         assert hub.requests == []
         prompt = server.post("/apply-template", {"messages": [user("x")]})["prompt"]
         assert prompt.endswith("assistant\n<think>")
+
+
+@pytest.mark.parametrize("name", ["table-1.safetensors", qwen4.RECORDS])
+def test_a_table_in_other_files_is_downloaded_listed_and_removed(name, hub, tmp_path):
+    qwen4.write_with_manifest(tmp_path / "model", interleaved=name == qwen4.RECORDS)
+    publish_folder(hub, tmp_path / "model")
+    table = Path(run("pull", "owner/model", env=hub.env).stdout.strip()) / name
+    assert table.read_bytes() == hub.files[name]
+    table.unlink()
+    with Server("owner/model", tmp_path / "cache", env=hub.env) as server:
+        hub.requests.clear()
+        server.restart()
+        assert hub.requests == []
+    weights = [data for name, data in hub.files.items() if not name.endswith(".json")]
+    assert f":{sum(map(len, weights))}," in run("list", "--json", env=hub.env).stdout
+    assert run("rm", "owner/model", env=hub.env).returncode == 0
+    assert not (tmp_path / "hf" / "hub" / "models--owner--model").exists()
 
 
 def leave_a_partial_download(hub):
