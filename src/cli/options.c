@@ -70,6 +70,7 @@ const qw_flag QW_MODEL_FLAGS[] = {
     {QW_FLAG("kv-bits", CHOICE, runtime.kv_bits), "16|8", "bits for KV in memory; 8 nearly doubles the context that fits (default: 16)"},
     {QW_FLAG("max-num-seqs", COUNT, runtime.max_num_seqs), "N", "the most conversations that run at once and stay in memory (default: what fits)", 1, 0x1p63},
     {QW_FLAG("draft", CHOICE, runtime.draft), "auto|none|lookup|mtp", "speculative decoding; auto uses lookup and mtp when they are faster"},
+    {QW_FLAG("draft-model", TEXT, runtime.draft_model), "MODEL", "a folder or hub name with an MTP layer that mlx-vlm split off (default: the model's own layer)"},
     {QW_FLAG("draft-tokens", COUNT, runtime.draft_tokens), "N", "a fixed length for drafts (default: adaptive)", 0, 15},
     {QW_FLAG("attention-window", COUNT, runtime.window), "N", "attend only to the system turn and the last N tokens (default: off)", 0, 0x1p30},
     {QW_FLAG("rope-scaling", TEXT, runtime.rope_scaling), "yarn:FACTOR", "extend the context by this factor; none turns that off (default: the file's setting)"},

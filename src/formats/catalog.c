@@ -83,6 +83,14 @@ void qw_catalog_merge(qw_catalog *catalog, qw_catalog *other, const char *text) 
     qw_catalog_sort(catalog);
 }
 
+void qw_catalog_prefix_names(qw_catalog *catalog, const char *prefix) {
+    for (size_t i = 0; i < catalog->entries.count; i++) {
+        char *name = catalog->entries.items[i].name;
+        catalog->entries.items[i].name = qw_format("%s%s", prefix, name);
+        free(name);
+    }
+}
+
 void qw_catalog_drop(qw_catalog *catalog, const char *text) {
     size_t kept = 0;
     for (size_t i = 0; i < catalog->entries.count; i++) {

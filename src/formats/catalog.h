@@ -54,6 +54,8 @@ void qw_catalog_sort(qw_catalog *catalog);
 /* Moves the files of `other` into the catalog, with the entries whose names contain `text`. */
 void qw_catalog_merge(qw_catalog *catalog, qw_catalog *other, const char *text);
 
+void qw_catalog_prefix_names(qw_catalog *catalog, const char *prefix);
+
 /* Forgets the entries whose names contain `text`. Their files stay open. */
 void qw_catalog_drop(qw_catalog *catalog, const char *text);
 void qw_catalog_free(qw_catalog *catalog);

@@ -28,6 +28,11 @@ typedef struct {
     bool has_experts, has_streams;
 } model_type;
 
+static qw_split_mtp split_mtp_of(qw_str type) {
+    if (qw_str_is(type, "qwen3_5_mtp")) return QW_SPLIT_MTP_QWEN3_5;
+    return qw_str_is(type, "qwen4_exp_mtp") ? QW_SPLIT_MTP_QWEN4 : QW_NO_SPLIT_MTP;
+}
+
 static qw_status read_type(const qw_json *root, model_type *out, qw_error *err) {
     static const model_type TYPES[] = {
         {"qwen3_5", QW_FAMILY_QWEN},
@@ -39,6 +44,9 @@ static qw_status read_type(const qw_json *root, model_type *out, qw_error *err) 
     };
     qw_str name = qw_json_get_text(root, "model_type");
     if (name.size == 0) return QW_FAIL(err, QW_INVALID, "'model_type' is missing");
+    if (split_mtp_of(name) != QW_NO_SPLIT_MTP)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "this is only an MTP layer; serve its model, with this as --draft-model");
     if (qw_str_ends(name, "_text")) name.size -= strlen("_text");
     for (size_t i = 0; i < QW_COUNT(TYPES); i++) {
         *out = TYPES[i];
@@ -253,12 +261,36 @@ qw_status qw_config_read(const char *dir, qw_shape *out, qw_error *err) {
     return st;
 }
 
+qw_status qw_config_read_split_mtp(const char *dir, qw_split_mtp *out, qw_error *err) {
+    *out = QW_NO_SPLIT_MTP;
+    qw_json *root = NULL;
+    QW_TRY(qw_json_load(dir, "config.json", &root, err));
+    qw_str type = qw_json_get_text(root, "model_type");
+    qw_status st = QW_OK;
+    *out = split_mtp_of(type);
+    if (*out == QW_NO_SPLIT_MTP)
+        st = QW_FAIL(err, QW_UNSUPPORTED,
+                     "%s/config.json: 'model_type' is '%.64s', and an MTP layer has qwen3_5_mtp or "
+                     "qwen4_exp_mtp",
+                     dir, type.data);
+    qw_json_free(root);
+    return st;
+}
+
+bool qw_config_is_split_mtp(const char *dir) {
+    qw_split_mtp kind;
+    qw_error ignored;
+    return qw_config_read_split_mtp(dir, &kind, &ignored) == QW_OK;
+}
+
 qw_status qw_config_read_manifest_name(const char *dir, char **out, qw_error *err) {
     *out = NULL;
     qw_json *root = NULL;
     QW_TRY(qw_json_load(dir, "config.json", &root, err));
     const qw_json *storage = qw_json_get(text_config(root), "ple_storage");
     bool is_set = qw_json_is_object(storage) ? qw_json_first(storage).key != NULL : storage != NULL;
+    /* A split MTP layer carries its model's settings, and has no table. */
+    is_set &= split_mtp_of(qw_json_get_text(root, "model_type")) == QW_NO_SPLIT_MTP;
     if (is_set) *out = qw_paths_join_inside("", qw_json_get_text(storage, "manifest"));
     qw_json_free(root);
     if (!is_set || *out) return QW_OK;

@@ -290,8 +290,8 @@ static qw_status read_plain_row(const row_range *r, float *out) {
 /* Not by way of a tile, whose blocks of 64 columns do not divide Flash-Next's rows of 160. */
 static qw_status read_nvfp4_row(const row_range *r, float *out) {
     size_t cols = r->tensor->cols;
-    uint8_t codes[QW_MAX_NGRAM_WIDTH / 2];
-    uint8_t scales[QW_MAX_NGRAM_WIDTH / NVFP4_GROUP_COLS];
+    uint8_t codes[QW_MAX_NGRAM_WIDTH / 2] = {0};
+    uint8_t scales[QW_MAX_NGRAM_WIDTH / NVFP4_GROUP_COLS] = {0};
     QW_TRY(read_rows(r, r->matrix->values, cols / 2, codes));
     QW_TRY(read_rows(r, r->matrix->scales, cols / NVFP4_GROUP_COLS, scales));
     for (size_t i = 0; i < cols; i++) {

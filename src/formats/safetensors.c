@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "formats/config.h"
 #include "formats/quant_config.h"
 #include "formats/safetensors_tensors.h"
 #include "formats/table_manifest.h"
@@ -199,6 +200,38 @@ static void add_mtp_file(qw_catalog *catalog, const char *dir, const char *name)
     qw_catalog_free(&other);
 }
 
+static qw_status add_folder(qw_catalog *catalog, const char *dir, bool with_mtp_file,
+                            qw_error *err) {
+    qw_strings files = qw_paths_below(dir);
+    qw_strings shards;
+    qw_status st = list_model_shards(dir, &files, &shards, err);
+    for (size_t i = 0; i < shards.count && st == QW_OK; i++)
+        st = add_shard(catalog, dir, shards.items[i], err);
+    qw_catalog_sort(catalog);
+    const char *mtp = with_mtp_file ? find_mtp_file(&files, &shards) : NULL;
+    if (st == QW_OK && mtp && !qw_safetensors_has_mtp(catalog)) add_mtp_file(catalog, dir, mtp);
+    qw_strings_free(&shards);
+    qw_strings_free(&files);
+    return st;
+}
+
+/* mlx-vlm strips the prefix from the names. On Qwen3.5, but not on Qwen4, it adds 1 to the norms as
+ * it does so. */
+static qw_status add_split_mtp(qw_catalog *catalog, const char *dir, qw_mtp_norms *norms,
+                               qw_error *err) {
+    qw_split_mtp kind;
+    QW_TRY(qw_config_read_split_mtp(dir, &kind, err));
+    qw_catalog layer = {0};
+    qw_status st = add_folder(&layer, dir, false, err);
+    bool stripped = !qw_safetensors_has_mtp(&layer);
+    if (stripped) qw_catalog_prefix_names(&layer, QW_MTP_PREFIX);
+    *norms = stripped && kind == QW_SPLIT_MTP_QWEN3_5 ? QW_MTP_NORMS_SHIFTED : QW_MTP_NORMS_PLAIN;
+    qw_catalog_drop(catalog, QW_MTP_PREFIX);
+    qw_catalog_merge(catalog, &layer, QW_MTP_PREFIX);
+    qw_catalog_free(&layer);
+    return st;
+}
+
 static qw_status open_records(qw_catalog *table, const char *dir, const qw_table_manifest *manifest,
                               qw_error *err) {
     char *path = qw_format("%s/%s", dir, manifest->files.items[0]);
@@ -212,7 +245,8 @@ static qw_status open_records(qw_catalog *table, const char *dir, const qw_table
 }
 
 /* A manifest outlives a rewrite of its files, and would then point at other weights. */
-static qw_status check_range(const qw_catalog *table, const qw_entry *range, qw_error *err) {
+static qw_status check_range(const qw_catalog *table, const qw_strings *files,
+                             const qw_entry *range, qw_error *err) {
     const char *ending = strrchr(range->name, '.');
     for (size_t i = 0; i < table->entries.count; i++) {
         const qw_entry *e = &table->entries.items[i];
@@ -223,8 +257,8 @@ static qw_status check_range(const qw_catalog *table, const qw_entry *range, qw_
             return QW_OK;
     }
     return QW_FAIL(err, QW_CORRUPT, "%s has no n-gram '%s' of type %s and shape [%zu,%zu] at %zu",
-                   table->files.items[range->place.file].path, ending + 1, range->type,
-                   range->dims[0], range->dims[1], range->place.offset);
+                   files->items[range->place.file], ending + 1, range->type, range->dims[0],
+                   range->dims[1], range->place.offset);
 }
 
 static qw_status open_ranges(qw_catalog *table, const char *dir, const qw_table_manifest *manifest,
@@ -237,7 +271,7 @@ static qw_status open_ranges(qw_catalog *table, const char *dir, const qw_table_
         QW_TRY(st);
     }
     for (size_t i = 0; i < manifest->entries.count; i++)
-        QW_TRY(check_range(table, &manifest->entries.items[i], err));
+        QW_TRY(check_range(table, &manifest->files, &manifest->entries.items[i], err));
     return QW_OK;
 }
 
@@ -265,24 +299,18 @@ done:
     return st;
 }
 
-qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err) {
+qw_status qw_safetensors_open(const char *dir, const char *mtp_dir, qw_source **out,
+                              qw_error *err) {
     *out = NULL;
     qw_int_scheme scheme;
     QW_TRY(qw_quant_config_read(dir, &scheme, err));
     qw_catalog catalog = {0};
-    qw_strings files = qw_paths_below(dir);
-    qw_strings shards;
-    qw_status st = list_model_shards(dir, &files, &shards, err);
-    for (size_t i = 0; i < shards.count && st == QW_OK; i++)
-        st = add_shard(&catalog, dir, shards.items[i], err);
-    qw_catalog_sort(&catalog);
+    qw_mtp_norms mtp_norms = QW_MTP_NORMS_UNKNOWN;
+    qw_status st = add_folder(&catalog, dir, !mtp_dir, err);
     if (st == QW_OK) st = add_table_files(&catalog, dir, err);
-    const char *mtp = find_mtp_file(&files, &shards);
-    if (st == QW_OK && mtp && !qw_safetensors_has_mtp(&catalog)) add_mtp_file(&catalog, dir, mtp);
-    qw_strings_free(&shards);
-    qw_strings_free(&files);
+    if (st == QW_OK && mtp_dir) st = add_split_mtp(&catalog, mtp_dir, &mtp_norms, err);
     if (st == QW_OK)
-        *out = qw_safetensors_source(catalog, scheme);
+        *out = qw_safetensors_source(catalog, scheme, mtp_norms);
     else
         qw_catalog_free(&catalog);
     return st;

@@ -16,8 +16,10 @@ bool qw_safetensors_among(const qw_strings *files);
 QW_MUST_USE qw_status qw_safetensors_shards(const char *dir, const qw_strings *files,
                                             qw_strings *out, qw_error *err);
 
-/* Reads and checks the header of every shard. */
-QW_MUST_USE qw_status qw_safetensors_open(const char *dir, qw_source **out, qw_error *err);
+/* Reads and checks the header of every shard. `mtp_dir`, which may be NULL, holds an MTP layer that
+ * mlx-vlm split off, and that takes the place of the model's own. */
+QW_MUST_USE qw_status qw_safetensors_open(const char *dir, const char *mtp_dir, qw_source **out,
+                                          qw_error *err);
 
 /* What follows the prefix in the name of a vision tower's tensor. NULL for any other tensor. */
 const char *qw_safetensors_tower_name(const char *name);

@@ -483,12 +483,14 @@ static bool mtp_norms_are_shifted(qw_reader *reader) {
     return mean_of_norm(reader, QW_MTP_PREFIX "pre_fc_norm_embedding.weight") > 0.1F;
 }
 
-qw_source *qw_safetensors_source(qw_catalog catalog, qw_int_scheme scheme) {
+qw_source *qw_safetensors_source(qw_catalog catalog, qw_int_scheme scheme, qw_mtp_norms mtp_norms) {
     safetensors_reader *reader = qw_alloc(1, sizeof *reader);
     qw_reader_init(&reader->base, catalog, find);
     reader->base.source.open_table = open_table;
     reader->scheme = scheme;
     reader->norms_shifted = norms_are_shifted(&reader->base);
-    reader->mtp_norms_shifted = reader->norms_shifted && mtp_norms_are_shifted(&reader->base);
+    reader->mtp_norms_shifted = mtp_norms == QW_MTP_NORMS_UNKNOWN
+                                    ? reader->norms_shifted && mtp_norms_are_shifted(&reader->base)
+                                    : mtp_norms == QW_MTP_NORMS_SHIFTED;
     return &reader->base.source;
 }

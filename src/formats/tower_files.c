@@ -175,7 +175,8 @@ qw_status qw_tower_files_open_folder(const char *dir, size_t hidden, qw_tower_fi
     qw_patch_order order =
         qw_entry_last_dim(patch) == 3 ? QW_PATCH_CHANNELS_LAST : QW_PATCH_CHANNELS_FIRST;
     flatten_patch_weights(&catalog);
-    return open_weights(&shape, hidden, qw_safetensors_source(catalog, scheme), order, out, err);
+    qw_source *source = qw_safetensors_source(catalog, scheme, QW_MTP_NORMS_UNKNOWN);
+    return open_weights(&shape, hidden, source, order, out, err);
 }
 
 /* --- GGUF --- */

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "base/file.h"
+#include "formats/config.h"
 #include "formats/file_names.h"
 #include "formats/safetensors.h"
 #include "formats/table_manifest.h"
@@ -75,9 +76,11 @@ static char *find_safetensors(const char *snapshot) {
     qw_strings files = qw_paths_below(snapshot);
     qw_strings shards = {0};
     qw_error ignored;
-    bool complete = qw_paths_have(&files, "config.json") && qw_paths_choose_tokenizer(&files) &&
-                    (qw_paths_have(&files, "tokenizer_config.json") ||
-                     qw_paths_have(&files, "chat_template.jinja")) &&
+    bool has_tokenizer =
+        qw_paths_choose_tokenizer(&files) && (qw_paths_have(&files, "tokenizer_config.json") ||
+                                              qw_paths_have(&files, "chat_template.jinja"));
+    bool complete = qw_paths_have(&files, "config.json") &&
+                    (has_tokenizer || qw_config_is_split_mtp(snapshot)) &&
                     qw_safetensors_shards(snapshot, &files, &shards, &ignored) == QW_OK &&
                     have_all(&files, &shards);
     qw_strings_free(&shards);

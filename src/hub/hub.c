@@ -18,9 +18,8 @@ enum { MAX_PAGES = 1000, ASK_AGAIN_SECONDS = 24 * 60 * 60 };
 
 /* The small files that qwarm reads beside the config and the tokenizer, where a model has them. */
 static const char *const SETTINGS[] = {
-    "tokenizer_config.json",  "chat_template.jinja", (QW_COMPAT_FOLDER "/chat_template.jinja"),
-    "generation_config.json", QW_SAFETENSORS_INDEX,  "preprocessor_config.json",
-    "processor_config.json",
+    "tokenizer_config.json",  "chat_template.jinja",      (QW_COMPAT_FOLDER "/chat_template.jinja"),
+    "generation_config.json", "preprocessor_config.json", "processor_config.json",
 };
 
 typedef struct {
@@ -157,16 +156,23 @@ static qw_status fetch_table_manifest(repository *repo, qw_error *err) {
     return st;
 }
 
-static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw_error *err) {
+/* The small files that a whole model has beside its config. */
+static qw_status fetch_settings(repository *repo, const qw_strings *files, qw_error *err) {
     /* A model that qwarm cannot run is refused before its weights are fetched. */
     qw_shape shape;
-    QW_TRY(fetch_file(repo, "config.json", err));
     QW_TRY(qw_config_read(repo->snapshot, &shape, err));
     const char *tokenizer = qw_paths_choose_tokenizer(files);
     QW_TRY(fetch_file(repo, tokenizer ? tokenizer : "tokenizer.json", err));
     for (size_t i = 0; i < QW_COUNT(SETTINGS); i++)
         if (qw_json_get(repo->files, SETTINGS[i])) QW_TRY(fetch_file(repo, SETTINGS[i], err));
-    QW_TRY(fetch_table_manifest(repo, err));
+    return fetch_table_manifest(repo, err);
+}
+
+static qw_status fetch_safetensors(repository *repo, const qw_strings *files, qw_error *err) {
+    QW_TRY(fetch_file(repo, "config.json", err));
+    if (!qw_config_is_split_mtp(repo->snapshot)) QW_TRY(fetch_settings(repo, files, err));
+    if (qw_json_get(repo->files, QW_SAFETENSORS_INDEX))
+        QW_TRY(fetch_file(repo, QW_SAFETENSORS_INDEX, err));
     qw_strings shards;
     qw_status st = qw_safetensors_shards(repo->snapshot, files, &shards, err);
     if (st == QW_OK) st = fetch_weights(repo, &shards, err);

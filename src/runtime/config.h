@@ -31,6 +31,7 @@ typedef struct {
     size_t kv_bits;           /* QW_KV_..._BITS, in memory. */
     size_t max_num_seqs;      /* The most sequences that run at once; 0 for what fits. */
     size_t draft;             /* QW_DRAFT_... */
+    const char *draft_model;  /* The first model's MTP layer: a folder or a hub name, or NULL. */
     size_t draft_tokens;      /* 0: chosen from the acceptance rate. */
     size_t window;            /* Recent tokens that attention sees; 0 for all. */
     const char *rope_scaling; /* See rope_scaling.h. NULL: the file's own. */

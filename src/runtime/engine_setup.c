@@ -21,10 +21,14 @@ void qw_engine_setup_init(qw_engine_setup *s, const qw_runtime_config *config,
 /* Random weights only get an MTP layer with --draft mtp, as its guesses are worthless. */
 static qw_status plan_mtp(qw_engine_setup *s, qw_source *source, qw_error *err) {
     size_t draft = s->config->draft;
-    bool required = draft == QW_DRAFT_MTP;
+    const char *mtp_path = s->files->mtp_path;
+    bool required = draft == QW_DRAFT_MTP || mtp_path;
     if (!required && (draft != QW_DRAFT_AUTO || s->files->is_random)) return QW_OK;
     qw_status st = qw_weights_plan_mtp(s->weights, source, err);
-    if (st != QW_OK && required) qw_error_prefix(err, "--draft mtp");
+    if (st != QW_OK && mtp_path)
+        qw_error_prefix(err, "the MTP layer in %s does not fit the model", mtp_path);
+    else if (st != QW_OK && required)
+        qw_error_prefix(err, "--draft mtp");
     if (st != QW_OK && st != QW_NOT_FOUND) s->mtp_problem = *err;
     return required ? st : QW_OK;
 }

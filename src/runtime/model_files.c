@@ -33,7 +33,7 @@ static qw_status load_sampling(const char *dir, qw_sampling *sampling, qw_error 
 static qw_status open_safetensors(const char *dir, qw_model_files *f, qw_error *err) {
     f->weights_path = qw_strdup(dir);
     QW_TRY(qw_config_read(dir, &f->shape, err));
-    QW_TRY(qw_safetensors_open(dir, &f->source, err));
+    QW_TRY(qw_safetensors_open(dir, f->mtp_path, &f->source, err));
     QW_TRY(qw_tokenizer_load(dir, &f->tokenizer, err));
     if (f->tokenizer->vocab.size > f->shape.vocab)
         return QW_FAIL(err, QW_CORRUPT,
@@ -127,14 +127,35 @@ static qw_status fetch_default(qw_model_files *f, qw_progress progress, qw_error
     return fetch(FALLBACK_MODEL, f, progress, err);
 }
 
-qw_status qw_model_files_open(const char *name, qw_progress progress, qw_model_files *out,
-                              qw_error *err) {
-    *out = (qw_model_files){.name = name, .sampling = QW_SAMPLING_UNSET};
+static qw_status fetch_mtp(const char *name, qw_progress progress, char **path, qw_error *err) {
+    qw_model_files found = {0};
+    qw_split_mtp kind;
+    qw_status st = access(name, F_OK) == 0 ? QW_OK : fetch(name, &found, progress, err);
+    *path = found.path ? found.path : qw_strdup(name);
+    free(found.hub_name);
+    if (st == QW_OK && !qw_is_dir(*path))
+        st = QW_FAIL(err, QW_INVALID, "%s is not a folder of safetensors", *path);
+    if (st == QW_OK) st = qw_config_read_split_mtp(*path, &kind, err);
+    if (st != QW_OK) qw_error_prefix(err, "--draft-model");
+    return st;
+}
+
+static qw_status open_named(const char *name, qw_progress progress, qw_model_files *out,
+                            qw_error *err) {
     if (name && strncasecmp(name, RANDOM_PREFIX, strlen(RANDOM_PREFIX)) == 0)
         return open_random(name + strlen(RANDOM_PREFIX), out, err);
     if (name && access(name, F_OK) == 0) return open_path(name, out, err);
     QW_TRY(name ? fetch(name, out, progress, err) : fetch_default(out, progress, err));
     return open_path(out->path, out, err);
+}
+
+qw_status qw_model_files_open(const char *name, const char *draft_model, qw_progress progress,
+                              qw_model_files *out, qw_error *err) {
+    *out = (qw_model_files){.name = name, .sampling = QW_SAMPLING_UNSET};
+    if (draft_model) QW_TRY(fetch_mtp(draft_model, progress, &out->mtp_path, err));
+    QW_TRY(open_named(name, progress, out, err));
+    if (!draft_model || !(out->is_gguf || out->is_random)) return QW_OK;
+    return QW_FAIL(err, QW_UNSUPPORTED, "--draft-model needs a model in safetensors");
 }
 
 qw_status qw_model_files_check(const char *path, qw_error *err) {
@@ -153,7 +174,7 @@ qw_status qw_model_files_reopen(const qw_model_files *files, qw_model_files *out
         return qw_random_model(files->name + strlen(RANDOM_PREFIX), &out->shape, &out->source, err);
     if (!files->is_gguf) {
         QW_TRY(qw_config_read(path, &out->shape, err));
-        return qw_safetensors_open(path, &out->source, err);
+        return qw_safetensors_open(path, files->mtp_path, &out->source, err);
     }
     return qw_gguf_open(path, &out->shape, &out->source, NULL, err);
 }
@@ -178,6 +199,7 @@ void qw_model_files_close(qw_model_files *files) {
     qw_model_files_close_weights(files);
     free(files->path);
     free(files->weights_path);
+    free(files->mtp_path);
     free(files->hub_name);
     qw_tokenizer_free(files->tokenizer);
     qw_template_free(&files->template);

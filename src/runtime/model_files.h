@@ -11,6 +11,7 @@ typedef struct {
     /* The short name of a model from the hub, and the place of any download. Otherwise NULL. */
     char *hub_name, *path;
     char *weights_path; /* The folder or GGUF file that was opened. */
+    char *mtp_path;     /* The folder of an MTP layer that was named apart, or NULL. */
     bool is_random, is_gguf;
     qw_shape shape;
     qw_source *source;
@@ -20,9 +21,10 @@ typedef struct {
 } qw_model_files;
 
 /* `name` is a folder, a GGUF file, a hub name or URL, one of Ollama's names or random:SHAPE;
- * NULL is the default model. It is borrowed. Close `out` even after a failure. */
-QW_MUST_USE qw_status qw_model_files_open(const char *name, qw_progress progress,
-                                          qw_model_files *out, qw_error *err);
+ * NULL is the default model. It is borrowed. `draft_model` is as in qw_runtime_config. Close `out`
+ * even after a failure. */
+QW_MUST_USE qw_status qw_model_files_open(const char *name, const char *draft_model,
+                                          qw_progress progress, qw_model_files *out, qw_error *err);
 
 /* Whether qwarm knows the architecture of a folder of safetensors or a GGUF file. */
 QW_MUST_USE qw_status qw_model_files_check(const char *path, qw_error *err);

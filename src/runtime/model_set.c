@@ -20,7 +20,8 @@ static qw_status open_files(qw_model_set *set, const qw_names *names, qw_progres
         return QW_FAIL(err, QW_INVALID, "one server takes at most %d models", QW_MAX_MODELS);
     for (size_t i = 0; i < qw_max(names->count, 1); i++) {
         qw_runtime *model = &set->items[set->count++];
-        QW_TRY(qw_runtime_open_files(model, names->count ? names->items[i] : NULL, set->config,
+        QW_TRY(qw_runtime_open_files(model, names->count ? names->items[i] : NULL,
+                                     i == 0 ? set->config->draft_model : NULL, set->config,
                                      progress, err));
         if (i == 0 && set->config->served_name) model->model_name = set->config->served_name;
         for (const qw_runtime *other = set->items; other < model; other++)

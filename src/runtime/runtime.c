@@ -25,15 +25,18 @@ static qw_status compile_noise(const qw_runtime_config *config, qw_noise *noise,
     return st;
 }
 
-qw_status qw_runtime_open_files(qw_runtime *rt, const char *model, const qw_runtime_config *config,
-                                qw_progress progress, qw_error *err) {
+qw_status qw_runtime_open_files(qw_runtime *rt, const char *model, const char *draft_model,
+                                const qw_runtime_config *config, qw_progress progress,
+                                qw_error *err) {
     *rt = (qw_runtime){.config = config};
     /* Mistakes in the flags are reported before a download that may take hours. */
     QW_TRY(qw_check_backend_is_built(config, err));
     QW_TRY(compile_noise(config, &rt->noise, err));
     float yarn_factor = 0;
     QW_TRY(qw_rope_scaling_parse(config->rope_scaling, &yarn_factor, err));
-    QW_TRY(qw_model_files_open(model, progress, &rt->files, err));
+    if (draft_model && config->draft != QW_DRAFT_AUTO && config->draft != QW_DRAFT_MTP)
+        return QW_FAIL(err, QW_INVALID, "--draft-model needs --draft auto or mtp");
+    QW_TRY(qw_model_files_open(model, draft_model, progress, &rt->files, err));
     QW_TRY(qw_rope_scaling_apply(yarn_factor, &rt->files.shape, err));
     rt->files.shape.quantized_kv = config->kv_bits == QW_KV_8_BITS;
     QW_TRY(qw_tower_setup_open(config, &rt->files, &rt->tower, err));
@@ -148,7 +151,7 @@ qw_status qw_runtime_start(qw_runtime *rt, qw_runtime_links links, qw_error *err
 qw_status qw_runtime_open(qw_runtime *rt, const char *model, const qw_runtime_config *config,
                           qw_observer observer, qw_progress progress, qw_error *err) {
     qw_memory_demand demand;
-    QW_TRY(qw_runtime_open_files(rt, model, config, progress, err));
+    QW_TRY(qw_runtime_open_files(rt, model, config->draft_model, config, progress, err));
     QW_TRY(qw_runtime_plan(rt, qw_host_memory(config), &demand, err));
     QW_TRY(qw_runtime_load(rt, progress, err));
     rt->owns_store = true;

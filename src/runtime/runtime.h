@@ -37,7 +37,9 @@ QW_MUST_USE qw_status qw_runtime_open(qw_runtime *runtime, const char *model,
 
 /* --- The steps of qw_runtime_open, in order, for models that share a machine and a store --- */
 
+/* `draft_model` is the config's, or NULL for a model after the first. */
 QW_MUST_USE qw_status qw_runtime_open_files(qw_runtime *runtime, const char *model,
+                                            const char *draft_model,
                                             const qw_runtime_config *config, qw_progress progress,
                                             qw_error *err);
 

@@ -59,7 +59,7 @@ static void try_file(const char *target, const char *name, qw_str bytes, size_t 
     qw_error err;
     if (qw_file_write(path, bytes, &err) != QW_OK || truncate(path, (off_t)size) < 0) abort();
     qw_model_files files;
-    if (qw_model_files_open(folder, (qw_progress){0}, &files, &err) == QW_OK) {
+    if (qw_model_files_open(folder, NULL, (qw_progress){0}, &files, &err) == QW_OK) {
         split_text(files.tokenizer);
         if (strcmp(target, "tokenizer") != 0) load_and_run(&files);
     }

@@ -1,6 +1,9 @@
 """Seeded models with a multi-token prediction layer."""
 
+import json
+import os
 import subprocess
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from harness.models import (
     MOE,
     Floats,
     Hybrid,
+    Packed,
     Tensors,
     fuse_experts,
     golden_ids,
@@ -17,6 +21,7 @@ from harness.models import (
     root_config,
     separate_experts,
     write_folder,
+    write_safetensors,
 )
 from harness.scores import golden
 from harness.server import BINARY, Json
@@ -69,13 +74,29 @@ def check_guesses(path: Path, name: str, backend: str = "cpu") -> None:
     compare_guesses(path, LENGTHS, golden(name), backend)
 
 
+def guess_logits(
+    path: Path, length: int, backend: str = "cpu", draft_model: Path | None = None
+) -> Floats:
+    """[guess][id], after the first `length` of the golden ids."""
+    command = [Path(BINARY).with_name("dump_guesses"), backend, path, *golden_ids(length)]
+    env = os.environ | {"QWARM_DRAFT_MODEL": str(draft_model or "")}
+    output = subprocess.check_output(list(map(str, command)), env=env)
+    return np.frombuffer(output, "f4").reshape(3, -1)
+
+
+def write_split(folder: Path, kind: str, text: Json, layer: Mapping[str, Floats | Packed]) -> Path:
+    """The layer in a folder of its own, under mlx-vlm's names."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, "text_config": text}))
+    named = {k.removeprefix("mtp.").replace(".experts.", ".switch_mlp."): layer[k] for k in layer}
+    write_safetensors(folder / "model.safetensors", named, "F32")
+    return folder
+
+
 def compare_guesses(
     path: Path, lengths: tuple[int, ...], wanted: list[list[Json]], backend: str = "cpu"
 ) -> None:
-    program = Path(BINARY).with_name("dump_guesses")
     for length, guesses in zip(lengths, wanted, strict=True):
-        command = map(str, [program, backend, path, *golden_ids(length)])
-        rows = np.frombuffer(subprocess.check_output(list(command)), "f4").reshape(3, -1)
-        for row, want in zip(rows, guesses, strict=True):
+        for row, want in zip(guess_logits(path, length, backend), guesses, strict=True):
             assert row.argmax() == want["ids"][0]
             np.testing.assert_allclose(row[want["ids"]], want["logits"], atol=0.02, equal_nan=False)

@@ -24,6 +24,7 @@ from harness.models import (
     write_folder,
     write_safetensors,
 )
+from harness.mtp import write_split
 from harness.quantized import FP8_LEVELS, mlx_name, to_affine
 from harness.scores import errors, golden
 from harness.server import Json, Server
@@ -370,6 +371,12 @@ def write_manifest(folder: Path, m: Qwen4, parts: TableParts, interleaved: bool)
 
 
 SMALL = Qwen4(width=32, base=replace(SHORT.base, layers=4, hidden=64, heads=2, kv_heads=1))
+
+
+def write_split_mtp(folder: Path, m: Qwen4, layer: Tensors | None = None) -> Path:
+    """Its config is that of a model with a manifest, which the folder does not have."""
+    text = config_of(m, ple_storage={"manifest": MANIFEST})["text_config"]
+    return write_split(folder, "qwen4_exp_mtp", text, layer or mtp_tensors(m))
 
 
 def write_with_manifest(folder: Path, interleaved: bool) -> Json:

@@ -1,11 +1,12 @@
 /* dump_guesses cpu|cuda|mlx MODEL ID...: feeds all ids but the last to that back end, and writes to
  * standard output the floats [3][vocab] from which the MTP layer guesses the tokens after the last.
- */
+ * QWARM_DRAFT_MODEL stands for --draft-model. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "backend/one_seq.h"
+#include "base/file.h"
 #include "runtime/runtime.h"
 
 enum { GUESSES = 3 };
@@ -38,6 +39,7 @@ int main(int argc, char **argv) {
                      : strcmp(argv[1], "mlx") == 0 ? QW_BACKEND_MLX
                                                    : QW_BACKEND_CPU;
     config.draft = QW_DRAFT_MTP;
+    config.draft_model = qw_env("QWARM_DRAFT_MODEL");
     config.quantize = QW_QUANTIZE_NONE;
     config.cache_disabled = true;
     qw_runtime runtime;

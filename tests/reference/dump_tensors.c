@@ -26,7 +26,7 @@ static void load(const char *model, qw_pool *pool, bool with_values) {
     qw_model_files files;
     qw_weights *weights = NULL;
     qw_error err;
-    qw_status st = qw_model_files_open(model, (qw_progress){0}, &files, &err);
+    qw_status st = qw_model_files_open(model, NULL, (qw_progress){0}, &files, &err);
     if (st == QW_OK)
         st = qw_weights_plan(&files.shape, files.source, QW_QUANTIZE_NONE, &weights, &err);
     if (st == QW_OK)

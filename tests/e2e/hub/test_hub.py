@@ -162,6 +162,18 @@ def test_a_table_in_other_files_is_downloaded_listed_and_removed(name, hub, tmp_
     assert not (tmp_path / "hf" / "hub" / "models--owner--model").exists()
 
 
+def test_a_draft_model_is_downloaded_without_a_tokenizer(hub, tmp_path):
+    publish_folder(hub, qwen4.write_split_mtp(tmp_path / "layer", qwen4.SMALL))
+    model, flags = qwen4.write(tmp_path / "model", qwen4.SMALL), ("--draft-model", "owner/mtp")
+    with Server(model, tmp_path / "cache", *flags, env=hub.env) as server:
+        assert "drafting with the model's MTP layer" in server.log
+        hub.requests.clear()
+        server.restart()
+        assert hub.requests == []
+    assert run("pull", "owner/mtp", env=hub.env).returncode == 0
+    assert "only an MTP layer" in run("list", "--all", env=hub.env).stdout
+
+
 def leave_a_partial_download(hub):
     hub.cuts, hub.refused_after_a_cut = [100_000], [SHARD]
     failed = run("pull", "owner/model", env=hub.env)
