@@ -13,7 +13,7 @@ from unittest import mock
 
 import numpy as np
 from check_converter import convert
-from scorers import score
+from scorers import convert_to_mlx, score
 
 from harness import qwen4
 from harness.converted import fingerprint
@@ -32,18 +32,6 @@ def compare(program: str, path: Path, scratch: Path) -> None:
         f"{program}: median {np.median(error):.4f}, largest {error.max():.4f}, {outliers} outliers"
     )
     assert np.median(error) < 0.005 and outliers <= 5
-
-
-def convert_to_mlx(original: Path, path: Path) -> Path:
-    from mlx_vlm.convert import convert as mlx_convert
-    from mlx_vlm.utils import load_config, load_model
-
-    # The seeded tokenizer makes no processor, which the weights do not need.
-    parts = (load_model(original), load_config(original), mock.Mock())
-    with mock.patch.dict(mlx_convert.__globals__, fetch_from_hub=lambda *_, **__: parts):
-        mlx_convert(str(original), str(path), quantize=True, q_bits=4, dtype="float32")
-    small_tokenizer().save(str(path / "tokenizer.json"))
-    return path
 
 
 def convert_to_gguf(m: qwen4.Qwen4, original: Path, has_mtp: bool) -> Path:

@@ -1,9 +1,11 @@
 """Logits from other programs, as [token][id]. Each is imported only when it is used."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from harness.models import small_tokenizer
 from harness.server import SMOLLM
 
 TEXT = (
@@ -55,6 +57,18 @@ def mlx_vlm_logits(path, ids):
     model = load_model(Path(path))
     model.set_dtype(mx.float32)
     return np.array(model.language_model(mx.array([ids])).logits[0])
+
+
+def convert_to_mlx(original, path, dtype="float32"):
+    from mlx_vlm.convert import convert as mlx_convert
+    from mlx_vlm.utils import load_config, load_model
+
+    # The seeded tokenizer makes no processor, which the weights do not need.
+    parts = (load_model(original), load_config(original), mock.Mock())
+    with mock.patch.dict(mlx_convert.__globals__, fetch_from_hub=lambda *_, **__: parts):
+        mlx_convert(str(original), str(path), quantize=True, q_bits=4, dtype=dtype)
+    small_tokenizer().save(str(path / "tokenizer.json"))
+    return path
 
 
 def llama_logits(path, ids):
