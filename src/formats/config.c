@@ -1,12 +1,17 @@
 #include "formats/config.h"
 
 #include "base/json.h"
+#include "formats/file_names.h"
 #include "formats/quant_config.h"
+
+static const qw_json *text_config(const qw_json *root) {
+    const qw_json *config = qw_json_get(root, "text_config");
+    return config ? config : root;
+}
 
 static qw_status require_size(const qw_json *config, const char *key, size_t max, size_t *out,
                               qw_error *err) {
-    if (!qw_json_get(config, key)) return QW_FAIL(err, QW_INVALID, "'%s' is missing", key);
-    return qw_json_read_size(config, key, 1, max, out, err);
+    return qw_json_require_size(config, key, 1, max, out, err);
 }
 
 static qw_status expect_size(const qw_json *config, const char *key, size_t only, qw_error *err) {
@@ -23,6 +28,11 @@ typedef struct {
     bool has_experts, has_streams;
 } model_type;
 
+static qw_split_mtp split_mtp_of(qw_str type) {
+    if (qw_str_is(type, "qwen3_5_mtp")) return QW_SPLIT_MTP_QWEN3_5;
+    return qw_str_is(type, "qwen4_exp_mtp") ? QW_SPLIT_MTP_QWEN4 : QW_NO_SPLIT_MTP;
+}
+
 static qw_status read_type(const qw_json *root, model_type *out, qw_error *err) {
     static const model_type TYPES[] = {
         {"qwen3_5", QW_FAMILY_QWEN},
@@ -34,6 +44,9 @@ static qw_status read_type(const qw_json *root, model_type *out, qw_error *err) 
     };
     qw_str name = qw_json_get_text(root, "model_type");
     if (name.size == 0) return QW_FAIL(err, QW_INVALID, "'model_type' is missing");
+    if (split_mtp_of(name) != QW_NO_SPLIT_MTP)
+        return QW_FAIL(err, QW_UNSUPPORTED,
+                       "this is only an MTP layer; serve its model, with this as --draft-model");
     if (qw_str_ends(name, "_text")) name.size -= strlen("_text");
     for (size_t i = 0; i < QW_COUNT(TYPES); i++) {
         *out = TYPES[i];
@@ -175,9 +188,6 @@ static qw_status read_ngram(const qw_json *root, const qw_json *config, qw_shape
     if (qw_json_length(layers) != 1 ||
         !qw_json_as_size(qw_json_at(layers, 0), QW_MAX_LAYERS, &ngram->layer) || !ngram->layer--)
         return QW_FAIL(err, QW_UNSUPPORTED, "'ple_layer_ids' must list one layer, counted from 1");
-    if (qw_json_first(qw_json_get(config, "ple_storage")).key)
-        return QW_FAIL(err, QW_UNSUPPORTED,
-                       "'ple_storage' keeps the n-gram table apart; qwarm needs it in the shards");
     size_t embedding = shape->hidden;
     size_t base = 20000000;
     size_t seed = 1234;
@@ -213,8 +223,7 @@ static qw_status read_streams(const qw_json *root, const qw_json *config, qw_sha
 
 static qw_status read_shape(const qw_json *root, qw_shape *shape, qw_error *err) {
     *shape = (qw_shape){.norm_eps = 1e-6F};
-    const qw_json *config = qw_json_get(root, "text_config");
-    if (!config) config = root;
+    const qw_json *config = text_config(root);
     model_type type;
     QW_TRY(read_type(root, &type, err));
     shape->family = type.family;
@@ -250,4 +259,42 @@ qw_status qw_config_read(const char *dir, qw_shape *out, qw_error *err) {
     if (st != QW_OK) qw_error_prefix(err, "%s/config.json", dir);
     qw_json_free(root);
     return st;
+}
+
+qw_status qw_config_read_split_mtp(const char *dir, qw_split_mtp *out, qw_error *err) {
+    *out = QW_NO_SPLIT_MTP;
+    qw_json *root = NULL;
+    QW_TRY(qw_json_load(dir, "config.json", &root, err));
+    qw_str type = qw_json_get_text(root, "model_type");
+    qw_status st = QW_OK;
+    *out = split_mtp_of(type);
+    if (*out == QW_NO_SPLIT_MTP)
+        st = QW_FAIL(err, QW_UNSUPPORTED,
+                     "%s/config.json: 'model_type' is '%.64s', and an MTP layer has qwen3_5_mtp or "
+                     "qwen4_exp_mtp",
+                     dir, type.data);
+    qw_json_free(root);
+    return st;
+}
+
+bool qw_config_is_split_mtp(const char *dir) {
+    qw_split_mtp kind;
+    qw_error ignored;
+    return qw_config_read_split_mtp(dir, &kind, &ignored) == QW_OK;
+}
+
+qw_status qw_config_read_manifest_name(const char *dir, char **out, qw_error *err) {
+    *out = NULL;
+    qw_json *root = NULL;
+    QW_TRY(qw_json_load(dir, "config.json", &root, err));
+    const qw_json *storage = qw_json_get(text_config(root), "ple_storage");
+    bool is_set = qw_json_is_object(storage) ? qw_json_first(storage).key != NULL : storage != NULL;
+    /* A split MTP layer carries its model's settings, and has no table. */
+    is_set &= split_mtp_of(qw_json_get_text(root, "model_type")) == QW_NO_SPLIT_MTP;
+    if (is_set) *out = qw_paths_join_inside("", qw_json_get_text(storage, "manifest"));
+    qw_json_free(root);
+    if (!is_set || *out) return QW_OK;
+    return QW_FAIL(err, QW_INVALID,
+                   "%s/config.json: 'ple_storage' names no 'manifest' inside the model's folder",
+                   dir);
 }

@@ -59,7 +59,7 @@ static void try_file(const char *target, const char *name, qw_str bytes, size_t 
     qw_error err;
     if (qw_file_write(path, bytes, &err) != QW_OK || truncate(path, (off_t)size) < 0) abort();
     qw_model_files files;
-    if (qw_model_files_open(folder, (qw_progress){0}, &files, &err) == QW_OK) {
+    if (qw_model_files_open(folder, NULL, (qw_progress){0}, &files, &err) == QW_OK) {
         split_text(files.tokenizer);
         if (strcmp(target, "tokenizer") != 0) load_and_run(&files);
     }
@@ -90,6 +90,10 @@ void fuzz_config(qw_str input) {
         free(path);
     }
     try_file("config", "config.json", input, input.size);
+}
+
+void fuzz_manifest(qw_str input) {
+    try_file("manifest", "ple-store.json", input, input.size);
 }
 
 void fuzz_tokenizer(qw_str input) {
