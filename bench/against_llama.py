@@ -180,7 +180,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="holds llama-bench and llama-quantize")
     parser.add_argument("folder", type=Path, help="keeps the GGUF files, 10 GB, between runs")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.8B", "35B-A3B:8"])
     parser.add_argument("--mixes", nargs="+", choices=MIXES, default=MIXES[:2])
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 8000])
     parser.add_argument("--flash", nargs="+", choices=("on", "off"), default=["on", "off"])

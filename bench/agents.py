@@ -8,20 +8,31 @@ llama.cpp's /infill.
 
 import argparse
 import json
+import math
 import random
 import statistics
 import string
 import threading
 import time
 import urllib.request
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPResponse
 from typing import Any
 
 Message = dict[str, str]
-SHARED_TOKENS, OWN_TOKENS = 4_000, 12_000
-TURNS, REPLY_TOKENS, RESULT_TOKENS = 4, 300, 600
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The agents' conversations, in tokens."""
+
+    shared: int = 4_000
+    own: int = 12_000
+    reply: int = 300
+    result: int = 600
+    turns: int = 4
 
 
 @dataclass
@@ -31,18 +42,22 @@ class Answer:
 
 
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, seed: int | None = None, warm_up_words: int = 2000) -> None:
+        """Without a seed, a second run does not find the first one's prompts cached."""
         self.url = url.rstrip("/")
-        self.rng = random.Random()  # A second run must not find the first one's prompts cached.
+        self.rng = random.Random(seed)
         self.words = ["".join(self.rng.choices(string.ascii_lowercase, k=4)) for _ in range(500)]
         self.tokens_per_word = 1.0
-        self.tokens_per_word = self.ask([self.say("user", 2000)], 8).prompt_tokens / 2000
+        answer = self.ask([self.say("user", warm_up_words)], 8)
+        self.tokens_per_word = answer.prompt_tokens / warm_up_words
 
     def say(self, role: str, tokens: int) -> Message:
         words = self.rng.choices(self.words, k=round(tokens / self.tokens_per_word))
         return {"role": role, "content": " ".join(words)}
 
-    def send(self, messages: list[Message], tokens: int, stream: bool) -> HTTPResponse:
+    def send(
+        self, messages: list[Message], tokens: int, stream: bool, slot: int = -1
+    ) -> HTTPResponse:
         body: dict[str, Any] = {
             "model": "m",
             "messages": messages,
@@ -51,6 +66,7 @@ class Client:
             "ignore_eos": True,
             "temperature": 1,
             "top_k": 20,
+            "id_slot": slot,  # For llama.cpp, which otherwise lets agents take each other's slots.
             "chat_template_kwargs": {"enable_thinking": False},
         }
         return self.post("/v1/chat/completions", body)
@@ -61,57 +77,91 @@ class Client:
         response: HTTPResponse = urllib.request.urlopen(request, timeout=600)
         return response
 
-    def ask(self, messages: list[Message], tokens: int) -> Answer:
+    def ask(self, messages: list[Message], tokens: int, slot: int = -1) -> Answer:
         start = time.perf_counter()
-        with self.send(messages, tokens, stream=False) as response:
+        with self.send(messages, tokens, stream=False, slot=slot) as response:
             usage = json.load(response)["usage"]
         if usage["completion_tokens"] != tokens:
             raise RuntimeError(f"asked for {tokens} tokens, and got {usage}")
         return Answer(time.perf_counter() - start, usage["prompt_tokens"])
 
 
+def warm_median(measure: Callable[[], float], most: int, seconds: float, least: int = 1) -> float:
+    """Repeats until either limit is reached. The first result counts only if it is the only one."""
+    until = time.perf_counter() + seconds
+    results: list[float] = []
+    while len(results) < least or (len(results) < most and time.perf_counter() < until):
+        results.append(measure())
+    return statistics.median(results[1:] or results)
+
+
+def prefill_rate(client: Client, tokens: int, seconds: float = math.inf) -> float:
+    def measure() -> float:
+        answer = client.ask([client.say("user", tokens)], 1)
+        return answer.prompt_tokens / answer.seconds
+
+    return warm_median(measure, 6, seconds)
+
+
+def decode_rate(
+    client: Client, chat: list[Message], reply: int, seconds: float = math.inf
+) -> float:
+    """From the time of a long reply less that of one token. The server has seen `chat`."""
+
+    def measure() -> float:
+        return (reply - 1) / (client.ask(chat, reply).seconds - client.ask(chat, 1).seconds)
+
+    return warm_median(measure, 4, seconds, least=2)
+
+
+def follow_up_ms(client: Client, chat: list[Message], seconds: float = math.inf) -> float:
+    """Adds turns of 50 tokens to `chat`, which the server has seen."""
+
+    def measure() -> float:
+        chat.extend([client.say("assistant", 10), client.say("user", 40)])
+        return 1000 * client.ask(chat, 1).seconds
+
+    return warm_median(measure, 8, seconds, least=2)
+
+
+def crowd_rate(client: Client, count: int, load: Workload) -> float:
+    """Agents share a system prompt. Their openings are not timed; their tools take no time."""
+    system = client.say("system", load.shared)
+    chats = [[system, client.say("user", load.own)] for _ in range(count)]
+    for slot, chat in enumerate(chats):
+        client.ask(chat, 1, slot)
+        for _ in range(load.turns):
+            chat += [client.say("assistant", load.reply), client.say("user", load.result)]
+
+    def take_turns(slot: int) -> None:
+        for end in range(4, len(chats[slot]) + 1, 2):
+            client.ask(chats[slot][:end], load.reply, slot)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(take_turns, range(count)))
+    return count * load.turns * load.reply / (time.perf_counter() - start)
+
+
 def prefill(client: Client, options: argparse.Namespace) -> None:
-    answers = [client.ask([client.say("user", options.prompt)], 1) for _ in range(6)][1:]
-    rate = statistics.median(a.prompt_tokens / a.seconds for a in answers)
-    print(f"prefill of {answers[0].prompt_tokens} tokens: {rate:.0f} tokens/s")
+    rate = prefill_rate(client, options.prompt)
+    print(f"prefill of {options.prompt} tokens: {rate:.0f} tokens/s")
 
 
 def alone(client: Client, options: argparse.Namespace) -> None:
-    """Decode is the time of a long reply less that of a reply of one token."""
     for depth in (100, options.depth):
         chat = [client.say("user", depth)]
         cold = client.ask(chat, 1)
-        rates = [511 / (client.ask(chat, 512).seconds - client.ask(chat, 1).seconds) for _ in "123"]
-        follow_ups = []
-        for _ in range(7):
-            chat += [client.say("assistant", 10), client.say("user", 40)]
-            follow_ups.append(client.ask(chat, 1).seconds)
         print(
             f"depth {cold.prompt_tokens}: cold {cold.seconds:.2f} s, "
-            f"decode {statistics.median(rates):.0f} tokens/s, "
-            f"follow-up {1000 * statistics.median(follow_ups):.1f} ms"
+            f"decode {decode_rate(client, chat, 512):.0f} tokens/s, "
+            f"follow-up {follow_up_ms(client, chat):.1f} ms"
         )
 
 
 def crowd(client: Client, options: argparse.Namespace) -> None:
-    """Agents share a system prompt. Their openings are not timed; their tools take no time."""
-
-    def take_turns(chat: list[Message]) -> None:
-        for end in range(4, len(chat) + 1, 2):
-            client.ask(chat[:end], REPLY_TOKENS)
-
     for count in options.agents:
-        system = client.say("system", SHARED_TOKENS)
-        chats = [[system, client.say("user", OWN_TOKENS)] for _ in range(count)]
-        for chat in chats:
-            client.ask(chat, 1)
-            for _ in range(TURNS):
-                chat += [client.say("assistant", REPLY_TOKENS), client.say("user", RESULT_TOKENS)]
-        start = time.perf_counter()
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(take_turns, chats))
-        rate = count * TURNS * REPLY_TOKENS / (time.perf_counter() - start)
-        print(f"{count} agents: {rate:.0f} tokens/s in all")
+        print(f"{count} agents: {crowd_rate(client, count, Workload()):.0f} tokens/s in all")
 
 
 def gap(client: Client, options: argparse.Namespace) -> None:
@@ -164,7 +214,7 @@ def typing(client: Client, options: argparse.Namespace) -> None:
     complete(0)
     report("alone", range(1, 41))
     done = threading.Event()
-    agent = [client.say("user", SHARED_TOKENS + OWN_TOKENS)]
+    agent = [client.say("user", Workload.shared + Workload.own)]
     with client.send(agent, 50_000, stream=True) as events, ThreadPoolExecutor(1) as pool:
         while b'"content":"' not in (line := events.readline()) or b'"content":""' in line:
             if not line:

@@ -95,7 +95,11 @@ def repeated(cache: Path) -> None:
 
 def used_mib() -> int:
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return int(subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()[0])
+    return int(
+        subprocess.run(
+            query, capture_output=True, text=True, check=True, timeout=10
+        ).stdout.split()[0]
+    )
 
 
 def contexts(cache: Path) -> None:

@@ -2,8 +2,13 @@
 
 import itertools
 import math
+import os
 import re
+import shutil
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +37,7 @@ class Shape:
     kv_heads: int = 2
     tied: bool = True
     stream_rank: int = 0  # Above 0, it is a Qwen4.
+    active: int = 8  # Experts for each token.
 
     def thin(self) -> "Shape":
         """The cheapest model with the same KV and state."""
@@ -43,7 +49,11 @@ class Shape:
 SHAPES = {
     "0.8B": Shape(24, 1024, 8, 16, 3584),
     "35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256, tied=False),
+    "35B-A3B": Shape(40, 2048, 16, 32, 512, 256, tied=False),
+    "122B-A10B": Shape(48, 3072, 32, 64, 1024, 256, tied=False),
     "Qwen4-35B-A3B:8": Shape(8, 2048, 16, 32, 512, 256, tied=False, stream_rank=256),
+    "Qwen4-35B-A3B": Shape(40, 2048, 16, 32, 512, 256, tied=False, stream_rank=256),
+    "Flash-Next": Shape(48, 2560, 24, 48, 640, 512, tied=False, stream_rank=320, active=10),
     "27B": Shape(64, 5120, 24, 48, 17408, kv_heads=4, tied=False),
     "27B:8": Shape(8, 5120, 24, 48, 17408, kv_heads=4, tied=False),
 }
@@ -53,6 +63,7 @@ TABLE_HEAD_ROWS = 500_009  # A twentieth of the model's.
 SPREADS = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}
 SPREADS |= {Type.Q5_0: 9.2, Type.IQ4_NL: 68, Type.IQ2_S: 52, Type.IQ3_XXS: 140, Type.IQ3_S: 140}
 SPREADS |= {Type.Q3_K: 43}
+ALIGNMENT, PIECE_BYTES = 32, 8 << 20
 
 
 def gate_tensors(s: Shape, stem: str) -> dict[str, Dims]:
@@ -159,7 +170,7 @@ def start_file(path: Path, s: Shape, types: dict[str, Type]) -> gguf.GGUFWriter:
     sizes |= {"ssm.group_count": 16, "ssm.time_step_rank": s.value_heads}
     sizes |= {"ssm.inner_size": 128 * s.value_heads}
     if s.experts:
-        sizes |= {"expert_count": s.experts, "expert_used_count": 8}
+        sizes |= {"expert_count": s.experts, "expert_used_count": s.active}
         sizes |= {"expert_feed_forward_length": s.ffn, "expert_shared_feed_forward_length": s.ffn}
     else:
         sizes["feed_forward_length"] = s.ffn
@@ -183,15 +194,33 @@ def stored_bytes(dims: Dims, kind: Type) -> int:
     return math.prod(dims) // block_values * block_bytes
 
 
-def stock_types(llama: Path, path: Path, s: Shape, mix: str) -> dict[str, Type]:
+def padded_bytes(dims: Dims, kind: Type) -> int:
+    return gguf.GGUFWriter.ggml_pad(stored_bytes(dims, kind), ALIGNMENT)
+
+
+def write_sparse_file(path: Path, s: Shape, types: dict[str, Type]) -> None:
+    """Every tensor is a hole."""
+    start_file(path, s, types).close()
+    data_bytes = sum(padded_bytes(dims, types[name]) for name, dims in tensors(s).items())
+    os.truncate(path, gguf.GGUFWriter.ggml_pad(path.stat().st_size, ALIGNMENT) + data_bytes)
+
+
+def tensor_offsets(path: Path, s: Shape, types: dict[str, Type]) -> dict[str, int]:
+    """Counted back from the file's end: gguf's reader takes many seconds over the vocabulary."""
+    sizes = [padded_bytes(dims, types[name]) for name, dims in tensors(s).items()]
+    offsets = itertools.accumulate(sizes[:-1], initial=path.stat().st_size - sum(sizes))
+    return dict(zip(tensors(s), offsets, strict=True))
+
+
+def stock_types(llama: Path, s: Shape, mix: str) -> dict[str, Type]:
     """The types that llama-quantize chooses, from a dry run on a sparse file of zeros."""
     types = dict.fromkeys(tensors(s), Type.F32)
-    start_file(path, s, types).close()
-    with path.open("r+b") as file:
-        sizes = (stored_bytes(dims, Type.F32) + 32 for dims in tensors(s).values())
-        file.truncate(path.stat().st_size + 32 + sum(sizes))
-    command = [str(llama / "llama-quantize"), "--dry-run", str(path), mix]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "sparse.gguf"
+        write_sparse_file(path, replace(s, vocab=512), types)
+        command = [str(llama / "llama-quantize"), "--dry-run", str(path), mix]
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        log = subprocess.run(command, capture_output=True, text=True, env=env, timeout=60).stderr
     chosen = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* MiB \((\w+)\)$", log, re.MULTILINE)
     assert chosen, log
     return types | {name: Type[kind.upper()] for name, kind in chosen}
@@ -214,36 +243,83 @@ def random_blocks(rng: np.random.Generator, kind: Type, count: int, deviation: f
         blocks[:, 2:4] = halves(scales * (7.5 if kind == Type.Q4_K else 15.5))
         blocks[:, 8:12] = blocks[:, 4:8]
         blocks[:, 12:16] = blocks[:, 12:16] % 16 * 17
-    sample = gguf.dequantize(blocks[:4096], kind) / deviation
+    sample = gguf.dequantize(blocks[:512], kind) / deviation
     assert abs(sample.mean()) < 0.1 and 0.8 < sample.std() < 1.2, kind
     return blocks
 
 
-def random_tensor(rng: np.random.Generator, s: Shape, name: str, dims: Dims, kind: Type) -> Bytes:
-    # A strong embedding keeps tokens apart in every layer, so they spread over the experts.
-    deviation = 1 if s.experts and name == "token_embd.weight" else dims[-1] ** -0.5
-    if kind not in (Type.F32, Type.F16):
-        count = math.prod(dims) // gguf.GGML_QUANT_SIZES[kind][0]
-        return random_blocks(rng, kind, count, deviation)
+def random_floats(name: str, dims: Dims, kind: Type, deviation: float) -> NDArray[np.floating]:
+    """The name is the seed."""
+    rng = np.random.default_rng(list(name.encode()))
     values = rng.standard_normal(dims) * deviation
     if "norm" in name:
         values += 1
     if name.endswith("ssm_a"):
         values = -np.exp(rng.uniform(-6, 0, dims))
-    return values.astype(np.float32 if kind == Type.F32 else np.float16).view(np.uint8)
+    return values.astype({Type.F32: np.float32, Type.F16: np.float16}[kind])
+
+
+def deviation_of(s: Shape, name: str, dims: Dims) -> float:
+    # An embedding that outweighs all the layers' updates keeps tokens apart in every layer, so
+    # they spread evenly over the experts.
+    is_strong = name == "token_embd.weight" and not s.tied
+    return 4 * math.sqrt(s.layers) if is_strong else 1 / math.sqrt(dims[-1])
+
+
+def fill_file(path: Path, s: Shape, types: dict[str, Type]) -> None:
+    """Through a mapping, since writes to one file take turns. Quantised tensors are pieces of a
+    pool of blocks from random offsets, but no two tokens share a row of the embedding or head."""
+    file = np.asarray(np.memmap(path, np.uint8, "r+"))
+    offsets = tensor_offsets(path, s, types)
+    pools: dict[tuple[Type, float], Bytes] = {}
+    rng = np.random.default_rng(0)
+
+    def pieces() -> Iterator[tuple[str, Dims, int, int]]:
+        for name, dims in tensors(s).items():
+            kind, deviation = types[name], deviation_of(s, name, dims)
+            size, (block_values, block_bytes) = (
+                stored_bytes(dims, kind),
+                gguf.GGML_QUANT_SIZES[kind],
+            )
+            step = PIECE_BYTES // block_bytes * block_bytes if block_values > 1 else size
+            if block_values > 1 and dims[0] != s.vocab and (kind, deviation) not in pools:
+                pool = random_blocks(rng, kind, 2 * step // block_bytes, deviation)
+                pools[kind, deviation] = pool
+            for at in range(0, size, step):
+                yield name, dims, offsets[name] + at, min(step, size - at)
+
+    def fill(piece: tuple[str, Dims, int, int]) -> None:
+        name, dims, at, size = piece
+        kind, deviation = types[name], deviation_of(s, name, dims)
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        own_rng = np.random.default_rng(at)
+        if block_values == 1:
+            data = random_floats(name, dims, kind, deviation).view(np.uint8)
+        elif dims[0] == s.vocab:
+            data = random_blocks(own_rng, kind, size // block_bytes, deviation)
+        else:
+            pool = pools[kind, deviation]
+            data = pool[own_rng.integers(len(pool) // 2) :]
+        file[at : at + size] = data.reshape(-1)[:size]
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(fill, pieces()))
+
+
+def write_file(path: Path, s: Shape, types: dict[str, Type]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    write_sparse_file(partial, s, types)
+    if (size := partial.stat().st_size) > shutil.disk_usage(path.parent).free:
+        partial.unlink()
+        raise OSError(f"{path.parent} has no room for {size / 1e9:.1f} GB")
+    fill_file(partial, s, types)
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())  # Or the write-back would disturb what is timed next.
+    return partial.rename(path)
 
 
 def ensure_file(llama: Path, folder: Path, name: str, s: Shape, mix: str) -> Path:
     """The file of this name and mix of types in the folder, which is written if it is absent."""
     path = folder / f"{name.replace(':', '-')}-{mix}.gguf"
-    if path.exists():
-        return path
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    types = stock_types(llama, partial, s, mix)
-    writer = start_file(partial, s, types)
-    rng = np.random.default_rng(0)
-    for tensor, dims in tensors(s).items():
-        writer.write_tensor_data(random_tensor(rng, s, tensor, dims, types[tensor]))
-    writer.close()
-    return partial.rename(path)
+    return path if path.exists() else write_file(path, s, stock_types(llama, s, mix))

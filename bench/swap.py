@@ -16,8 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-from bench.random_gguf import SHAPES, random_tensor, start_file, tensors
+from bench.random_gguf import SHAPES, tensors, write_file
 from bench.timing import first_token, say
 from gguf import GGMLQuantizationType as Type
 
@@ -36,13 +35,7 @@ def random_model(shape_name: str) -> Path:
         name: Type.F32 if len(dims) == 1 or any(f in name for f in FLOAT_TENSORS) else Type.Q4_K
         for name, dims in tensors(shape).items()
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = start_file(path.with_suffix(".partial"), shape, types)
-    rng = np.random.default_rng(0)
-    for name, dims in tensors(shape).items():
-        writer.write_tensor_data(random_tensor(rng, shape, name, dims, types[name]))
-    writer.close()
-    return path.with_suffix(".partial").rename(path)
+    return write_file(path, shape, types)
 
 
 def files_to_read(model: Path, cache: Path) -> list[Path]:
