@@ -1,10 +1,11 @@
 """Figures that need the whole server on a GPU, with random weights at full size.
 
-PYTHONPATH=.:tests python3 bench/gpu_serving.py [follow_up|repeated|contexts]
+PYTHONPATH=.:tests python3 bench/gpu_serving.py [follow_up|million|repeated|contexts|limits]
 
 The store goes in the system's temporary folder; set TMPDIR to time another disk.
 """
 
+import math
 import mmap
 import os
 import statistics
@@ -20,7 +21,6 @@ from harness.server import Json, Server
 
 LARGE, SMALL = "random:122B-A10B", "random:35B-A3B"
 CUDA = ("--backend", "cuda")
-ROUNDS = 7
 
 
 def plain_read_ms(cache: Path) -> tuple[float, int]:
@@ -43,10 +43,10 @@ def plain_read_ms(cache: Path) -> tuple[float, int]:
     return min(times), sum(f.stat().st_size for f in files)
 
 
-def follow_up(cache: Path) -> None:
-    """64 more tokens on 130,000: live, and after a restart with the store on disk only."""
-    with Server(LARGE, cache, *CUDA) as server:
-        messages = [say("user", server.filler(130_000, 0))]
+def follow_up(cache: Path, model: str = LARGE, depth: int = 130_000, rounds: int = 7) -> None:
+    """64 more tokens: live, and after a restart with the store on disk only."""
+    with Server(model, cache, *CUDA) as server:
+        messages = [say("user", server.filler(depth, 0))]
         ms, timings = first_token(server, messages)
         print(f"cold: {timings['prompt_n']} tokens in {ms / 1000:.1f} s")
 
@@ -63,7 +63,7 @@ def follow_up(cache: Path) -> None:
             f"(median; {min(ms for ms, _ in turns):.0f} to {max(ms for ms, _ in turns):.0f}), "
             f"{statistics.median(t['prompt_ms'] for _, t in turns):.0f} of them in prefill"
         )
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             server.restart()
             plain, size = plain_read_ms(cache)
             drop_from_page_cache(cache)
@@ -74,6 +74,10 @@ def follow_up(cache: Path) -> None:
                 f"{size / 1e9:.2f} GB take {plain:.0f} ms; "
                 f"the restart adds {(ms - live) / plain:.2f} times that"
             )
+
+
+def million(cache: Path) -> None:
+    follow_up(cache, "random:Qwen4-35B-A3B", 1_000_000, rounds=1)
 
 
 def repeated(cache: Path) -> None:
@@ -119,8 +123,40 @@ def contexts(cache: Path) -> None:
             assert total >= context - 1
 
 
+def limits(cache: Path) -> None:
+    """With the experts on the host, no bit depends on the limit or on what is cached."""
+
+    def reply(server: Server, messages: list[Json]) -> tuple[list[float], int]:
+        settings = {"max_tokens": 100, "ignore_eos": True, "temperature": 1, "seed": 1}
+        answer = server.chat(messages, logprobs=True, **settings)
+        entries = answer["choices"][0]["logprobs"]["content"]
+        return [entry["logprob"] for entry in entries], answer["timings"]["cache_n"]
+
+    def same(what: str, got: tuple[list[float], int], want: list[float]) -> None:
+        assert len(want) == 100 and all(map(math.isfinite, want)) and got[0] == want, what
+        print(f"{what}: the same 100 log-probabilities, with {got[1]} tokens restored")
+
+    with Server(SMALL, cache, *CUDA, "--gpu-memory", "8G", "--ctx-size", 131_072) as server:
+        messages = [say("user", server.filler(3000, 0))]
+        want, _ = reply(server, messages)
+        same("8 GiB, with a warm expert cache", reply(server, messages), want)
+        prompt = [i * i % 1000 for i in range(131_072 - 100)]
+        body = {"prompt": prompt, "max_tokens": 1000, "ignore_eos": True}
+        answer = server.post("/v1/completions", body)
+        timings = answer["timings"]
+        print(
+            f"8 GiB: {answer['usage']['total_tokens']} tokens in {used_mib()} MiB; prefill "
+            f"{timings['prompt_per_second']:.0f} tokens/s, decode at the end "
+            f"{timings['predicted_per_second']:.0f}"
+        )
+    with Server(SMALL, cache, *CUDA, "--gpu-memory", "12G") as server:
+        same("12 GiB, from that checkpoint", reply(server, messages), want)
+        server.post("/v1/cache/clear")
+        same("12 GiB, computed again", reply(server, messages), want)
+
+
 def main() -> None:
-    for part in (follow_up, repeated, contexts):
+    for part in (follow_up, million, repeated, contexts, limits):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 part(Path(folder))

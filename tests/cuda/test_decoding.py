@@ -1,5 +1,6 @@
 """Drafts, batches, the window and a failing GPU through the server, on a real or emulated GPU."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,12 +46,17 @@ def test_drafts_change_no_bit_across_a_restore(tmp_path):
 
 
 @pytest.mark.heavy
-def test_a_conversation_has_the_same_bits_when_its_experts_move_to_the_host(tmp_path):
-    """Under the limit, a longer context fits without the experts than with them."""
+@pytest.mark.parametrize(("bits", "first"), [("none", []), (4, ["--gpu-memory", "900M"])])
+def test_a_conversation_has_the_same_bits_when_its_experts_move(tmp_path, bits, first):
+    """Under a limit, a longer context fits without the experts than with them. The CPU computes
+    none that are not quantised, so those have the bits of a model that is wholly on the GPU."""
     settings = {"max_tokens": 6, "ignore_eos": True, "logprobs": True, "enable_thinking": False}
-    model = "random:tiny-moe", *CUDA, "--quantize", "none", "--ctx-size", 262144
+    model = "random:tiny-moe", *CUDA, "--quantize", bits, "--ctx-size", 262144
     answers = []
-    for name, limits in {"whole": ([], []), "moved": ([], ["--gpu-memory", "800M"])}.items():
+    for name, limits in {
+        "kept": (first, first),
+        "moved": (first, ["--gpu-memory", "800M"]),
+    }.items():
         messages = []
         for limit in limits:
             with Server(model[0], tmp_path / name, *model[1:], *limit) as server:
@@ -61,6 +67,18 @@ def test_a_conversation_has_the_same_bits_when_its_experts_move_to_the_host(tmp_
         assert cached(answer) > 90
         answers.append(logprobs(answer))
     assert answers[0] == answers[1]
+
+
+@pytest.mark.heavy
+def test_a_dense_model_puts_just_enough_layers_on_the_host(tmp_path):
+    def layers_on_host(mib):
+        flags = "--quantize", "none", "--ctx-size", 1024, "--gpu-memory", f"{mib}M"
+        with Server("random:4B:8@Q1_0", tmp_path, *CUDA, *flags) as server:
+            assert "a context of 1024 tokens" in server.log
+            found = re.search(r"of FFNs, from (\d) of 8 layers, are in host memory", server.log)
+        return int(found[1]) if found else 0
+
+    assert 0 == layers_on_host(1200) < layers_on_host(1090) < layers_on_host(1060) < 8
 
 
 def test_too_little_host_memory_for_the_experts_is_refused_with_figures():

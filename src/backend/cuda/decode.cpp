@@ -111,7 +111,6 @@ struct Pass {
     void share_with_cpu(const qw_layer &layer, const float *next_norm) {
         const Offload &o = gpu.offload;
         Handoff handoff = handoff_of(gpu, layer, tokens);
-        launch_handoff_input(launch, handoff, gemv().stream, int(shape.hidden), o.experts.inputs);
         if (shape.experts) {
             TwinExperts experts = o.experts;
             experts.tiles = fetch_experts(gpu, launch, layer, tokens);
@@ -133,10 +132,18 @@ struct Pass {
         size_t early_bytes = shape.experts ? qw_round_up(qw_matrix_bytes(&out) * 3 / 8, 16) : 0;
         Prefetch early = later_weights(Prefetch::When::AT_END,
                                        reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
-        project_back(out, layer.ffn_norm, early);
+        /* A gate's norm and first matrix, which lie together, are needed sooner. */
+        Prefetch gate = {Prefetch::When::AT_START,
+                         reinterpret_cast<const uint8_t *>(layer.ffn_norm)};
+        if (shape.stream_rank) gate.bytes = size_t(layer.ffn_gate.up.data - gate.data);
+        if (shape.stream_rank) early.bytes = 0;
+        project_back(out, layer.ffn_norm, shape.stream_rank ? gate : early);
         begin_block(layer.ffn_norm, layer.ffn_gate);
         bool is_shared =
             gpu.offload.kernels && index_of(*gpu.weights, layer) < gpu.weights->host_layers;
+        if (is_shared)
+            launch_handoff_input(launch, handoff_of(gpu, layer, tokens), gemv().stream,
+                                 int(shape.hidden), gpu.offload.experts.inputs);
         if (is_shared && !shape.experts) return share_with_cpu(layer, next_norm);
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();

@@ -78,6 +78,11 @@ DEVICE void multiply_quads(float *sums, uint4 upper, uint4 lower, uint4 column) 
     mma(sums, second, column.z, column.w);
 }
 
+/* For small numbers, without the long way of an integer division. */
+DEVICE int quotient(int n, int divisor) {
+    return int(__fdividef(float(n) + 0.5F, float(divisor)));
+}
+
 DEVICE int lane_id() {
     return threadIdx.x % 32;
 }

@@ -8,8 +8,10 @@ namespace qw {
 namespace {
 
 constexpr int COPY_THREADS = 256;
-/* Loads in flight per thread: enough to cover the bus's latency on a GPU of 20 multiprocessors. */
+/* With this many loads per thread and blocks per matrix, 768 KiB are in flight. That covers the
+ * bus's latency, and leaves room for the next kernel to start. */
 constexpr int COPY_DEPTH = 4;
+constexpr int COPY_BLOCKS = 16;
 constexpr int NO_SLOT = -1;
 
 /* A decode pass's routes. Those to experts that are `on_cpu` go into the request, sorted by expert.
@@ -142,8 +144,7 @@ __global__ void copy_kernel(const __grid_constant__ ExpertFetch f) {
 void launch_expert_fetch(const Launch &launch, const ExpertFetch &f) {
     start(launch, FOR_PHASE(lookup_kernel, launch), 1, div_up(f.router.experts, 32) * 32, 0, f);
     if (f.tokens > 0)
-        start(launch, copy_kernel, dim3(launch.device->multiprocessors, QW_FFN_MATRICES),
-              COPY_THREADS, 0, f);
+        start(launch, copy_kernel, dim3(COPY_BLOCKS, QW_FFN_MATRICES), COPY_THREADS, 0, f);
 }
 
 } // namespace qw

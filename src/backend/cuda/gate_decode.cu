@@ -75,6 +75,10 @@ __global__ __maxnreg__(72) void down_kernel(const __grid_constant__ Plan p) {
     bool injects = blockIdx.x == g.down.tiles;
     const Tiles &m = injects ? g.inject : g.down;
     const uint8_t *tile = m.data + size_t(injects ? 0 : blockIdx.x) * m.tile_bytes;
+    /* The second kernel may find no room until the kernel before this one has ended. */
+    unsigned line =
+        (threadIdx.x * gridDim.x * gridDim.y + blockIdx.y * gridDim.x + blockIdx.x) * 128;
+    if (line < g.up.tiles * g.up.tile_bytes) prefetch_line(g.up.data + line);
     Fragment a[WARP_UNITS][4];
     unpack_units(m, tile, lane_id() / 4, a, [&](int i) {
         return stream * stream_units + first_unit + min(i * DOWN_WARPS + warp, units - 1);
@@ -129,7 +133,7 @@ DEVICE float4 sum_parts(const Plan &p, int token, int stream, int col, float &sc
             sum = sum + load4(row + col) * weight;
             squares += row[p.trailer() + SQUARES] * weight;
         }
-    scale = rsqrtf(squares / float(p.gate.streams.width) + p.gate.streams.eps);
+    scale = rsqrtf(__fdividef(squares, float(p.gate.streams.width)) + p.gate.streams.eps);
     return sum * (scale / HEADROOM);
 }
 
@@ -144,9 +148,9 @@ DEVICE void activate(const Plan &p, int first_token, int tokens, UpShared &share
     int width = p.rank + QW_STREAMS;
     for (int first = warp_id() * 32; first < tokens * width; first += blockDim.x) {
         int item = min(first + lane_id(), tokens * width - 1);
-        int t = item / width;
-        int stream = item % QW_STREAMS;
-        int col = item % width - stream;
+        int t = quotient(item, width);
+        int stream = lane_id() % QW_STREAMS;
+        int col = (item - t * width) & -QW_STREAMS;
         float scale;
         float4 own = sum_parts(p, first_token + t, stream, col, scale) * (1.0F / QW_STREAMS);
         float4 sum = {lane_sum(own.x, 1, QW_STREAMS), lane_sum(own.y, 1, QW_STREAMS),
@@ -162,7 +166,7 @@ DEVICE void activate(const Plan &p, int first_token, int tokens, UpShared &share
 }
 
 /* The grid is tiles of a stream by groups of tokens. A warp has one unit for one stream. */
-__global__ __maxnreg__(56) void up_kernel(const __grid_constant__ Plan p) {
+__global__ __maxnreg__(40) void up_kernel(const __grid_constant__ Plan p) {
     __shared__ UpShared shared;
     __shared__ TileSums warp_sums[QW_STREAMS * QW_MAX_STREAM_RANK / UNIT_COLS];
     allow_next_kernel();
@@ -204,8 +208,9 @@ __global__ __maxnreg__(56) void up_kernel(const __grid_constant__ Plan p) {
 #pragma unroll
     for (int i = 0; i < QW_STREAMS; i++) {
         float gate = 0;
-        for (int unit = 0; unit < g.up.units; unit++)
-            gate += warp_sums[unit * QW_STREAMS + i][t][row];
+#pragma unroll
+        for (int unit = 0; unit < QW_MAX_STREAM_RANK / UNIT_COLS; unit++)
+            if (unit < g.up.units) gate += warp_sums[unit * QW_STREAMS + i][t][row];
         mixed += shared.weighted[t][i][row] * shared.scales[t][i] * sigmoid(gate);
     }
     int at = (first_token + t) * s.width + col;

@@ -8,8 +8,6 @@
 namespace qw {
 namespace {
 
-constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
-
 constexpr int BLOCK_TOKENS = 8; /* The most that a block takes. */
 
 /* What a kernel takes of a multiprocessor. The rest is for the next, which starts meanwhile. One
@@ -52,11 +50,6 @@ DEVICE void route(const Router &router, int token, int wanted, bool with_shares,
 DEVICE void prefetch_weights(const Prefetch &prefetch, Prefetch::When now) {
     if (prefetch.when == now && threadIdx.x == 0 && blockIdx.x == 0)
         prefetch_run(prefetch.data + blockIdx.y * prefetch.bytes, prefetch.bytes);
-}
-
-/* For small numbers, without the long way of an integer division. */
-DEVICE int quotient(int n, int divisor) {
-    return int(__fdividef(float(n) + 0.5F, float(divisor)));
 }
 
 template <int TOKENS>
@@ -149,19 +142,6 @@ DEVICE float2 multiply_term(const Term &term, SlabRing &ring, const Opening<TOKE
     return total;
 }
 
-/* Each warp has left its sums at the start of its ring. Lanes 0 to 15 sum the first half of the
- * warps for their rows, and the others the rest. */
-DEVICE float sum_warps(unsigned sums, int ring_bytes) {
-    int warps = blockDim.x / 32;
-    int count = lane_id() < 16 ? warps / 2 : warps - warps / 2;
-    sums += lane_id() % 16 * 4 + (lane_id() < 16 ? 0 : warps / 2 * ring_bytes);
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < MAX_WARPS / 2; i++)
-        if (i < count) sum += __uint_as_float(load_shared<unsigned>(sums + i * ring_bytes));
-    return sum;
-}
-
 /* With fewer it spills, which costs more than the warps that it would make room for. More than 96
  * leave no room for a block of MAX_WARPS. */
 constexpr int registers_for(Layouts layouts, int tokens) {
@@ -201,14 +181,14 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
         __syncthreads();
         if (threadIdx.x < 32)
             finish(g, part, finish_inputs[0], block, job.token,
-                   sum_warps(ring.free_memory(), g.ring_bytes), scale);
+                   sum_splits(ring.free_memory(), blockDim.x / 32, g.ring_bytes), scale);
     } else {
         await_copies();
         __syncthreads();
         unsigned first_sums = dynamic_shared() + SlabRing::HEAD_BYTES;
         for (int t = warp_id(); t < job.tokens; t += blockDim.x / 32)
             finish(g, part, finish_inputs[t], block, job.token + t,
-                   sum_warps(first_sums + 4 * t * QW_TILE_ROWS, g.ring_bytes),
+                   sum_splits(first_sums + 4 * t * QW_TILE_ROWS, blockDim.x / 32, g.ring_bytes),
                    scale_of(g.stream, part, job.token + t, finish_inputs[t]));
     }
 }
@@ -237,6 +217,8 @@ int overhead_bytes(int block_tokens) {
 int choose_warps(const Device &device, const Gemv &g, int blocks, int terms) {
     bool adds = g.parts[0].finish == Finish::RESIDUAL;
     int room = device.multiprocessors * (adds ? RESIDUAL_WARPS : RESIDENT_WARPS);
+    /* Looking up codebooks bounds a product, and not the memory. Measured on an H200. */
+    if (g.parts[0].first.coding > QW_FP4) room = room * 8 / 5;
     int slabs = slabs_of(g.parts[0].first);
     int finest = g.parts[0].routed && !adds ? div_up(slabs, EXPERT_SLABS) : slabs;
     int most = std::min(MAX_WARPS, (device.shared_bytes - overhead_bytes(BLOCK_TOKENS)) /
@@ -264,11 +246,11 @@ int split_parts(const Device &device, Gemv &g, int warps, int block_tokens) {
     return SlabRing::bytes_for(fits ? whole : largest_slab(g));
 }
 
-/* Measured on an H100: it gains a tenth of a pass of 35B from 8 tokens on, and none on 122B. It
+/* Measured on an H200: it shortens 35B's passes, and not those of 122B. It
  * has no register left for experts' addresses. */
 bool suits_mixture_kernel(const Gemv &g) {
     const GemvPart &part = g.parts[0];
-    return part.routed && part.finish == Finish::RESIDUAL && g.tokens > 4 &&
+    return part.routed && part.finish == Finish::RESIDUAL && g.tokens > 1 &&
            part.second.units * UNIT_COLS <= 512 && !part.second.addresses;
 }
 

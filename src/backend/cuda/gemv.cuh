@@ -11,6 +11,8 @@
 
 namespace qw {
 
+constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
+
 __host__ DEVICE int terms_of(const GemvPart &part, int active) {
     if (part.finish == Finish::SWIGLU) return 2;
     return part.finish == Finish::RESIDUAL && part.routed ? 1 + active : 1;
@@ -81,6 +83,18 @@ DEVICE float scale_of(const Stream &stream, const GemvPart &part, int token,
         sums = sums + load4(stream.squares + token * (stream.width / 16) + i);
     float squares = lane_sum(sums.x + sums.y + sums.z + sums.w);
     return rsqrtf(__fdividef(squares, float(stream.width)) + stream.eps) / HEADROOM;
+}
+
+/* The splits' sums lie `stride` bytes apart in shared memory. Lanes 0 to 15 add up the first half
+ * of them for their rows, and the others the rest. */
+DEVICE float sum_splits(unsigned sums, int splits, int stride) {
+    int count = lane_id() < 16 ? splits / 2 : splits - splits / 2;
+    sums += lane_id() % 16 * 4 + (lane_id() < 16 ? 0 : splits / 2 * stride);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < MAX_WARPS / 2; i++)
+        if (i < count) sum += __uint_as_float(load_shared<unsigned>(sums + i * stride));
+    return sum;
 }
 
 /* Lanes 0 to 15 have their rows' `first` half of the splits, and the other lanes the second. */

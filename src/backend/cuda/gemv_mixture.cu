@@ -1,20 +1,18 @@
 /* The down product of narrow experts, for many tokens.
  *
  * gemv.cu would give each expert's few columns a warp, which spends longer starting than
- * multiplying. Here a warp makes 16 outputs of one token: it takes all their splits in turn, while
+ * multiplying. Here a warp takes the splits of several experts in turn, while
  * its ring runs ahead from one expert into the next. */
 #include "backend/cuda/gemv.cuh"
 
 namespace qw {
 namespace {
 
-constexpr int WARPS = 2; /* Every matrix has an even number of tiles. */
 constexpr int MAX_SLOTS = 8;
 constexpr int RESIDENT_WARPS = 32;
 
 /* A warp's shared memory before its slots. */
 struct alignas(SlabRing::LINE_BYTES) Head {
-    FinishInputs finish_inputs;
     uint64_t barriers[MAX_SLOTS];
     unsigned sink[32];
 };
@@ -48,8 +46,8 @@ struct TermRing {
     const Terms &terms;
     unsigned barriers, memory;
     int slots, slot_bytes;
+    int term, end_term; /* The first is the one being copied. */
     int slot = 0, round = 0;
-    int term = -1; /* The one being copied. */
     const uint8_t *next = nullptr;
     int left = 0, slab = 0; /* Bytes. */
 
@@ -63,7 +61,7 @@ struct TermRing {
 
     DEVICE void fill(int index) {
         if (left <= 0) {
-            if (++term >= terms.count) return;
+            if (++term >= end_term) return;
             const Tiles &m = terms.matrix(term);
             next = m.data + size_t(__shfl_sync(ALL_LANES, terms.tile, term)) * m.tile_bytes;
             left = bytes_before(m, m.units);
@@ -108,34 +106,42 @@ struct Input {
     }
 };
 
-/* The grid is tokens by groups of tiles. */
+/* The grid is tokens by tiles. A warp has `each` terms. */
 template <Layouts LAYOUTS>
 __global__ __maxnreg__(LAYOUTS == Layouts::ALL ? 96 : 64) void mixture_kernel(
-    const __grid_constant__ Gemv g, int ways, int slots, int slot_bytes) {
-    __shared__ Head heads[WARPS];
+    const __grid_constant__ Gemv g, int ways, int each, int slots, int slot_bytes) {
+    __shared__ Head heads[1 + QW_MAX_ACTIVE_EXPERTS];
+    __shared__ FinishInputs finish_inputs;
+    alignas(8) __shared__ float split_sums[MAX_WARPS][QW_TILE_ROWS];
     const GemvPart &part = g.parts[0];
     int token = blockIdx.x;
     int warp = warp_id();
-    int block = blockIdx.y * WARPS + warp;
+    int block = blockIdx.y;
     Head &head = heads[warp];
     /* The kernel before waited for the scores before it let this one start. */
     Terms terms(part, g.router, token, block);
-    TermRing ring = {terms, shared_address(head.barriers),
-                     dynamic_shared() + warp * slots * slot_bytes, slots, slot_bytes};
+    int first_term = warp * each;
+    int end_term = min(first_term + each, terms.count);
+    TermRing ring = {terms,
+                     shared_address(head.barriers),
+                     dynamic_shared() + warp * slots * slot_bytes,
+                     slots,
+                     slot_bytes,
+                     first_term - 1,
+                     end_term};
     ring.start();
     await_previous_kernel();
     unsigned sink = shared_address(head.sink + lane_id());
-    Input(g, token, 0).prefetch(0, sink);
-    Input(g, token, 1).prefetch(0, sink);
-    FinishCopy(g.stream, part, block, token).start(head.finish_inputs, 0);
+    Input(g, token, first_term).prefetch(0, sink);
+    if (warp == 0) {
+        Input(g, token, 1).prefetch(0, sink);
+        FinishCopy(g.stream, part, block, token).start(finish_inputs, 0);
+    }
     allow_next_kernel();
 
-    /* Lane 4 g + t adds up half t / 2 of the splits, for row 2 g + t % 2. */
-    float sum = 0;
     int lane = cached_lane_id();
-    int second_half = terms.count * ways / 2;
 #pragma unroll 1
-    for (int term = 0, split = 0; term < terms.count; term++) {
+    for (int term = first_term, split = term * ways; term < end_term; term++) {
         const Tiles &m = terms.matrix(term);
         Input input(g, token, term);
         int units = term ? part.second_units : part.first_units;
@@ -153,28 +159,33 @@ __global__ __maxnreg__(LAYOUTS == Layouts::ALL ? 96 : 64) void mixture_kernel(
                               });
             });
             float2 rows = {lane_sum(total.x, 1, 4) * share, lane_sum(total.y, 1, 4) * share};
-            if ((split >= second_half) == bool(lane & 2)) sum += lane % 2 ? rows.y : rows.x;
+            if (lane % 4 == 0) store_shared(shared_address(split_sums[split] + lane / 2), rows);
         }
     }
     await_copies();
-    __syncwarp();
-    finish(g, part, head.finish_inputs, block, token,
-           __shfl_sync(ALL_LANES, sum, lane % 16 / 2 * 4 + lane / 16 * 2 + lane % 2), 1);
+    __syncthreads();
+    if (warp == 0)
+        finish(g, part, finish_inputs, block, token,
+               sum_splits(shared_address(split_sums), terms.count * ways, sizeof *split_sums), 1);
 }
 
 } // namespace
 
 void launch_mixture(const Launch &launch, const Gemv &g, Layouts layouts, int ways) {
     const Device &device = *launch.device;
-    int blocks = g.parts[0].end_block / WARPS;
-    int warps = std::min(RESIDENT_WARPS, WARPS * div_up(g.tokens * blocks, device.multiprocessors));
+    int tiles = g.parts[0].end_block;
+    int terms = terms_of(g.parts[0], g.router.active);
+    int blocks = div_up(g.tokens * tiles, device.multiprocessors); /* On each of those. */
+    int each = div_up(terms, std::clamp(RESIDENT_WARPS / blocks, 1, terms));
+    int warps = div_up(terms, each);
+    int resident = std::min(RESIDENT_WARPS, blocks * warps);
     int slot_bytes = div_up(largest_slab(g), SlabRing::LINE_BYTES) * SlabRing::LINE_BYTES;
     /* The other half of the shared memory is for the next kernel, which starts meanwhile. */
-    int slots = std::clamp(device.shared_bytes / 2 / (warps * slot_bytes), 2, MAX_SLOTS);
+    int slots = std::clamp(device.shared_bytes / 2 / (resident * slot_bytes), 2, MAX_SLOTS);
     start(launch,
           layouts == Layouts::ALL ? mixture_kernel<Layouts::ALL>
                                   : mixture_kernel<Layouts::MLX_4_BITS>,
-          dim3(g.tokens, blocks), 32 * WARPS, WARPS * slots * slot_bytes, g, ways, slots,
+          dim3(g.tokens, tiles), 32 * warps, warps * slots * slot_bytes, g, ways, each, slots,
           slot_bytes);
 }
 

@@ -122,6 +122,7 @@ DEVICE void store_ranks(const Indexing &x, const Wave &w, const Cursor &cursor, 
  * runs of blocks by groups of tokens. */
 template <Phase PHASE> __global__ void score_kernel(const Indexing x, const Wave w) {
     constexpr int GROUP = PHASE == Phase::DECODE ? 1 : SCORE_TOKENS;
+    __shared__ unsigned sink[32 * SCORE_WARPS];
     int first = w.first_token + blockIdx.y * GROUP;
     int end = min(first + GROUP, w.first_token + w.tokens);
     const Cursor cursor = cursor_at<PHASE>(x.by_token, first);
@@ -139,6 +140,12 @@ template <Phase PHASE> __global__ void score_kernel(const Indexing x, const Wave
 #pragma unroll 1
         for (int octet = first; octet < end; octet += 8) {
             size_t heads = size_t(min(octet + g, end - 1)) * QW_INDEX_HEADS;
+            /* The keys leave no registers for later queries, so those go to the first-level cache.
+             */
+            constexpr int TOKEN_SECTORS = QW_INDEX_HEADS * QW_INDEX_DIM / 16;
+            for (int i = (octet + 8) * TOKEN_SECTORS + threadIdx.x;
+                 i < min(octet + 16, end) * TOKEN_SECTORS; i += blockDim.x)
+                copy_cached<4>(shared_address(sink + threadIdx.x), x.queries + 16 * size_t(i));
             float scores[2][LANE_BLOCKS] = {};
 #pragma unroll
             for (int head = 0; head < QW_INDEX_HEADS; head++) {
@@ -161,6 +168,7 @@ template <Phase PHASE> __global__ void score_kernel(const Indexing x, const Wave
             }
         }
     }
+    await_copies();
 }
 
 /* Of the threads' values: the sum of all, and of those in the warps before this one. Consecutive

@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include "backend/cuda/gpu.h"
 
 namespace qw {
@@ -52,14 +54,12 @@ qw_status open_offload(Gpu &gpu, qw_error *err) {
     CUDA_TRY(pin_zeros(&o.mailbox.request, 1));
     CUDA_TRY(pin_zeros(&o.mailbox.inputs, DECODE_TOKENS * s.hidden));
     CUDA_TRY(pin_zeros(&o.mailbox.outputs, routes_of(s) * s.hidden));
-    CUDA_TRY(cudaEventCreateWithFlags(&o.ended, cudaEventDisableTiming | cudaEventBlockingSync));
     return qw_ffn_worker_open(gpu.weights, o.kernels, gpu.pool, o.mailbox, &o.worker, err);
 }
 
 void close_offload(Gpu &gpu) {
     Offload &o = gpu.offload;
     qw_ffn_worker_close(o.worker);
-    if (o.ended) cudaEventDestroy(o.ended);
     cudaFreeHost(o.mailbox.request);
     cudaFreeHost(o.mailbox.inputs);
     cudaFreeHost(o.mailbox.outputs);
@@ -73,13 +73,13 @@ Handoff handoff_of(const Gpu &gpu, const qw_layer &layer, int tokens) {
 }
 
 /* The worker is a thread of its own, because a call of the driver can block until the GPU is idle.
- * This thread sleeps meanwhile, and leaves it the core. */
+ * This thread yields its core to the worker's; sleeping would cost a slow wake-up each pass. */
 cudaError_t run_with_cpu(Gpu &gpu, const DecodeShape &shape) {
     Offload &o = gpu.offload;
     qw_ffn_worker_set_awake(o.worker, true);
     cudaError_t error = launch_decode(gpu, shape);
-    if (!error) error = cudaEventRecord(o.ended, gpu.stream);
-    if (!error) error = cudaEventSynchronize(o.ended);
+    if (!error)
+        while ((error = cudaStreamQuery(gpu.stream)) == cudaErrorNotReady) sched_yield();
     qw_ffn_worker_set_awake(o.worker, false);
     return error;
 }

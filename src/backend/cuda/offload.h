@@ -10,7 +10,6 @@ struct Offload {
     const qw_kernels *kernels;
     qw_ffn_mailbox mailbox; /* Pinned. */
     qw_ffn_worker *worker;
-    cudaEvent_t ended;
 
     /* In the GPU's scratch. */
     uint32_t *asked;

@@ -77,7 +77,11 @@ DEVICE unsigned dynamic_shared() {
 
 template <class T> DEVICE T load_shared(unsigned at) {
     T out;
-    if constexpr (sizeof(T) == 8)
+    if constexpr (sizeof(T) == 16)
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)
+                     : "r"(at));
+    else if constexpr (sizeof(T) == 8)
         asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(out.x), "=r"(out.y) : "r"(at));
     else if constexpr (sizeof(T) == 4)
         asm volatile("ld.shared.u32 %0, [%1];" : "=r"(out) : "r"(at));

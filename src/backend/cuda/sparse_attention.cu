@@ -1,6 +1,7 @@
 /* Attention over the blocks that an indexer chose. No two tokens share their rows, so a warp takes
  * one token's queries to one KV head as the 16 rows of its products, and loads keys and values
- * straight into its registers. */
+ * straight into its registers. The queries wait in shared memory, which leaves registers for all
+ * loads of 16 keys or values to be in flight together. */
 #include "backend/cuda/attention.cuh"
 #include "backend/cuda/stream_kernels.h"
 
@@ -9,6 +10,7 @@ namespace {
 
 constexpr int WARPS = 4;
 constexpr int DIM = QW_MAX_HEAD_DIM;
+constexpr int QUERY_BYTES = 2 * DIM + 64; /* Neighbouring heads lie in different banks. */
 constexpr float LOWEST = -1e30F;
 
 struct Sparse {
@@ -51,9 +53,15 @@ struct Slots {
 
 /* Values 8 * index and the next seven of a key or a value. */
 template <bool QUANTIZED> DEVICE uint4 load_eight(const qw_half *cell, int index) {
-    if (!QUANTIZED) return reinterpret_cast<const uint4 *>(cell)[index];
-    return dequantize(reinterpret_cast<const uint2 *>(cell)[index],
-                      cell[DIM / 2 + 8 * index / QW_KV_SCALE_CODES]);
+    if (!QUANTIZED) return __ldca(reinterpret_cast<const uint4 *>(cell) + index);
+    return dequantize(__ldca(reinterpret_cast<const uint2 *>(cell) + index),
+                      __ldca(cell + DIM / 2 + 8 * index / QW_KV_SCALE_CODES));
+}
+
+DEVICE const qw_half *pointer_of_lane(const qw_half *own, int lane) {
+    auto words = bits_as<uint2>(own);
+    return bits_as<const qw_half *>(
+        uint2{__shfl_sync(ALL_LANES, words.x, lane), __shfl_sync(ALL_LANES, words.y, lane)});
 }
 
 /* Lane 4 g + t has heads g and g + 8. In sums[i][j] it has dimension 64 i + 16 t + j of each, and
@@ -89,23 +97,17 @@ struct Accumulator {
 
     /* The lane has the values of slots 2 t, 2 t + 1, and those 8 further. A product pairs the
      * values of neighbouring slots. */
-    template <bool QUANTIZED>
-    DEVICE void add(const Fragment &weights, const qw_half *const (&values)[4]) {
+    DEVICE void add(const Fragment &weights, const uint4 (&values)[DIM / 64][4]) {
 #pragma unroll
-        for (int i = 0; i < DIM / 64; i++) {
-            unsigned words[4][4];
-#pragma unroll
-            for (int v = 0; v < 4; v++) {
-                uint4 quad = load_eight<QUANTIZED>(values[v], 8 * i + lane_id() / 4);
-                memcpy(words[v], &quad, sizeof quad);
-            }
+        for (int i = 0; i < DIM / 64; i++)
 #pragma unroll
             for (int j = 0; j < 8; j++) {
-                unsigned selector = j % 2 ? 0x7632 : 0x5410;
-                mma(sums[i][j], weights, __byte_perm(words[0][j / 2], words[1][j / 2], selector),
-                    __byte_perm(words[2][j / 2], words[3][j / 2], selector));
+                auto pair = [&](int v) {
+                    return __byte_perm((&values[i][v].x)[j / 2], (&values[i][v + 1].x)[j / 2],
+                                       j % 2 ? 0x7632 : 0x5410);
+                };
+                mma(sums[i][j], weights, pair(0), pair(2));
             }
-        }
     }
 
     DEVICE void store(const Sparse &s, int token, int kv_head, int index) const {
@@ -143,46 +145,64 @@ __global__ __launch_bounds__(32 * WARPS) void attend_kernel(const Sparse s) {
     int g = lane_id() / 4;
     int t = lane_id() % 4;
     const qw_half *heads = a.queries + (size_t(blockIdx.y) * a.tokens + token) * group * DIM;
-    uint4 queries[2][DIM / 32];
-#pragma unroll
-    for (int i = 0; i < DIM / 16; i++) {
-        const qw_half *head = heads + min(g + i % 2 * 8, group - 1) * DIM;
-        queries[i % 2][i / 2] = reinterpret_cast<const uint4 *>(head)[i / 2 * 4 + t];
-    }
+    unsigned queries = dynamic_shared() + warp_id() * group * QUERY_BYTES;
+    for (int head = 0; head < group; head++)
+        copy_async(queries + head * QUERY_BYTES + 16 * lane_id(),
+                   heads + head * DIM + 8 * lane_id());
     /* A hidden slot reads the token's own row, since even a masked value must be a number. */
     auto key_of = [&](int row) {
         return key_at(a, cursor.pages, row < 0 ? slots.own_row : row, blockIdx.y);
     };
+    int value_halves = a.kv_heads * a.cell_halves;
     Accumulator all = {.top = {LOWEST, LOWEST}};
     int first = task % s.parts * SPARSE_PART_ROWS;
     int end = PHASE == Phase::DECODE ? min(first + SPARSE_PART_ROWS, slots.count) : slots.count;
+    /* Lane i knows slot i's row and key, a round early. */
+    int row = slots.row(first + lane_id() % 16);
+    const qw_half *key = key_of(row);
+    if (PHASE == Phase::DECODE)
+        for (int at = lane_id() / 16 * 64; at < a.cell_halves; at += 128)
+            prefetch_line(key + value_halves + at);
+    await_copies();
+    __syncwarp();
 #pragma unroll 1
     for (int slot = first; slot < end; slot += 16) {
-        int own = slots.row(slot + lane_id() % 16);
-        if (PHASE == Phase::DECODE) {
-            /* The loads below go in several batches, and each would wait for the memory. */
-            const qw_half *cell = key_of(own) + lane_id() / 16 * a.kv_heads * a.cell_halves;
-            for (int at = 0; at < a.cell_halves; at += 64) prefetch_line(cell + at);
-        }
-        float scores[2][4] = {};
-        const qw_half *values[4];
+        int next_row = slots.row(slot + 16 + lane_id() % 16);
+        uint4 keys[DIM / 32][2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const qw_half *key = key_of(__shfl_sync(ALL_LANES, own, 8 * half + g));
+            const qw_half *cell = pointer_of_lane(key, 8 * half + g);
 #pragma unroll
             for (int i = 0; i < DIM / 32; i++)
-                multiply_quads(scores[half], queries[0][i], queries[1][i],
-                               load_eight<QUANTIZED>(key, 4 * i + t));
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                int row = __shfl_sync(ALL_LANES, own, 8 * half + 2 * t + i);
-                values[2 * half + i] = key_of(row) + a.kv_heads * a.cell_halves;
-                if (row < 0) scores[half][i] = scores[half][2 + i] = -INFINITY;
-            }
+                keys[i][half] = load_eight<QUANTIZED>(cell, 4 * i + t);
         }
+        __syncwarp(); /* Keeps the compiler from putting some of those loads off. */
+        float scores[2][4] = {};
+#pragma unroll
+        for (int i = 0; i < DIM / 32; i++) {
+            unsigned at = queries + 16 * (4 * i + t);
+            auto upper = load_shared<uint4>(at + min(g, group - 1) * QUERY_BYTES);
+            auto lower =
+                group > 8 ? load_shared<uint4>(at + min(g + 8, group - 1) * QUERY_BYTES) : upper;
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                multiply_quads(scores[half], upper, lower, keys[i][half]);
+        }
+        uint4 values[DIM / 64][4];
+#pragma unroll
+        for (int v = 0; v < 4; v++) {
+            int lane = v / 2 * 8 + 2 * t + v % 2;
+            const qw_half *cell = pointer_of_lane(key, lane) + value_halves;
+#pragma unroll
+            for (int i = 0; i < DIM / 64; i++)
+                values[i][v] = load_eight<QUANTIZED>(cell, 8 * i + g);
+            if (__shfl_sync(ALL_LANES, row, lane) < 0)
+                scores[v / 2][v % 2] = scores[v / 2][2 + v % 2] = -INFINITY;
+        }
+        key = key_of(row = next_row);
         Fragment weights;
         all.weigh(scores, weights);
-        all.add<QUANTIZED>(weights, values);
+        all.add(weights, values);
     }
     all.store(s, token, blockIdx.y, task % s.parts);
 }
@@ -256,7 +276,8 @@ void launch_sparse_attention(const Launch &launch, const Attention &a, const int
                              int budget) {
     Sparse s = {a, chosen, budget, launch.phase == Phase::DECODE ? sparse_parts(budget) : 1};
     start(launch, FOR_PHASE(kernel_for, launch)(a),
-          dim3(div_up(a.tokens * s.parts, WARPS), a.kv_heads), 32 * WARPS, 0, s);
+          dim3(div_up(a.tokens * s.parts, WARPS), a.kv_heads), 32 * WARPS,
+          WARPS * a.heads / a.kv_heads * QUERY_BYTES, s);
     int quads = merge_quads(launch.phase);
     start(launch, FOR_PHASE(merge_kernel, launch), dim3(a.tokens, a.heads, DIM / 4 / quads),
           quads * merge_ways(launch.phase), 0, s);

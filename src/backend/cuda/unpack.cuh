@@ -326,6 +326,25 @@ alignas(128) __device__ const uint16_t CODEBOOK_ENTRIES[QW_CODEBOOK_ENTRIES] = {
 #include "model/codebooks.inc"
 };
 
+/* A codebook of quads with its fields looked up already, which saves a third of a product's
+ * instructions. Those of octets would outgrow the cache. */
+template <class C> struct QuadCodebook {
+    static constexpr qw_codebook BOOK = qw_codebook_of(C::ID);
+    alignas(128) unsigned magnitudes[1 << BOOK.index_bits] = {};
+
+    constexpr QuadCodebook() {
+        constexpr uint16_t ENTRIES[] = {
+#include "model/codebooks.inc"
+        };
+        for (unsigned i = 0; i < 4U << BOOK.index_bits; i++) {
+            unsigned field = ENTRIES[BOOK.first_entry + i / 4] >> i % 4 * 4 & 7;
+            magnitudes[i / 4] |= unsigned(BOOK.magnitudes >> 8 * field & 0xff) << i % 4 * 8;
+        }
+    }
+};
+
+template <class C> __device__ constexpr QuadCodebook<C> QUAD_CODEBOOK;
+
 /* PlaneCodes for the codings after QW_FP4. Loading looks up the entries. */
 template <class C> struct IndexedCodes {
     static constexpr bool SIGNED = qw_group_parts_of(C::ID).sign_bytes > 0;
@@ -341,7 +360,7 @@ template <class C> struct IndexedCodes {
     }
 
     /* `indices` has two of a row's, in its halves. */
-    DEVICE void look_up(unsigned indices, int row, int run) {
+    DEVICE void look_up_octets(unsigned indices, int row) {
         constexpr qw_codebook BOOK = qw_codebook_of(C::ID);
 #pragma unroll
         for (int i = 0; i < 2; i++) {
@@ -350,13 +369,23 @@ template <class C> struct IndexedCodes {
                                                : __ldg(CODEBOOK_ENTRIES + BOOK.first_entry + index);
             unsigned table = unsigned(BOOK.magnitudes);
             if (C::ID == QW_IQ1) table += (indices >> (16 * i + BOOK.index_bits) & 1) * 0x020202;
-            if constexpr (RUNS == 2) {
-                magnitudes[row][2 * run + i] =
-                    __byte_perm(table, unsigned(BOOK.magnitudes >> 32), entry);
-            } else {
-                magnitudes[row][2 * i] = __byte_perm(table, 0, entry & 0x3333);
-                magnitudes[row][2 * i + 1] = __byte_perm(table, 0, entry >> 2 & 0x3333);
+            magnitudes[row][2 * i] = __byte_perm(table, 0, entry & 0x3333);
+            magnitudes[row][2 * i + 1] = __byte_perm(table, 0, entry >> 2 & 0x3333);
+        }
+    }
+
+    /* Byte j of `low` and of `high` make index j. */
+    DEVICE void look_up(unsigned low, unsigned high, int run) {
+        if constexpr (RUNS == 2) {
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                unsigned index = WORDS ? __byte_perm(low, high, 0x40 + 0x11 * j) & 0xffff
+                                       : __byte_perm(low, 0, 0x4440 + j);
+                magnitudes[j / 2][2 * run + j % 2] = __ldg(QUAD_CODEBOOK<C>.magnitudes + index);
             }
+        } else {
+            look_up_octets(__byte_perm(low, high, 0x5140), 0);
+            look_up_octets(__byte_perm(low, high, 0x7362), 1);
         }
     }
 
@@ -376,8 +405,7 @@ template <class C> struct IndexedCodes {
                     words.template get<unsigned>(4 * (run * WORDS + i)) >> 4 * pair & 15;
                 high |= bits * (0x00204081U << i) & 0x01010101U << i; /* Bit j goes to byte j. */
             }
-            look_up(__byte_perm(low, high, 0x5140), 0, run);
-            look_up(__byte_perm(low, high, 0x7362), 1, run);
+            look_up(low, high, run);
         }
     }
 

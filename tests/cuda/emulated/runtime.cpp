@@ -189,6 +189,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     return drain();
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return cudaStreamSynchronize(stream);
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t event, unsigned) {
     return cudaEventSynchronize(event);
 }
