@@ -60,7 +60,7 @@ const qw_flag QW_MACHINE_FLAGS[] = {
     {QW_FLAG("cpu-kernels", TEXT, runtime.kernels), "amx|avx512|avx512bw|avx2|i8mm|dotprod|neon|portable", "the instruction set (default: the first that the CPU has)"},
     {QW_FLAG("threads", COUNT, runtime.threads), "N", "CPU threads (default: one per physical core)", 1, 1024},
     {QW_FLAG("memory-limit", BYTES, runtime.memory_limit), "SIZE", "the most memory to use (default: the machine's or the GPU's)"},
-    {QW_FLAG("gpu-memory", BYTES, runtime.gpu_memory), "SIZE", "the most of an NVIDIA GPU's memory to use; experts that do not fit stay in the host's (default: what is free)"},
+    {QW_FLAG("gpu-memory", BYTES, runtime.gpu_memory), "SIZE", "the most of an NVIDIA GPU's memory to use; experts or FFNs that do not fit stay in the host's (default: what is free)"},
     {0},
 };
 

@@ -127,24 +127,31 @@ struct Pass {
 
     /* Until the routing is known, the memory has little to fetch for this layer. It gets the shared
      * expert, which needs no routing, and the next layer's first matrices, which follow its norm.
-     */
+     * A gate's norm and first matrix, which lie together too, are needed sooner than those. */
     void finish_layer(const qw_layer &layer, const qw_matrix &out, const float *next_norm) {
-        size_t early_bytes = shape.experts ? qw_round_up(qw_matrix_bytes(&out) * 3 / 8, 16) : 0;
-        Prefetch early = later_weights(Prefetch::When::AT_END,
-                                       reinterpret_cast<const uint8_t *>(next_norm), early_bytes);
-        /* A gate's norm and first matrix, which lie together, are needed sooner. */
-        Prefetch gate = {Prefetch::When::AT_START,
-                         reinterpret_cast<const uint8_t *>(layer.ffn_norm)};
-        if (shape.stream_rank) gate.bytes = size_t(layer.ffn_gate.up.data - gate.data);
-        if (shape.stream_rank) early.bytes = 0;
-        project_back(out, layer.ffn_norm, shape.stream_rank ? gate : early);
-        begin_block(layer.ffn_norm, layer.ffn_gate);
-        bool is_shared =
+        auto *next = reinterpret_cast<const uint8_t *>(next_norm);
+        if (shape.stream_rank) {
+            auto *gate = reinterpret_cast<const uint8_t *>(layer.ffn_norm);
+            project_back(out, layer.ffn_norm,
+                         {Prefetch::When::AT_START, gate, size_t(layer.ffn_gate.up.data - gate)});
+            streams.begin_block(layer.ffn_norm, layer.ffn_gate);
+        } else {
+            size_t bytes = shape.experts ? qw_round_up(qw_matrix_bytes(&out) * 3 / 8, 16) : 0;
+            Prefetch early = later_weights(Prefetch::When::AT_END, next, bytes);
+            project_back(out, layer.ffn_norm, early);
+            next += early.bytes;
+        }
+        feed_forward(layer, next_norm,
+                     later_weights(Prefetch::When::AT_START, next, ROUTING_PREFETCH_BYTES));
+    }
+
+    void feed_forward(const qw_layer &layer, const float *next_norm, Prefetch while_routing) {
+        bool with_cpu =
             gpu.offload.kernels && index_of(*gpu.weights, layer) < gpu.weights->host_layers;
-        if (is_shared)
+        if (with_cpu)
             launch_handoff_input(launch, handoff_of(gpu, layer, tokens), gemv().stream,
                                  int(shape.hidden), gpu.offload.experts.inputs);
-        if (is_shared && !shape.experts) return share_with_cpu(layer, next_norm);
+        if (with_cpu && !shape.experts) return share_with_cpu(layer, next_norm);
         const qw_expert_weights &w = layer.experts;
         Gemv g = gemv();
         add(g, {.finish = Finish::SWIGLU,
@@ -158,12 +165,11 @@ struct Pass {
         store(g, w.router, b.scores, gpu.columns.scores, 0);
         store(g, w.shared_gate, b.scores, gpu.columns.scores, gpu.columns.gate);
         run(g);
-        if (is_shared) return share_with_cpu(layer, next_norm);
+        if (with_cpu) return share_with_cpu(layer, next_norm);
         ExpertTiles experts = fetch_experts(gpu, launch, layer, tokens);
         g = gemv();
         add(g, {Finish::SWIGLU, experts.gate, experts.up, true, b.expert_hidden});
-        g.prefetch = later_weights(Prefetch::When::AT_START, early.data + early.bytes,
-                                   ROUTING_PREFETCH_BYTES);
+        g.prefetch = while_routing;
         run(g);
         g = gemv(next_norm);
         add(g, {Finish::RESIDUAL, tiles_of(layer.down), experts.down, true});
