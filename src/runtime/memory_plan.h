@@ -31,7 +31,7 @@ size_t qw_write_queue_bytes(const qw_shape *shape, size_t interval);
 qw_room qw_room_of(const qw_memory_inputs *inputs);
 qw_memory_demand qw_demand_of(const qw_memory_inputs *inputs);
 
-/* Fails, with the figures, if the host has no room for the experts that it is to keep. */
+/* Fails, with the figures, if the host has no room for the weights that it is to keep. */
 QW_MUST_USE qw_status qw_check_host_weights(const qw_memory_inputs *inputs, qw_error *err);
 
 /* The longest single conversation that would be served; 0 if the model does not fit. */
