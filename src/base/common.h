@@ -9,13 +9,14 @@
 #define QW_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define QW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* For small functions that GPU kernels call too. QW_CONSTEXPR also allows calls at compile time. */
+/* For small functions that GPU kernels call too. QW_CONSTEXPR also allows calls at compile time.
+ * The CPU's kernels are so large that the compiler would stop inlining these, and folding them. */
 #ifdef __CUDACC__
 #define QW_INLINE __host__ __device__ static inline
 #define QW_CONSTEXPR __host__ __device__ static constexpr
 #else
-#define QW_INLINE static inline
-#define QW_CONSTEXPR static inline
+#define QW_INLINE static inline __attribute__((always_inline))
+#define QW_CONSTEXPR QW_INLINE
 #endif
 
 #define QW_KIB ((size_t)1 << 10)
