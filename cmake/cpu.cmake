@@ -2,7 +2,7 @@
 include(CheckCCompilerFlag)
 
 foreach(name attention cpu delta_net experts feed_forward ffn_worker indexer kernels kv mtp
-    ngram_layer pass project run seq streams tower tower_matrix tower_pass)
+    ngram_layer pass project run seq spread_entries streams tower tower_matrix tower_pass)
   target_sources(qwarm_core PRIVATE src/backend/cpu/${name}.c)
 endforeach()
 

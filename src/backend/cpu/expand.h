@@ -6,7 +6,7 @@
  * expansion, so a codebook is read once however many there are. */
 #pragma once
 #include "backend/cpu/integer_kernels.h"
-#include "model/codebook.h"
+#include "backend/cpu/spread_entries.h"
 
 enum {
     SLAB_GROUPS = QW_NESTED_COLS / QW_GROUP_COLS, /* Whole blocks of any layout. */
@@ -19,7 +19,8 @@ enum {
     EACH_BYTE = 0x01010101,
 };
 
-typedef uint16_t group_entries[MAX_RUNS][QW_RUN_INDICES];
+/* For each row, the two entries of its run; see `spread_pairs`. */
+typedef uint32_t group_entries[MAX_RUNS][QW_TILE_ROWS];
 
 VEC_INLINE uints load_uints(const void *line, size_t part) {
     uints out;
@@ -27,10 +28,44 @@ VEC_INLINE uints load_uints(const void *line, size_t part) {
     return out;
 }
 
+/* Whether a run's entries come as the halves of words, and not as spread pairs. */
+VEC_INLINE bool gives_halves(qw_coding coding) {
+#ifdef VEC_LOOKS_UP_ENTRIES
+    return true;
+#else
+    return coding == QW_TRITS;
+#endif
+}
+
+VEC_INLINE uints spread_pairs(qw_coding coding, uints entries) {
+    if (!gives_halves(coding)) return entries;
+    uints exchanged = (entries >> 12 ^ entries) & 0xf0f0;
+    return entries ^ exchanged ^ exchanged << 12;
+}
+
+/* Gives each row's two indices as the halves of a word. */
+VEC_INLINE void join_indices(unsigned bits, const uint8_t *low, const uint32_t *high,
+                             uint32_t out[QW_TILE_ROWS]) {
+    typedef uint16_t shorts __attribute__((vector_size(32)));
+    const shorts own_bits = {1,   2,   4,    8,    16,   32,   64,    128,
+                             256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    UNROLLED
+    for (size_t half = 0; half < 2; half++) {
+        shorts indices;
+        UNROLLED
+        for (size_t i = 0; i < 16; i++) indices[i] = low[16 * half + i];
+        UNROLLED
+        for (unsigned bit = 8; bit < bits; bit++) {
+            uint16_t word = (uint16_t)(high[bit - 8] >> 16 * half);
+            indices |= (shorts)((own_bits & word) == own_bits) & (uint16_t)(1U << bit);
+        }
+        memcpy(out + 8 * half, &indices, sizeof indices);
+    }
+}
+
 VEC_INLINE void look_up_run(qw_coding coding, const uint8_t *group, unsigned run,
-                            uint16_t *restrict entries) {
+                            uint32_t *restrict entries) {
     qw_codebook book = qw_codebook_of(coding);
-    const uint16_t *table = qw_codebook_entries + book.first_entry;
     const uint8_t *low = group + qw_run_bytes_offset(coding, run);
     uint32_t high[QW_TRITS_BITS - 8] = {0};
     UNROLLED
@@ -38,31 +73,32 @@ VEC_INLINE void look_up_run(qw_coding coding, const uint8_t *group, unsigned run
         high[bit - 8] = qw_run_word(coding, group, run, bit - 8);
 #ifdef VEC_LOOKS_UP_ENTRIES
     if (coding != QW_TRITS) {
-        look_up_entries(table, book.index_bits, low, high, entries);
+        look_up_entries(qw_codebook_entries + book.first_entry, book.index_bits, low, high,
+                        entries);
         return;
     }
 #endif
-    uint16_t indices[QW_RUN_INDICES];
-    for (unsigned i = 0; i < QW_RUN_INDICES; i++) {
-        uint32_t index = low[i];
-        UNROLLED
-        for (unsigned bit = 8; bit < book.index_bits; bit++)
-            index |= (high[bit - 8] >> i & 1) << bit;
-        indices[i] = (uint16_t)index;
-    }
+    uint32_t indices[QW_TILE_ROWS];
+    if (book.index_bits > 8) join_indices(book.index_bits, low, high, indices);
     if (coding == QW_TRITS) {
-        uint32_t pairs[QW_TILE_ROWS];
-        memcpy(pairs, indices, sizeof pairs);
-        _Pragma("GCC unroll 1") for (size_t r = 0; r < QW_TILE_ROWS; r++) pairs[r] =
-            qw_trits_entries(pairs[r]);
-        memcpy(entries, pairs, sizeof pairs);
+        VECTORIZED
+        for (size_t r = 0; r < QW_TILE_ROWS; r++) entries[r] = qw_trits_entries(indices[r]);
         return;
     }
     if (book.index_bits > 8) KEEP_IN_MEMORY(indices);
+    uint32_t(*table)[2] = qw_spread_entries + book.first_entry;
     /* Volatile, or the compiler inserts each entry into a vector, which takes longer. */
-    volatile uint16_t *out = entries;
-    _Pragma("GCC unroll 32") for (unsigned i = 0; i < QW_RUN_INDICES; i++) out[i] =
-        table[book.index_bits > 8 ? indices[i] : low[i]];
+    volatile uint32_t *out = entries;
+    const uint8_t *in = book.index_bits > 8 ? (const uint8_t *)indices : low;
+    size_t width = book.index_bits > 8 ? 16 : 8;
+    uint64_t mask = (1U << width) - 1;
+    UNROLLED
+    for (size_t r = 0; r < QW_TILE_ROWS; r += 2, in += width / 2) {
+        uint64_t four = 0; /* Loads bound this loop, so one brings four indices. */
+        memcpy(&four, in, width / 2);
+        out[r] = table[four & mask][0] | table[four >> width & mask][1];
+        out[r + 1] = table[four >> 2 * width & mask][0] | table[four >> 3 * width][1];
+    }
 }
 
 /* Bit 3 of a quad's nibbles. */
@@ -89,9 +125,7 @@ VEC_INLINE uints quad_nibbles(qw_coding coding, const uint8_t *group, group_entr
     if (coding == QW_SIGNS) return top;
     bool octets = qw_group_parts_of(coding).runs == 2;
     unsigned index = octets ? quad / 2 : quad;
-    uints pair = load_uints(entries[index / 2], part);
-    uints fields = index % 2 ? pair >> 16 | (pair >> 4 & 0xffff0000)
-                             : (pair & 0xffff) | (pair << 12 & 0xffff0000);
+    uints fields = spread_pairs(coding, load_uints(entries[index / 2], part)) >> index % 2 * 4;
     return top | (octets ? fields >> quad % 2 * 2 & 3 * EACH_BYTE : fields & 7 * EACH_BYTE);
 }
 
@@ -101,6 +135,7 @@ VEC_INLINE vec span_scale(const group_cursor *c, qw_coding coding, size_t span) 
     size_t col = c->col + span * QW_GROUP_COLS / 2;
     if (coding == QW_FP4 && scaling == QW_SCALED_E8M0) {
         float scales[QW_TILE_ROWS];
+        VECTORIZED
         for (size_t r = 0; r < QW_TILE_ROWS; r++) scales[r] = qw_e8m0_to_float(c->header[r]);
         return vec_mul(vec_load(scales), vec_splat(unit));
     }

@@ -5,6 +5,7 @@
 
 #define VEC_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define VECTORIZED _Pragma("GCC unroll 1") /* A loop that GCC unrolls first stays scalar. */
 
 /* Tells the compiler that this memory is read and written here, so it must be up to date. */
 #define KEEP_IN_MEMORY(pointer) __asm__ volatile("" : : "r"(pointer) : "memory")

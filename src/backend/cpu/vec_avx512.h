@@ -40,7 +40,7 @@ VEC_INLINE uints look_up_bytes(uints table, uints nibbles) {
 /* Looks up a run of codebook.h: 32 indices of `bits` bits, as their low bytes and a word for each
  * further bit. A permutation covers 64 entries, which beats gathers even for 2,048. */
 VEC_INLINE void look_up_entries(const uint16_t *table, unsigned bits, const uint8_t *low,
-                                const uint32_t *high, uint16_t *out) {
+                                const uint32_t *high, void *out) {
     ints indices = _mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)low));
     uint32_t bit_6 = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
     uint32_t bit_7 = _mm512_movepi16_mask(indices);
