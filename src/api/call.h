@@ -4,7 +4,7 @@
 #include "api/service.h"
 
 #define QW_MAX_BODY_BYTES (64 * QW_MIB)
-#define QW_MAX_BODY_VALUES ((size_t)1000000)
+#define QW_MAX_BODY_VALUES ((size_t)1050000) /* The ids of the longest context, and settings. */
 
 typedef struct {
     const qw_service *service;

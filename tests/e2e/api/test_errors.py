@@ -158,7 +158,7 @@ def test_health_while_loading_and_a_stop_before_the_end(tmp_path, port):
         (b'{"a": "\xff"}', "byte 7: not UTF-8"),
         (b"[]", "must be a JSON object"),
         (b'{"a":' + b"[" * 128 + b"]" * 128 + b"}", "limit of 128 levels"),
-        (b'{"a":[' + b"0," * 10**6 + b"0]}", "limit of 1000000 values"),
+        (b'{"a":[' + b"0," * 1_050_000 + b"0]}", "limit of 1050000 values"),
         (
             b'{"messages": [{"role": "user", "content": "x"}], "top_p": NaN}',
             "'top_p' must be a number",

@@ -96,6 +96,11 @@ def test_llama_cpp_and_harness_spellings(tiny):
     assert tiny.get("/tokenizer_info")["eos_token"] == "<|im_end|>"
 
 
+def test_a_request_can_hold_the_ids_of_the_longest_context(tiny):
+    answer = tiny.post("/detokenize", {"tokens": tiny.tokens("a") * 2**20, "model": "local"})
+    assert answer["content"] == "a" * 2**20
+
+
 @pytest.mark.parametrize("tokens", [[-1], [10**9], ["a"], [1.5], None])
 def test_unknown_ids_are_refused(tiny, tokens):
     status, answer = tiny.request("POST", "/detokenize", {"tokens": tokens})
