@@ -113,23 +113,33 @@ static float score_block(const float *queries, layer_kv kv, place at, size_t blo
     return score;
 }
 
-/* Clears visible[row] outside the best blocks and the open one. The lower block wins a tie. */
+typedef struct {
+    size_t block;
+    float score;
+} scored_block;
+
+/* The lower block wins a tie. */
+static int best_block_first(const void *left, const void *right) {
+    const scored_block *a = left;
+    const scored_block *b = right;
+    if (a->score != b->score) return a->score > b->score ? -1 : 1;
+    return (a->block > b->block) - (a->block < b->block);
+}
+
+/* Clears visible[row] outside the best blocks and the open one. */
 static void drop_blocks(const qw_shape *s, const qw_attention_weights *w, layer_kv kv, place at,
                         const float *x, bool *visible) {
     size_t blocks = (at.row + 1) / QW_INDEX_BLOCK;
     float *queries = times(&w->index_query, x);
-    float *scores = vector(blocks);
+    scored_block *scores = qw_alloc(blocks, sizeof *scores);
     for (size_t h = 0; h < QW_INDEX_HEADS; h++)
         norm_and_rotate(s, queries + h * QW_INDEX_DIM, QW_INDEX_DIM, w->index_query_norm,
                         &at.log[at.row]);
-    for (size_t b = 0; b < blocks; b++) scores[b] = score_block(queries, kv, at, b);
-    for (size_t b = 0; b < blocks; b++) {
-        size_t better = 0;
-        for (size_t other = 0; other < blocks; other++)
-            better += other < b ? scores[other] >= scores[b] : scores[other] > scores[b];
-        if (better >= s->index_budget)
-            memset(visible + b * QW_INDEX_BLOCK, 0, QW_INDEX_BLOCK * sizeof *visible);
-    }
+    for (size_t b = 0; b < blocks; b++)
+        scores[b] = (scored_block){b, score_block(queries, kv, at, b)};
+    qsort(scores, blocks, sizeof *scores, best_block_first);
+    for (size_t i = s->index_budget; i < blocks; i++)
+        memset(visible + scores[i].block * QW_INDEX_BLOCK, 0, QW_INDEX_BLOCK * sizeof *visible);
     free(scores);
     free(queries);
 }
@@ -142,14 +152,15 @@ static void attend(const qw_shape *s, const float *query, layer_kv kv, size_t kv
     float *score = vector(length);
     float top = -INFINITY;
     for (size_t t = 0; t < length; t++) {
+        if (!visible[t]) continue;
         qw_kv_cell_unpack(s, keys + t * kv.stride, cell);
         for (size_t i = 0; i < s->head_dim; i++) score[t] += query[i] * cell[i];
         score[t] /= sqrtf((float)s->head_dim);
-        if (!visible[t]) score[t] = -INFINITY;
         top = fmaxf(top, score[t]);
     }
     float total = 0;
     for (size_t t = 0; t < length; t++) {
+        if (!visible[t]) continue;
         float weight = expf(score[t] - top);
         total += weight;
         qw_kv_cell_unpack(s, values + t * kv.stride, cell);
