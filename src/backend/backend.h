@@ -151,6 +151,10 @@ typedef struct {
      * image. `tokens` is then not read, and `position` is that of the image's start. The MTP layer
      * gets the same embeddings and positions as the model. */
     qw_image_span image;
+
+    /* How many more of a prompt's tokens follow these in `tokens`. It changes no result: a back end
+     * may fetch ahead what they need. */
+    size_t upcoming;
 } qw_span;
 
 /* Asks the MTP layer for the tokens that follow `token`, which is the next to be fed. The sequence

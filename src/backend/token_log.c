@@ -36,10 +36,17 @@ void qw_token_log_copy(const qw_token_log *to, const qw_token_log *from, size_t 
     if (to->rows) memcpy(to->rows, from->rows, count * sizeof *to->rows);
 }
 
-qw_ngram_rows qw_token_log_ngrams(const qw_token_log *log, const qw_weights *weights, size_t row) {
+qw_ngram_rows qw_token_log_ngrams_ahead(const qw_token_log *log, const qw_weights *weights,
+                                        size_t row, const qw_token *next, size_t index) {
     qw_token end_token = weights->shape.ngram.end_token;
     qw_token tokens[QW_NGRAM_ORDER];
     for (size_t age = 0; age < QW_NGRAM_ORDER; age++)
-        tokens[age] = age <= row ? log->rows[row - age].token : end_token;
+        tokens[age] = age <= index         ? next[index - age]
+                      : age <= row + index ? log->rows[row + index - age].token
+                                           : end_token;
     return qw_ngram_rows_of(&weights->table->hash, end_token, tokens);
+}
+
+qw_ngram_rows qw_token_log_ngrams(const qw_token_log *log, const qw_weights *weights, size_t row) {
+    return qw_token_log_ngrams_ahead(log, weights, row, &log->rows[row].token, 0);
 }

@@ -32,3 +32,7 @@ void qw_token_log_copy(const qw_token_log *to, const qw_token_log *from, size_t 
 
 /* The table's rows for the token in this row. */
 qw_ngram_rows qw_token_log_ngrams(const qw_token_log *log, const qw_weights *weights, size_t row);
+
+/* Likewise for next[index], where `next` has the tokens from this row on, and the log need not. */
+qw_ngram_rows qw_token_log_ngrams_ahead(const qw_token_log *log, const qw_weights *weights,
+                                        size_t row, const qw_token *next, size_t index);

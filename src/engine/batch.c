@@ -249,6 +249,8 @@ static void add_pieces(qw_batcher *b, const qw_job *job, qw_span whole) {
         piece.count = count;
         piece.position = row - run.lag;
         piece.image = image_span_of(b, run);
+        if (whole.phase == QW_PREFILL && done + count == whole.count)
+            piece.upcoming = qw_job_prompt_left(job) - whole.count;
         if (snapshot && snapshot->tokens == row + count) piece.snapshot = snapshot->handle;
         QW_PUSH(&b->spans, piece);
         done += count;

@@ -212,6 +212,7 @@ static void run_span(qw_backend *b, const qw_span *span) {
     assert(s->base.length >= shared_rows(b, span->seq, NULL));
     assert(span->count > 0 && span->position == s->base.length);
     assert(!is_draft || span->count <= b->max_draft);
+    assert((size_t)span->tokens[span->count + span->upcoming - 1] < HASH_VOCAB);
     assert(!span->topk || (b->has_topk && span->phase == QW_DECODE));
     uint64_t *state = is_draft ? qw_clone(s->state, state_bytes(b), 1) : s->state;
     for (size_t t = 0, row = 0; t < span->count; t++) {

@@ -166,6 +166,23 @@ size_t scored_tokens(const Piece &piece, size_t tokens) {
     return span.want == QW_LOGITS_ALL ? tokens : piece.offset + tokens == span.count;
 }
 
+/* Has the disk fetch the table's rows for the next pass, while the GPU runs this one. */
+void prefetch_next_ngrams(Gpu &gpu, const PrefillPass &pass, const Piece *pieces) {
+    const qw_table *table = gpu.weights->table;
+    size_t count = 0;
+    for (size_t i = 0; table && i < pass.count; i++) {
+        const qw_span &span = *pieces[i].span;
+        if (span.image.embeddings) continue;
+        size_t done = pieces[i].offset + size_t(pass.spans[i].tokens);
+        auto row = size_t(pass.spans[i].index + pass.spans[i].tokens);
+        size_t ahead = qw_min(span.count + span.upcoming - done, size_t(pass.tokens) - count);
+        for (size_t t = 0; t < ahead; t++)
+            gpu.feed.rows[count++] = qw_token_log_ngrams_ahead(
+                &sequence_of(span.seq).log, gpu.weights, row, span.tokens + done, t);
+    }
+    if (count) qw_table_prefetch(table, gpu.pool, gpu.feed.rows, count);
+}
+
 qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_error *err) {
     const Buffers &b = gpu.buffers;
     bool needs_output = gpu.base.has_mtp;
@@ -184,6 +201,7 @@ qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_er
         needs_output |= scored_tokens(pieces[i], tokens) > 0;
     }
     enqueue_prefill(gpu, pass, needs_output);
+    prefetch_next_ngrams(gpu, pass, pieces);
     for (size_t i = 0, end = 0; i < pass.count; i++) {
         const qw_span &span = *pieces[i].span;
         size_t scored = scored_tokens(pieces[i], size_t(pass.spans[i].tokens));

@@ -287,6 +287,35 @@ static void guesses_agree_with_the_cpu_and_survive_a_restore(void **state) {
     }
 }
 
+static _Atomic uint64_t prefetched_sum;
+
+static void add_prefetched(const qw_table *table, uint64_t row) {
+    prefetched_sum += qw_mix64(row + 1);
+}
+
+/* A pass asks for its own rows, and then for those of as many upcoming tokens. */
+static void a_pass_asks_for_the_next_ones_ngrams(void **state) {
+    enum { COUNT = 5 };
+    with_streams = true;
+    model m = load(HYBRID, QW_QUANTIZE_4);
+    uint64_t sums[2][2];
+    for (size_t tells = 0; tells < 2; tells++) {
+        sequence gpu = open_sequence(&m, CUDA, 1);
+        m.mirrors.items[tells]->table->prefetch = add_prefetched;
+        for (size_t pass = 0; pass < 2; pass++) {
+            qw_span span = next_span(gpu, QW_PREFILL, m.tokens + pass * COUNT, COUNT, NULL);
+            span.upcoming = tells && pass == 0 ? 3 * COUNT : 0;
+            prefetched_sum = 0;
+            run_span(gpu, span);
+            sums[tells][pass] = prefetched_sum;
+        }
+        close_sequence(gpu);
+    }
+    CHECK(sums[0][1] != 0 && sums[1][0] == sums[0][0] + sums[0][1] && sums[1][1] == sums[0][1]);
+    unload(&m);
+    with_streams = false;
+}
+
 /* The long call needs two passes, and several waves of attention in each. */
 static void long_prefills_equal_short_ones(void **state) {
     enum { DEPTH = 28000, COUNT = 9000 };
@@ -595,6 +624,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(long_rows_in_a_crowd_have_the_bits_of_single_tokens),
         cmocka_unit_test(guesses_agree_with_the_cpu_and_survive_a_restore),
         cmocka_unit_test(long_contexts_get_the_blocks_of_the_reference),
+        cmocka_unit_test(a_pass_asks_for_the_next_ones_ngrams),
         cmocka_unit_test(long_prefills_equal_short_ones),
         cmocka_unit_test(a_restore_between_tokens_changes_no_bit),
         cmocka_unit_test(a_topk_covers_the_usual_settings),
