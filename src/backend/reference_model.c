@@ -123,7 +123,7 @@ static int best_block_first(const void *left, const void *right) {
     const scored_block *a = left;
     const scored_block *b = right;
     if (a->score != b->score) return a->score > b->score ? -1 : 1;
-    return (a->block > b->block) - (a->block < b->block);
+    return qw_compare(a->block, b->block);
 }
 
 /* Clears visible[row] outside the best blocks and the open one. */

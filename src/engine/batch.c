@@ -233,7 +233,7 @@ static qw_image_span image_span_of(const qw_batcher *b, qw_token_run run) {
 }
 
 /* Adds the job's span in pieces, which end at each snapshot to fill and at each edge of an image.
- * Only the last piece gives logits. */
+ * Only the last piece gives logits, and tells of upcoming tokens. */
 static void add_pieces(qw_batcher *b, const qw_job *job, qw_span whole) {
     const qw_sequence *s = sequence_of(job);
     for (size_t done = 0; done < whole.count;) {
@@ -249,8 +249,6 @@ static void add_pieces(qw_batcher *b, const qw_job *job, qw_span whole) {
         piece.count = count;
         piece.position = row - run.lag;
         piece.image = image_span_of(b, run);
-        if (whole.phase == QW_PREFILL && done + count == whole.count)
-            piece.upcoming = qw_job_prompt_left(job) - whole.count;
         if (snapshot && snapshot->tokens == row + count) piece.snapshot = snapshot->handle;
         QW_PUSH(&b->spans, piece);
         done += count;
@@ -263,6 +261,7 @@ static void add_spans(qw_batcher *b, qw_batch_entry *e) {
     const qw_token *tokens = e->phase == QW_DECODE ? e->tokens : job->key.tokens.items + job->fed;
     qw_span span = {s->handle, e->phase, tokens, e->count,
                     .window = qw_sequence_window(s, &b->config->window, tokens, e->count)};
+    if (e->phase == QW_PREFILL) span.upcoming = qw_job_prompt_left(job) - e->count;
     if (e->samples) {
         span.want = e->phase == QW_DECODE && e->count > 1 ? QW_LOGITS_ALL : QW_LOGITS_LAST;
         span.logits = e->lists ? NULL : e->logits;
