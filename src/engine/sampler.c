@@ -296,6 +296,8 @@ static double weigh_list(qw_sampler *sampler, const qw_logit_row *row, const qw_
     bool may_raise =
         s->repetition_penalty < 1 || s->presence_penalty < 0 || s->frequency_penalty < 0;
     if (k == 0 || may_raise || list->count == 0) return 0;
+    bool has_penalties =
+        s->repetition_penalty != 1 || s->presence_penalty != 0 || s->frequency_penalty != 0;
     float floor = INFINITY; /* Every token that the list lacks has less. */
     for (size_t i = 0; i < list->count; i++)
         floor = list->best[i].value < floor ? list->best[i].value : floor;
@@ -305,7 +307,7 @@ static double weigh_list(qw_sampler *sampler, const qw_logit_row *row, const qw_
     for (size_t i = 0; i < list->count; i++) {
         qw_scored item = list->best[i];
         if (!is_worse(heap[0], item)) continue;
-        size_t at = place_in_seen(sampler, item.token);
+        size_t at = has_penalties ? place_in_seen(sampler, item.token) : SIZE_MAX;
         if (is_seen_at(sampler, at, item.token))
             item.value = penalized(s, item.value, sampler->seen.items[at].value);
         if (item.value >= floor && is_worse(heap[0], item) && has_token(row, item.token) &&

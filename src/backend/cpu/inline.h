@@ -13,9 +13,13 @@
 enum {
     VEC_LANES = 16,
     CACHE_LINE_BYTES = 64,
-    /* The prefetch distance for weights in decode. The hardware's own prefetcher alone leaves a
-     * core well short of its memory bandwidth. */
+/* The prefetch distance for weights in decode. The hardware's own prefetcher alone leaves a
+ * core well short of its memory bandwidth, and a Xeon's memory is further away. */
+#ifdef __AVX512F__
+    PREFETCH_BYTES = 4096,
+#else
     PREFETCH_BYTES = 2048,
+#endif
 };
 
 VEC_INLINE void prefetch_ahead(const void *data, unsigned long bytes) {
