@@ -67,7 +67,7 @@ EMULATED = $(NATIVE) -DQWARM_TESTS=ON -DQWARM_EMULATE_GPU=ON
 test-emulated: $(VENV)/ready
 	@scripts/install-packages build test
 	$(call compile,build,$(EMULATED),sm90_test_cuda sm90_qwarm)
-	echo '*mixed*' 'drafts*' 'guesses*' 'host*' | xargs -n 1 -P $(JOBS) build/sm90/test_cuda
+	echo '*mixed*' 'drafts*' 'guesses*' 'host*' 'scoring*' | xargs -n 1 -P $(JOBS) build/sm90/test_cuda
 	QWARM_BINARY=$(CURDIR)/build/sm90/qwarm $(VENV)/bin/pytest tests/cuda/test_decoding.py -m 'not heavy'
 
 test-emulated-all: $(VENV)/ready

@@ -103,8 +103,8 @@ struct Merged {
 
     DEVICE void add(const Merged &part) {
         float best = fmaxf(top, part.top);
-        float old_share = exp2f(top - best);
-        float new_share = exp2f(part.top - best);
+        float old_share = exp2_fast(top - best);
+        float new_share = exp2_fast(part.top - best);
         *this = {sums * old_share + part.sums * new_share, best,
                  total * old_share + part.total * new_share};
     }
@@ -113,6 +113,7 @@ struct Merged {
 /* Threads are [row][way][quad]. Decode has few rows and many segments, which it takes in 8 ways. */
 template <Phase PHASE> struct Merging {
     static constexpr int WAYS = PHASE == Phase::DECODE ? 8 : 1;
+    static constexpr int AT_ONCE = PHASE == Phase::DECODE ? 5 : 2;
     static constexpr int ROWS = PHASE == Phase::DECODE ? 1 : 4;
 };
 
@@ -137,18 +138,28 @@ template <Phase PHASE> __global__ void merge_kernel(const Wave w) {
                   size_t(token) * a.stride;
     float4 gate = a.gated ? load4(gates + (2 * head + 1) * a.head_dim + col) : float4{};
     Merged all = {{}, -1e30F, 0};
-#pragma unroll 9
-    for (int segment = threadIdx.y; segment < segments; segment += WAYS) {
-        size_t part = w.part(segment + (segment >= first_hidden ? hidden : 0), blockIdx.y, row);
-        float2 softmax = *w.softmax(part);
-        all.add({load4(w.sums(part) + col), softmax.x, softmax.y});
+    /* A loop that the compiler unrolled would make the loads of its remainder one by one. */
+    constexpr int AT_ONCE = Merging<PHASE>::AT_ONCE;
+    for (int first = threadIdx.y; first < segments; first += AT_ONCE * WAYS) {
+        Merged batch[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            int segment = min(first + i * WAYS, segments - 1);
+            size_t part = w.part(segment + (segment >= first_hidden ? hidden : 0), blockIdx.y, row);
+            float2 softmax = *w.softmax(part);
+            batch[i] = {load4(w.sums(part) + col), softmax.x, softmax.y};
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * WAYS < segments) all.add(batch[i]);
     }
     if constexpr (WAYS > 1) {
         __shared__ Merged ways[WAYS][QW_MAX_HEAD_DIM / 4];
         ways[threadIdx.y][threadIdx.x] = all;
         __syncthreads();
         if (threadIdx.y > 0) return;
-        for (int way = 1; way < min(WAYS, segments); way++) all.add(ways[way][threadIdx.x]);
+#pragma unroll
+        for (int way = 1; way < WAYS; way++) all.add(ways[way][threadIdx.x]);
     }
     float4 out = all.sums * (1 / all.total);
     store_inputs<PHASE>(a.out + size_t(token) * a.heads * a.head_dim, head * a.head_dim + col,

@@ -113,7 +113,7 @@ size_t lay_out(Gpu &gpu, size_t tokens, void *block) {
     size_t joined = gpu.weights->has_mtp ? 2 * s.hidden : 0;
     c.carve(b.rope_freq, s.rotary_dim / 2);
     c.carve(b.cursors, 1);
-    c.carve(b.prefill_cursors, PREFILL_SPANS);
+    c.carve(b.prefill_cursors, PREFILL_CURSORS);
     c.carve(b.tokens, tokens);
     c.carve(b.residual, tokens * s.hidden);
     c.carve(b.squares, DECODE_TOKENS * s.hidden / QW_TILE_ROWS);

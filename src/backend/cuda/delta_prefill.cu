@@ -18,30 +18,35 @@ DEVICE float sum_of_squares(float4 a) {
 }
 
 /* A warp per head of channels and run of tokens. */
-__global__ void convolve_kernel(const DeltaNet d) {
+__global__ __launch_bounds__(32 * WARPS, 6) void convolve_kernel(const DeltaNet d) {
     int head = blockIdx.x * WARPS + warp_id();
     if (head >= channel_heads(d)) return;
     int channel = head * DIM + 4 * lane_id();
     int first = blockIdx.y * RUN_TOKENS;
     int value_head = head - 2 * d.key_heads;
     float4 taps[QW_CONV_WIDTH];
-    float4 inputs[QW_CONV_HISTORY + RUN_TOKENS];
+    float4 window[QW_CONV_WIDTH];
+    uint2 raws[RUN_TOKENS]; /* As floats they would take most of the registers. */
 #pragma unroll
     for (int j = 0; j < QW_CONV_WIDTH; j++)
         taps[j] = load4(d.conv + j * channel_heads(d) * DIM + channel);
 #pragma unroll
-    for (int i = 0; i < QW_CONV_HISTORY + RUN_TOKENS; i++) {
-        int token = min(first + i - QW_CONV_HISTORY, d.tokens - 1);
-        inputs[i] = i < QW_CONV_HISTORY && token < 0
-                        ? load4(history_of(d, *d.by_span, token) + channel)
-                        : load4(projected_row(d, token) + channel);
-    }
+    for (int t = 0; t < RUN_TOKENS; t++)
+        raws[t] = *reinterpret_cast<const uint2 *>(projected_row(d, min(first + t, d.tokens - 1)) +
+                                                   channel);
+#pragma unroll
+    for (int j = 1; j < QW_CONV_WIDTH; j++)
+        window[j] = first ? load4(projected_row(d, first + j - QW_CONV_WIDTH) + channel)
+                          : load4(history_of(d, *d.by_span, j - QW_CONV_WIDTH) + channel);
 #pragma unroll
     for (int t = 0; t < RUN_TOKENS; t++) {
         size_t token = first + t;
         float4 y = {};
 #pragma unroll
-        for (int j = 0; j < QW_CONV_WIDTH; j++) y = fused(taps[j], inputs[t + j], y);
+        for (int j = 0; j < QW_CONV_WIDTH; j++) {
+            window[j] = j < QW_CONV_HISTORY ? window[j + 1] : unpack(raws[t]);
+            y = fused(taps[j], window[j], y);
+        }
         y = y * sigmoid(y);
         if (token >= d.tokens) break;
         if (value_head >= 0)

@@ -15,6 +15,7 @@
 namespace qw {
 
 constexpr unsigned ALL_LANES = ~0U;
+constexpr int RESERVED_SHARED_BYTES = 1024; /* What the GPU keeps for itself, per block. */
 constexpr float LOG2_E = 1.44269504F;
 
 __host__ DEVICE constexpr int div_up(int n, int step) {
@@ -87,9 +88,19 @@ DEVICE int lane_id() {
     return threadIdx.x % 32;
 }
 
-/* Through a shuffle, which tells the compiler that it is the same in every lane. */
+/* The compiler would rather work a value out again than hold it, even from a special register or in
+ * a loop. It cannot do that with the result of a shuffle. */
+DEVICE int held(int value) {
+    return __shfl_sync(ALL_LANES, value, lane_id());
+}
+
+/* Likewise, and it tells the compiler that the value is the same in every lane. */
+DEVICE int held_uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 DEVICE int warp_id() {
-    return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    return held_uniform(threadIdx.x / 32);
 }
 
 /* Over the lanes that differ in bits `from` up to, but without, `to`. */
@@ -144,6 +155,12 @@ DEVICE float2 unpack(unsigned halves) {
     return __half22float2(bits_as<half2>(halves));
 }
 
+DEVICE float4 unpack(uint2 halves) {
+    float2 low = unpack(halves.x);
+    float2 high = unpack(halves.y);
+    return {low.x, low.y, high.x, high.y};
+}
+
 DEVICE float load1(const qw_half *at) {
     return __half2float(bits_as<half>(*at));
 }
@@ -153,10 +170,7 @@ DEVICE float4 load4(const float *at) {
 }
 
 DEVICE float4 load4(const qw_half *at) {
-    uint2 halves = *reinterpret_cast<const uint2 *>(at);
-    float2 low = unpack(halves.x);
-    float2 high = unpack(halves.y);
-    return {low.x, low.y, high.x, high.y};
+    return unpack(*reinterpret_cast<const uint2 *>(at));
 }
 
 DEVICE void store4(float *at, float4 value) {

@@ -24,14 +24,18 @@ enum Trailer { SQUARES, SHARE, TRAILER_FLOATS = 4 };
 struct Plan {
     Gate gate;
     int rank, parts; /* Per stream. */
+    float inverse_width;
 
     __host__ DEVICE int trailer() const {
         return rank + QW_TILE_ROWS;
     }
 
+    __host__ DEVICE int row_floats() const {
+        return trailer() + TRAILER_FLOATS;
+    }
+
     DEVICE float *row(int token, int stream, int part) const {
-        return gate.parts +
-               ((token * QW_STREAMS + stream) * parts + part) * (trailer() + TRAILER_FLOATS);
+        return gate.parts + unsigned(((token * QW_STREAMS + stream) * parts + part) * row_floats());
     }
 };
 
@@ -84,12 +88,16 @@ __global__ __maxnreg__(72) void down_kernel(const __grid_constant__ Plan p) {
         return stream * stream_units + first_unit + min(i * DOWN_WARPS + warp, units - 1);
     });
 
+    const float *share = s.shares + (first_token * QW_STREAMS + stream);
+    const float *values = s.values + ((first_token * QW_STREAMS + stream) * s.width + col);
+    const float *output = s.residual + (first_token * s.width + col);
+    float *out = p.row(first_token + threadIdx.x / QW_TILE_ROWS, stream, part);
+    have_ready(share, values, output, out);
+
     await_previous_kernel();
 #pragma unroll 2
-    for (int t = 0; t < tokens; t++) {
-        size_t index = size_t(first_token + t) * QW_STREAMS + stream;
-        float4 x = folded(g.fold, load4(s.values + index * s.width + col),
-                          load4(s.residual + (first_token + t) * s.width + col), s.shares[index]);
+    for (int t = 0; t < tokens; t++, values += QW_STREAMS * s.width, output += s.width) {
+        float4 x = folded(g.fold, load4(values), load4(output), share[t * QW_STREAMS]);
         store_inputs<Phase::DECODE>(inputs[t], 4 * threadIdx.x, x * norm);
         if (blockIdx.x > 0) continue;
         float squares = lane_sum(has_quad ? dot(x, x) : 0);
@@ -112,30 +120,50 @@ __global__ __maxnreg__(72) void down_kernel(const __grid_constant__ Plan p) {
         for (int w = 0; w < DOWN_WARPS; w++) sum += of_warp(w);
         return sum;
     };
-    float *out = p.row(first_token + t, stream, part);
     out[blockIdx.x * QW_TILE_ROWS + row] = total([&](int w) { return warp_sums[w][t][row]; });
     if (blockIdx.x > 0 || row > 0) return;
     out[p.trailer() + SQUARES] = total([&](int w) { return warp_squares[w][t]; });
-    out[p.trailer() + SHARE] = s.shares[(first_token + t) * QW_STREAMS + stream];
+    out[p.trailer() + SHARE] = share[t * QW_STREAMS];
 }
 
-/* Four of the first kernel's results for a stream, and the inverse of that stream's norm. */
-DEVICE float4 sum_parts(const Plan &p, int token, int stream, int col, float &scale) {
-    constexpr int AT_ONCE = 3;
-    float4 sum = {};
-    float squares = 0;
+/* A thread's quad of the first kernel's results for a token. Four lanes have its streams. */
+struct Quad {
+    int token, col; /* The token counts from the block's first. */
+    const float *row;
+
+    DEVICE Quad(const Plan &p, int first_token, int tokens, int item) {
+        int width = p.rank + QW_STREAMS;
+        token = quotient(item, width);
+        col = (item - token * width) & -QW_STREAMS;
+        row = p.row(first_token + min(token, tokens - 1), item % QW_STREAMS, 0);
+    }
+
+    /* Over the stream's parts. It also gives the inverse of that stream's norm. */
+    DEVICE float4 sum(const Plan &p, float &scale) const {
+        constexpr int AT_ONCE = 3;
+        float4 sum = {};
+        float squares = 0;
+        const float *part = row;
 #pragma unroll 1
-    for (int first = 0; first < p.parts; first += AT_ONCE)
+        for (int left = p.parts; left > 0; left -= AT_ONCE) {
+            float4 quads[AT_ONCE] = {};
+            float own[AT_ONCE] = {};
 #pragma unroll
-        for (int i = first; i < first + AT_ONCE; i++) {
-            const float *row = p.row(token, stream, min(i, p.parts - 1));
-            float weight = i < p.parts;
-            sum = sum + load4(row + col) * weight;
-            squares += row[p.trailer() + SQUARES] * weight;
+            for (int i = 0; i < AT_ONCE; i++, part += p.row_floats()) {
+                if (i < left) quads[i] = load4(part + col);
+                if (i < left) own[i] = part[p.trailer() + SQUARES];
+            }
+            __syncwarp(); /* Keeps the compiler from putting some of those loads off. */
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                sum = sum + quads[i];
+                squares += own[i];
+            }
         }
-    scale = rsqrtf(__fdividef(squares, float(p.gate.streams.width)) + p.gate.streams.eps);
-    return sum * (scale / HEADROOM);
-}
+        scale = rsqrtf(fmaf(squares, p.inverse_width, p.gate.streams.eps));
+        return sum * (scale / HEADROOM);
+    }
+};
 
 struct UpShared {
     alignas(16) qw_half inputs[TOKENS][QW_MAX_STREAM_RANK + PADDING];
@@ -143,30 +171,25 @@ struct UpShared {
     float weighted[TOKENS][QW_STREAMS][QW_TILE_ROWS]; /* The streams times the norm's weights. */
 };
 
-/* Four lanes have the streams of a quad. The quad after the rank has the new shares. */
-DEVICE void activate(const Plan &p, int first_token, int tokens, UpShared &shared) {
-    int width = p.rank + QW_STREAMS;
-    for (int first = warp_id() * 32; first < tokens * width; first += blockDim.x) {
-        int item = min(first + lane_id(), tokens * width - 1);
-        int t = quotient(item, width);
-        int stream = lane_id() % QW_STREAMS;
-        int col = (item - t * width) & -QW_STREAMS;
-        float scale;
-        float4 own = sum_parts(p, first_token + t, stream, col, scale) * (1.0F / QW_STREAMS);
-        float4 sum = {lane_sum(own.x, 1, QW_STREAMS), lane_sum(own.y, 1, QW_STREAMS),
-                      lane_sum(own.z, 1, QW_STREAMS), lane_sum(own.w, 1, QW_STREAMS)};
-        if (item != first + lane_id()) continue;
-        if (col == 0) shared.scales[t][stream] = scale;
-        if (stream > 0) continue;
-        if (col < p.rank)
-            store_inputs<Phase::DECODE>(shared.inputs[t], col, sum * sigmoid(sum));
-        else if (blockIdx.x == 0 && p.gate.inject.tiles)
-            store4(p.gate.streams.shares + (first_token + t) * QW_STREAMS, sigmoid(sum) * 2);
-    }
+/* The quad after the rank has the new shares. */
+DEVICE void activate(const Plan &p, int first_token, int tokens, Quad quad, UpShared &shared) {
+    int stream = lane_id() % QW_STREAMS;
+    float scale;
+    float4 own = quad.sum(p, scale) * (1.0F / QW_STREAMS);
+    float4 sum = {lane_sum(own.x, 1, QW_STREAMS), lane_sum(own.y, 1, QW_STREAMS),
+                  lane_sum(own.z, 1, QW_STREAMS), lane_sum(own.w, 1, QW_STREAMS)};
+    float4 opening = sigmoid(sum);
+    if (quad.token >= tokens) return;
+    if (quad.col == 0) shared.scales[quad.token][stream] = scale;
+    if (stream > 0) return;
+    if (quad.col < p.rank)
+        store_inputs<Phase::DECODE>(shared.inputs[quad.token], quad.col, sum * opening);
+    else if (blockIdx.x == 0 && p.gate.inject.tiles)
+        store4(p.gate.streams.shares + (first_token + quad.token) * QW_STREAMS, opening * 2);
 }
 
 /* The grid is tiles of a stream by groups of tokens. A warp has one unit for one stream. */
-__global__ __maxnreg__(40) void up_kernel(const __grid_constant__ Plan p) {
+__global__ __maxnreg__(48) void up_kernel(const __grid_constant__ Plan p) {
     __shared__ UpShared shared;
     __shared__ TileSums warp_sums[QW_STREAMS * QW_MAX_STREAM_RANK / UNIT_COLS];
     allow_next_kernel();
@@ -176,7 +199,7 @@ __global__ __maxnreg__(40) void up_kernel(const __grid_constant__ Plan p) {
     int first_token = blockIdx.y * TOKENS;
     int tokens = min(TOKENS, s.tokens - first_token);
     /* The last threads fold, since with one token the first ones have the activations. */
-    int item = blockDim.x - 1 - threadIdx.x;
+    unsigned item = blockDim.x - 1 - threadIdx.x;
     int row = item % QW_TILE_ROWS;
     int col = blockIdx.x * QW_TILE_ROWS + row;
     int stream = item / QW_TILE_ROWS % QW_STREAMS;
@@ -185,6 +208,8 @@ __global__ __maxnreg__(40) void up_kernel(const __grid_constant__ Plan p) {
     Fragment a[1][4];
     unpack_units(g.up, g.up.data + size_t(tile) * g.up.tile_bytes, lane_id() / 4, a,
                  [&](int) { return warp / QW_STREAMS; });
+    Quad quad(p, first_token, tokens, threadIdx.x);
+    have_ready(quad.row, quad.col);
 
     await_previous_kernel();
     constexpr int TOKEN_ITEMS = QW_STREAMS * QW_TILE_ROWS;
@@ -196,7 +221,11 @@ __global__ __maxnreg__(40) void up_kernel(const __grid_constant__ Plan p) {
         value = x;
         shared.weighted[t][stream][row] = x * norm;
     }
-    activate(p, first_token, tokens, shared);
+    int items = tokens * (p.rank + QW_STREAMS);
+    for (int first = warp * 32; first < items;) {
+        activate(p, first_token, tokens, quad, shared);
+        if ((first += blockDim.x) < items) quad = Quad(p, first_token, tokens, first + lane_id());
+    }
     __syncthreads();
     float sums[4] = {};
     multiply_unit(sums, a[0], shared.inputs[lane_id() / 4] + warp / QW_STREAMS * UNIT_COLS, tokens);
@@ -230,7 +259,7 @@ size_t gate_part_floats(const qw_shape &shape) {
 }
 
 void launch_gate(const Launch &launch, const Gate &g) {
-    Plan p = {g, g.up.units * UNIT_COLS, parts_of(g.streams.width)};
+    Plan p = {g, g.up.units * UNIT_COLS, parts_of(g.streams.width), 1 / float(g.streams.width)};
     int groups = div_up(g.streams.tokens, TOKENS);
     start(launch, down_kernel, dim3(g.down.tiles + g.inject.tiles, QW_STREAMS * p.parts, groups),
           32 * DOWN_WARPS, 0, p);

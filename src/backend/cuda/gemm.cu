@@ -46,6 +46,7 @@ struct Half {
 struct Plan {
     Gemm gemm;
     Half halves[2];
+    int warps; /* That multiply. */
     int item_tiles, row_blocks;
     int run_tokens; /* Of a dense product. */
     int slots, slot_bytes;
@@ -59,6 +60,8 @@ struct AnyLayout {
 };
 
 template <qw_coding CODING, qw_scaling SCALING, int BLOCK_SHIFT> struct KnownLayout {
+    using C = Coding<CODING>;
+
     static bool fits(const Plan &plan) {
         return std::all_of(plan.halves, plan.halves + 2, [](const Half &h) {
             return h.matrix.coding == CODING && h.matrix.scaling == SCALING &&
@@ -73,7 +76,7 @@ template <qw_coding CODING, qw_scaling SCALING, int BLOCK_SHIFT> struct KnownLay
         h.matrix.block_shift = BLOCK_SHIFT;
         h.matrix.header_bytes = qw_header_bytes(SCALING);
         h.matrix.block_bytes = qw_block_bytes({CODING, SCALING, 1U << BLOCK_SHIFT});
-        h.group_bytes = Coding<CODING>::GROUP_BYTES;
+        h.group_bytes = C::GROUP_BYTES;
         h.offset = TOKENS * 128 + index * CONSUMER_WARPS * h.stride();
         return h;
     }
@@ -132,28 +135,33 @@ DEVICE void copy_unit(const Half &half, const uint8_t *tile, int unit, unsigned 
     }
 }
 
-template <class Layout> DEVICE void produce(const Plan &plan, Ring &ring, const Item &item) {
+template <class Layout, int WIDTH>
+DEVICE void produce(const Plan &plan, Ring &ring, const Item &item) {
     const Gemm &g = plan.gemm;
     int thread = threadIdx.x % PRODUCERS;
     const Half half = Layout::half(plan, thread / 64);
     int tile = item.tile + half.first_tile + thread / 8 % 8;
+    bool has_tile = tile < half.matrix.tiles && thread / 8 % 8 < plan.warps;
     const uint8_t *weights = tile_of(half.matrix, item.run.expert, tile);
-    unsigned chunks[TOKENS / 16];
+    const uint4 *inputs[WIDTH / 16];
 #pragma unroll
-    for (int i = 0; i < TOKENS / 16; i++) {
+    for (int i = 0; i < WIDTH / 16; i++) {
         int row = item.run.first + min(16 * i + thread / 8, item.run.count - 1);
-        chunks[i] = (g.gather ? g.gather[row] : row) * g.first.units * 8 + thread % 8;
+        inputs[i] = reinterpret_cast<const uint4 *>(g.input) +
+                    unsigned((g.gather ? g.gather[row] : row) * g.first.units * 8 + thread % 8);
     }
+#pragma unroll 1
     for (int unit = 0; unit < g.first.units; unit++) {
         unsigned slot = ring.memory + ring.slot * plan.slot_bytes;
         ring.await_empty();
-        if (tile < half.matrix.tiles)
+        if (has_tile)
             copy_unit(half, weights, unit, slot + half.offset + thread / 8 % 8 * half.stride());
 #pragma unroll
-        for (int i = 0; i < TOKENS / 16; i++)
+        for (int i = 0; i < WIDTH / 16; i++) {
             if (16 * i < item.run.count)
-                copy_async(slot + panel_offset(thread / 8, thread % 8) + i * 16 * 128,
-                           reinterpret_cast<const uint4 *>(g.input) + unit * 8 + chunks[i]);
+                copy_async(slot + panel_offset(thread / 8, thread % 8) + i * 16 * 128, inputs[i]);
+            inputs[i] += 8;
+        }
         ring.publish();
     }
 }
@@ -171,18 +179,37 @@ DEVICE Rows rows_of_lane(Output output) {
                                     : Rows{warp, g};
 }
 
-DEVICE void unpack_unit(const Half &half, unsigned slot, Rows rows, int unit, Fragment (&a)[4]) {
+template <class C>
+DEVICE LaneUnit<C> load_unit(const Half &half, unsigned slot, Rows rows, int unit) {
     const Tiles &m = half.matrix;
     unsigned base = slot + half.offset + rows.tile * half.stride();
     int span = lane_id() % 4;
     SharedBytes<false> header = {base + half.code_bytes(),
                                  span / 2 * (half.header_bytes() - m.header_bytes)};
-    with_coding(m.coding, [&](auto coding) {
-        using C = decltype(coding);
-        LaneUnit<C>(m, SharedBytes<true>{base, unsigned(span / 2 * C::GROUP_BYTES)}, header,
-                    unit * UNIT_COLS + span * 16, rows.pair)
-            .unpack(a);
-    });
+    return {m, SharedBytes<true>{base, unsigned(span / 2 * C::GROUP_BYTES)}, header,
+            unit * UNIT_COLS + span * 16, rows.pair};
+}
+
+/* A unit whose coding is only known at run time. It is loaded when it is unpacked. */
+struct AnyUnit {
+    const Half &half;
+    unsigned slot;
+    Rows rows;
+    int unit;
+
+    DEVICE void unpack(Fragment (&a)[4]) const {
+        with_coding(half.matrix.coding, [&](auto coding) {
+            load_unit<decltype(coding)>(half, slot, rows, unit).unpack(a);
+        });
+    }
+};
+
+template <class Layout>
+DEVICE auto begin_unit(const Plan &plan, int h, unsigned slot, Rows rows, int unit) {
+    if constexpr (std::is_same_v<Layout, AnyLayout>)
+        return AnyUnit{plan.halves[h], slot, rows, unit};
+    else
+        return load_unit<typename Layout::C>(Layout::half(plan, h), slot, rows, unit);
 }
 
 /* Stores result(index among the sums) at column `col` of each of the lane's tokens. */
@@ -243,11 +270,13 @@ DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
     for (int unit = 0; unit < plan.gemm.first.units; unit++) {
         unsigned slot = ring.memory + ring.slot * plan.slot_bytes;
         ring.await_full();
+        auto first = begin_unit<Layout>(plan, 0, slot, rows, unit);
+        auto second = begin_unit<Layout>(plan, 1, slot, rows, unit);
         admit_async();
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             Fragment a[4];
-            unpack_unit(Layout::half(plan, h), slot, rows, unit, a);
+            (h ? second : first).unpack(a);
             begin_products();
 #pragma unroll
             for (int step = 0; step < 4; step++) multiply<false>(sums[h], a[step], slot, step);
@@ -266,30 +295,36 @@ DEVICE void consume(const Plan &plan, Ring &ring, const Item &item) {
     store<WIDTH>(plan, item, rows, sums);
 }
 
-/* A token's sums are the same at any width. */
-template <class Layout, int WIDTH>
-DEVICE void consume_narrowest(const Plan &plan, Ring &ring, const Item &item) {
+/* Calls body(width) with the narrowest that the item fits. A token's sums are the same at any. */
+template <int WIDTH = TOKENS, class Body> DEVICE void with_width(const Item &item, Body body) {
     if constexpr (WIDTH > NARROWEST)
         if (!__any_sync(ALL_LANES, item.run.count > WIDTH / 2))
-            return consume_narrowest<Layout, WIDTH / 2>(plan, ring, item);
-    consume<Layout, WIDTH>(plan, ring, item);
+            return with_width<WIDTH / 2>(item, body);
+    body(std::integral_constant<int, WIDTH>{});
 }
 
 template <class Layout>
 __global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS,
                              1) void gemm_kernel(const __grid_constant__ Plan plan) {
     allow_next_kernel();
-    Ring ring(plan.slots, CONSUMER_WARPS);
-    if (warp_id() >= CONSUMER_WARPS) {
+    Ring ring(plan.slots, plan.warps);
+    int warp = warp_id();
+    if (warp >= CONSUMER_WARPS) {
         become_producer();
-        for (Items items(plan); items.remain();) produce<Layout>(plan, ring, items.next());
+        for (Items items(plan); items.remain();) {
+            Item item = items.next();
+            with_width(item, [&](auto width) { produce<Layout, width.value>(plan, ring, item); });
+        }
         await_copies();
         /* Whatever waits for this kernel then also waits for one that it ran beside. */
         await_previous_kernel();
     } else {
         become_consumer();
-        for (Items items(plan); items.remain();)
-            consume_narrowest<Layout, TOKENS>(plan, ring, items.next());
+        if (warp >= plan.warps) return;
+        for (Items items(plan); items.remain();) {
+            Item item = items.next();
+            with_width(item, [&](auto width) { consume<Layout, width.value>(plan, ring, item); });
+        }
     }
 }
 
@@ -299,21 +334,22 @@ template <class... Layouts> auto choose_kernel(const Plan &plan) {
     return kernel;
 }
 
-int row_blocks_of(const Gemm &g) {
-    return div_up(g.first.tiles, CONSUMER_WARPS * (g.second.data ? 1 : 2));
+int row_blocks_of(const Gemm &g, int warps) {
+    return div_up(g.first.tiles, warps * (g.second.data ? 1 : 2));
 }
 
-void launch_one(const Launch &launch, const Gemm &g, int run_tokens) {
+void launch_one(const Launch &launch, const Gemm &g, int run_tokens, int warps) {
     bool paired = g.second.data != nullptr;
     int tokens = gemm_tokens(*launch.device);
     Plan plan = {.gemm = g,
-                 .item_tiles = CONSUMER_WARPS * (paired ? 1 : 2),
-                 .row_blocks = row_blocks_of(g),
+                 .warps = warps,
+                 .item_tiles = warps * (paired ? 1 : 2),
+                 .row_blocks = row_blocks_of(g, warps),
                  .run_tokens = run_tokens};
     int offset = tokens * 128;
     for (int h = 0; h < 2; h++) {
         const Tiles &m = paired && h ? g.second : g.first;
-        int first_tile = paired ? 0 : h * CONSUMER_WARPS;
+        int first_tile = paired ? 0 : h * warps;
         int out_col = paired ? h * g.first.tiles * QW_TILE_ROWS : first_tile * QW_TILE_ROWS;
         plan.halves[h] = {m, first_tile, out_col, offset, int(qw_group_bytes(m.coding))};
         offset += CONSUMER_WARPS * plan.halves[h].stride();
@@ -332,16 +368,19 @@ void launch_one(const Launch &launch, const Gemm &g, int run_tokens) {
 
 } // namespace
 
-/* A run of fewer tokens ends sooner, so runs are shortened while multiprocessors would be idle. */
+/* An item of fewer tokens or rows ends sooner, so items shrink while multiprocessors would be idle.
+ */
 void launch_gemms(Launch launch, std::initializer_list<Gemm> gemms) {
     int blocks = 0;
-    for (const Gemm &g : gemms) blocks += g.runs ? 0 : row_blocks_of(g);
+    for (const Gemm &g : gemms) blocks += g.runs ? 0 : row_blocks_of(g, CONSUMER_WARPS);
     for (const Gemm &g : gemms) {
         int run_tokens = gemm_tokens(*launch.device);
         while (run_tokens > NARROWEST &&
                blocks * div_up(g.rows, run_tokens / 2) <= launch.device->multiprocessors)
             run_tokens /= 2;
-        launch_one(launch, g, run_tokens);
+        bool halves =
+            !g.runs && 2 * blocks * div_up(g.rows, run_tokens) <= launch.device->multiprocessors;
+        launch_one(launch, g, run_tokens, CONSUMER_WARPS / (halves ? 2 : 1));
         launch.overlap = launch.device->overlaps;
     }
 }

@@ -2,31 +2,57 @@
  *
  * A tile's 16 outputs are a sum of terms: one matrix, a gate and an up matrix, or the experts. Each
  * term's columns are cut into splits. The first half of all splits is added up in order, and so is
- * the second. Splits are the same for any number of tokens, so every kernel gives the same bits. */
+ * the second. Splits are the same for any number of tokens, so every kernel gives the same bits.
+ *
+ * A warp multiplies only a few slabs, so the host works out all that it can beforehand. */
 #pragma once
 #include <algorithm>
 
 #include "backend/cuda/slab.cuh"
-#include "backend/cuda/top_experts.cuh"
 
 namespace qw {
 
 constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared one. */
 
-__host__ DEVICE int terms_of(const GemvPart &part, int active) {
-    if (part.finish == Finish::SWIGLU) return 2;
-    return part.finish == Finish::RESIDUAL && part.routed ? 1 + active : 1;
-}
-
-inline int largest_slab(const Gemv &g) {
-    int slab = 0;
-    for (const GemvPart *part = g.parts; part < g.parts + g.count; part++)
-        slab = std::max({slab, slab_bytes(part->first), slab_bytes(part->second)});
-    return slab;
-}
-
 /* Knowing only the flagship's layout makes a kernel shorter, and leaves it fewer registers. */
 enum class Layouts { MLX_4_BITS, ALL };
+
+struct TermPlan {
+    Tiles matrix;
+    const qw_half *input;
+    int split_units, split_bytes;
+    int row_bytes; /* Of all splits. */
+    int slab_bytes, slots;
+};
+
+struct PartPlan {
+    TermPlan terms[2]; /* The second stands for all routed experts of a RESIDUAL part. */
+    Finish finish;
+    int first_block, splits;
+    int out_stride;
+    void *out;
+};
+
+struct GemvPlan {
+    int end_blocks[GEMV_PARTS];
+    int tokens, warps, ring_bytes;
+    int split_slabs;   /* The most in any split. */
+    Prefetch prefetch; /* Per block of the first token. */
+    Stream stream;
+    PartPlan parts[GEMV_PARTS];
+};
+
+/* A warp's share of a term. It may be empty. */
+struct Split {
+    const TermPlan &term;
+    int first, end; /* Units. */
+    int offset, bytes;
+
+    DEVICE Split(const TermPlan &plan, int index)
+        : term(plan), first(index * plan.split_units),
+          end(min(first + plan.split_units, plan.matrix.units)), offset(index * plan.split_bytes),
+          bytes(min(plan.split_bytes, plan.row_bytes - offset)) {}
+};
 
 /* Calls body(coding, scaling, block_shift). */
 template <Layouts LAYOUTS, class Body> DEVICE void with_layout(const Tiles &m, Body body) {
@@ -39,57 +65,66 @@ template <Layouts LAYOUTS, class Body> DEVICE void with_layout(const Tiles &m, B
         });
 }
 
-/* Through a shuffle, or the compiler would read the thread's id again in every round. */
-DEVICE int cached_lane_id() {
-    return __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31;
+/* For one warp of the block. */
+DEVICE void prefetch_weights(const Prefetch &prefetch, Prefetch::When now) {
+    if (prefetch.when == now && lane_id() == 0 && blockIdx.x == 0)
+        prefetch_run(prefetch.data + (blockIdx.z * gridDim.y + blockIdx.y) * prefetch.bytes,
+                     prefetch.bytes);
 }
 
-/* What finishing a token needs: the rows' residuals and norms, or the stream's sums of squares. */
-using FinishInputs = float4[64];
+/* Brings a split's inputs into the first-level cache, the moment that the kernel before has ended.
+ * Once the next kernel asks for its weights, they would queue behind those. */
+struct InputPrefetch {
+    const qw_half *from;
+    int sectors; /* From this lane's on. */
+    unsigned sink;
 
-/* A lane's share of the copy of those into shared memory. */
-struct FinishCopy {
-    const float *from;
-    int quads; /* From this lane's on. */
-    int stride;
+    DEVICE InputPrefetch(const Split &split, const qw_half *row, unsigned ring)
+        : from(row + split.first * UNIT_COLS + 16 * lane_id()),
+          sectors((split.end - split.first) * 4 - lane_id()),
+          sink(ring + RING_SINK_OFFSET + 4 * lane_id()) {}
 
-    DEVICE FinishCopy(const Stream &s, const GemvPart &part, int block, int first_token) {
-        int lane = lane_id();
-        bool adds = part.finish == Finish::RESIDUAL;
-        from = adds ? (lane & 4 ? s.norm : s.residual) + block * QW_TILE_ROWS + lane % 4 * 4
-                    : s.squares + 4 * lane;
-        stride = !adds ? s.width / QW_TILE_ROWS : lane & 4 ? 0 : s.width;
-        from += first_token * stride;
-        quads = (adds ? 8 : s.width / 64) - lane;
-    }
-
-    /* `token` counts from the first. */
-    DEVICE void start(FinishInputs &to, int token) const {
+    DEVICE void start() const {
 #pragma unroll
-        for (int i = 0; i < 2; i++)
-            copy_async(shared_address(to + 32 * i + lane_id()), from + token * stride + 128 * i,
-                       32 * i < quads);
+        for (int i = 0; i < RING_SINKS; i++)
+            if (32 * i < sectors) copy_cached<4>(sink + 4 * 32 * i, from + 512 * i);
     }
 };
 
-/* What the token's sums must be multiplied by: the inverse of its norm, unless they are added to
- * the residual. */
-DEVICE float scale_of(const Stream &stream, const GemvPart &part, int token,
-                      const FinishInputs &inputs) {
-    if (part.finish == Finish::RESIDUAL) return 1;
-    float4 sums = inputs[lane_id()] + inputs[32 + lane_id()];
+/* What adding to a token's residual needs: the tile's values, and then their norm's weights. */
+constexpr int RESIDUAL_BYTES = 2 * QW_TILE_ROWS * sizeof(float);
+
+/* `at` is the lane's place in the residual, and `col` that in the norm. */
+DEVICE void fetch_residual(const Stream &s, int at, int col, unsigned to) {
+    copy_cached<4>(to + 4 * lane_id(), lane_id() < QW_TILE_ROWS ? s.residual + at : s.norm + col);
+}
+
+/* The inverse of a token's norm. */
+DEVICE float scale_of(const Stream &stream, int token) {
+    int quads = unsigned(stream.width) / 64;
+    const auto *row = reinterpret_cast<const float4 *>(stream.squares) + token * quads;
+    auto quad = [&](int i) { return i < quads ? __ldca(row + i) : float4{}; };
+    float4 sums = quad(lane_id()) + quad(32 + lane_id());
 #pragma unroll 1
-    for (int i = 256 + 4 * lane_id(); i < stream.width / 16; i += 128)
-        sums = sums + load4(stream.squares + token * (stream.width / 16) + i);
+    for (int i = 64 + lane_id(); i < quads; i += 32) sums = sums + quad(i);
     float squares = lane_sum(sums.x + sums.y + sums.z + sums.w);
     return rsqrtf(__fdividef(squares, float(stream.width)) + stream.eps) / HEADROOM;
 }
 
+constexpr int SUMS_BYTES = QW_TILE_ROWS * sizeof(float); /* Of a split. */
+
+/* From the shares of four lanes to the split's place in shared memory. */
+DEVICE void store_split(unsigned to, int lane, float2 total, float share) {
+    total = {lane_sum(total.x, 1, 4) * share, lane_sum(total.y, 1, 4) * share};
+    if (lane % 4 == 0) store_shared(to + 2 * lane, total);
+}
+
 /* The splits' sums lie `stride` bytes apart in shared memory. Lanes 0 to 15 add up the first half
  * of them for their rows, and the others the rest. */
-DEVICE float sum_splits(unsigned sums, int splits, int stride) {
-    int count = lane_id() < 16 ? splits / 2 : splits - splits / 2;
-    sums += lane_id() % 16 * 4 + (lane_id() < 16 ? 0 : splits / 2 * stride);
+DEVICE float sum_splits(unsigned sums, int lane, int splits, int stride) {
+    int half = unsigned(splits) / 2;
+    int count = lane < 16 ? half : splits - half;
+    sums += lane % 16 * 4 + (lane < 16 ? 0 : half * stride);
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < MAX_WARPS / 2; i++)
@@ -97,35 +132,37 @@ DEVICE float sum_splits(unsigned sums, int splits, int stride) {
     return sum;
 }
 
-/* Lanes 0 to 15 have their rows' `first` half of the splits, and the other lanes the second. */
-DEVICE void finish(const Gemv &g, const GemvPart &part, const FinishInputs &inputs, int block,
-                   int token, float first, float scale) {
-    bool writes = lane_id() < QW_TILE_ROWS;
+/* In these two, lanes 0 to 15 have their rows' `first` half of the splits, and the other lanes the
+ * second. `at` is the row's place in the output. */
+DEVICE void add_to_residual(const Stream &s, unsigned fetched, int lane, int at, float first) {
+    float before = __uint_as_float(load_shared<unsigned>(fetched + lane % 16 * 4));
+    float weight = __uint_as_float(load_shared<unsigned>(fetched + lane % 16 * 4 + SUMS_BYTES));
+    float value = before + (first + __shfl_xor_sync(ALL_LANES, first, 16));
+    store_if(lane < QW_TILE_ROWS, reinterpret_cast<char *>(s.residual + at),
+             __float_as_uint(value));
+    store_if(lane < QW_TILE_ROWS, s.input + decode_input_index(at),
+             qw_half(pack(value * weight * HEADROOM, 0)));
+    store_if(lane == 0, reinterpret_cast<char *>(s.squares + unsigned(at) / QW_TILE_ROWS),
+             __float_as_uint(lane_sum(value * value, 1, 16)));
+}
+
+DEVICE void store_result(bool gated, void *out, int lane, int at, float first, float scale) {
     float second = __shfl_xor_sync(ALL_LANES, first, 16);
-    int at = token * part.out_stride + block * QW_TILE_ROWS + lane_id() % 16;
-    if (part.finish == Finish::RESIDUAL) {
-        const float *before = &inputs->x + lane_id() % 16;
-        float value = before[0] + (first + second);
-        if (writes) g.stream.residual[at] = value;
-        if (writes) store_decode_input(g.stream.input, at, value * before[16] * HEADROOM);
-        float squares = lane_sum(value * value, 1, 16);
-        if (lane_id() == 0) g.stream.squares[unsigned(at) / QW_TILE_ROWS] = squares;
-    } else if (writes && part.finish == Finish::STORE) {
-        static_cast<float *>(part.out)[at] = (first + second) * scale;
-    } else if (writes) {
-        store_decode_input(static_cast<qw_half *>(part.out), at,
-                           silu(first * scale) * second * scale);
-    }
+    store_if(lane < QW_TILE_ROWS && !gated,
+             reinterpret_cast<char *>(static_cast<float *>(out) + at),
+             __float_as_uint((first + second) * scale));
+    store_if(lane < QW_TILE_ROWS && gated, static_cast<qw_half *>(out) + decode_input_index(at),
+             qw_half(pack(silu(first * scale) * second * scale, 0)));
 }
 
 /* Calls add(slab, its first unit, the round's first unit in it, its units) for every round of the
- * units from `first` up to `end`. */
+ * split. */
 template <class R, class Slabs, class Add>
-DEVICE void take_slabs(int first, int end, Slabs &ring, Add add) {
+DEVICE void take_slabs(const Split &split, Slabs &ring, Add add) {
 #pragma unroll 1
-    for (int slab = first; slab < end; slab += R::SLAB_UNITS) {
+    for (int slab = split.first; slab < split.end; slab += R::SLAB_UNITS) {
         unsigned bytes = ring.await();
-        int count = min(R::SLAB_UNITS, end - slab);
+        int count = min(R::SLAB_UNITS, split.end - slab);
 #pragma unroll 1
         for (int unit = 0; unit < (R::UNITS == R::SLAB_UNITS ? 1 : count); unit += R::UNITS)
             add(bytes, slab, unit, count);
@@ -133,7 +170,30 @@ DEVICE void take_slabs(int first, int end, Slabs &ring, Add add) {
     }
 }
 
-/* gemv_mixture.cu: for a routed RESIDUAL part whose terms have `ways` splits each. */
-void launch_mixture(const Launch &launch, const Gemv &g, Layouts layouts, int ways);
+/* Gives each warp's ring `slots` of the largest slab, or as many as fit in `room` bytes. */
+inline void size_rings(GemvPlan &plan, int slots, int room) {
+    int slab = 0;
+    for (const PartPlan &part : plan.parts)
+        for (const TermPlan &term : part.terms) slab = std::max(slab, term.slab_bytes);
+    while (slots > 1 && plan.warps * ring_bytes_for(slots * slab) > room) slots--;
+    plan.ring_bytes = ring_bytes_for(slots * slab);
+    for (PartPlan &part : plan.parts)
+        for (TermPlan &term : part.terms)
+            if (term.slab_bytes)
+                term.slots = std::min(RING_MAX_SLOTS, slots * slab / term.slab_bytes);
+}
+
+/* Each of the blocks that take part fetches as many bytes. */
+inline Prefetch share_out(Prefetch prefetch, int blocks) {
+    prefetch.bytes = prefetch.bytes / size_t(blocks) & ~size_t{15};
+    return prefetch.bytes ? prefetch : Prefetch{};
+}
+
+/* The shared memory that a block may need besides its rings. */
+constexpr int GEMV_OVERHEAD_BYTES = 2 * 1024 + RESERVED_SHARED_BYTES;
+
+/* gemv_dense.cu and gemv_experts.cu. Both size the plan's rings and share out its prefetch. */
+void launch_dense(const Launch &launch, GemvPlan plan, Layouts layouts);
+void launch_experts(const Launch &launch, GemvPlan plan, const Router &router, Layouts layouts);
 
 } // namespace qw

@@ -20,6 +20,7 @@ namespace qw {
 
 constexpr size_t LOGIT_ROWS = 32;    /* Per pass over the head, when every token is scored. */
 constexpr size_t PREFILL_SPANS = 16; /* The most in a prefill pass. */
+constexpr size_t PREFILL_CURSORS = 3 * PREFILL_SPANS; /* Of all its views. */
 
 constexpr size_t ALLOCATION_BYTES = 2 * QW_MIB; /* The driver rounds up to this. */
 /* Of the GPU's free memory, the expert cache leaves this much to the driver and other programs. */
@@ -280,23 +281,36 @@ qw_status save(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, siz
 qw_status load(qw_backend *backend, qw_seq *seq, size_t plane, size_t first, size_t count,
                const void *bytes, qw_error *err);
 
-/* --- prefill.cpp and decode.cpp only enqueue kernels --- */
+/* --- prefill_views.cpp, prefill.cpp and decode.cpp only enqueue work --- */
 
-/* The spans lie one after another in buffers.tokens. Their cursors, each with a first_token of 0,
- * are in buffers.prefill_cursors too. */
+/* The spans lie one after another in buffers.tokens. Each cursor has a first_token of 0. */
 struct PrefillPass {
     Cursor spans[PREFILL_SPANS];
     float *snapshots[PREFILL_SPANS];     /* The memory that gets the state after a span, or NULL. */
     qw_image_span images[PREFILL_SPANS]; /* The tokens of a span in an image are zeros. */
     size_t count;
     int tokens;
+    /* Set by upload_views: */
+    const Cursor *on_device;
+    Placement *placements;
 };
+
+struct PrefillViews {
+    PrefillPass spans;
+    PrefillPass joined; /* For attention: the spans, with those that follow on made one. */
+    PrefillPass ends;   /* The last token of each span whose output is wanted. */
+    size_t end_rows[PREFILL_SPANS]; /* Their places in the pass. */
+    bool needs_every_output;
+};
+
+/* scores_end[span] says whether its last token's output is wanted. NULL asks for every token's. */
+PrefillViews upload_views(const Gpu &gpu, const PrefillPass &pass, const bool *scores_end);
 
 /* The part of a layer's attention that is span number `index`'s, which starts at token `first`. */
 inline Attention attention_of_span(const Gpu &gpu, Attention a, const PrefillPass &pass,
                                    size_t index, size_t first) {
     const qw_shape &s = gpu.weights->shape;
-    a.by_span = a.by_token = gpu.buffers.prefill_cursors + index;
+    a.by_span = a.by_token = pass.on_device + index;
     a.tokens = pass.spans[index].tokens;
     a.projected = static_cast<const qw_half *>(a.projected) + first * size_t(a.stride);
     a.out += first * s.heads * s.head_dim;
@@ -305,12 +319,13 @@ inline Attention attention_of_span(const Gpu &gpu, Attention a, const PrefillPas
     return a;
 }
 
-/* Takes the tokens through the layers. Without `needs_output`, only KV and state come of it. */
-void enqueue_prefill(const Gpu &gpu, const PrefillPass &pass, bool needs_output);
-/* Fills buffers.prefill_logits for up to LOGIT_ROWS of the pass's tokens. */
+/* Takes the tokens through the layers. That leaves a row of output for each token, or else for each
+ * of the `ends`. */
+void enqueue_prefill(const Gpu &gpu, const PrefillViews &views);
+/* Fills buffers.prefill_logits for up to LOGIT_ROWS of those rows. */
 void enqueue_head(const Gpu &gpu, size_t first, size_t count);
 /* Gives the MTP layer its rows, which uses up the pass's output. */
-void enqueue_mtp_rows(const Gpu &gpu, const PrefillPass &pass);
+void enqueue_mtp_rows(const Gpu &gpu, const PrefillViews &views);
 
 /* Goes from the mailbox's cursors and tokens to its top-k parts. */
 void enqueue_decode(const Gpu &gpu, const DecodeShape &shape);

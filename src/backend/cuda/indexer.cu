@@ -21,9 +21,7 @@ DEVICE qw_half *key_row(const Indexing &x, const Cursor &cursor, int row) {
 }
 
 DEVICE float4 rounded(float4 quad) {
-    float2 low = unpack(pack(quad.x, quad.y));
-    float2 high = unpack(pack(quad.z, quad.w));
-    return {low.x, low.y, high.x, high.y};
+    return unpack(uint2{pack(quad.x, quad.y), pack(quad.z, quad.w)});
 }
 
 /* A warp's lanes have a quad each. */

@@ -114,7 +114,7 @@ inline Tiles tiles_of(const qw_matrix &m, size_t experts = 1) {
             unsigned(qw_matrix_tile_bytes(&m))};
 }
 
-/* --- gemv.cu: the products of decode --- */
+/* --- gemv.cu and its kernels: the products of decode --- */
 
 /* The residual stream, and the next product's input. That is left unnormalised, because no block
  * knows the whole sum of squares: the product scales its result instead. */
@@ -144,8 +144,7 @@ struct GemvPart {
     Tiles first, second;
     bool routed;
     void *out;
-    int out_stride; /* Between tokens. launch_gemv sets it, except for STORE. */
-    int end_block, first_units, second_units; /* Set by launch_gemv; units are per warp. */
+    int out_stride; /* Between tokens. Only for STORE. */
 };
 
 /* Later weights, which a product fetches into the second-level cache while the memory is idle. */
@@ -155,17 +154,18 @@ struct Prefetch {
     size_t bytes;
 };
 
+constexpr int GEMV_PARTS = 4;
+
 struct Gemv {
-    GemvPart parts[4];
+    GemvPart parts[GEMV_PARTS];
     int count, tokens;
     Stream stream;
     const qw_half *input, *expert_input; /* For RESIDUAL. */
     Router router;
     Prefetch prefetch;
-    int ring_bytes; /* Set by launch_gemv. */
 };
 
-void launch_gemv(const Launch &launch, Gemv gemv);
+void launch_gemv(const Launch &launch, const Gemv &gemv);
 
 /* --- gemm.cu: the products of prefill --- */
 

@@ -15,14 +15,14 @@ struct Pass {
     const qw_shape &shape;
     Launch launch;
     int tokens;
-    const PrefillPass *spans;
+    const PrefillPass *spans, *joined;
     ExpertStream expert_stream = {};
     mutable StreamPass streams = {gpu, launch, tokens, spans};
 
     /* Calls visit(the host's cursor, the device's, the span's first token). */
     template <class Visit> void for_spans(Visit visit) const {
         for (size_t i = 0, first = 0; i < spans->count; first += size_t(spans->spans[i++].tokens))
-            visit(spans->spans[i], b.prefill_cursors + i, first);
+            visit(spans->spans[i], spans->on_device + i, first);
     }
 
     /* Copies floats of a span's memory to its snapshot, if it has one. */
@@ -51,14 +51,17 @@ struct Pass {
 
     /* With no heads, it only appends the keys and values. */
     void attend(const Attention &whole, const qw_attention_weights &w, size_t index) const {
-        if (shape.index_budget) return streams.attend(whole, w, index);
-        for_spans([&](const Cursor &span, const Cursor *, size_t first) {
-            Attention a =
-                attention_of_span(gpu, whole, *spans, size_t(&span - spans->spans), first);
-            if (!a.heads) return launch_placing(launch, a);
-            launch_attention(launch, a,
-                             plan_attention(gpu.device, Phase::PREFILL, shape, &span, 1));
-        });
+        if (shape.index_budget) return streams.attend(whole, w, index, joined);
+        for (size_t i = 0, first = 0; i < joined->count;
+             first += size_t(joined->spans[i++].tokens)) {
+            Attention a = attention_of_span(gpu, whole, *joined, i, first);
+            if (a.heads)
+                launch_attention(
+                    launch, a,
+                    plan_attention(gpu.device, Phase::PREFILL, shape, joined->spans + i, 1));
+            else
+                launch_placing(launch, a);
+        }
     }
 
     void recur(const DeltaNet &whole) const {
@@ -138,6 +141,34 @@ struct Pass {
         launch_gemm(launch, projection_back(w.out));
     }
 
+    /* The part of attention that later tokens need. */
+    void append_rows(const qw_attention_weights &w, Attention a, size_t index) const {
+        launch_gemm(launch, paired(projection(w.key, 0), w.value));
+        a.heads = 0;
+        attend(a, w, index);
+    }
+
+    template <class T> void move_row(T *rows, size_t width, size_t to, size_t from) const {
+        if (to != from)
+            cudaMemcpyAsync(rows + to * width, rows + from * width, width * sizeof *rows,
+                            cudaMemcpyDeviceToDevice, gpu.stream);
+    }
+
+    /* Between two layers: drops all tokens but the `ends`, which move to the first rows. */
+    void narrow(const PrefillViews &views) {
+        for (size_t i = 0; i < views.ends.count; i++) {
+            size_t from = views.end_rows[i];
+            move_row(b.input, shape.hidden, i, from);
+            move_row(b.residual, shape.hidden, i, from);
+            if (!shape.stream_rank) continue;
+            move_row(b.streams.values, qw_shape_residual_width(&shape), i, from);
+            move_row(b.streams.shares, QW_STREAMS, i, from);
+        }
+        spans = joined = &views.ends;
+        tokens = views.ends.tokens;
+        streams.narrow_to(views.ends);
+    }
+
     void delta_net(const qw_delta_weights &w, size_t index) const {
         launch_gemms(launch, {projection(w.qkv, 0), projection(w.z, gpu.columns.z),
                               paired(projection(w.a, gpu.columns.a), w.b)});
@@ -208,19 +239,31 @@ struct Pass {
 
 } // namespace
 
-void enqueue_prefill(const Gpu &gpu, const PrefillPass &spans, bool needs_output) {
+/* The last layer's rows of KV need only its input. The rest of it serves only the output. */
+void enqueue_prefill(const Gpu &gpu, const PrefillViews &views) {
     const qw_weights &w = *gpu.weights;
-    size_t whole_layers = w.shape.layers - !needs_output;
-    Pass pass = {gpu, gpu.buffers, w.shape, launch_of(gpu), spans.tokens, &spans};
-    pass.expert_stream = ExpertStream(gpu, spans.tokens, whole_layers);
+    bool has_output = views.needs_every_output || views.ends.count > 0;
+    Pass pass = {gpu,          gpu.buffers,  w.shape, launch_of(gpu), views.spans.tokens,
+                 &views.spans, &views.joined};
+    pass.expert_stream = ExpertStream(gpu, pass.tokens, w.shape.layers - !has_output);
     pass.embed();
     pass.update(nullptr, nullptr, w.layers[0].mixer_norm, w.layers[0].mixer_gate);
-    for (size_t i = 0, attended = 0; i < w.shape.layers; i++) {
+    for (size_t i = 0, attended = 0; i < w.shape.layers; attended += w.shape.attends[i++]) {
+        const qw_layer &layer = w.layers[i];
+        bool narrows = i + 1 == w.shape.layers && !views.needs_every_output;
+        if (narrows && w.shape.attends[i]) {
+            pass.append_rows(layer.attention,
+                             attention_of(gpu, layer.attention, attended, pass.tokens), attended);
+            if (!has_output) return;
+            pass.narrow(views);
+        }
         if (w.shape.attends[i])
-            pass.attention(w.layers[i].attention, attended++);
+            pass.attention(layer.attention, attended);
         else
-            pass.delta_net(w.layers[i].delta, i - attended);
-        if (i < whole_layers) pass.feed_forward(w.layers[i], norm_after(w, i), gate_after(w, i));
+            pass.delta_net(layer.delta, i - attended);
+        if (narrows && !has_output) return;
+        pass.feed_forward(layer, norm_after(w, i), gate_after(w, i));
+        if (narrows && !w.shape.attends[i]) pass.narrow(views);
     }
 }
 
@@ -232,9 +275,10 @@ void enqueue_head(const Gpu &gpu, size_t first, size_t count) {
                              gpu.buffers.prefill_logits, size_t(gpu.columns.logits)));
 }
 
-void enqueue_mtp_rows(const Gpu &gpu, const PrefillPass &spans) {
+void enqueue_mtp_rows(const Gpu &gpu, const PrefillViews &views) {
     const qw_mtp_weights &w = gpu.weights->mtp;
-    Pass pass = {gpu, gpu.buffers, gpu.weights->shape, launch_of(gpu), spans.tokens, &spans};
+    Pass pass = {gpu,          gpu.buffers,  gpu.weights->shape, launch_of(gpu), views.spans.tokens,
+                 &views.spans, &views.joined};
     if (pass.shape.stream_rank) {
         pass.embed();
         pass.streams.join_mtp(false);
@@ -243,11 +287,8 @@ void enqueue_mtp_rows(const Gpu &gpu, const PrefillPass &spans) {
         launch_gemm(pass.launch, pass.projection_back(w.join));
         pass.update(gpu.buffers.update, nullptr, w.layer.mixer_norm, w.layer.mixer_gate);
     }
-    launch_gemm(pass.launch,
-                Pass::paired(pass.projection(w.layer.attention.key, 0), w.layer.attention.value));
-    Attention a = mtp_attention_of(gpu, spans.tokens);
-    a.heads = 0;
-    pass.attend(a, w.layer.attention, qw_shape_attention_layers(&pass.shape));
+    pass.append_rows(w.layer.attention, mtp_attention_of(gpu, pass.tokens),
+                     qw_shape_attention_layers(&pass.shape));
 }
 
 } // namespace qw

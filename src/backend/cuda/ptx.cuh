@@ -30,8 +30,13 @@ DEVICE void idle() {
 }
 
 /* Keeps the compiler from putting their computation off until after a wait. */
-DEVICE void have_ready(float2 values, const void *pointer) {
-    asm volatile("" ::"f"(values.x), "f"(values.y), "l"(pointer));
+template <class... Values> DEVICE void have_ready(Values... values) {
+    auto hold = [](auto value) {
+        uint64_t bits = 0;
+        memcpy(&bits, &value, sizeof value);
+        asm volatile("" ::"l"(bits));
+    };
+    (hold(values), ...);
 }
 
 /* --- Arithmetic --- */

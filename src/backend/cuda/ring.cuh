@@ -16,7 +16,7 @@ struct Ring {
 
     /* Every thread of the block calls this. */
     DEVICE Ring(int count, int consumer_warps) : slots(count), slot(0), round(0) {
-        barriers = dynamic_shared();
+        barriers = held_uniform(dynamic_shared());
         memory = (barriers + 16 * MAX_SLOTS + 1023) & ~1023U;
         if (threadIdx.x < 2 * MAX_SLOTS)
             init_barrier(barriers + 8 * threadIdx.x,

@@ -185,11 +185,10 @@ void prefetch_next_ngrams(Gpu &gpu, const PrefillPass &pass, const Piece *pieces
 
 qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_error *err) {
     const Buffers &b = gpu.buffers;
-    bool needs_output = gpu.base.has_mtp;
+    bool needs_every_output = gpu.base.has_mtp;
+    bool scores_end[PREFILL_SPANS];
     CUDA_TRY(grow_expert_cache(gpu, SIZE_MAX));
     QW_TRY(feed_ngrams(gpu, pass.tokens, err));
-    CUDA_TRY(cudaMemcpyAsync(b.prefill_cursors, pass.spans, pass.count * sizeof(Cursor),
-                             cudaMemcpyHostToDevice, gpu.stream));
     for (size_t i = 0, at = 0; i < pass.count; at += size_t(pass.spans[i++].tokens)) {
         auto tokens = size_t(pass.spans[i].tokens);
         if (pass.images[i].embeddings)
@@ -198,20 +197,23 @@ qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_er
             CUDA_TRY(cudaMemcpyAsync(b.tokens + at, pieces[i].span->tokens + pieces[i].offset,
                                      tokens * sizeof(qw_token), cudaMemcpyHostToDevice,
                                      gpu.stream));
-        needs_output |= scored_tokens(pieces[i], tokens) > 0;
+        size_t scored = scored_tokens(pieces[i], tokens);
+        scores_end[i] = scored > 0;
+        needs_every_output |= scored > 1;
     }
-    enqueue_prefill(gpu, pass, needs_output);
+    PrefillViews views = upload_views(gpu, pass, needs_every_output ? nullptr : scores_end);
+    enqueue_prefill(gpu, views);
     prefetch_next_ngrams(gpu, pass, pieces);
     for (size_t i = 0, end = 0; i < pass.count; i++) {
         const qw_span &span = *pieces[i].span;
         size_t scored = scored_tokens(pieces[i], size_t(pass.spans[i].tokens));
         size_t earlier = span.want == QW_LOGITS_ALL ? pieces[i].offset : 0;
-        end += size_t(pass.spans[i].tokens);
+        end += needs_every_output ? size_t(pass.spans[i].tokens) : scored;
         if (scored)
             QW_TRY(
                 score(gpu, end - scored, end, span.logits + earlier * gpu.base.shape->vocab, err));
     }
-    if (gpu.base.has_mtp) enqueue_mtp_rows(gpu, pass);
+    if (gpu.base.has_mtp) enqueue_mtp_rows(gpu, views);
     CUDA_TRY(cudaGetLastError());
     CUDA_TRY(cudaStreamSynchronize(gpu.stream));
     return QW_OK;

@@ -32,61 +32,72 @@ DEVICE void copy_run(unsigned to, const uint8_t *from, int bytes, unsigned barri
 }
 #endif
 
-/* A warp's own: barriers, a sink for three touches by each lane, then slots. Every lane calls every
- * method. */
-struct SlabRing {
-    static constexpr int LINE_BYTES = 128; /* Bulk copies are fastest to the start of a line. */
-    static constexpr int MAX_SLOTS = 2;    /* More keep the next kernel out of shared memory. */
-    static constexpr int SINK_OFFSET = LINE_BYTES;
-    static constexpr int HEAD_BYTES = SINK_OFFSET + 3 * 32 * 4;
+constexpr int LINE_BYTES = 128; /* Bulk copies are fastest to the start of a line. */
 
-    static int bytes_for(int slot_bytes) {
-        return HEAD_BYTES + div_up(slot_bytes, LINE_BYTES) * LINE_BYTES;
-    }
+/* A warp's ring has its barriers, a sink for a few touches by each lane, and then its slots. */
+constexpr int RING_MAX_SLOTS = 8;
+constexpr int RING_SINK_OFFSET = LINE_BYTES;
+constexpr int RING_SINKS = 3;
+constexpr int RING_HEAD_BYTES = RING_SINK_OFFSET + RING_SINKS * 32 * 4;
 
-    unsigned barriers;
+inline int ring_bytes_for(int slot_bytes) {
+    return RING_HEAD_BYTES + div_up(slot_bytes, LINE_BYTES) * LINE_BYTES;
+}
+
+/* Streams `bytes` of a tile, or the same bytes of several tiles. Every lane calls every method. */
+template <bool SEVERAL> struct SlabRing {
+    unsigned memory, end_barrier;
+    unsigned barrier, slot; /* The addresses of the next ones. */
+    int round = 0;
     const uint8_t *next;
-    int left, slab; /* Bytes. */
-    int slots, slot, round;
+    int slab, bytes, left;
+    int later_tiles, gap; /* That is from the end of one tile's bytes to the next's. */
 
-    DEVICE explicit SlabRing(unsigned memory) : barriers(memory), slots(0), slot(0), round(0) {
-        if (lane_id() < MAX_SLOTS) init_barrier(barriers + 8 * lane_id(), RUN_ARRIVALS);
+    DEVICE SlabRing(unsigned at, int slots, int slab_bytes, int own_bytes, int tiles = 1,
+                    int tile_bytes = 0)
+        : memory(at), end_barrier(at + 8 * slots), barrier(at), slot(at + RING_HEAD_BYTES),
+          slab(slab_bytes), bytes(own_bytes), left(own_bytes),
+          later_tiles(own_bytes > 0 ? tiles - 1 : 0), gap(tile_bytes - own_bytes) {
+#pragma unroll 1
+        for (; at < end_barrier; at += 8)
+            if (lane_id() == 0) init_barrier(at, RUN_ARRIVALS);
         admit_async();
         __syncwarp();
     }
 
-    DEVICE void fill(int index) {
-        if (left <= 0) return;
-        copy_run(barriers + HEAD_BYTES + index * slab, next, min(left, slab), barriers + 8 * index);
-        next += slab;
-        left -= slab;
+    DEVICE void fill(unsigned to, unsigned its_barrier) {
+        int size = min(left, slab);
+        copy_run(to, next, size, its_barrier);
+        next += size;
+        left -= size;
+        if (!SEVERAL || left > 0 || later_tiles == 0) return;
+        later_tiles--;
+        next += gap;
+        left = bytes;
     }
 
-    DEVICE void start(const Tiles &m, const uint8_t *tile, int first, int end, int ring_bytes) {
-        next = tile + bytes_before(m, first);
-        left = bytes_before(m, end) - bytes_before(m, first);
-        slab = slab_bytes(m);
+    DEVICE void start(const uint8_t *from) {
+        next = from;
 #pragma unroll 1
-        while (slots < MAX_SLOTS && left > 0 && HEAD_BYTES + slots * slab + slab <= ring_bytes)
-            fill(slots++);
+        for (unsigned to = slot, at = barrier; at < end_barrier && left > 0; to += slab, at += 8)
+            fill(to, at);
     }
 
     /* Returns the address of the next slab. */
     DEVICE unsigned await() const {
-        await_barrier(barriers + 8 * slot, round);
-        return barriers + HEAD_BYTES + slot * slab;
-    }
-
-    /* Once the last slab is used up. */
-    DEVICE unsigned free_memory() const {
-        return barriers + HEAD_BYTES;
+        await_barrier(barrier, round);
+        return slot;
     }
 
     DEVICE void refill() {
-        __syncwarp();
-        fill(slot);
-        if (++slot < slots) return;
-        slot = 0;
+        if (left > 0) {
+            __syncwarp();
+            fill(slot, barrier);
+        }
+        slot += slab;
+        if ((barrier += 8) < end_barrier) return;
+        barrier = memory;
+        slot = memory + RING_HEAD_BYTES;
         round ^= 1;
     }
 };
@@ -231,8 +242,6 @@ template <class C, class S> struct Round {
         Span spans[2];
         load_spans(spans, slab, min(first + 2 * span / PIECES, count - 1));
         float dots[4] = {};
-        float input_sums[4] = {};
-        sum_pieces(input_sums, inputs);
         /* Unrolled in full, the compiler unpacks every unit first, and spills. */
 #pragma unroll 1
         for (int i = 0; i < UNITS; i += TOGETHER) {
@@ -243,6 +252,9 @@ template <class C, class S> struct Round {
             for (int j = 0; j < TOGETHER; j++)
                 dot_unit(dots, codes[j], inputs, i + j == 2 * span / PIECES);
         }
+        /* This comes last, so that unpacking does not wait for the inputs. */
+        float input_sums[4] = {};
+        sum_pieces(input_sums, inputs);
         add_pieces(total, spans, dots, input_sums);
     }
 };

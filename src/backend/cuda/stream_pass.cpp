@@ -9,11 +9,11 @@ StreamPass::StreamPass(const Gpu &owner, const Launch &current, int count,
                               count,    int(shape.hidden), shape.norm_eps},
       width(int(qw_shape_residual_width(&shape))) {}
 
-template <class Visit> void StreamPass::for_runs(Visit visit) const {
-    if (!spans) return visit(Run{gpu.buffers.cursors->by_token, 0, streams.tokens});
-    for (size_t i = 0, first = 0; i < spans->count; first += size_t(spans->spans[i++].tokens))
-        visit(Run{gpu.buffers.prefill_cursors + i, first, spans->spans[i].tokens, &spans->spans[i],
-                  spans->snapshots[i]});
+template <class Visit> void StreamPass::for_runs(const PrefillPass *view, Visit visit) const {
+    if (!view) return visit(Run{gpu.buffers.cursors->by_token, 0, streams.tokens});
+    for (size_t i = 0, first = 0; i < view->count; first += size_t(view->spans[i++].tokens))
+        visit(Run{view->on_device + i, first, view->spans[i].tokens, &view->spans[i],
+                  view->snapshots[i]});
 }
 
 void StreamPass::multiply(const qw_half *input, int rows, int stride, Product first,
@@ -62,7 +62,7 @@ void StreamPass::add_ngrams(const Update &output) {
     Product value = {w.value, b.products + width};
     multiply(b.wide_input, streams.tokens, b.stride, {w.key, b.products}, &value);
     launch_ngram_gate(launch, streams, w, b.products, b.stride);
-    for_runs([&](const Run &run) {
+    for_runs(spans, [&](const Run &run) {
         History inputs = {run.by_token, b.products + run.first * size_t(b.stride),
                           run.tokens,   b.stride,
                           width,        gpu.layout.ngram_inputs,
@@ -106,22 +106,29 @@ void StreamPass::begin_block(const float *norm, const qw_stream_gate &gate, Upda
     due = Fold::SHARED;
 }
 
+void StreamPass::narrow_to(const PrefillPass &ends) {
+    spans = &ends;
+    streams.tokens = ends.tokens;
+}
+
 /* The MTP layer has the index after the last. */
-void StreamPass::attend(const Attention &whole, const qw_attention_weights &w, size_t index) {
+void StreamPass::attend(const Attention &whole, const qw_attention_weights &w, size_t index,
+                        const PrefillPass *view) {
     bool is_mtp = index == qw_shape_attention_layers(&shape);
     PageRows rows = page_rows(gpu, is_mtp ? QW_PLANE_MTP_INDEX : QW_PLANE_INDEX);
     Product queries = {w.index_query, b.products + QW_INDEX_DIM};
     multiply(gpu.buffers.input, streams.tokens, b.stride, {w.index_key, b.products},
              whole.heads ? &queries : nullptr);
-    for_runs([&](const Run &run) {
-        Attention a = spans ? attention_of_span(gpu, whole, *spans, size_t(run.span - spans->spans),
-                                                run.first)
-                            : whole;
-        size_t seen = spans ? size_t(run.span->index + run.tokens) : shape.context + PAGE_TOKENS;
+    const Placement *placements = view ? view->placements : gpu.feed.placements;
+    for_runs(view, [&](const Run &run) {
+        Attention a =
+            view ? attention_of_span(gpu, whole, *view, size_t(run.span - view->spans), run.first)
+                 : whole;
+        size_t seen = view ? size_t(run.span->index + run.tokens) : shape.context + PAGE_TOKENS;
         launch_placing(launch, a);
         launch_indexer(launch, {
                                    .by_token = run.by_token,
-                                   .placements = gpu.feed.placements + run.first,
+                                   .placements = placements + run.first,
                                    .tokens = run.tokens,
                                    .projected = b.products + run.first * size_t(b.stride),
                                    .stride = b.stride,
@@ -146,7 +153,7 @@ void StreamPass::attend(const Attention &whole, const qw_attention_weights &w, s
 
 void StreamPass::join_mtp(bool guesses) {
     const qw_mtp_weights &w = gpu.weights->mtp;
-    for_runs([&](const Run &run) {
+    for_runs(spans, [&](const Run &run) {
         size_t at = run.first * size_t(width);
         History outputs = {run.by_token, b.values + at,      run.tokens, width,
                            width,        gpu.layout.outputs, RING_SLOTS, 1};

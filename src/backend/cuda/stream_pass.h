@@ -14,8 +14,13 @@ class StreamPass {
      */
     void begin_block(const float *norm, const qw_stream_gate &gate, Update output = {});
 
-    /* Takes the place of launch_attention. With no heads, it only stores the rows. */
-    void attend(const Attention &whole, const qw_attention_weights &w, size_t index);
+    /* Takes the place of launch_attention. With no heads, it only stores the rows. In prefill it
+     * sees the tokens as the spans of `view`. */
+    void attend(const Attention &whole, const qw_attention_weights &w, size_t index,
+                const PrefillPass *view = nullptr);
+
+    /* From now on the pass has only these tokens. */
+    void narrow_to(const PrefillPass &ends);
 
     /* Turns the streams into the MTP layer's, from the embeddings in the residual. */
     void join_mtp(bool guesses);
@@ -29,7 +34,7 @@ class StreamPass {
         const Cursor *span; /* The host's copy, in prefill. */
         float *snapshot;
     };
-    template <class Visit> void for_runs(Visit visit) const;
+    template <class Visit> void for_runs(const PrefillPass *view, Visit visit) const;
 
     struct Product {
         const qw_matrix &matrix;

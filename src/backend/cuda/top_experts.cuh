@@ -17,14 +17,20 @@ template <int PER_LANE> DEVICE Choice choose_among(const float *scores, int expe
     constexpr unsigned ID_MASK = QW_MAX_EXPERTS - 1;
     unsigned keys[PER_LANE];
 #pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        int expert = i * 32 + lane_id();
-        unsigned bits = __float_as_uint(__ldcg(scores + min(expert, experts - 1)));
-        /* Ascending from the best score, and then from the lowest id. */
-        unsigned order = bits >> 31 ? bits : bits ^ 0x7fffffff;
-        keys[i] = expert < experts ? (order & ~ID_MASK) | expert : ~0U;
+    for (int i = 0; i < PER_LANE; i += 4) {
+        int first = i * 32 + 4 * lane_id(); /* A row of scores has whole quads. */
+        uint4 quad =
+            first < experts ? __ldcg(reinterpret_cast<const uint4 *>(scores + first)) : uint4{};
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            unsigned bits = (&quad.x)[j];
+            /* Ascending from the best score, and then from the lowest id. */
+            unsigned order = bits >> 31 ? bits : bits ^ 0x7fffffff;
+            keys[i + j] = first + j < experts ? (order & ~ID_MASK) | (first + j) : ~0U;
+        }
     }
     unsigned mine = 0;
+#pragma unroll 1
     for (unsigned round = 0, least = 0; round < wanted; round++) {
         unsigned gaps[2] = {~0U, ~0U}; /* Keys that were taken wrap around, past all others. */
 #pragma unroll

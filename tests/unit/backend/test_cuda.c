@@ -339,6 +339,64 @@ static void long_prefills_equal_short_ones(void **state) {
     unload(&m);
 }
 
+/* Two prompts in five spans. The last is an image, and every other span has its end scored. */
+static void run_prompts(const model *m, const sequence *pair, bool only_ends, float *logits) {
+    static const size_t COUNTS[] = {5, 7, 68, 3, 6};
+    static const size_t OWNERS[] = {0, 0, 0, 1, 1};
+    float *all = qw_alloc((size_t)68 * VOCAB, sizeof *all);
+    float embeddings[6 * 64];
+    for (size_t i = 0; i < QW_COUNT(embeddings); i++) embeddings[i] = sinf((float)(i * i));
+    qw_span spans[QW_COUNT(COUNTS)];
+    size_t lengths[2] = {0, 0};
+    for (size_t i = 0; i < QW_COUNT(COUNTS); lengths[OWNERS[i]] += COUNTS[i], i++) {
+        sequence s = pair[OWNERS[i]];
+        reserve_more(s, 100);
+        spans[i] = next_span(s, QW_PREFILL, m->tokens + 20 * i, COUNTS[i], only_ends ? NULL : all);
+        spans[i].position = lengths[OWNERS[i]];
+        if (i == 4) spans[i].image = (qw_image_span){embeddings, 0, 3};
+        if (!only_ends) run_span(s, spans[i]);
+        if (i % 2) continue;
+        float *row = logits + i / 2 * VOCAB;
+        if (!only_ends) memcpy(row, all + (COUNTS[i] - 1) * VOCAB, VOCAB * sizeof *row);
+        spans[i].want = QW_LOGITS_LAST;
+        spans[i].logits = row;
+    }
+    if (only_ends) run_batch(pair->backend, spans, QW_COUNT(spans));
+    free(all);
+}
+
+/* Attention then joins the spans, and the last layer takes only their ends. It is DeltaNet in
+ * HYBRID, and attention in the others. */
+static void scoring_only_the_ends_changes_no_bit(void **state) {
+    enum { ENDS = 3 };
+    for (size_t way = 0; way < 3; way++) {
+        with_streams = way == 2;
+        model m = load(way ? EXPERTS : HYBRID, QW_QUANTIZE_4);
+        qw_backend *b = open_backend(&m, CUDA, 1);
+        float *logits[2][3];
+        float unread[4 * VOCAB];
+        for (size_t only_ends = 0; only_ends < 2; only_ends++) {
+            sequence pair[] = {add_sequence(b), add_sequence(b)};
+            logits[only_ends][0] = qw_alloc((size_t)ENDS * VOCAB, sizeof(float));
+            run_prompts(&m, pair, only_ends, logits[only_ends][0]);
+            for (size_t i = 0; i < 2; i++) {
+                run_span(pair[i],
+                         next_span(pair[i], QW_PREFILL, m.tokens, 4, only_ends ? NULL : unread));
+                logits[only_ends][1 + i] = feed(pair[i], &m, 4, 4 + ENDS, ENDS);
+                close_sequence(pair[i]);
+            }
+        }
+        for (size_t i = 0; i < 3; i++) {
+            check_same(logits[1][i], logits[0][i], ENDS);
+            free(logits[0][i]);
+            free(logits[1][i]);
+        }
+        b->ops->close(b);
+        unload(&m);
+    }
+    with_streams = false;
+}
+
 /* One sequence is never interrupted; the other is saved after each token, and moves to another GPU
  * back end whose history is in other slots. */
 static void a_restore_between_tokens_changes_no_bit(void **state) {
@@ -626,6 +684,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(long_contexts_get_the_blocks_of_the_reference),
         cmocka_unit_test(a_pass_asks_for_the_next_ones_ngrams),
         cmocka_unit_test(long_prefills_equal_short_ones),
+        cmocka_unit_test(scoring_only_the_ends_changes_no_bit),
         cmocka_unit_test(a_restore_between_tokens_changes_no_bit),
         cmocka_unit_test(a_topk_covers_the_usual_settings),
         cmocka_unit_test(released_rows_serve_another_sequence),

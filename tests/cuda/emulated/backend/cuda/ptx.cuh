@@ -15,7 +15,7 @@ inline void idle() {
     sched_yield();
 }
 
-inline void have_ready(float2, const void *) {}
+template <class... Values> void have_ready(Values...) {}
 
 inline float exp2_fast(float x) {
     return x < -126 ? 0 : exp2f(x);
