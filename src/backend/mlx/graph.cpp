@@ -19,6 +19,9 @@ constexpr size_t MAX_LEADING_LAYERS = 2;
  * buffer. So a pass of few tokens is sent in stages. A larger one is sent layer by layer, which
  * frees each layer's buffers. */
 constexpr size_t STAGE_LAYERS = 4;
+/* The host is only a little faster than the device, and gains the lead for a whole stage gradually.
+ */
+constexpr size_t LAYERS_PER_DOUBLING = 6;
 
 /* Elementwise formulas. Each works in f32, and rounds once. */
 
@@ -435,14 +438,16 @@ array Graph::begin_pass(const Batch &batch, const array &inputs) const {
 }
 
 array Graph::end_pass(const Batch &batch, const array &inputs, array residual, int wanted) const {
-    size_t stage = inputs.shape(0) <= QW_MAX_DRAFT ? STAGE_LAYERS : 1;
+    size_t longest = inputs.shape(0) <= QW_MAX_DRAFT ? STAGE_LAYERS : 1;
     for (size_t i = leading_layers; i < s.layers; i++) {
         bool is_last = i + 1 == s.layers;
         int rows = is_last && !tensors.plan.has_mtp ? wanted : residual.shape(0);
         if (s.ngram.width && i == s.ngram.layer) residual = add_ngrams(batch, residual);
         residual = s.attends[i] ? attention_layer(i, batch, residual, rows)
                                 : delta_layer(i, batch, residual, rows);
-        if (!is_last && (i - leading_layers) % stage == 0) submit_layer(i, batch, residual);
+        size_t done = i + 1 - leading_layers;
+        size_t stage = qw_min(longest, size_t{1} << (done - 1) / LAYERS_PER_DOUBLING);
+        if (!is_last && done % stage == 0) submit_layer(i, batch, residual);
     }
     if (tensors.plan.has_mtp) update_mtp(batch, inputs, residual);
     return last_rows(residual, wanted);
