@@ -42,7 +42,7 @@ qw_status find_device(cudaDeviceProp *about, qw_error *err) {
 }
 
 /* Chooses the largest prefill pass whose buffers take at most a quarter of what the weights leave.
- * They get more where each pass waits for experts to cross the bus. */
+ */
 qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *err) {
     qw_backend &base = gpu.base;
     size_t free_bytes = 0;
@@ -55,9 +55,8 @@ qw_status plan_memory(Gpu &gpu, const char *card, size_t limit_bytes, qw_error *
     size_t fixed_bytes = CONTEXT_BYTES + DRIVER_RESERVE_BYTES + lay_out_staging(gpu, nullptr);
     size_t taken = weight_bytes + fixed_bytes;
     size_t spare = base.device_bytes - qw_min(taken, base.device_bytes);
-    size_t room = gpu.weights->host_bytes && base.shape->experts ? spare / 5 * 2 : spare / 4;
     base.best_prefill = MAX_PREFILL;
-    while (base.best_prefill > MIN_PREFILL && lay_out(gpu, base.best_prefill, nullptr) > room)
+    while (base.best_prefill > MIN_PREFILL && lay_out(gpu, base.best_prefill, nullptr) > spare / 4)
         base.best_prefill /= 2;
     base.min_prefill = gpu.weights->host_bytes ? base.best_prefill / 2
                                                : qw_min(base.best_prefill, 2 * MIN_PREFILL);
