@@ -17,6 +17,13 @@ constexpr int MAX_WARPS = 18; /* Two for each of eight experts and the shared on
 /* Knowing only the flagship's layout makes a kernel shorter, and leaves it fewer registers. */
 enum class Layouts { MLX_4_BITS, ALL };
 
+/* With fewer registers a kernel spills, which costs more than the warps that it would make room
+ * for. More than 96 leave no room for a block of MAX_WARPS. */
+constexpr int registers_for(Layouts layouts, int block_tokens) {
+    if (layouts == Layouts::MLX_4_BITS) return 64;
+    return block_tokens == 1 ? 72 : 96;
+}
+
 struct TermPlan {
     Tiles matrix;
     const qw_half *input;

@@ -54,12 +54,9 @@ struct Job {
     }
 };
 
-/* With fewer registers a kernel spills, which costs more than the warps that it would make room
- * for. More than 96 leave no room for a block of MAX_WARPS. */
 template <Layouts LAYOUTS>
-__global__ __maxnreg__(LAYOUTS == Layouts::ALL
-                           ? 72
-                           : 64) void token_kernel(const __grid_constant__ GemvPlan plan) {
+__global__ __maxnreg__(registers_for(LAYOUTS,
+                                     1)) void token_kernel(const __grid_constant__ GemvPlan plan) {
     Job job(plan);
     const TermPlan &term = job.split.term;
     unsigned ring_memory = job.memory + rings_offset(1) + job.warp * plan.ring_bytes;
@@ -100,9 +97,8 @@ __global__ __maxnreg__(LAYOUTS == Layouts::ALL
 
 /* Warp t finishes token t. The warps leave their sums in their rings. */
 template <Layouts LAYOUTS>
-__global__ __maxnreg__(LAYOUTS == Layouts::ALL
-                           ? 96
-                           : 64) void tokens_kernel(const __grid_constant__ GemvPlan plan) {
+__global__ __maxnreg__(registers_for(LAYOUTS, BLOCK_TOKENS)) void tokens_kernel(
+    const __grid_constant__ GemvPlan plan) {
     Job job(plan);
     const TermPlan &term = job.split.term;
     const Stream &s = plan.stream;

@@ -40,9 +40,8 @@ DEVICE void route(const Router &router, const float *scores, int wanted, bool wi
  * run together, so tokens that share an expert share its reads. A block is lanes by splits by
  * terms. Warp i finishes tile i, and every so many after it. */
 template <Layouts LAYOUTS>
-__global__ __maxnreg__(LAYOUTS == Layouts::ALL
-                           ? 72
-                           : 64) void experts_kernel(const __grid_constant__ Plan plan) {
+__global__ __maxnreg__(registers_for(LAYOUTS,
+                                     1)) void experts_kernel(const __grid_constant__ Plan plan) {
     const GemvPlan &g = plan.gemv;
     const PartPlan &part = g.parts[0];
     bool adds = part.finish == Finish::RESIDUAL;
