@@ -20,9 +20,9 @@ struct Pass {
     mutable StreamPass streams = {gpu, launch, tokens, spans};
 
     /* Calls visit(the host's cursor, the device's, the span's first token). */
-    template <class Visit> void for_spans(Visit visit) const {
-        for (size_t i = 0, first = 0; i < spans->count; first += size_t(spans->spans[i++].tokens))
-            visit(spans->spans[i], spans->on_device + i, first);
+    template <class Visit> static void for_spans(const PrefillPass &view, Visit visit) {
+        for (size_t i = 0, first = 0; i < view.count; first += size_t(view.spans[i++].tokens))
+            visit(view.spans[i], view.on_device + i, first);
     }
 
     /* Copies floats of a span's memory to its snapshot, if it has one. */
@@ -52,20 +52,17 @@ struct Pass {
     /* With no heads, it only appends the keys and values. */
     void attend(const Attention &whole, const qw_attention_weights &w, size_t index) const {
         if (shape.index_budget) return streams.attend(whole, w, index, joined);
-        for (size_t i = 0, first = 0; i < joined->count;
-             first += size_t(joined->spans[i++].tokens)) {
-            Attention a = attention_of_span(gpu, whole, *joined, i, first);
-            if (a.heads)
-                launch_attention(
-                    launch, a,
-                    plan_attention(gpu.device, Phase::PREFILL, shape, joined->spans + i, 1));
-            else
-                launch_placing(launch, a);
-        }
+        for_spans(*joined, [&](const Cursor &span, const Cursor *, size_t first) {
+            Attention a =
+                attention_of_span(gpu, whole, *joined, size_t(&span - joined->spans), first);
+            if (!a.heads) return launch_placing(launch, a);
+            launch_attention(launch, a,
+                             plan_attention(gpu.device, Phase::PREFILL, shape, &span, 1));
+        });
     }
 
     void recur(const DeltaNet &whole) const {
-        for_spans([&](const Cursor &span, const Cursor *on_device, size_t first) {
+        for_spans(*spans, [&](const Cursor &span, const Cursor *on_device, size_t first) {
             DeltaNet d = whole;
             d.by_span = on_device;
             d.tokens = span.tokens;
@@ -78,7 +75,7 @@ struct Pass {
     }
 
     void join_mtp() const {
-        for_spans([&](const Cursor &span, const Cursor *on_device, size_t first) {
+        for_spans(*spans, [&](const Cursor &span, const Cursor *on_device, size_t first) {
             Join j = join_of(gpu, b.tokens + first, span.tokens, false);
             j.by_token = on_device;
             j.entry.stream.residual += first * shape.hidden;
@@ -122,7 +119,7 @@ struct Pass {
                                   .tokens = b.tokens,
                                   .count = tokens,
                                   .stream = stream_of(gpu, nullptr)});
-        for_spans([&](const Cursor &span, const Cursor *, size_t first) {
+        for_spans(*spans, [&](const Cursor &span, const Cursor *, size_t first) {
             upload_image(span, b.residual + first * shape.hidden);
         });
     }
