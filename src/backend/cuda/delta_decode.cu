@@ -169,7 +169,7 @@ template <int TOKENS> DEVICE void find_update(float *pending, Shared<TOKENS> &s,
     auto record = [&](float *update) {
         update[col] = inputs[1][col];
         update[DIM + col] = change;
-        if (col == 0) update[2 * DIM] = f.decay;
+        if (2 * DIM + col < PENDING_FLOATS) update[2 * DIM + col] = f.decay; /* And the padding. */
     };
     record(pending + token * PENDING_FLOATS);
     if (TOKENS > 1) record(s.update);
