@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "backend/cuda/ring.cuh"
+#include "backend/cuda/stream_kernels.h"
 #include "backend/cuda/tensor_core.cuh"
 
 namespace qw {
@@ -270,8 +271,16 @@ template <class Hides> DEVICE void mask(Sums &scores, int first_key, Hides hides
             scores[i] = -INFINITY;
 }
 
+/* Of the row's token. Bits past its own block are not set up, and are only read where it has one.
+ */
+DEVICE unsigned load_mask(const Wave &w, int row, int last_key, int key) {
+    static_assert(KEY_TILE == 16 * QW_INDEX_BLOCK);
+    int token = w.first_token + row / w.group();
+    return row < w.rows() && key <= last_key ? w.masks[token * w.mask_stride + key / KEY_TILE] : 0;
+}
+
 /* The team's rows outside the task are multiplied too, and never stored. */
-template <int DIM, bool WINDOWED>
+template <int DIM, bool WINDOWED, bool MASKED>
 DEVICE void consume(const Wave &w, const Task &t, Ring &ring, int row, int team) {
     int last_key[2] = {t.index + row / w.group(), t.index + (row + 8) / w.group()};
     int seen_by_all = t.index + t.first_row / w.group();
@@ -283,6 +292,10 @@ DEVICE void consume(const Wave &w, const Task &t, Ring &ring, int row, int team)
     for (int key = t.first_key; key < t.end_key; key = t.tile_from<WINDOWED>(key + KEY_TILE)) {
         Sums scores;
         clear(scores);
+        unsigned chosen[2] = {};
+#pragma unroll
+        for (int r = 0; MASKED && r < 2; r++)
+            chosen[r] = load_mask(w, row + 8 * r, last_key[r], key);
         take_tile<DIM>(ring, [&](unsigned keys) {
 #pragma unroll
             for (int i = 0; i < DIM / 16; i++)
@@ -295,6 +308,12 @@ DEVICE void consume(const Wave &w, const Task &t, Ring &ring, int row, int team)
         if (WINDOWED && key + KEY_TILE > t.opening && key + t.recent < seen_by_all + 64 * TEAMS)
             mask(scores, key,
                  [&](int at, int r) { return at >= t.opening && at + t.recent <= last_key[r]; });
+        if (MASKED) {
+            for (unsigned &bits : chosen) bits >>= lane_id() % 4 / 2;
+#pragma unroll
+            for (int i = 0; i < 32; i++)
+                if (!(chosen[i / 2 % 2] & 1U << i / 4 * 2)) scores[i] = -INFINITY;
+        }
         Fragment weights[4];
         s.weigh(scores, weights);
 #pragma unroll
@@ -314,7 +333,7 @@ DEVICE void consume(const Wave &w, const Task &t, Ring &ring, int row, int team)
 }
 
 /* The grid is blocks of rows by KV heads by segments. */
-template <int DIM, bool WINDOWED, bool QUANTIZED>
+template <int DIM, bool WINDOWED, bool QUANTIZED, bool MASKED = false>
 __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
                              1) void attend_kernel(const __grid_constant__ Wave w, int slots) {
     allow_next_kernel();
@@ -342,7 +361,8 @@ __global__ __launch_bounds__(128 * TEAMS + PRODUCERS,
             if (t.end_row <= team_row || t.first_row >= team_row + 64)
                 skip<WINDOWED>(t, ring);
             else
-                consume<DIM, WINDOWED>(w, t, ring, rows.first + 16 * warp + lane_id() / 4, team);
+                consume<DIM, WINDOWED, MASKED>(w, t, ring, rows.first + 16 * warp + lane_id() / 4,
+                                               team);
         } while (advance<WINDOWED>(w, rows, t));
     }
 }
@@ -369,9 +389,22 @@ void launch_wave(const Launch &launch, const Wave &w, const AttentionPlan &plan)
     auto kernel = w.a.quantized   ? kernel_for<true, true>(w.a.head_dim)
                   : plan.windowed ? kernel_for<true, false>(w.a.head_dim)
                                   : kernel_for<false, false>(w.a.head_dim);
+    if (w.masks)
+        kernel = w.a.quantized ? attend_kernel<QW_MAX_HEAD_DIM, true, true, true>
+                               : attend_kernel<QW_MAX_HEAD_DIM, true, false, true>;
     start(attending, kernel, dim3(div_up(w.rows(), 64 * teams), w.a.kv_heads, w.segments),
           128 * teams + PRODUCERS, (teams + slots) * tile_bytes + RING_BYTES, w, slots);
     launch_merging(launch, w);
+}
+
+/* Cuts the tokens of `all` into waves. */
+void launch_waves(const Launch &launch, const Wave &all, const AttentionPlan &plan) {
+    int room = int(qw_min(all.a.part_rows / all.a.heads / all.segments, all.tokens));
+    int each = div_up(all.tokens, div_up(all.tokens, room));
+    for (Wave w = all; w.first_token < all.tokens; w.first_token += each) {
+        w.tokens = std::min(each, all.tokens - w.first_token);
+        launch_wave(launch, w, plan);
+    }
 }
 
 } // namespace
@@ -393,12 +426,16 @@ AttentionPlan plan_attention(const Device &device, Phase phase, const qw_shape &
 
 void launch_attention(const Launch &launch, const Attention &a, const AttentionPlan &plan) {
     launch_placing(launch, a);
-    int room = int(qw_min(a.part_rows / a.heads / plan.segments, a.tokens));
-    int tokens = div_up(a.tokens, div_up(a.tokens, room));
-    for (int first = 0; first < a.tokens; first += tokens)
-        launch_wave(launch,
-                    {a, launch.phase, first, std::min(tokens, a.tokens - first), plan.segments},
-                    plan);
+    launch_waves(launch, {a, launch.phase, 0, a.tokens, plan.segments}, plan);
+}
+
+void launch_masked_prefill(const Launch &launch, const SparseAttention &s, const Cursor &span,
+                           int tokens) {
+    launch_waves(launch,
+                 {s.attention, launch.phase, 0, tokens,
+                  div_up(span.index + tokens, PREFILL_SEGMENT_KEYS),
+                  reinterpret_cast<const uint16_t *>(s.chosen), 2 * s.budget},
+                 {});
 }
 
 } // namespace qw

@@ -55,6 +55,9 @@ struct Wave {
     Attention a;
     Phase phase;
     int first_token, tokens, segments;
+    /* Or NULL. [token][mask_stride]: a bit for each of an indexer's blocks in a tile of keys. */
+    const uint16_t *masks;
+    int mask_stride;
 
     __host__ DEVICE int group() const {
         return a.heads / a.kv_heads;

@@ -1,5 +1,6 @@
 /* Before and after attention's products: placing queries, keys and values, and merging segments. */
 #include "backend/cuda/attention.cuh"
+#include "backend/cuda/index_rows.cuh"
 
 namespace qw {
 namespace {
@@ -42,15 +43,20 @@ DEVICE void store_codes(qw_half *cell, const float *row, int dim) {
     }
 }
 
-/* A warp per token and head, of the queries, the keys and then the values. */
-template <Phase PHASE> __global__ void place_kernel(const Attention a) {
+/* A warp per token and head: of the queries, the keys, the values and then any indexer. */
+template <Phase PHASE>
+__global__ void place_kernel(const Attention a, const Indexing x, int index_heads) {
     alignas(16) __shared__ float heads[WARPS][QW_MAX_HEAD_DIM];
     allow_next_kernel();
     int token = blockIdx.x;
     int head = blockIdx.y * WARPS + warp_id();
-    if (head >= a.heads + 2 * a.kv_heads) return;
-    int dim = a.head_dim;
     const Cursor &cursor = cursor_at<PHASE>(a.by_token, token);
+    float *row = heads[threadIdx.x / 32];
+    if (int index_head = head - a.heads - 2 * a.kv_heads; index_head >= 0) {
+        if (index_head < index_heads) place_index_head(x, cursor, token, index_head, row);
+        return;
+    }
+    int dim = a.head_dim;
     int offset = token - cursor.first_token;
     int position = cursor.position;
     bool is_query = head < a.heads;
@@ -63,7 +69,6 @@ template <Phase PHASE> __global__ void place_kernel(const Attention a) {
     auto *in = static_cast<const typename Projected<PHASE>::Type *>(a.projected) +
                size_t(token) * a.stride + (head + (a.gated ? min(head, a.heads) : 0)) * dim;
     const float *norm = is_value ? nullptr : is_query ? a.query_norm : a.key_norm;
-    float *row = heads[threadIdx.x / 32];
     float4 values[QW_MAX_HEAD_DIM / 128];
     float4 weights[QW_MAX_HEAD_DIM / 128];
 #pragma unroll
@@ -173,9 +178,15 @@ template <Phase PHASE> void merge(const Launch &launch, const Wave &w) {
 
 } // namespace
 
-void launch_placing(const Launch &launch, const Attention &a) {
+void launch_placing(const Launch &launch, const Attention &a, const Indexing &x) {
+    int index_heads = (x.projected ? 1 : 0) + (x.queries ? QW_INDEX_HEADS : 0);
     start(launch, FOR_PHASE(place_kernel, launch),
-          dim3(a.tokens, div_up(a.heads + 2 * a.kv_heads, WARPS)), 32 * WARPS, 0, a);
+          dim3(a.tokens, div_up(a.heads + 2 * a.kv_heads + index_heads, WARPS)), 32 * WARPS, 0, a,
+          x, index_heads);
+}
+
+void launch_placing(const Launch &launch, const Attention &a) {
+    launch_placing(launch, a, {});
 }
 
 void launch_merging(const Launch &launch, const Wave &w) {

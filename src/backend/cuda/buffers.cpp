@@ -35,18 +35,20 @@ void lay_out_streams(Gpu &gpu, size_t tokens, Carver &c) {
     const qw_shape &s = gpu.weights->shape;
     StreamBuffers &b = gpu.buffers.streams;
     size_t width = qw_shape_residual_width(&s);
-    b.stride = int(std::max({width + s.hidden, s.stream_rank + QW_TILE_ROWS,
-                             size_t(1 + QW_INDEX_HEADS) * QW_INDEX_DIM}));
-    /* Decode takes all its tokens at once at any depth, and prefill as many as have room. */
+    b.stride =
+        int(std::max({width + s.hidden, s.stream_rank + QW_TILE_ROWS, size_t{INDEX_STRIDE}}));
+    /* Decode ranks all its tokens at once at any depth, and prefill as many as have room. */
     auto deepest = size_t(rank_stride((s.context + PAGE_TOKENS) / QW_INDEX_BLOCK));
-    b.rank_count = qw_max(DECODE_TOKENS * deepest, tokens * size_t(rank_stride(2048)));
+    size_t projections = tokens * INDEX_STRIDE;
+    b.rank_count = qw_max(DECODE_TOKENS * deepest, tokens * size_t(b.stride) - projections);
     c.carve(b.values, tokens * width);
     c.carve(b.shares, tokens * QW_STREAMS);
-    c.carve(b.gate_parts, gate_part_floats(s));
+    c.carve(b.other_shares, DECODE_TOKENS * QW_STREAMS);
+    for (float *&parts : b.gate_parts) c.carve(parts, gate_part_floats(s));
     c.carve(b.wide_input, tokens * qw_max(width, QW_NGRAM_HEADS * s.ngram.width));
-    c.carve(b.products, tokens * size_t(b.stride));
+    c.carve(b.products, projections + b.rank_count);
+    b.ranks = b.products ? reinterpret_cast<unsigned *>(b.products + projections) : nullptr;
     c.carve(b.index_queries, tokens * QW_INDEX_HEADS * QW_INDEX_DIM);
-    c.carve(b.ranks, b.rank_count);
     c.carve(b.chosen, tokens * s.index_budget);
 }
 

@@ -22,14 +22,22 @@ struct Pass {
           shape(owner.weights->shape), launch{&owner.device, owner.stream, Phase::DECODE, false},
           tokens(pass.tokens), plan(pass.attention), streams(owner, launch, pass.tokens, nullptr) {}
 
+    /* A gate makes the next input, and does not wait for the product's to be stored. */
+    Stream stream_for(const float *next_norm) const {
+        if (shape.stream_rank && !next_norm) return normalized_stream(gpu, b.input);
+        Stream stream = stream_of(gpu, next_norm);
+        if (shape.stream_rank) stream.input = b.update;
+        return stream;
+    }
+
     /* With a norm it adds to the residual, and without one it takes a block's input. */
     Gemv gemv(const float *next_norm = nullptr) const {
         return {.tokens = tokens,
-                .stream = shape.stream_rank && !next_norm ? normalized_stream(gpu, b.input)
-                                                          : stream_of(gpu, next_norm),
+                .stream = stream_for(next_norm),
                 .input = b.mixed,
                 .expert_input = b.expert_hidden,
-                .router = b.routing.router};
+                .router = b.routing.router,
+                .starts_next_early = shape.stream_rank && next_norm};
     }
 
     static void add(Gemv &g, const GemvPart &part) {
@@ -80,9 +88,13 @@ struct Pass {
         project(g, w.query, 0);
         project(g, w.key, gpu.columns.key);
         project(g, w.value, gpu.columns.value);
+        if (shape.index_budget) {
+            add(g, streams.index_part(w.index_key, 0));
+            add(g, streams.index_part(w.index_query, QW_INDEX_DIM));
+        }
         run(g);
         if (shape.index_budget)
-            streams.attend(a, w, index);
+            streams.attend_decode(a, w, index);
         else
             launch_attention(launch, a, plan);
         finish_layer(layer, w.out, next_norm);
@@ -121,7 +133,7 @@ struct Pass {
         } else {
             launch_dense_request(launch, handoff);
         }
-        launch_combination(launch, {handoff, stream_of(gpu, next_norm), o.experts.outputs,
+        launch_combination(launch, {handoff, stream_for(next_norm), o.experts.outputs,
                                     o.shared_output, b.routing.router});
     }
 
@@ -201,11 +213,12 @@ struct Pass {
         Gemv g = gemv();
         project(g, w.key, 0);
         project(g, w.value, gpu.columns.value - gpu.columns.key);
+        if (shape.index_budget) add(g, streams.index_part(w.index_key, 0));
         run(g);
         Attention a = mtp_attention_of(gpu, tokens);
         a.heads = 0;
         if (shape.index_budget)
-            streams.attend(a, w, qw_shape_attention_layers(&shape));
+            streams.attend_decode(a, w, qw_shape_attention_layers(&shape));
         else
             launch_placing(launch, a);
     }

@@ -64,6 +64,7 @@ TermPlan plan_term(const Tiles &m, const qw_half *input, int splits) {
 void launch_gemv(const Launch &launch, const Gemv &g) {
     GemvPlan plan = {.tokens = g.tokens,
                      .warps = choose_warps(*launch.device, g),
+                     .starts_next_early = g.starts_next_early,
                      .prefetch = g.prefetch,
                      .stream = g.stream};
     Layouts layouts = Layouts::MLX_4_BITS;

@@ -43,6 +43,7 @@ struct PartPlan {
 struct GemvPlan {
     int end_blocks[GEMV_PARTS];
     int tokens, warps, ring_bytes;
+    bool starts_next_early;
     int split_slabs;   /* The most in any split. */
     Prefetch prefetch; /* Per block of the first token. */
     Stream stream;

@@ -65,6 +65,7 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
     InputPrefetch inputs(job.split, term.input, ring_memory);
     int at = held(job.col());
     Finish finish = job.part.finish;
+    if (plan.starts_next_early) allow_next_kernel();
     await_previous_kernel();
     inputs.start();
     float scale = 1;
@@ -110,6 +111,7 @@ __global__ __maxnreg__(registers_for(LAYOUTS, BLOCK_TOKENS)) void tokens_kernel(
     if (job.warp == 1) prefetch_weights(plan.prefetch, Prefetch::When::AT_START);
     bool adds = job.part.finish == Finish::RESIDUAL;
     auto place_of = [&](int t) { return (first_token + t) * job.part.out_stride + job.col(); };
+    if (plan.starts_next_early) allow_next_kernel();
     await_previous_kernel();
 #pragma unroll 1
     for (int t = job.warp; t < tokens; t += plan.warps) {

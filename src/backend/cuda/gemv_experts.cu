@@ -76,6 +76,7 @@ __global__ __maxnreg__(registers_for(LAYOUTS,
         bits_as<Choice>(load_shared<uint2>(memory + sizeof(Choice) * (adds ? index : rank + 1)));
     ring.start(tile_of(m, held_uniform(choice.expert), 0) + offset);
     float share = adds ? choice.share : 1;
+    if (g.starts_next_early) allow_next_kernel();
     await_previous_kernel();
     inputs.start();
     unsigned fetched = memory + RESIDUALS_OFFSET + warp * RESIDUAL_BYTES;

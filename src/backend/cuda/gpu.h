@@ -45,13 +45,13 @@ struct SequenceLayout {
 
 /* Qwen4's part of the scratch. */
 struct StreamBuffers {
-    float *values, *shares; /* As in Streams. */
-    float *gate_parts;
+    float *values, *shares;              /* As in Streams. */
+    float *other_shares, *gate_parts[2]; /* As in Gate. */
     qw_half *wide_input;
     float *products; /* [token][stride]: those of a gate, the n-gram layer or the indexer. */
     int stride;
     qw_half *index_queries;
-    unsigned *ranks;
+    unsigned *ranks; /* In `products`, after the indexer's. */
     size_t rank_count;
     int *chosen;
 };
@@ -294,6 +294,12 @@ struct PrefillPass {
     const Cursor *on_device;
     Placement *placements;
 };
+
+/* Calls visit(the host's cursor, the device's, the span's first token). */
+template <class Visit> void for_spans(const PrefillPass &pass, Visit visit) {
+    for (size_t i = 0, first = 0; i < pass.count; first += size_t(pass.spans[i++].tokens))
+        visit(pass.spans[i], pass.on_device + i, first);
+}
 
 struct PrefillViews {
     PrefillPass spans;

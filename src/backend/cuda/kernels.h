@@ -154,7 +154,7 @@ struct Prefetch {
     size_t bytes;
 };
 
-constexpr int GEMV_PARTS = 4;
+constexpr int GEMV_PARTS = 5;
 
 struct Gemv {
     GemvPart parts[GEMV_PARTS];
@@ -163,6 +163,7 @@ struct Gemv {
     const qw_half *input, *expert_input; /* For RESIDUAL. */
     Router router;
     Prefetch prefetch;
+    bool starts_next_early; /* The next kernel may start before this one has waited. */
 };
 
 void launch_gemv(const Launch &launch, const Gemv &gemv);

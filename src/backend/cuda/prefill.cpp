@@ -19,12 +19,6 @@ struct Pass {
     ExpertStream expert_stream = {};
     mutable StreamPass streams = {gpu, launch, tokens, spans};
 
-    /* Calls visit(the host's cursor, the device's, the span's first token). */
-    template <class Visit> static void for_spans(const PrefillPass &view, Visit visit) {
-        for (size_t i = 0, first = 0; i < view.count; first += size_t(view.spans[i++].tokens))
-            visit(view.spans[i], view.on_device + i, first);
-    }
-
     /* Copies floats of a span's memory to its snapshot, if it has one. */
     void snapshot(const Cursor &span, size_t offset, size_t floats) const {
         if (float *to = spans->snapshots[&span - spans->spans])
@@ -51,7 +45,7 @@ struct Pass {
 
     /* With no heads, it only appends the keys and values. */
     void attend(const Attention &whole, const qw_attention_weights &w, size_t index) const {
-        if (shape.index_budget) return streams.attend(whole, w, index, joined);
+        if (shape.index_budget) return streams.attend_prefill(whole, w, index, *joined);
         for_spans(*joined, [&](const Cursor &span, const Cursor *, size_t first) {
             Attention a =
                 attention_of_span(gpu, whole, *joined, size_t(&span - joined->spans), first);

@@ -29,6 +29,22 @@ DEVICE void idle() {
     __nanosleep(100);
 }
 
+/* From the second-level cache, each time anew: a kernel that is still running may write there. */
+DEVICE float4 peek4(const float *at) {
+    float4 out;
+    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(out.x), "=f"(out.y), "=f"(out.z), "=f"(out.w)
+                 : "l"(at)
+                 : "memory");
+    return out;
+}
+
+DEVICE float peek1(const float *at) {
+    float out;
+    asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(out) : "l"(at) : "memory");
+    return out;
+}
+
 /* Keeps the compiler from putting their computation off until after a wait. */
 template <class... Values> DEVICE void have_ready(Values... values) {
     auto hold = [](auto value) {
@@ -93,6 +109,14 @@ template <class T> DEVICE T load_shared(unsigned at) {
     else
         asm volatile("ld.shared.u16 %0, [%1];" : "=h"(out) : "r"(at));
     return out;
+}
+
+DEVICE void store_shared(unsigned at, uint16_t bits) {
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(at), "h"(bits) : "memory");
+}
+
+DEVICE void store_shared(unsigned at, float value) {
+    asm volatile("st.shared.f32 [%0], %1;" ::"r"(at), "f"(value) : "memory");
 }
 
 DEVICE void store_shared(unsigned at, float2 pair) {

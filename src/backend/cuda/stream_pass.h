@@ -14,10 +14,13 @@ class StreamPass {
      */
     void begin_block(const float *norm, const qw_stream_gate &gate, Update output = {});
 
-    /* Takes the place of launch_attention. With no heads, it only stores the rows. In prefill it
-     * sees the tokens as the spans of `view`. */
-    void attend(const Attention &whole, const qw_attention_weights &w, size_t index,
-                const PrefillPass *view = nullptr);
+    /* Where decode's first product of an attention layer must leave the indexer's projections. */
+    GemvPart index_part(const qw_matrix &matrix, int col) const;
+
+    /* These take the place of launch_attention. With no heads, they only store the rows. */
+    void attend_decode(const Attention &a, const qw_attention_weights &w, size_t index) const;
+    void attend_prefill(const Attention &whole, const qw_attention_weights &w, size_t index,
+                        const PrefillPass &view) const;
 
     /* From now on the pass has only these tokens. */
     void narrow_to(const PrefillPass &ends);
@@ -34,7 +37,7 @@ class StreamPass {
         const Cursor *span; /* The host's copy, in prefill. */
         float *snapshot;
     };
-    template <class Visit> void for_runs(const PrefillPass *view, Visit visit) const;
+    template <class Visit> void for_runs(Visit visit) const;
 
     struct Product {
         const qw_matrix &matrix;
@@ -42,9 +45,11 @@ class StreamPass {
     };
     void multiply(const qw_half *input, int rows, int stride, Product first,
                   const Product *second = nullptr) const;
+    Indexing indexing_of(const Attention &a, const qw_attention_weights &w, size_t index) const;
     void keep(const Run &run, const History &history) const;
     void add_ngrams(const Update &output);
     void gate_prefill(const qw_stream_gate &gate, const Update &output) const;
+    void gate_decode(const float *norm, const qw_stream_gate &gate);
 
     const Gpu &gpu;
     const StreamBuffers &b;

@@ -68,16 +68,26 @@ __global__ void fold_kernel(const Streams s, Fold fold, const __grid_constant__ 
 template <Phase PHASE> __global__ void stage_kernel(const Streams s, const Staging g) {
     follow_previous_kernel();
     const float *row = g.rows + size_t(blockIdx.x) * g.stride;
-    float scale = g.norm ? inverse_norm(row, g.width, s.eps) : g.activates ? 1.0F / QW_STREAMS : 1;
+    float scale = g.norm ? inverse_norm(row, g.width, s.eps) : 1;
     for_quads(g.width, [&](int col) {
         float4 quad = load4(row + col) * scale;
         if (g.norm) quad = quad * load4(g.norm + col);
-        if (g.activates) quad = quad * sigmoid(quad);
         store_input<PHASE>(g.out + size_t(blockIdx.x) * g.width, col, quad);
     });
-    if (g.sets_shares && threadIdx.x < QW_STREAMS)
-        s.shares[blockIdx.x * QW_STREAMS + threadIdx.x] =
-            2 * sigmoid(row[g.width + threadIdx.x] * scale);
+}
+
+/* A thread per quad of a token's low rank. The quad after those has the shares. */
+__global__ void activate_kernel(const Streams s, const LowRank r) {
+    int quads = r.rank / 4 + r.sets_shares;
+    int item = blockIdx.x * THREADS + threadIdx.x;
+    int token = item / quads;
+    int col = item % quads * 4;
+    if (token >= s.tokens) return;
+    float4 quad = load4(r.rows + size_t(token) * r.stride + col) * (1.0F / QW_STREAMS);
+    if (col < r.rank)
+        store_inputs<Phase::PREFILL>(r.out + size_t(token) * r.rank, col, quad * sigmoid(quad));
+    else
+        store4(s.shares + token * QW_STREAMS, sigmoid(quad) * 2);
 }
 
 /* The grid is tokens by runs of columns. */
@@ -187,6 +197,10 @@ void launch_fold(const Launch &launch, const Streams &s, Fold fold, const Update
 
 void launch_staging(const Launch &launch, const Streams &s, const Staging &staging) {
     start(launch, FOR_PHASE(stage_kernel, launch), s.tokens, THREADS, 0, s, staging);
+}
+
+void launch_activation(const Launch &launch, const Streams &s, const LowRank &r) {
+    start(launch, activate_kernel, div_up(s.tokens * (r.rank / 4 + 1), THREADS), THREADS, 0, s, r);
 }
 
 void launch_mixing(const Launch &launch, const Streams &s, const qw_half *normalized,

@@ -96,6 +96,10 @@ inline int atomicAdd(int *at, int value) {
     return (*at += value) - value;
 }
 
+inline void atomicOr(int *at, int bits) {
+    *at |= bits;
+}
+
 /* --- Loads and stores with hints for the caches --- */
 
 #define __ldca(at) (*(at))
@@ -117,7 +121,10 @@ template <class A, class B, class T = std::common_type_t<A, B>> constexpr T max(
 }
 
 #define __float_as_uint std::bit_cast<unsigned, float>
+#define __float_as_int std::bit_cast<int, float>
 #define __uint_as_float std::bit_cast<float, unsigned>
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
 #define __fmul_rn(a, b) ((a) * (b))
 #define __fdividef(a, b) ((a) / (b))
 #define __expf expf

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 32 * 1024 + 320; /* Uneven, or all would share a few cache sets. */
-constexpr size_t MAX_UNDER_WAY = 8;
+constexpr size_t MAX_UNDER_WAY = 16;
 constexpr unsigned OPEN = 1;
 
 struct Copy {

@@ -276,6 +276,9 @@ static void the_indexer_picks_the_blocks_of_the_reference(void **state) {
     check_choice(*state, EXPERTS, 2301, (qw_window){0});
     check_choice(*state, HYBRID, 1018, (qw_window){6, 401});
     check_choice(*state, HYBRID, 200, (qw_window){0, 3});
+    /* CUDA's prefill changes from masking all keys to gathering the chosen ones at row 2,240. */
+    check_choice(*state, EXPERTS, 2237, (qw_window){0});
+    check_choice(*state, HYBRID, 157, (qw_window){6, 70});
     /* CUDA first picks groups of blocks. */
     check_choice(*state, EXPERTS, 9001, (qw_window){0});
 }
@@ -327,7 +330,7 @@ static void quantized_kv_agrees_with_the_reference(void **state) {
     check_against_reference(load(HYBRID, QW_QUANTIZE_NONE), *state, 20);
     check_against_reference(load(LLAMA, QW_QUANTIZE_NONE), *state, 20);
     with_streams = true;
-    check_choice(*state, EXPERTS, 301, (qw_window){0});
+    check_choice(*state, EXPERTS, 2237, (qw_window){0});
     with_streams = with_quantized_kv = false;
 }
 

@@ -101,13 +101,15 @@ static qw_shape released_shape(const char *name) {
 static model load_released(const char *name) {
     qw_shape shape = released_shape(name);
     shape.hidden = shape.ffn = 64;
+    shape.ngram.width = 0;
     shape.expert_ffn = shape.experts ? 64 : 0;
     return load_shape(shape, qw_random_packed_source(3, &MLX_4_BITS, 1), QW_QUANTIZE_NONE);
 }
 
 static void released_head_counts_agree(void **state) {
-    static const char *const NAMES[] = {"0.8B",      "9B",        "27B",      "35B-A3B",
-                                        "122B-A10B", "397B-A17B", "2.4T-A95B"};
+    static const char *const NAMES[] = {"0.8B",      "9B",        "27B",       "35B-A3B",
+                                        "122B-A10B", "397B-A17B", "2.4T-A95B", "Qwen4-35B-A3B",
+                                        "Flash-Next"};
     for (size_t i = 0; i < QW_COUNT(NAMES); i++) check_both_phases(load_released(NAMES[i]), 0, 11);
 }
 
@@ -317,9 +319,9 @@ static void a_pass_asks_for_the_next_ones_ngrams(void **state) {
 }
 
 /* The long call needs two passes, and several waves of attention in each. */
-static void long_prefills_equal_short_ones(void **state) {
-    enum { DEPTH = 28000, COUNT = 9000 };
-    model m = load_released("35B-A3B");
+static void check_long_prefill(const char *name, size_t depth) {
+    enum { COUNT = 9000 };
+    model m = load_released(name);
     qw_token *tokens = qw_alloc(COUNT, sizeof *tokens);
     for (size_t i = 0; i < COUNT; i++) tokens[i] = m.tokens[i * i % MANY_TOKENS];
     float *logits[2];
@@ -327,7 +329,7 @@ static void long_prefills_equal_short_ones(void **state) {
         sequence gpu = open_sequence(&m, CUDA, 1);
         size_t batch = i ? 450 : COUNT;
         logits[i] = qw_alloc((size_t)COUNT * VOCAB, sizeof(float));
-        append_random_kv(gpu, DEPTH, 2);
+        append_random_kv(gpu, depth, 2);
         for (size_t at = 0; at < COUNT; at += batch)
             run_span(gpu, next_span(gpu, QW_PREFILL, tokens + at, batch, logits[i] + at * VOCAB));
         close_sequence(gpu);
@@ -337,6 +339,13 @@ static void long_prefills_equal_short_ones(void **state) {
     free(logits[1]);
     free(tokens);
     unload(&m);
+}
+
+/* Flash-Next masks its keys up to row 16,384, and gathers them from there on. */
+static void long_prefills_equal_short_ones(void **state) {
+    check_long_prefill("35B-A3B", 28000);
+    check_long_prefill("Flash-Next", 10000);
+    check_long_prefill("Qwen4-35B-A3B", 40000);
 }
 
 /* Two prompts in five spans. The last is an image, and every other span has its end scored. */

@@ -17,6 +17,14 @@ inline void idle() {
 
 template <class... Values> void have_ready(Values...) {}
 
+inline float peek1(const float *at) {
+    return *static_cast<const volatile float *>(at);
+}
+
+inline float4 peek4(const float *at) {
+    return *reinterpret_cast<const float4 *>(at);
+}
+
 inline float exp2_fast(float x) {
     return x < -126 ? 0 : exp2f(x);
 }
