@@ -127,11 +127,14 @@ class File:
 def prepare_file(case: Case, args: argparse.Namespace) -> File:
     start = time.monotonic()
     shape = replace(SHAPES[case.model.shape], layers=case.layers)
+    if args.table_head_rows:
+        shape = replace(shape, table_head_rows=args.table_head_rows)
     if args.tiny:
         shape = replace(
             shape, hidden=512, heads=shape.kv_heads, value_heads=16, ffn=256, vocab=4096
         )
-    name = f"peers-{case.model.shape}-{case.layers}-{case.model.mix}{'-tiny' * args.tiny}.gguf"
+    sizes = f"{case.layers}-{shape.table_head_rows}{'-tiny' * args.tiny}"
+    name = f"peers-{case.model.shape}-{sizes}-{case.model.mix}.gguf"
     file = File(args.work / name, shape, stock_types(args.llama, shape, case.model.mix))
     if not file.path.exists():
         for other in args.work.glob("peers-*"):
@@ -234,7 +237,7 @@ class Comparison:
             found["decode"] = lambda client: decode_rate(client, opened(client), reply, seconds)
         if "follow-up" in self.parts:
             found[FOLLOW_UP] = lambda client: follow_up_ms(client, opened(client), seconds / 2)
-        for size in ((4000, 16_000) if capped else (8100,)) * ("prefill" in self.parts):
+        for size in ((4000, 8100, 16_000) if capped else (8100,)) * ("prefill" in self.parts):
             found[f"prefill {size // 1000}k"] = partial(
                 prefill_rate, tokens=self.tokens(size), seconds=seconds
             )
@@ -402,6 +405,7 @@ def parse_arguments() -> argparse.Namespace:
         help="how llama.cpp meets a cap: some layers' experts on the CPU, an expert cache, or "
         "that with half of its misses computed on the CPU",
     )
+    add("--table-head-rows", type=int, help="of the n-gram table; Qwen4-35B has 10000019")
     add("--ubatch", type=int, default=4096, help="llama.cpp's -ub and -b")
     add("--llama-flags", default="", help="more of them, as --llama-flags='-bs'")
     add("--qwarm-flags", default="")

@@ -38,6 +38,7 @@ class Shape:
     tied: bool = True
     stream_rank: int = 0  # Above 0, it is a Qwen4.
     active: int = 8  # Experts for each token.
+    table_head_rows: int = 500_009  # A twentieth of Qwen4-35B's.
 
     def thin(self) -> "Shape":
         """The cheapest model with the same KV and state."""
@@ -58,7 +59,6 @@ SHAPES = {
     "27B:8": Shape(8, 5120, 24, 48, 17408, kv_heads=4, tied=False),
 }
 STREAMS, TABLE_HEADS = 4, 16
-TABLE_HEAD_ROWS = 500_009  # A twentieth of the model's.
 # The deviation of a block's values under a scale of 1.
 SPREADS = {Type.Q4_0: 4.6, Type.Q4_K: 168, Type.Q5_K: 337, Type.Q6_K: 1367, Type.Q8_0: 74}
 SPREADS |= {Type.Q5_0: 9.2, Type.IQ4_NL: 68, Type.IQ2_S: 52, Type.IQ3_XXS: 140, Type.IQ3_S: 140}
@@ -83,7 +83,7 @@ def qwen4_layer_tensors(s: Shape, attends: bool) -> dict[str, Dims]:
 def qwen4_tensors(s: Shape) -> dict[str, Dims]:
     d, wide = s.hidden, STREAMS * s.hidden
     found = gate_tensors(s, "output_hc")
-    found["per_layer_token_embd"] = (TABLE_HEADS * TABLE_HEAD_ROWS, d // TABLE_HEADS)
+    found["per_layer_token_embd"] = (TABLE_HEADS * s.table_head_rows, d // TABLE_HEADS)
     found |= {"blk.1.ple_key": (wide, d), "blk.1.ple_value": (d, d), "blk.1.ple_conv1d": (wide, 4)}
     found |= {f"blk.1.ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
     return {name + ".weight": dims for name, dims in found.items()}
@@ -149,8 +149,8 @@ def add_qwen4_keys(writer: gguf.GGUFWriter, s: Shape) -> None:
     writer.add_array("qwen4exp.ple.layers", [1])
     constants = {
         "layer_multipliers": [23703573157769, 20109073645365, 8052911324071],
-        "head_vocab_sizes": [TABLE_HEAD_ROWS] * TABLE_HEADS,
-        "head_offsets": [TABLE_HEAD_ROWS * head for head in range(TABLE_HEADS)],
+        "head_vocab_sizes": [s.table_head_rows] * TABLE_HEADS,
+        "head_offsets": [s.table_head_rows * head for head in range(TABLE_HEADS)],
     }
     kinds = gguf.GGUFValueType
     for key, words in constants.items():
