@@ -81,17 +81,24 @@ struct Pass {
         return g;
     }
 
+    /* Unquantised rows get a kernel of their own. With no more warps than the others, they would
+     * hold `shared` up. */
+    void project_index(Gemv &shared, const qw_attention_weights &w) {
+        Gemv own = gemv();
+        bool is_wide = qw_matrix_tile_bytes(&w.index_query) > 2 * qw_matrix_tile_bytes(&w.query);
+        add(is_wide ? own : shared, streams.index_part(w.index_key, 0));
+        add(is_wide ? own : shared, streams.index_part(w.index_query, QW_INDEX_DIM));
+        if (is_wide) run(own);
+    }
+
     void attention_layer(const qw_layer &layer, const Attention &a, size_t index,
                          const float *next_norm) {
         const qw_attention_weights &w = layer.attention;
         Gemv g = mixer_gemv(w.out);
+        if (shape.index_budget) project_index(g, w);
         project(g, w.query, 0);
         project(g, w.key, gpu.columns.key);
         project(g, w.value, gpu.columns.value);
-        if (shape.index_budget) {
-            add(g, streams.index_part(w.index_key, 0));
-            add(g, streams.index_part(w.index_query, QW_INDEX_DIM));
-        }
         run(g);
         if (shape.index_budget)
             streams.attend_decode(a, w, index);

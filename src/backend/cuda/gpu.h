@@ -1,6 +1,7 @@
 /* gpu.h: what the host files of the CUDA back end share. */
 #pragma once
 #include "backend/cuda/expert_cache.h"
+#include "backend/cuda/ngram_feed.h"
 #include "backend/cuda/offload.h"
 #include "backend/cuda/stream_kernels.h"
 #include "backend/cuda/transfer.h"
@@ -56,12 +57,10 @@ struct StreamBuffers {
     int *chosen;
 };
 
-/* What the host works out for each token of a Qwen4 pass. Kernels read the first two, which are
- * pinned, where they are. */
+/* What the host works out for each token of a Qwen4 pass. Kernels read it where it is. */
 struct Feed {
     Placement *placements;
-    float *embeddings; /* [token][head][width], from the n-gram table. */
-    qw_ngram_rows *rows;
+    NgramFeed ngrams;
 };
 
 /* Scratch, all in one allocation. A decode pass uses the start of each buffer. */

@@ -109,12 +109,10 @@ cudaError_t upload_rope_freq(Gpu &gpu) {
 
 qw_status open_feed(Gpu &gpu, qw_error *err) {
     size_t tokens = gpu.base.best_prefill;
-    size_t floats = qw_max(tokens * QW_NGRAM_HEADS * gpu.base.shape->ngram.width, 1);
     Feed &feed = gpu.feed;
     CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&feed.placements),
                             (tokens + PREFILL_SPANS) * sizeof(Placement)));
-    CUDA_TRY(cudaMallocHost(reinterpret_cast<void **>(&feed.embeddings), floats * sizeof(float)));
-    feed.rows = static_cast<qw_ngram_rows *>(qw_alloc(tokens, sizeof *feed.rows));
+    CUDA_TRY(feed.ngrams.open(gpu.weights->table, gpu.pool, tokens));
     return QW_OK;
 }
 
@@ -166,8 +164,7 @@ void close_gpu(qw_backend *backend) {
         cudaFreeHost(gpu->mailbox);
         cudaFreeHost(gpu->host_logits);
         cudaFreeHost(gpu->feed.placements);
-        cudaFreeHost(gpu->feed.embeddings);
-        free(gpu->feed.rows);
+        gpu->feed.ngrams.close();
         qw_pool_destroy(gpu->pool);
         cudaStreamDestroy(gpu->stream);
     }

@@ -31,17 +31,8 @@ void feed_tokens(Gpu &gpu, qw_seq *seq, const Cursor &cursor, size_t first, cons
         size_t row = size_t(cursor.index) + t;
         gpu.feed.placements[first + t] = {log.rows[row], log.rows[row - row % QW_INDEX_BLOCK]};
         if (gpu.weights->table)
-            gpu.feed.rows[first + t] = qw_token_log_ngrams(&log, gpu.weights, row);
+            gpu.feed.ngrams.rows[first + t] = qw_token_log_ngrams(&log, gpu.weights, row);
     }
-}
-
-/* All rows are asked for before any is read, so that the disk fetches them side by side. */
-qw_status feed_ngrams(Gpu &gpu, int tokens, qw_error *err) {
-    const qw_table *table = gpu.weights->table;
-    if (!table) return QW_OK;
-    qw_table_prefetch(table, gpu.pool, gpu.feed.rows, size_t(tokens));
-    return qw_table_gather(table, gpu.pool, gpu.feed.rows, size_t(tokens), gpu.feed.embeddings,
-                           QW_NGRAM_HEADS * table->width, err);
 }
 
 cudaError_t fetch_rows(Gpu &gpu, const float *rows, size_t first, size_t count, float *logits) {
@@ -116,7 +107,7 @@ qw_status run_decode(Gpu &gpu, const qw_span *spans, size_t count, qw_error *err
         tokens += cursor.tokens;
     }
     if (!posted) return QW_OK;
-    QW_TRY(feed_ngrams(gpu, tokens, err));
+    QW_TRY(gpu.feed.ngrams.read(Phase::DECODE, size_t(tokens), err));
     CUDA_TRY(run_posted(gpu, posted, tokens, false));
     for (const qw_span *span = spans; span < spans + count; span++)
         if (span->phase == QW_DECODE) QW_TRY(collect(gpu, *span, err));
@@ -166,8 +157,8 @@ size_t scored_tokens(const Piece &piece, size_t tokens) {
     return span.want == QW_LOGITS_ALL ? tokens : piece.offset + tokens == span.count;
 }
 
-/* Has the disk fetch the table's rows for the next pass, while the GPU runs this one. */
-void prefetch_next_ngrams(Gpu &gpu, const PrefillPass &pass, const Piece *pieces) {
+/* Reads the table's rows for the next pass, while the GPU runs this one. */
+void read_next_ngrams(Gpu &gpu, const PrefillPass &pass, const Piece *pieces) {
     const qw_table *table = gpu.weights->table;
     size_t count = 0;
     for (size_t i = 0; table && i < pass.count; i++) {
@@ -177,10 +168,10 @@ void prefetch_next_ngrams(Gpu &gpu, const PrefillPass &pass, const Piece *pieces
         auto row = size_t(pass.spans[i].index + pass.spans[i].tokens);
         size_t ahead = qw_min(span.count + span.upcoming - done, size_t(pass.tokens) - count);
         for (size_t t = 0; t < ahead; t++)
-            gpu.feed.rows[count++] = qw_token_log_ngrams_ahead(
+            gpu.feed.ngrams.rows[count++] = qw_token_log_ngrams_ahead(
                 &sequence_of(span.seq).log, gpu.weights, row, span.tokens + done, t);
     }
-    if (count) qw_table_prefetch(table, gpu.pool, gpu.feed.rows, count);
+    gpu.feed.ngrams.read_ahead(count);
 }
 
 qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_error *err) {
@@ -188,7 +179,7 @@ qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_er
     bool needs_every_output = gpu.base.has_mtp;
     bool scores_end[PREFILL_SPANS];
     CUDA_TRY(grow_expert_cache(gpu, SIZE_MAX));
-    QW_TRY(feed_ngrams(gpu, pass.tokens, err));
+    QW_TRY(gpu.feed.ngrams.read(Phase::PREFILL, size_t(pass.tokens), err));
     for (size_t i = 0, at = 0; i < pass.count; at += size_t(pass.spans[i++].tokens)) {
         auto tokens = size_t(pass.spans[i].tokens);
         if (pass.images[i].embeddings)
@@ -203,7 +194,7 @@ qw_status run_pass(Gpu &gpu, const PrefillPass &pass, const Piece *pieces, qw_er
     }
     PrefillViews views = upload_views(gpu, pass, needs_every_output ? nullptr : scores_end);
     enqueue_prefill(gpu, views);
-    prefetch_next_ngrams(gpu, pass, pieces);
+    read_next_ngrams(gpu, pass, pieces);
     for (size_t i = 0, end = 0; i < pass.count; i++) {
         const qw_span &span = *pieces[i].span;
         size_t scored = scored_tokens(pieces[i], size_t(pass.spans[i].tokens));

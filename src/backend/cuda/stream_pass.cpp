@@ -57,7 +57,7 @@ void StreamPass::add_ngrams(const Update &output) {
     launch_fold(launch, streams, due, output, nullptr);
     due = Fold::NONE;
     launch_staging(launch, streams,
-                   {.rows = gpu.feed.embeddings,
+                   {.rows = spans ? gpu.feed.ngrams.for_prefill : gpu.feed.ngrams.for_decode,
                     .stride = int(w.key.cols),
                     .width = int(w.key.cols),
                     .out = b.wide_input});

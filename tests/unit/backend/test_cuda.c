@@ -295,25 +295,38 @@ static void add_prefetched(const qw_table *table, uint64_t row) {
     prefetched_sum += qw_mix64(row + 1);
 }
 
-/* A pass asks for its own rows, and then for those of as many upcoming tokens. */
-static void a_pass_asks_for_the_next_ones_ngrams(void **state) {
+/* A pass reads its own rows, and then those of as many upcoming tokens. The next one reads only
+ * those that it lacks, also after another sequence's decode and when other tokens come than were
+ * told. */
+static void a_pass_reads_the_next_ones_ngrams(void **state) {
     enum { COUNT = 5 };
+    enum { UNTOLD, TOLD, MISLED, WAYS };
     with_streams = true;
     model m = load(HYBRID, QW_QUANTIZE_4);
-    uint64_t sums[2][2];
-    for (size_t tells = 0; tells < 2; tells++) {
+    uint64_t sums[WAYS][2];
+    float logits[WAYS][COUNT * VOCAB];
+    for (size_t way = 0; way < WAYS; way++) {
         sequence gpu = open_sequence(&m, CUDA, 1);
-        m.mirrors.items[tells]->table->prefetch = add_prefetched;
+        sequence other = add_sequence(gpu.backend);
+        m.mirrors.items[way]->table->prefetch = add_prefetched;
+        qw_token told[4 * COUNT];
+        memcpy(told, m.tokens, sizeof told);
+        told[COUNT + 2] ^= way == MISLED;
         for (size_t pass = 0; pass < 2; pass++) {
-            qw_span span = next_span(gpu, QW_PREFILL, m.tokens + pass * COUNT, COUNT, NULL);
-            span.upcoming = tells && pass == 0 ? 3 * COUNT : 0;
+            free(decode(other, &m, 30 + pass, 31 + pass));
+            qw_span span =
+                next_span(gpu, QW_PREFILL, pass ? m.tokens + COUNT : told, COUNT, logits[way]);
+            span.upcoming = way != UNTOLD && pass == 0 ? 3 * COUNT : 0;
             prefetched_sum = 0;
             run_span(gpu, span);
-            sums[tells][pass] = prefetched_sum;
+            sums[way][pass] = prefetched_sum;
         }
+        check_same(logits[way], logits[UNTOLD], COUNT);
+        close_sequence(other);
         close_sequence(gpu);
     }
-    CHECK(sums[0][1] != 0 && sums[1][0] == sums[0][0] + sums[0][1] && sums[1][1] == sums[0][1]);
+    CHECK(sums[UNTOLD][1] != 0 && sums[TOLD][0] == sums[UNTOLD][0] + sums[UNTOLD][1]);
+    CHECK(sums[TOLD][1] == 0 && sums[MISLED][1] != 0 && sums[MISLED][1] != sums[UNTOLD][1]);
     unload(&m);
     with_streams = false;
 }
@@ -691,7 +704,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(long_rows_in_a_crowd_have_the_bits_of_single_tokens),
         cmocka_unit_test(guesses_agree_with_the_cpu_and_survive_a_restore),
         cmocka_unit_test(long_contexts_get_the_blocks_of_the_reference),
-        cmocka_unit_test(a_pass_asks_for_the_next_ones_ngrams),
+        cmocka_unit_test(a_pass_reads_the_next_ones_ngrams),
         cmocka_unit_test(long_prefills_equal_short_ones),
         cmocka_unit_test(scoring_only_the_ends_changes_no_bit),
         cmocka_unit_test(a_restore_between_tokens_changes_no_bit),
