@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from agent import assistant, cached, logprobs, message_of, user
-from harness import mtp
+from harness import mtp, qwen4
 from harness.formats import FORMATS
 from harness.gpu import HAS_GPU
 from harness.models import VARIANTS, make_tensors, write_hybrid
@@ -151,6 +151,13 @@ def test_yarn_matches_transformers(tmp_path):
     model = FORMATS["tuned_yarn"][1](tmp_path / "model")
     with Server(model, tmp_path / "cache", *CUDA, "--quantize", "none") as server:
         assert errors(server, golden("tuned_yarn")).max() < 0.05
+
+
+@pytest.mark.heavy
+def test_qwen4_matches_transformers_past_4000_tokens(tmp_path):
+    folder = qwen4.write(tmp_path / "model", qwen4.MODELS["long"])
+    with Server(folder, tmp_path / "cache", *CUDA, "--quantize", "none") as server:
+        qwen4.check_long(server, tolerance=0.05, outlier_share=0.01)
 
 
 @pytest.mark.heavy

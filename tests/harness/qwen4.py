@@ -293,12 +293,12 @@ def errors_of(server: Server, name: str) -> NDArray[np.float64]:
     return errors(server, want, prompt_ids(len(want["best"]) + 1, want["seed"]))
 
 
-def check_long(server: Server, tolerance: float = 0.02) -> None:
-    """Rounded keys can break a near tie between two blocks the other way, so a few may be off."""
+def check_long(server: Server, tolerance: float = 0.02, outlier_share: float = 0.005) -> None:
+    """Rounding can break a near tie between blocks or experts, so a few tokens may be off."""
     error = errors_of(server, "long")
     outliers = (~(error < tolerance)).any(0).sum()
     print(f"largest error {error.max():.4f}, mean {error.mean():.5f}, {outliers} outliers")
-    assert outliers <= error.shape[1] // 200 and error.mean() < tolerance / 10
+    assert outliers <= outlier_share * error.shape[1] and error.mean() < tolerance / 10
     want = golden("qwen4")["decoded"]
     body = {"prompt": prompt_ids(LENGTHS["long"]), "temperature": 0, "logprobs": 0}
     body |= {"max_tokens": len(want["ids"]), "presence_penalty": 0}
