@@ -41,8 +41,8 @@ add_library(qwarm_cuda STATIC ${cuda_sources})
 cuda_options(qwarm_cuda)
 # A draft's kernels must round as those for one token do, and the twins as the CPU's do, so products
 # and sums are only fused by hand.
-set_source_files_properties(src/backend/cuda/delta_decode.cu src/backend/cuda/gemv_dense.cu
-  src/backend/cuda/gemv_experts.cu src/backend/cuda/twin.cu
+set_source_files_properties(src/backend/cuda/delta_decode.cu src/backend/cuda/gate_decode.cu
+  src/backend/cuda/gemv_dense.cu src/backend/cuda/gemv_experts.cu src/backend/cuda/twin.cu
   PROPERTIES COMPILE_OPTIONS -fmad=false)
 target_link_libraries(qwarm_cuda PUBLIC qwarm_core CUDA::cudart_static)
 target_link_libraries(qwarm_core PUBLIC qwarm_cuda)

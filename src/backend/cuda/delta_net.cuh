@@ -26,9 +26,4 @@ DEVICE float2 gates_of(float a, float b, float decay) {
     return {__expf(decay * (a > 20 ? a : log1pf(__expf(a)))), sigmoid(b)};
 }
 
-/* Spelled out, so that every copy that the compiler makes of it rounds alike. */
-DEVICE float4 fused(float4 a, float4 b, float4 c) {
-    return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
-}
-
 } // namespace qw

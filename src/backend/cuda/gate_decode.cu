@@ -114,7 +114,7 @@ struct Folding {
         });
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            float4 x = before[i] + added[i] * share[i];
+            float4 x = fused(added[i], {share[i], share[i], share[i], share[i]}, before[i]);
             float4 y = x * norm;
             store_shared(input + i * PART_ROW_BYTES,
                          bits_as<float2>(uint2{pack(y.x, y.z), pack(y.y, y.w)}));
@@ -143,6 +143,7 @@ __global__ __maxnreg__(80) void down_kernel(const __grid_constant__ Plan p) {
     int units = min(p.part_units, stream_units - first_unit);
     bool has_quad = 4 * threadIdx.x < units * UNIT_COLS;
     int col = first_unit * UNIT_COLS + (has_quad ? 4 * threadIdx.x : 0);
+    /* The norm waits in shared memory, since unpacking needs the registers. */
     copy_async(shared_address(shared.inputs) + 16 * threadIdx.x, g.norm + stream * s.width + col);
     bool injects = blockIdx.x == g.down.tiles;
     const Tiles &m = injects ? g.inject : g.down;
@@ -209,8 +210,8 @@ __global__ __maxnreg__(80) void down_kernel(const __grid_constant__ Plan p) {
 /* --- The second kernel --- */
 
 constexpr int RANK_ROW_BYTES = 2 * QW_MAX_STREAM_RANK + PADDING_BYTES;
-constexpr int IDLE_WARP =
-    12; /* With one token of a released model, it neither activates nor folds. */
+/* With one token of a released model, it neither activates nor folds. */
+constexpr int IDLE_WARP = 12;
 constexpr int MAX_UNITS = QW_MAX_STREAM_RANK / UNIT_COLS;
 
 struct UpShared {

@@ -213,13 +213,18 @@ static void a_crowd_has_the_bits_of_single_tokens(void **state) {
     check_crowd(load(HYBRID, QW_QUANTIZE_4), 90, DRAFTS, QW_COUNT(DRAFTS));
 }
 
-/* Their gates have several parts to a stream, and the crowd takes two groups of tokens. */
+/* Their gates have several parts to a stream, and the crowd takes two groups of tokens. The last is
+ * widened to uneven parts, more of them than are loaded at once, and the highest rank. */
 static void released_gates_agree(void **state) {
-    static const char *const NAMES[] = {"Qwen4-35B-A3B", "Flash-Next"};
+    static const char *const NAMES[] = {"Qwen4-35B-A3B", "Flash-Next", "Flash-Next"};
     static const size_t DRAFTS[] = {3, 1, 7};
     for (size_t i = 0; i < 2 * QW_COUNT(NAMES); i++) {
         qw_shape shape = released_shape(NAMES[i / 2]);
         shape.ngram.width = shape.experts = shape.active_experts = shape.expert_ffn = 0;
+        if (i / 2 == 2) {
+            shape.hidden = (size_t)67 * 64;
+            shape.stream_rank = QW_MAX_STREAM_RANK;
+        }
         shape.ffn = 64;
         shape.heads = shape.kv_heads;
         shape.key_heads = shape.value_heads = 1;
