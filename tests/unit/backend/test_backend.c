@@ -330,6 +330,7 @@ static void quantized_kv_agrees_with_the_reference(void **state) {
     check_against_reference(load(HYBRID, QW_QUANTIZE_NONE), *state, 20);
     check_against_reference(load(LLAMA, QW_QUANTIZE_NONE), *state, 20);
     with_streams = true;
+    check_choice(*state, EXPERTS, 301, (qw_window){0});
     check_choice(*state, EXPERTS, 2237, (qw_window){0});
     with_streams = with_quantized_kv = false;
 }
