@@ -7,8 +7,7 @@ namespace {
 
 constexpr int WARPS = 4;
 
-/* Cosine and sine. The RoPE phase is 64-bit fixed point, so it wraps modulo 2π and is as exact at
- * any position. */
+/* Cosine and sine. */
 template <Phase PHASE>
 DEVICE float2 rotation_of(const Attention &a, int first_position, int token, int pair, int pairs) {
     if (PHASE == Phase::PREFILL && a.image_cols)
@@ -16,8 +15,7 @@ DEVICE float2 rotation_of(const Attention &a, int first_position, int token, int
             int(qw_image_position(unsigned(a.image_first + token), unsigned(a.image_cols), pair));
     int position = first_position + token;
     float2 out = {};
-    if (pair < pairs)
-        sincospif(float(int(a.rope_freq[pair] * position >> 32)) * 0x1p-31F, &out.y, &out.x);
+    if (pair < pairs) rope_sincos(a.rope_freq[pair] * position, &out.y, &out.x);
     return out;
 }
 

@@ -5,7 +5,7 @@
 
 namespace qw {
 
-template <class T> DEVICE T folded(Fold fold, T stream, T output, float share) {
+DEVICE float4 folded(Fold fold, float4 stream, float4 output, float share) {
     if (fold == Fold::NONE || fold == Fold::START) return fold == Fold::NONE ? stream : output;
     return stream + output * (fold == Fold::SHARED ? share : 1);
 }

@@ -86,8 +86,9 @@ struct Pass {
     void project_index(Gemv &shared, const qw_attention_weights &w) {
         Gemv own = gemv();
         bool is_wide = qw_matrix_tile_bytes(&w.index_query) > 2 * qw_matrix_tile_bytes(&w.query);
-        add(is_wide ? own : shared, streams.index_part(w.index_key, 0));
-        add(is_wide ? own : shared, streams.index_part(w.index_query, QW_INDEX_DIM));
+        Gemv &g = is_wide ? own : shared;
+        store(g, w.index_key, b.streams.products, INDEX_STRIDE, 0);
+        store(g, w.index_query, b.streams.products, INDEX_STRIDE, QW_INDEX_DIM);
         if (is_wide) run(own);
     }
 
@@ -220,7 +221,7 @@ struct Pass {
         Gemv g = gemv();
         project(g, w.key, 0);
         project(g, w.value, gpu.columns.value - gpu.columns.key);
-        if (shape.index_budget) add(g, streams.index_part(w.index_key, 0));
+        if (shape.index_budget) store(g, w.index_key, b.streams.products, INDEX_STRIDE, 0);
         run(g);
         Attention a = mtp_attention_of(gpu, tokens);
         a.heads = 0;

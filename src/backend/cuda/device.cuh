@@ -124,6 +124,11 @@ DEVICE float silu(float x) {
     return x * sigmoid(x);
 }
 
+/* The RoPE phase is 64-bit fixed point, so it wraps modulo 2π and is as exact at any position. */
+DEVICE void rope_sincos(uint64_t phase, float *sine, float *cosine) {
+    sincospif(float(int(phase >> 32)) * 0x1p-31F, sine, cosine);
+}
+
 DEVICE float4 operator*(float4 a, float b) {
     return {a.x * b, a.y * b, a.z * b, a.w * b};
 }
@@ -164,6 +169,11 @@ DEVICE float4 unpack(uint2 halves) {
     float2 low = unpack(halves.x);
     float2 high = unpack(halves.y);
     return {low.x, low.y, high.x, high.y};
+}
+
+/* From shared memory. */
+DEVICE float load_float(unsigned at) {
+    return __uint_as_float(load_shared<unsigned>(at));
 }
 
 DEVICE float load1(const qw_half *at) {

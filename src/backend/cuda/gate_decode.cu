@@ -68,10 +68,6 @@ struct Product {
     }
 };
 
-DEVICE float load_float(unsigned at) {
-    return __uint_as_float(load_shared<unsigned>(at));
-}
-
 /* What a fold takes of a block's output. */
 DEVICE float share_of(const Gate &g, int token, int stream) {
     return g.fold == Fold::SHARED ? peek1(g.streams.shares + token * QW_STREAMS + stream) : 1;

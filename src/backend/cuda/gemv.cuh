@@ -136,15 +136,15 @@ DEVICE float sum_splits(unsigned sums, int lane, int splits, int stride) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < MAX_WARPS / 2; i++)
-        if (i < count) sum += __uint_as_float(load_shared<unsigned>(sums + i * stride));
+        if (i < count) sum += load_float(sums + i * stride);
     return sum;
 }
 
 /* In these two, lanes 0 to 15 have their rows' `first` half of the splits, and the other lanes the
  * second. `at` is the row's place in the output. */
 DEVICE void add_to_residual(const Stream &s, unsigned fetched, int lane, int at, float first) {
-    float before = __uint_as_float(load_shared<unsigned>(fetched + lane % 16 * 4));
-    float weight = __uint_as_float(load_shared<unsigned>(fetched + lane % 16 * 4 + SUMS_BYTES));
+    float before = load_float(fetched + lane % 16 * 4);
+    float weight = load_float(fetched + lane % 16 * 4 + SUMS_BYTES);
     float value = before + (first + __shfl_xor_sync(ALL_LANES, first, 16));
     store_if(lane < QW_TILE_ROWS, reinterpret_cast<char *>(s.residual + at),
              __float_as_uint(value));

@@ -49,8 +49,8 @@ struct StreamBuffers {
     float *values, *shares;              /* As in Streams. */
     float *other_shares, *gate_parts[2]; /* As in Gate. */
     qw_half *wide_input;
-    float *products; /* [token][stride]: those of a gate, the n-gram layer or the indexer. */
-    int stride;
+    float *products; /* Those of a gate, the n-gram layer or the indexer. */
+    int stride;      /* Of the n-gram layer's rows, and room for any of the others. */
     qw_half *index_queries;
     unsigned *ranks; /* In `products`, after the indexer's. */
     size_t rank_count;

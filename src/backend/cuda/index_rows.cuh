@@ -31,9 +31,7 @@ DEVICE void place_index_head(const Indexing &x, const Cursor &cursor, int token,
         head > 0 ? &x.placements[token].own : &x.placements[token].block_start;
     float sine = 0;
     float cosine = 0;
-    if (j < x.pairs)
-        sincospif(float(int(x.rope_freq[j] * qw_logged_position(at, j) >> 32)) * 0x1p-31F, &sine,
-                  &cosine);
+    if (j < x.pairs) rope_sincos(x.rope_freq[j] * qw_logged_position(at, j), &sine, &cosine);
     float4 norm = load4((head > 0 ? x.query_norm : x.key_norm) + 4 * j);
     const float *projected =
         x.projected + size_t(token) * INDEX_STRIDE + head * QW_INDEX_DIM + 4 * j;

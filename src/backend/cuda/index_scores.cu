@@ -77,8 +77,7 @@ __global__ __launch_bounds__(32 * DECODE_WARPS, 2) void decode_kernel(const Inde
 
 /* --- Prefill: a warp's rows are the heads of eight tokens, and a ring brings tiles of keys --- */
 
-constexpr int CONSUMER_WARPS = 8;
-constexpr int BLOCK_TOKENS = 8 * CONSUMER_WARPS;
+constexpr int CONSUMER_WARPS = SCORE_TOKENS / 8;
 constexpr int STEPS = QW_INDEX_DIM / 16;
 constexpr int TILE_BYTES = QW_INDEX_DIM / 64 * PANEL_BYTES;
 constexpr int SLOTS = 4;
@@ -189,8 +188,8 @@ DEVICE void consume(const Indexing &x, const IndexWave &w, const Cursor &cursor,
 __global__ __launch_bounds__(32 * CONSUMER_WARPS + PRODUCERS,
                              1) void prefill_kernel(const Indexing x, const IndexWave w) {
     const Cursor cursor = *x.by_token;
-    int first = w.first_token + blockIdx.y * BLOCK_TOKENS;
-    int end = min(first + BLOCK_TOKENS, w.first_token + w.tokens);
+    int first = w.first_token + blockIdx.y * SCORE_TOKENS;
+    int end = min(first + SCORE_TOKENS, w.first_token + w.tokens);
     int blocks = held_uniform(SeenBlocks(cursor, end - 1).count);
     if (blocks <= x.budget) return;
     Ring ring(SLOTS, CONSUMER_WARPS);
@@ -214,7 +213,7 @@ void launch_scoring(const Launch &launch, const Indexing &x, const IndexWave &w)
         return start(launch, decode_kernel,
                      dim3(std::min(div_up(tiles, DECODE_WARPS), 2 * multiprocessors), w.tokens),
                      32 * DECODE_WARPS, 0, x, w);
-    int groups = div_up(w.tokens, BLOCK_TOKENS);
+    int groups = div_up(w.tokens, SCORE_TOKENS);
     /* Several rounds of blocks share the work out evenly, if each has enough to be worth its start.
      */
     int shares =

@@ -12,7 +12,6 @@ constexpr int WARPS = 16;
 constexpr int THREADS = 32 * WARPS;
 constexpr int DIGIT_BITS = 11;
 constexpr int DIGITS = 1 << DIGIT_BITS;
-constexpr int WAVE_STEP = 64; /* Whole blocks of the kernel that scores. */
 
 /* Of the values of the block's earlier threads. A barrier must lie between two calls. */
 DEVICE int sum_of_earlier_threads(int value) {
@@ -181,10 +180,11 @@ __global__ __launch_bounds__(THREADS, 2) void select_kernel(const Indexing x, co
     const unsigned *ranks = ranks_of(x, w, token);
     int groups = div_up(blocks, RANK_GROUP);
     bool narrows = groups > x.budget;
-    if (blocks <= x.budget)
+    if (blocks <= x.budget) {
 #pragma unroll 1
         for (int block = threadIdx.x; block < blocks; block += THREADS) out[block] = block;
-            /* A loop, so that the second round finds its instructions in the cache. */
+    }
+    /* A loop, so that the second round finds its instructions in the cache. */
 #pragma unroll 1
     for (int of_groups = narrows; of_groups >= 0 && blocks > x.budget; of_groups--) {
         list_highest({ranks + (of_groups ? w.padded_blocks : 0),
@@ -202,7 +202,7 @@ void launch_indexer(const Launch &launch, const Indexing &x) {
     int padded = padded_blocks(x.most_blocks);
     int stride = rank_stride(x.most_blocks);
     int room = int(qw_min(x.rank_count / size_t(stride), size_t(x.tokens)));
-    if (room < x.tokens && room > WAVE_STEP) room -= room % WAVE_STEP;
+    if (room < x.tokens && room > SCORE_TOKENS) room -= room % SCORE_TOKENS;
     for (int first = 0; first < x.tokens; first += room) {
         IndexWave w = {first, std::min(room, x.tokens - first), padded, stride};
         launch_scoring(launch, x, w);

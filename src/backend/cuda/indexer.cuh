@@ -5,6 +5,8 @@
 
 namespace qw {
 
+constexpr int SCORE_TOKENS = 64; /* In a block of prefill's kernel that scores. */
+
 /* As many of a pass's tokens as have room for their ranks. */
 struct IndexWave {
     int first_token, tokens;

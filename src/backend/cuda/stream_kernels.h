@@ -123,7 +123,7 @@ inline int rank_stride(size_t blocks) {
 }
 
 /* Early in a sequence, prefill takes all keys and masks them: tokens then share their reads, which
- * outweighs the products that are wasted. On an H100 that holds up to this many times the budget.
+ * outweighs the products that are wasted. On an H200 that holds up to this many times the budget.
  */
 constexpr int MASKED_BUDGETS = 8;
 

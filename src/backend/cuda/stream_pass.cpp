@@ -125,13 +125,6 @@ void StreamPass::narrow_to(const PrefillPass &ends) {
     streams.tokens = ends.tokens;
 }
 
-GemvPart StreamPass::index_part(const qw_matrix &matrix, int col) const {
-    return {.finish = Finish::STORE,
-            .first = tiles_of(matrix),
-            .out = b.products + col,
-            .out_stride = INDEX_STRIDE};
-}
-
 /* For decode, or a span that starts its pass. The MTP layer has the index after the last. */
 Indexing StreamPass::indexing_of(const Attention &a, const qw_attention_weights &w,
                                  size_t index) const {

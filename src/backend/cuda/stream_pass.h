@@ -14,10 +14,8 @@ class StreamPass {
      */
     void begin_block(const float *norm, const qw_stream_gate &gate, Update output = {});
 
-    /* Where decode's first product of an attention layer must leave the indexer's projections. */
-    GemvPart index_part(const qw_matrix &matrix, int col) const;
-
-    /* These take the place of launch_attention. With no heads, they only store the rows. */
+    /* These take the place of launch_attention. With no heads, they only store the rows. In decode
+     * the indexer's projections must be in the buffer of products. */
     void attend_decode(const Attention &a, const qw_attention_weights &w, size_t index) const;
     void attend_prefill(const Attention &whole, const qw_attention_weights &w, size_t index,
                         const PrefillPass &view) const;
